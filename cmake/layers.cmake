@@ -1,0 +1,26 @@
+# rankwise_layer(<folder> SOURCES <file>... USES <target>...)
+#
+# Makes one folder of csrc a target, named rankwise_<last part of the folder>. Its include path holds
+# a link to that folder alone, so including a header of a layer that it does not use fails to build.
+function(rankwise_layer folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  cmake_path(GET folder FILENAME name)
+  set(view ${PROJECT_BINARY_DIR}/layers/${name})
+  cmake_path(GET folder PARENT_PATH parent)
+  file(MAKE_DIRECTORY ${view}/${parent})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/csrc/${folder} ${view}/${folder} SYMBOLIC)
+
+  list(TRANSFORM arg_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/csrc/${folder}/)
+  add_library(rankwise_${name} OBJECT ${arg_SOURCES})
+  target_include_directories(rankwise_${name} PUBLIC ${view} ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(rankwise_${name} PUBLIC ${arg_USES})
+  rankwise_collect(rankwise_${name})
+endfunction()
+
+# Every layer with its objects, for the shared library and for tests that look inside.
+add_library(rankwise_internals INTERFACE)
+
+function(rankwise_collect target)
+  target_link_libraries(rankwise_internals INTERFACE ${target})
+  target_sources(rankwise_internals INTERFACE $<TARGET_OBJECTS:${target}>)
+endfunction()

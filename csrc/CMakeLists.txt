@@ -1,0 +1,40 @@
+rankwise_layer(base
+  SOURCES bell.cpp deadline.cpp environment.cpp failure.cpp log.cpp names.cpp process.cpp text.cpp
+  USES fmt::fmt Threads::Threads)
+target_compile_definitions(rankwise_base PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
+
+rankwise_layer(kernels SOURCES reduce.cpp USES rankwise_base)
+
+# The loops, once per instruction set. Fused multiply-adds would make the sets' results differ.
+function(rankwise_loops name)
+  add_library(rankwise_loops_${name} OBJECT kernels/loops.cpp)
+  target_link_libraries(rankwise_loops_${name} PRIVATE rankwise_kernels)
+  target_compile_definitions(rankwise_loops_${name} PRIVATE RANKWISE_FIND_KERNEL=find_${name})
+  target_compile_options(rankwise_loops_${name} PRIVATE -ffp-contract=off ${ARGN})
+  rankwise_collect(rankwise_loops_${name})
+endfunction()
+rankwise_loops(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  rankwise_loops(avx2 -mavx2 -mf16c)
+  rankwise_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+endif()
+
+rankwise_layer(net
+  SOURCES client.cpp connection.cpp frame.cpp free_ports.cpp handshake.cpp loop.cpp server.cpp
+          socket.cpp
+  USES rankwise_base rankwise_uv OpenSSL::Crypto)
+
+rankwise_layer(store
+  SOURCES file_store.cpp job.cpp key_service.cpp key_table.cpp lobby.cpp membership.cpp
+          registry.cpp request.cpp server.cpp store.cpp tcp_store.cpp
+  USES rankwise_net)
+
+add_library(rankwise SHARED)
+add_library(rankwise::rankwise ALIAS rankwise)
+target_link_libraries(rankwise PRIVATE $<BUILD_INTERFACE:rankwise_internals>)
+target_link_options(rankwise PRIVATE LINKER:-Bsymbolic-functions)
+target_compile_features(rankwise PUBLIC cxx_std_20)
+target_include_directories(rankwise PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set_target_properties(rankwise PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+
+#include "base/deadline.h"
+
+namespace rankwise {
+
+/// What waiters sleep on. All zeros is a valid Bell, and it works between processes.
+///
+/// ring() has no fence, to keep it off the fast path, so it can miss a waiter that announces itself
+/// while the ringer's store is still in flight. A waiter's first sleep is short for that reason.
+class Bell {
+ public:
+  /// Call after making a waiter's condition true. No system call unless someone sleeps.
+  void ring() {
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    if (sleepers_.load(std::memory_order_relaxed) != 0) wake_all();
+  }
+
+  /// Spins for microseconds, then yields, then sleeps, until `ready()`. Before each sleep it calls
+  /// `stalled()`, which may throw. `crowded` skips the spinning, for when the one who is awaited
+  /// may need this core.
+  template <class Ready, class Stalled>
+  void wait(bool crowded, Ready ready, Stalled stalled) {
+    for (int spins = crowded ? 0 : kSpins; spins > 0; --spins) {
+      if (ready()) return;
+      relax();
+    }
+    for (const auto end = Clock::now() + kYieldTime; Clock::now() < end;) {
+      if (ready()) return;
+      sched_yield();
+    }
+    const Sleeper sleeper(*this);
+    for (Clock::duration nap = kFirstNap;; nap = kWaitSlice) {
+      const std::uint32_t seen = rings_.load();
+      if (ready()) return;
+      stalled();
+      sleep(seen, nap);
+    }
+  }
+
+ private:
+  static constexpr int kSpins = 200;
+  static constexpr std::chrono::microseconds kYieldTime{300};
+  static constexpr std::chrono::microseconds kFirstNap{500};
+
+  struct Sleeper {
+    Bell& bell;
+    explicit Sleeper(Bell& owner) : bell(owner) { ++bell.sleepers_; }
+    ~Sleeper() { --bell.sleepers_; }
+  };
+
+  static void relax() {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#else
+    asm volatile("isb");
+#endif
+  }
+
+  void wake_all();
+  void sleep(std::uint32_t seen, Clock::duration limit);
+
+  std::atomic<std::uint32_t> rings_{0};
+  std::atomic<std::uint32_t> sleepers_{0};
+};
+
+}  // namespace rankwise

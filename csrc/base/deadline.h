@@ -1,0 +1,81 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <string_view>
+#include <thread>
+
+#include "rankwise/runtime.h"
+
+namespace rankwise {
+
+using Clock = std::chrono::steady_clock;
+
+/// The longest that any wait sleeps before it looks for an interrupt.
+inline constexpr std::chrono::milliseconds kWaitSlice{50};
+
+class Deadline {
+ public:
+  /// Times are capped at 30 years, so that infinity cannot overflow the clock.
+  explicit Deadline(Seconds timeout)
+      : timeout_(timeout),
+        end_(Clock::now() +
+             std::chrono::duration_cast<Clock::duration>(std::min(timeout, Seconds{1e9}))) {}
+
+  bool passed() const { return Clock::now() >= end_; }
+  Seconds timeout() const { return timeout_; }
+  Clock::duration left() const { return std::max(end_ - Clock::now(), Clock::duration::zero()); }
+  Clock::duration slice() const { return std::min<Clock::duration>(left(), kWaitSlice); }
+
+ private:
+  Seconds timeout_;
+  Clock::time_point end_;
+};
+
+/// Returns `timeout`, or throws std::invalid_argument if it is negative or not a number.
+Seconds checked_timeout(Seconds timeout);
+
+/// Runs the program's interrupt check, which may throw. Hold no lock.
+void check_interrupt();
+
+/// While one exists, this thread is in the middle of a call (running a signal handler or a
+/// callback), so a wait for a group would be a wait for itself. Interrupts are not checked.
+class Reentry {
+ public:
+  Reentry();
+  ~Reentry();
+  Reentry(const Reentry&) = delete;
+  Reentry& operator=(const Reentry&) = delete;
+
+  static bool active();
+};
+
+/// An interruptible condition wait. Returns false if the deadline passed first.
+template <class Ready>
+bool wait_on(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
+             const Deadline& deadline, Ready ready) {
+  while (!changed.wait_for(lock, deadline.slice(), ready)) {
+    if (deadline.passed()) return false;
+    lock.unlock();
+    check_interrupt();
+    lock.lock();
+  }
+  return true;
+}
+
+/// Interruptible polling, for what gives no notice. Returns false if the deadline passed first.
+template <class Ready>
+bool poll_until(const Deadline& deadline, Ready ready) {
+  Clock::duration pause = std::chrono::microseconds(200);
+  while (!ready()) {
+    if (deadline.passed()) return false;
+    check_interrupt();
+    std::this_thread::sleep_for(std::min(pause, deadline.slice()));
+    pause = std::min<Clock::duration>(pause * 5 / 4, kWaitSlice);
+  }
+  return true;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,68 @@
+#include "base/environment.h"
+
+#include <fmt/core.h>
+
+#include <cstdlib>
+#include <stdexcept>
+
+#include "base/text.h"
+
+namespace rankwise::env {
+namespace {
+
+std::optional<std::string> raw(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr) return std::nullopt;
+  return value;
+}
+
+[[noreturn]] void reject(const char* name, const std::string& value, std::string_view wanted) {
+  throw std::invalid_argument(fmt::format("{}=\"{}\" is not {}", name, value, wanted));
+}
+
+/// For settings that have a default, where scripts commonly write `NAME=` to mean unset.
+std::optional<std::string> setting(const char* name) {
+  const std::string value(trim(raw(name).value_or("")));
+  if (value.empty()) return std::nullopt;
+  return value;
+}
+
+std::optional<int> integer(const char* name, int least, int most) {
+  const auto text = raw(name);
+  if (!text) return std::nullopt;
+  const auto value = parse_number<int>(trim(*text));
+  if (!value || *value < least || *value > most) {
+    reject(name, *text, fmt::format("a whole number from {} to {}", least, most));
+  }
+  return value;
+}
+
+Seconds seconds(const char* name, double fallback) {
+  const auto text = setting(name);
+  if (!text) return Seconds{fallback};
+  const auto value = parse_number<double>(*text);
+  if (!value || !(*value > 0)) reject(name, *text, "a positive number of seconds");
+  return Seconds{*value};
+}
+
+}  // namespace
+
+std::optional<int> rank() { return integer("RANK", 0, kMaxWorldSize - 1); }
+std::optional<int> world_size() { return integer("WORLD_SIZE", 1, kMaxWorldSize); }
+std::optional<int> local_rank() { return integer("LOCAL_RANK", 0, kMaxWorldSize - 1); }
+std::optional<int> master_port() { return integer("MASTER_PORT", 0, 65535); }
+
+std::optional<std::string> master_addr() {
+  const auto text = raw("MASTER_ADDR");
+  if (text && trim(*text).empty()) reject("MASTER_ADDR", *text, "a host name or an IP address");
+  return setting("MASTER_ADDR");
+}
+
+std::optional<std::string> backend() { return setting("RANKWISE_BACKEND"); }
+std::string token() { return setting("RANKWISE_TOKEN").value_or(""); }
+Seconds timeout() { return seconds("RANKWISE_TIMEOUT", 600); }
+Seconds heartbeat_timeout() { return seconds("RANKWISE_HEARTBEAT_TIMEOUT", 60); }
+std::optional<std::string> log_level() { return setting("RANKWISE_LOG"); }
+std::string host_id() { return setting("RANKWISE_HOST_ID").value_or(""); }
+
+}  // namespace rankwise::env

@@ -1,0 +1,67 @@
+#include "base/failure.h"
+
+#include <fmt/core.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "rankwise/error.h"
+
+namespace rankwise {
+
+Failure Failure::current() {
+  try {
+    throw;
+  } catch (const MismatchError& error) {
+    return {Mismatch, error.what(), error.ranks()};
+  } catch (const PeerLostError& error) {
+    return {PeerLost, error.what(), error.ranks()};
+  } catch (const TimeoutError& error) {
+    return {Timeout, error.what(), error.ranks()};
+  } catch (const AbortedError& error) {
+    return {Aborted, error.what(), error.ranks()};
+  } catch (const RendezvousError& error) {
+    return {Rendezvous, error.what(), error.ranks()};
+  } catch (const Error& error) {
+    return {Other, error.what(), error.ranks()};
+  } catch (const std::invalid_argument& error) {
+    return {BadArgument, error.what()};
+  } catch (const std::exception& error) {
+    return {Other, error.what()};
+  } catch (...) {
+    return {Other, "interrupted"};
+  }
+}
+
+void Failure::raise() const {
+  switch (kind) {
+    case Mismatch:
+      throw MismatchError(message, ranks);
+    case PeerLost:
+      throw PeerLostError(message, ranks);
+    case Timeout:
+      throw TimeoutError(message, ranks);
+    case Aborted:
+      throw AbortedError(message, ranks);
+    case Rendezvous:
+      throw RendezvousError(message, ranks);
+    case BadArgument:
+      throw std::invalid_argument(message);
+    case Other:
+      break;
+  }
+  throw Error(message, ranks);
+}
+
+void Failure::write(Writer& out) const { out.put(kind, message, ranks); }
+
+Failure Failure::read(Reader& in) {
+  return {in.get<Kind>(), in.get<std::string>(), in.get<std::vector<int>>()};
+}
+
+void throw_errno(std::string_view action) {
+  const std::string reason = std::generic_category().message(errno);
+  throw Error(fmt::format("cannot {}: {}", action, reason));
+}
+
+}  // namespace rankwise

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <thread>
+#include <utility>
+
+#include "base/wire.h"
+
+namespace rankwise {
+
+/// Names a process to people, and tells it apart from any other.
+struct Process {
+  std::string host;
+  int pid = 0;
+  std::uint64_t nonce = 0;  ///< Containers repeat both host names and pids.
+
+  static Process self();
+
+  /// "node-b, pid 4121"
+  std::string describe() const;
+
+  void write(Writer& out) const { out.put(host, pid, nonce); }
+  static Process read(Reader& in) {
+    return {in.get<std::string>(), in.get<int>(), in.get<std::uint64_t>()};
+  }
+
+  friend bool operator==(const Process&, const Process&) = default;
+};
+
+/// Remembers which process made it. A forked child has our objects but not our threads.
+class Origin {
+ public:
+  Origin();
+
+  bool forked() const;
+
+  /// Throws Error in a forked child.
+  void require_same_process(const char* what) const {
+    if (forked()) refuse(what);
+  }
+
+ private:
+  [[noreturn]] static void refuse(const char* what);
+
+  int generation_;
+};
+
+/// As make_shared, but a forked child leaks the object: its destructor would join missing threads.
+template <class T, class... Args>
+std::shared_ptr<T> make_fork_safe(Args&&... args) {
+  return {new T(std::forward<Args>(args)...), [origin = Origin()](T* object) {
+            if (!origin.forked()) delete object;
+          }};
+}
+
+/// Owns a descriptor. A forked child closes its copy at once: otherwise a data loader would keep a
+/// dead rank's connections open, and hide the death.
+class Fd {
+ public:
+  Fd() = default;
+  explicit Fd(int fd);
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd& operator=(Fd other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Fd();
+
+  int get() const { return fd_; }
+  explicit operator bool() const { return fd_ >= 0; }
+
+  /// Hands the descriptor to a new owner, who calls forget() just before closing it.
+  int lend() { return std::exchange(fd_, -1); }
+  static void forget(int fd);
+
+ private:
+  int fd_ = -1;
+};
+
+/// Starts a thread with signals blocked. The program's handlers then run on its own threads, and a
+/// write to a dead peer gives an error instead of SIGPIPE.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+}  // namespace rankwise

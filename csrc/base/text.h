@@ -1,0 +1,32 @@
+#pragma once
+
+#include <charconv>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace rankwise {
+
+std::string_view trim(std::string_view text);
+
+/// Trimmed and in lower case, for comparing a name that a user typed.
+std::string fold(std::string_view text);
+
+/// The number that all of `text` spells, if there is one.
+template <class Number>
+std::optional<Number> parse_number(std::string_view text) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+/// "rank 3", or "ranks 0-2, 4, 5". The ranks must ascend.
+std::string format_ranks(std::span<const int> ranks);
+
+/// 64-bit FNV-1a. For telling honest values apart, not for secrets.
+std::uint64_t fingerprint(std::string_view bytes);
+
+}  // namespace rankwise

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+#include "rankwise/buffer.h"
+
+namespace rankwise::kernels {
+
+/// Combines `sources` element by element, from first to last, and writes the result to `out` and,
+/// unless it is null, to `copy`. Either may be one of the sources; other overlap is not allowed.
+/// Nothing needs to be aligned.
+struct Reduction {
+  const std::byte* const* sources;
+  int source_count;
+  std::size_t count;
+  std::byte* out;
+  std::byte* copy;
+  int divisor;  ///< What `Avg` divides by.
+};
+
+using Kernel = void (*)(const Reduction&);
+
+/// The kernels for one instruction set. All sets give the same values.
+struct InstructionSet {
+  std::string_view name;
+  Kernel (*find)(DType::Code, ReduceOp);  ///< Null where the operator does not apply.
+};
+
+/// Those that this processor can run, best first.
+std::span<const InstructionSet> instruction_sets();
+
+bool can_reduce(DType dtype, ReduceOp op);
+
+/// Runs the best kernel. The pair must pass can_reduce.
+void reduce(DType dtype, ReduceOp op, const Reduction& reduction);
+
+}  // namespace rankwise::kernels

@@ -1,0 +1,146 @@
+#include "net/client.h"
+
+#include <fmt/core.h>
+
+#include "base/failure.h"
+
+namespace rankwise::net {
+namespace {
+
+/// How long a live server gets for a step that needs no waiting, whatever the caller's deadline.
+constexpr Seconds kAnswerTime{2};
+
+}  // namespace
+
+Client::Client(std::shared_ptr<Loop> loop, Fd socket, Options options)
+    : loop_(std::move(loop)),
+      options_(std::move(options)),
+      local_address_(local_endpoint(socket).host),
+      handshake_(std::in_place, options_.token) {
+  loop_->call([&] {
+    connection_ = std::make_shared<Connection>(
+        *loop_, std::move(socket), false,
+        Connection::Events{[this](Frame&& frame) { receive(std::move(frame)); },
+                           [this](const Ending& ending) { ended(ending); }});
+  });
+}
+
+Client::~Client() {
+  close();
+  loop_->call([this] { connection_.reset(); });
+}
+
+std::unique_ptr<Client> Client::connect(std::shared_ptr<Loop> loop, const Endpoint& server,
+                                        Options options, const Deadline& deadline,
+                                        std::string& why) {
+  Fd socket = connect_to(server, deadline, why);
+  if (!socket) return nullptr;
+  std::unique_ptr<Client> client(
+      new Client(std::move(loop), std::move(socket), std::move(options)));
+
+  std::unique_lock lock(client->mutex_);
+  wait_on(client->changed_, lock, Deadline(std::max<Seconds>(deadline.left(), kAnswerTime)),
+          [&] { return client->established_ || client->ending_; });
+  const bool established = client->established_;
+  const std::optional<Ending> ending = client->ending_;
+  lock.unlock();
+
+  if (established) return client;
+  why = ending ? ending->reason : "it does not answer as a rankwise store would";
+  if (ending && ending->refused) {
+    throw RendezvousError(fmt::format("cannot use the store at {}: {}", server.describe(), why));
+  }
+  return nullptr;
+}
+
+void Client::shake_hands(const Frame& frame) {
+  if (frame.kind == FrameKind::Challenge) {
+    connection_->send(FrameKind::Hello, 0, handshake_->hello(frame.payload, options_.introduction));
+    return;
+  }
+  if (frame.kind == FrameKind::Refusal) throw Error(frame.payload);
+  handshake_->accept_welcome(frame.payload);
+  handshake_.reset();
+  connection_->establish(options_.max_frame, options_.introduction.heartbeat_timeout);
+  const std::lock_guard lock(mutex_);
+  established_ = true;
+  changed_.notify_all();
+}
+
+void Client::receive(Frame&& frame) {
+  if (handshake_) return shake_hands(frame);
+  if (frame.kind == FrameKind::Notice) {
+    if (options_.notice) options_.notice(frame.payload);
+    return;
+  }
+  const std::lock_guard lock(mutex_);
+  if (const auto waiter = replies_.find(frame.id); waiter != replies_.end()) {
+    waiter->second = std::move(frame);
+    changed_.notify_all();
+  }
+}
+
+void Client::ended(const Ending& ending) {
+  std::unique_lock lock(mutex_);
+  const bool unexpected = established_ && !closing_;
+  lock.unlock();
+  // The owner hears first, so a request that fails next finds the cause already recorded.
+  if (unexpected && options_.ended) options_.ended(ending);
+  lock.lock();
+  ending_ = ending;
+  changed_.notify_all();
+}
+
+void Client::send(FrameKind kind, std::uint32_t id, std::string payload) {
+  loop_->post([this, kind, id, shared = std::make_shared<const std::string>(std::move(payload))] {
+    connection_->send(kind, id, shared);
+  });
+}
+
+void Client::notify(std::string notice) { send(FrameKind::Notice, 0, std::move(notice)); }
+
+std::string Client::call(std::string request, const Deadline& deadline,
+                         const std::function<void()>& check) {
+  std::unique_lock lock(mutex_);
+  const std::uint32_t id = ++next_id_;
+  std::optional<Frame>& reply = replies_[id];
+  const auto answered = [&] { return reply || ending_; };
+  send(FrameKind::Request, id, std::move(request));
+  try {
+    while (!wait_on(changed_, lock, Deadline(deadline.slice()), answered) && !deadline.passed()) {
+      lock.unlock();
+      check_interrupt();
+      if (check) check();
+      lock.lock();
+    }
+    if (!answered()) {
+      send(FrameKind::Cancel, id);
+      wait_on(changed_, lock, Deadline(kAnswerTime), answered);
+    }
+  } catch (...) {
+    send(FrameKind::Cancel, id);
+    if (!lock) lock.lock();
+    replies_.erase(id);
+    throw;
+  }
+
+  std::optional<Frame> frame = std::move(reply);
+  replies_.erase(id);
+  if (!frame && ending_) throw Disconnected(*ending_);
+  if (!frame) {
+    throw TimeoutError(
+        fmt::format("the store did not answer within {:g} s", deadline.timeout().count()));
+  }
+  if (frame->kind == FrameKind::Rejection) decode<Failure>(frame->payload).raise();
+  return std::move(frame->payload);
+}
+
+void Client::close() {
+  std::unique_lock lock(mutex_);
+  closing_ = true;
+  if (!established_) return;
+  loop_->post([this] { connection_->leave(); });
+  changed_.wait(lock, [this] { return ending_.has_value(); });  // Connection::leave bounds this.
+}
+
+}  // namespace rankwise::net

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "base/deadline.h"
+#include "net/connection.h"
+#include "net/handshake.h"
+#include "net/socket.h"
+
+namespace rankwise::net {
+
+/// Requests and notices to one Server. Any thread but the loop's may use it, and a request that
+/// waits holds up no other.
+class Client {
+ public:
+  struct Options {
+    std::string token;
+    Introduction introduction;
+    std::size_t max_frame = 0;
+    /// These two run on the loop's thread. `ended` is not called after close().
+    std::function<void(std::string_view)> notice{};
+    std::function<void(const Ending&)> ended{};
+  };
+
+  /// Thrown by a request when the connection has ended.
+  struct Disconnected : std::exception {
+    Ending ending;
+    explicit Disconnected(Ending how) : ending(std::move(how)) {}
+    const char* what() const noexcept override { return ending.reason.c_str(); }
+  };
+
+  /// Makes one attempt. Returns null and sets `why` if a later one might succeed, and throws
+  /// RendezvousError if the other end refuses us or is something else.
+  static std::unique_ptr<Client> connect(std::shared_ptr<Loop> loop, const Endpoint& server,
+                                         Options options, const Deadline& deadline,
+                                         std::string& why);
+
+  ~Client();
+
+  /// Returns the reply, or throws the server's rejection. At the deadline it cancels the request,
+  /// which makes the server say what was missing. `check` runs during the wait, and may throw.
+  std::string call(std::string request, const Deadline& deadline,
+                   const std::function<void()>& check = {});
+
+  void notify(std::string notice);
+
+  /// Delivers what was sent, and says goodbye.
+  void close();
+
+  /// Our own IP address on this connection.
+  const std::string& local_address() const { return local_address_; }
+
+ private:
+  Client(std::shared_ptr<Loop> loop, Fd socket, Options options);
+
+  void send(FrameKind kind, std::uint32_t id, std::string payload = {});
+  void receive(Frame&& frame);
+  void shake_hands(const Frame& frame);
+  void ended(const Ending& ending);
+
+  std::shared_ptr<Loop> loop_;
+  Options options_;
+  std::string local_address_;
+  // On the loop's thread only.
+  std::shared_ptr<Connection> connection_;
+  std::optional<Handshake> handshake_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool established_ = false;
+  bool closing_ = false;
+  std::optional<Ending> ending_;
+  std::uint32_t next_id_ = 0;
+  std::unordered_map<std::uint32_t, std::optional<Frame>> replies_;
+};
+
+}  // namespace rankwise::net

@@ -1,0 +1,138 @@
+#include "net/connection.h"
+
+#include <fmt/core.h>
+
+#include <array>
+#include <vector>
+
+#include "net/handshake.h"
+
+namespace rankwise::net {
+namespace {
+
+constexpr std::size_t kMaxUnsentBytes = std::size_t{8} << 20;
+constexpr Seconds kGoodbyeTimeout{1};
+
+/// Silence is counted in ticks of our own timer, not by the clock. When the whole job is paused the
+/// timer stops too, so nobody is declared dead on waking.
+constexpr int kTicksPerTimeout = 8;
+
+struct Write {
+  uv_write_t request{};
+  FrameHeader header;
+  Connection::Payload payload;
+};
+
+}  // namespace
+
+Connection::Connection(Loop& loop, Fd socket, bool throttle, Events events)
+    : events_(std::move(events)),
+      throttle_(throttle),
+      fd_(socket.lend()),
+      tcp_(std::in_place, this),
+      decoder_(kMaxHandshakeBytes),
+      timer_(loop, [this] { tick(); }) {
+  uv_tcp_init(loop.get(), tcp_->get());
+  uv_tcp_open(tcp_->get(), fd_);
+  uv_tcp_nodelay(tcp_->get(), 1);
+  start_reading();
+  timer_.start(kHandshakeTimeout);
+}
+
+Connection::~Connection() {
+  if (tcp_) Fd::forget(fd_);
+}
+
+void Connection::establish(std::size_t max_frame, Seconds heartbeat_timeout) {
+  decoder_.set_limit(max_frame);
+  heartbeat_timeout_ = std::max(heartbeat_timeout, Seconds{0.05});
+  timer_.start(*heartbeat_timeout_ / kTicksPerTimeout);
+}
+
+void Connection::start_reading() {
+  const auto allocate = [](uv_handle_t*, std::size_t, uv_buf_t* buffer) {
+    // One for all the loop's connections, as each read is consumed before the next.
+    thread_local std::vector<char> scratch(std::size_t{64} << 10);
+    *buffer = {scratch.data(), scratch.size()};
+  };
+  uv_read_start(stream(), allocate, [](uv_stream_t* from, ssize_t size, const uv_buf_t* buffer) {
+    const auto self = static_cast<Connection*>(from->data)->shared_from_this();
+    if (size < 0) self->end({false, "its connection closed"});
+    if (size > 0) self->receive({buffer->base, static_cast<std::size_t>(size)});
+  });
+}
+
+void Connection::receive(std::string_view bytes) {
+  silent_ticks_ = 0;
+  try {
+    while (tcp_ && !leaving_ && !bytes.empty()) {
+      if (throttle_ && uv_stream_get_write_queue_size(stream()) > kMaxUnsentBytes) {
+        held_ = bytes;
+        uv_read_stop(stream());
+        return;
+      }
+      auto frame = decoder_.feed(bytes);
+      if (!frame || frame->kind == FrameKind::Ping) continue;
+      if (frame->kind == FrameKind::Goodbye) return end({true, "it shut down"});
+      events_.frame(std::move(*frame));
+    }
+  } catch (const std::exception& error) {
+    end({false, error.what(), true});
+  }
+}
+
+void Connection::send(FrameKind kind, std::uint32_t id, std::string payload) {
+  send(kind, id, std::make_shared<const std::string>(std::move(payload)));
+}
+
+void Connection::send(FrameKind kind, std::uint32_t id, Payload payload) {
+  if (!tcp_ || leaving_) return;
+  auto* write = new Write{{}, {payload->size(), kind, id}, std::move(payload)};
+  write->request.data = write;
+  const std::array<uv_buf_t, 2> buffers = {
+      uv_buf_t{reinterpret_cast<char*>(&write->header), sizeof write->header},
+      uv_buf_t{const_cast<char*>(write->payload->data()), write->payload->size()}};
+  // A failed write is left for the reading side to find: a goodbye may still be unread.
+  const auto done = [](uv_write_t* request, int) {
+    auto* self = static_cast<Connection*>(request->handle->data);
+    delete static_cast<Write*>(request->data);
+    if (self != nullptr) self->wrote();
+  };
+  if (uv_write(&write->request, stream(), buffers.data(), buffers.size(), done) != 0) delete write;
+}
+
+void Connection::wrote() {
+  if (!held_) return;
+  const auto self = shared_from_this();
+  const std::string held = *std::exchange(held_, std::nullopt);
+  start_reading();
+  receive(held);
+}
+
+void Connection::leave() {
+  if (leaving_) return;
+  send(FrameKind::Goodbye);
+  leaving_ = true;
+  timer_.start(kGoodbyeTimeout);
+}
+
+void Connection::tick() {
+  const auto self = shared_from_this();
+  if (leaving_) return end({true, "it was closed here"});
+  if (!heartbeat_timeout_) return end({false, "it did not finish the rankwise handshake"});
+  if (++silent_ticks_ > kTicksPerTimeout) {
+    return end(
+        {false, fmt::format("it sent no heartbeat for {:g} s", heartbeat_timeout_->count())});
+  }
+  send(FrameKind::Ping);
+  if (tcp_) timer_.start(*heartbeat_timeout_ / kTicksPerTimeout);
+}
+
+void Connection::end(const Ending& ending) {
+  if (!tcp_) return;
+  Fd::forget(fd_);
+  tcp_.reset();
+  events_.ended(leaving_ ? Ending{true, "it was closed here"} : ending);
+}
+
+}  // namespace rankwise::net

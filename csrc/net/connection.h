@@ -1,0 +1,69 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/process.h"
+#include "net/frame.h"
+#include "net/loop.h"
+
+namespace rankwise::net {
+
+/// How a connection ended.
+struct Ending {
+  bool goodbye = false;  ///< The other end left on purpose.
+  std::string reason;    ///< A clause such as "its connection closed".
+  bool refused = false;  ///< What it sent was unacceptable, so trying again is no use.
+};
+
+/// Frames over one socket, with heartbeats. It lives on its loop's thread.
+class Connection : public std::enable_shared_from_this<Connection> {
+ public:
+  using Payload = std::shared_ptr<const std::string>;
+
+  /// A callback may drop the last reference to the Connection.
+  struct Events {
+    /// An exception ends the connection, with its text as the reason.
+    std::function<void(Frame&&)> frame;
+    /// Called once, unless the Connection is destroyed first. Nothing is called after it.
+    std::function<void(const Ending&)> ended;
+  };
+
+  /// With `throttle`, it stops reading while much output is unsent, so that a client that asks and
+  /// never listens cannot fill a server's memory. Only one end of a connection may do that.
+  Connection(Loop& loop, Fd socket, bool throttle, Events events);
+  ~Connection();
+
+  /// Ends the handshake's limits, and starts the heartbeats.
+  void establish(std::size_t max_frame, Seconds heartbeat_timeout);
+
+  void send(FrameKind kind, std::uint32_t id, Payload payload);
+  void send(FrameKind kind, std::uint32_t id = 0, std::string payload = {});
+
+  /// Says goodbye, and ends once the other side has closed or a short time has passed. Closing at
+  /// once could reset the connection, and destroy frames that were not yet delivered.
+  void leave();
+
+ private:
+  uv_stream_t* stream() const { return reinterpret_cast<uv_stream_t*>(tcp_->get()); }
+  void start_reading();
+  void receive(std::string_view bytes);
+  void wrote();
+  void tick();
+  void end(const Ending& ending);
+
+  Events events_;
+  bool throttle_;
+  int fd_;
+  std::optional<Handle<uv_tcp_t>> tcp_;  ///< Empty once it has ended.
+  FrameDecoder decoder_;
+  std::optional<std::string> held_;  ///< Input that waits, while reading is stopped.
+  Timer timer_;
+  std::optional<Seconds> heartbeat_timeout_;
+  int silent_ticks_ = 0;
+  bool leaving_ = false;
+};
+
+}  // namespace rankwise::net

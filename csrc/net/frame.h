@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace rankwise::net {
+
+enum class FrameKind : std::uint32_t {
+  Challenge = 1,
+  Hello,
+  Welcome,
+  Refusal,
+  Request,
+  Cancel,
+  Reply,
+  Rejection,  ///< A reply that holds a Failure.
+  Notice,     ///< A message in either direction that gets no reply.
+  Ping,
+  Goodbye,
+};
+
+struct FrameHeader {
+  std::uint64_t size = 0;  ///< Of the payload that follows.
+  FrameKind kind{};
+  std::uint32_t id = 0;  ///< Pairs a reply or a cancellation with its request.
+};
+
+struct Frame {
+  FrameKind kind{};
+  std::uint32_t id = 0;
+  std::string payload;
+};
+
+/// Cuts a byte stream into frames. Memory grows with the bytes that have arrived, never with the
+/// size that a header claims.
+class FrameDecoder {
+ public:
+  explicit FrameDecoder(std::size_t limit) : limit_(limit) {}
+
+  void set_limit(std::size_t limit) { limit_ = limit; }
+
+  /// Consumes `bytes` up to the end of the next frame, and returns the frame if it is complete.
+  /// Throws Error if the stream is not ours, or the frame is over the limit.
+  std::optional<Frame> feed(std::string_view& bytes);
+
+ private:
+  std::size_t limit_;
+  FrameHeader header_;
+  std::size_t header_bytes_ = 0;
+  std::string payload_;
+};
+
+}  // namespace rankwise::net

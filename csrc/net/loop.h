@@ -1,0 +1,81 @@
+#pragma once
+
+#include <uv.h>
+
+#include <functional>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "rankwise/runtime.h"
+
+namespace rankwise::net {
+
+/// A libuv loop on a thread of its own. Whatever uses the loop is made, used and destroyed on that
+/// thread, and must be gone before the Loop is.
+class Loop {
+ public:
+  Loop();
+  ~Loop();
+  Loop(const Loop&) = delete;
+  Loop& operator=(const Loop&) = delete;
+
+  /// Runs `task` on the loop's thread, after those posted before. It must not throw.
+  void post(std::function<void()> task);
+
+  /// Runs `task` on the loop's thread, and returns its result. Not from that thread.
+  template <class Task>
+  auto call(Task task) {
+    auto packaged = std::make_shared<std::packaged_task<decltype(task())()>>(std::move(task));
+    auto result = packaged->get_future();
+    post([packaged] { (*packaged)(); });
+    return result.get();
+  }
+
+  uv_loop_t* get() { return &loop_; }
+
+ private:
+  void run_posted();
+
+  uv_loop_t loop_{};
+  uv_async_t wakeup_{};
+  std::mutex mutex_;
+  std::vector<std::function<void()>> posted_;
+  std::thread thread_;
+};
+
+/// Owns a libuv handle, whose memory must last until libuv has finished closing it.
+template <class Raw>
+class Handle {
+ public:
+  explicit Handle(void* owner) { raw_->data = owner; }
+  ~Handle() {
+    auto* handle = reinterpret_cast<uv_handle_t*>(raw_);
+    handle->data = nullptr;  // Cancelled requests still call back, and look here first.
+    uv_close(handle, [](uv_handle_t* closed) { delete reinterpret_cast<Raw*>(closed); });
+  }
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+
+  Raw* get() const { return raw_; }
+
+ private:
+  Raw* raw_ = new Raw{};
+};
+
+class Timer {
+ public:
+  /// `fire` may destroy the Timer.
+  Timer(Loop& loop, std::function<void()> fire);
+
+  /// Fires once after `delay`, in place of any earlier start.
+  void start(Seconds delay);
+  bool running() const;
+
+ private:
+  std::function<void()> fire_;
+  Handle<uv_timer_t> handle_{this};
+};
+
+}  // namespace rankwise::net

@@ -1,0 +1,110 @@
+#include "net/server.h"
+
+#include <sys/socket.h>
+
+#include <cerrno>
+
+#include "base/log.h"
+
+namespace rankwise::net {
+
+void Peer::reply(std::uint32_t id, Connection::Payload payload) {
+  connection_->send(FrameKind::Reply, id, std::move(payload));
+}
+
+void Peer::reply(std::uint32_t id, std::string payload) {
+  connection_->send(FrameKind::Reply, id, std::move(payload));
+}
+
+void Peer::reject(std::uint32_t id, const Failure& failure) {
+  connection_->send(FrameKind::Rejection, id, encode(failure));
+}
+
+void Peer::notify(Connection::Payload payload) {
+  connection_->send(FrameKind::Notice, 0, std::move(payload));
+}
+
+// The listener is polled rather than given to libuv, which drops clients without a word when
+// descriptors run out.
+Server::Server(Loop& loop, Fd listener, std::string token, std::size_t max_frame, Service& service)
+    : loop_(loop),
+      token_(std::move(token)),
+      max_frame_(max_frame),
+      service_(service),
+      listener_(std::move(listener)),
+      poll_(std::in_place, this),
+      retry_accept_(loop, [this] { watch_listener(); }) {
+  uv_poll_init(loop.get(), poll_->get(), listener_.get());
+  watch_listener();
+}
+
+void Server::leave() {
+  poll_.reset();
+  listener_ = {};
+  for (const auto& [key, peer] : peers_) peer->connection_->leave();
+}
+
+void Server::watch_listener() {
+  if (!poll_) return;
+  uv_poll_start(poll_->get(), UV_READABLE,
+                [](uv_poll_t* poll, int, int) { static_cast<Server*>(poll->data)->accept_all(); });
+}
+
+void Server::accept_all() {
+  for (;;) {
+    const int socket = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    if (socket < 0) break;
+    admit(Fd(socket));
+  }
+  if (errno != EMFILE && errno != ENFILE) return;
+  if (!std::exchange(warned_, true)) {
+    log::write(log::Warning, "the store is out of descriptors, so clients wait; raise ulimit -n");
+  }
+  uv_poll_stop(poll_->get());
+  retry_accept_.start(Seconds{0.1});
+}
+
+void Server::admit(Fd socket) {
+  auto owned = std::make_unique<Peer>();
+  Peer* peer = owned.get();
+  peers_.emplace(peer, std::move(owned));
+  peer->handshake_.emplace(token_);
+  peer->connection_ = std::make_shared<Connection>(
+      loop_, std::move(socket), true,
+      Connection::Events{[this, peer](Frame&& frame) { handle(*peer, frame); },
+                         [this, peer](const Ending& ending) {
+                           if (!peer->handshake_) service_.gone(*peer, ending);
+                           peers_.erase(peer);
+                         }});
+  peer->connection_->send(FrameKind::Challenge, 0, peer->handshake_->challenge());
+}
+
+void Server::greet(Peer& peer, const Frame& frame) {
+  if (frame.kind != FrameKind::Hello) throw Error("it skipped the handshake");
+  try {
+    const Introduction introduction = peer.handshake_->accept_hello(frame.payload);
+    peer.connection_->send(FrameKind::Welcome, 0, peer.handshake_->welcome());
+    peer.connection_->establish(max_frame_, introduction.heartbeat_timeout);
+    peer.process_ = introduction.process;
+  } catch (const Error& error) {
+    peer.connection_->send(FrameKind::Refusal, 0, error.what());
+    peer.connection_->leave();
+    return;
+  }
+  peer.handshake_.reset();
+  service_.arrived(peer);
+}
+
+void Server::handle(Peer& peer, const Frame& frame) {
+  if (peer.handshake_) return greet(peer, frame);
+  if (frame.kind == FrameKind::Cancel) return service_.cancel(peer, frame.id);
+  if (frame.kind == FrameKind::Notice) return service_.notice(peer, frame.payload);
+  if (frame.kind != FrameKind::Request) throw Error("it sent an unexpected frame");
+  try {
+    service_.request(peer, frame.id, frame.payload);
+  } catch (const std::exception&) {
+    peer.reject(frame.id, Failure::current());
+  }
+}
+
+}  // namespace rankwise::net

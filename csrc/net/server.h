@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "base/failure.h"
+#include "net/connection.h"
+#include "net/handshake.h"
+
+namespace rankwise::net {
+
+/// A client that has passed the handshake, as a server's Service sees it.
+class Peer {
+ public:
+  const Process& process() const { return process_; }
+
+  void reply(std::uint32_t id, Connection::Payload payload);
+  void reply(std::uint32_t id, std::string payload = {});
+  void reject(std::uint32_t id, const Failure& failure);
+  void notify(Connection::Payload payload);
+
+ private:
+  friend class Server;
+
+  std::shared_ptr<Connection> connection_;
+  std::optional<Handshake> handshake_;  ///< Empty once it has been passed.
+  Process process_;
+};
+
+/// What a server does for its clients. Everything runs on the loop's thread. An exception from
+/// request() is sent to the client as a rejection; one from notice() drops the client.
+class Service {
+ public:
+  virtual ~Service() = default;
+
+  virtual void arrived(Peer& peer) = 0;
+  virtual void request(Peer& peer, std::uint32_t id, std::string_view payload) = 0;
+  /// The client has tired of waiting. The request must now be answered, if it has not been.
+  virtual void cancel(Peer& peer, std::uint32_t id) = 0;
+  virtual void notice(Peer& peer, std::string_view payload) = 0;
+  /// The last call with this peer.
+  virtual void gone(Peer& peer, const Ending& ending) = 0;
+};
+
+/// Accepts connections and hands those that prove the token to a Service. It lives on its loop's
+/// thread.
+class Server {
+ public:
+  Server(Loop& loop, Fd listener, std::string token, std::size_t max_frame, Service& service);
+
+  /// Stops listening, and says goodbye to every client.
+  void leave();
+  bool has_clients() const { return !peers_.empty(); }
+
+ private:
+  void watch_listener();
+  void accept_all();
+  void admit(Fd socket);
+  void handle(Peer& peer, const Frame& frame);
+  void greet(Peer& peer, const Frame& frame);
+
+  Loop& loop_;
+  std::string token_;
+  std::size_t max_frame_;
+  Service& service_;
+  Fd listener_;
+  std::optional<Handle<uv_poll_t>> poll_;
+  Timer retry_accept_;
+  bool warned_ = false;
+  std::unordered_map<Peer*, std::unique_ptr<Peer>> peers_;
+};
+
+}  // namespace rankwise::net

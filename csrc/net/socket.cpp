@@ -1,0 +1,172 @@
+#include "net/socket.h"
+
+#include <arpa/inet.h>
+#include <fmt/core.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+#include <memory>
+#include <system_error>
+
+#include "base/failure.h"
+#include "base/text.h"
+#include "rankwise/error.h"
+
+namespace rankwise::net {
+namespace {
+
+using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+/// One address that drops packets must not use up the time of the others.
+constexpr Seconds kConnectAttempt{5};
+
+Addresses resolve(const std::string& host, int port, int flags, std::string& why) {
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  hints.ai_flags = flags | AI_NUMERICSERV;
+  addrinfo* found = nullptr;
+  const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  if (status != 0) why = gai_strerror(status);
+  return {found, freeaddrinfo};
+}
+
+void set_option(const Fd& socket, int level, int name, int value) {
+  setsockopt(socket.get(), level, name, &value, sizeof value);
+}
+
+Fd open_socket(int family) {
+  Fd socket(::socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!socket && errno != EAFNOSUPPORT) throw_errno("open a socket");
+  return socket;
+}
+
+/// Returns 0 or an errno.
+int try_bind(const addrinfo& address, Fd& socket) {
+  socket = open_socket(address.ai_family);
+  if (!socket) return EAFNOSUPPORT;
+  if (address.ai_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  // On a fixed port this lets a job follow another at once. On port 0 it would let the kernel give
+  // two sockets the same port, so there it is set afterwards, for the connections to inherit.
+  const bool fixed = reinterpret_cast<const sockaddr_in*>(address.ai_addr)->sin_port != 0;
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, fixed ? 1 : 0);
+  if (bind(socket.get(), address.ai_addr, address.ai_addrlen) != 0) return errno;
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  return 0;
+}
+
+int try_bind_everywhere(int port, Fd& socket) {
+  std::string why;
+  const int error = try_bind(*resolve("::", port, AI_NUMERICHOST, why), socket);
+  if (error != EAFNOSUPPORT) return error;
+  return try_bind(*resolve("0.0.0.0", port, AI_NUMERICHOST, why), socket);
+}
+
+/// Returns 0 or an errno.
+int try_connect(const addrinfo& address, const Deadline& deadline, Fd& socket) {
+  socket = open_socket(address.ai_family);
+  if (!socket) return EAFNOSUPPORT;
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);  // Our port must not keep a server from binding.
+  if (connect(socket.get(), address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS) {
+    return errno;
+  }
+  const Deadline attempt(std::min<Seconds>(deadline.left(), kConnectAttempt));
+  pollfd watched{socket.get(), POLLOUT, 0};
+  while (poll(&watched, 1, static_cast<int>(kWaitSlice.count())) <= 0) {
+    if (attempt.passed()) return ETIMEDOUT;
+    check_interrupt();
+  }
+  int error = 0;
+  socklen_t size = sizeof error;
+  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  if (error != 0) return error;
+
+  // With nobody listening, the kernel may pick the very port that we dial, and connect us to it.
+  sockaddr_storage mine{};
+  size = sizeof mine;
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&mine), &size);
+  const bool to_self = size == address.ai_addrlen && std::memcmp(&mine, address.ai_addr, size) == 0;
+  return to_self ? ECONNREFUSED : 0;
+}
+
+/// "localhost" is always 127.0.0.1, so that both ends agree whatever /etc/hosts says.
+std::string literal_host(const Endpoint& endpoint) {
+  return fold(endpoint.host) == "localhost" ? "127.0.0.1" : endpoint.host;
+}
+
+}  // namespace
+
+Endpoint Endpoint::checked(std::string_view host, int port) {
+  host = trim(host);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  // One colon is "host:port"; an IPv6 address has at least two.
+  if (host.empty() || std::ranges::count(host, ':') == 1 ||
+      host.find_first_of(std::string_view(" /[]\0", 5)) != std::string_view::npos) {
+    throw std::invalid_argument(
+        fmt::format("\"{}\" is not a host name or an IP address (give the port apart)", host));
+  }
+  if (port < 0 || port > 65535) {
+    throw std::invalid_argument(fmt::format("port {} is not from 0 to 65535", port));
+  }
+  return {std::string(host), port};
+}
+
+std::string Endpoint::describe() const {
+  return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
+                                             : fmt::format("[{}]:{}", host, port);
+}
+
+Fd listen_on(const Endpoint& endpoint) {
+  std::string why;
+  Fd socket;
+  const auto literal = resolve(literal_host(endpoint), endpoint.port, AI_NUMERICHOST, why);
+  int error = literal ? try_bind(*literal, socket) : try_bind_everywhere(endpoint.port, socket);
+  if (error == 0 && listen(socket.get(), 1 << 16) != 0) error = errno;
+  if (error == 0) return socket;
+  if (error == EADDRINUSE) return {};
+  throw RendezvousError(fmt::format("cannot listen on {}: {}", endpoint.describe(),
+                                    error == EADDRNOTAVAIL
+                                        ? "that is not an address of this host"
+                                        : std::generic_category().message(error)));
+}
+
+Fd connect_to(const Endpoint& endpoint, const Deadline& deadline, std::string& why) {
+  const Addresses addresses = resolve(literal_host(endpoint), endpoint.port, 0, why);
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    Fd socket;
+    const int error = try_connect(*address, deadline, socket);
+    if (error == 0) return socket;
+    why = std::generic_category().message(error);
+  }
+  return {};
+}
+
+Fd reserve_port() {
+  Fd socket;
+  errno = try_bind_everywhere(0, socket);
+  if (errno != 0) throw_errno("find a free port");
+  return socket;
+}
+
+Endpoint local_endpoint(const Fd& socket) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof address;
+  getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &size);
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  getnameinfo(reinterpret_cast<sockaddr*>(&address), size, host.data(), host.size(), port.data(),
+              port.size(), NI_NUMERICHOST | NI_NUMERICSERV);
+  return {host.data(), parse_number<int>(port.data()).value_or(0)};
+}
+
+Endpoint own_endpoint(const Fd& listener) {
+  Endpoint endpoint = local_endpoint(listener);
+  if (endpoint.host == "::" || endpoint.host == "0.0.0.0") endpoint.host = "127.0.0.1";
+  return endpoint;
+}
+
+}  // namespace rankwise::net

@@ -1,0 +1,40 @@
+#pragma once
+
+// Opening TCP sockets. This happens on the caller's thread; the loop only gets open ones.
+
+#include <optional>
+#include <string>
+
+#include "base/deadline.h"
+#include "base/process.h"
+
+namespace rankwise::net {
+
+struct Endpoint {
+  std::string host;
+  int port = 0;
+
+  /// Drops spaces and IPv6 brackets. Throws std::invalid_argument for an empty host or a bad port.
+  static Endpoint checked(std::string_view host, int port);
+
+  /// "node:29500" or "[::1]:29500"
+  std::string describe() const;
+};
+
+/// Listens on that address alone if the host is an IP address or "localhost". Any other name means
+/// every interface, since it may resolve differently elsewhere. Returns no descriptor if the port
+/// is taken, and throws RendezvousError for other failures.
+Fd listen_on(const Endpoint& endpoint);
+
+/// Tries each of the host's addresses once. On failure returns no descriptor, and sets `why`.
+Fd connect_to(const Endpoint& endpoint, const Deadline& deadline, std::string& why);
+
+/// Binds a port that is free on every interface, without listening on it.
+Fd reserve_port();
+
+Endpoint local_endpoint(const Fd& socket);
+
+/// Where this host reaches its own listener, even if the host's name does not resolve.
+Endpoint own_endpoint(const Fd& listener);
+
+}  // namespace rankwise::net

@@ -1,0 +1,56 @@
+#include "store/key_service.h"
+
+namespace rankwise::store {
+
+void KeyService::request(net::Peer& peer, std::uint32_t id, Request request) {
+  if (request.waits()) {
+    if (waiters_.contains({&peer, id})) throw Error("a request's id is in use");
+    return advance({&peer, id}, {std::move(request)});
+  }
+  peer.reply(id, encode(table_.apply(request)));
+  if (!request.changes()) return;
+  for (const std::string& key : request.keys) {
+    while (table_.find(key) != nullptr) {
+      const auto watcher = watchers_.lower_bound({key, {}});
+      if (watcher == watchers_.end() || watcher->first != key) break;
+      const Caller caller = watcher->second;
+      advance(caller, remove(waiters_.find(caller)));
+    }
+  }
+}
+
+void KeyService::advance(Caller caller, Waiter waiter) {
+  // A full circle, because a key that was there earlier may have been deleted since.
+  const Store::Strings& keys = waiter.request.keys;
+  for (std::size_t seen = 0; seen < keys.size(); ++seen) {
+    if (table_.find(keys[waiter.watched]) == nullptr) {
+      watchers_.emplace(keys[waiter.watched], caller);
+      waiters_.emplace(caller, std::move(waiter));
+      return;
+    }
+    waiter.watched = (waiter.watched + 1) % keys.size();
+  }
+  try {
+    caller.first->reply(caller.second, encode(table_.apply(waiter.request)));
+  } catch (const std::exception&) {
+    caller.first->reject(caller.second, Failure::current());
+  }
+}
+
+KeyService::Waiter KeyService::remove(Waiters::iterator waiter) {
+  auto node = waiters_.extract(waiter);
+  watchers_.erase({node.mapped().request.keys[node.mapped().watched], node.key()});
+  return std::move(node.mapped());
+}
+
+void KeyService::cancel(net::Peer& peer, std::uint32_t id) {
+  const auto waiter = waiters_.find({&peer, id});
+  if (waiter != waiters_.end()) peer.reject(id, table_.timed_out(remove(waiter).request.keys));
+}
+
+void KeyService::forget(net::Peer& peer) {
+  auto waiter = waiters_.lower_bound({&peer, 0});
+  while (waiter != waiters_.end() && waiter->first.first == &peer) remove(waiter++);
+}
+
+}  // namespace rankwise::store

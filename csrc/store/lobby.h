@@ -1,0 +1,62 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "base/deadline.h"
+#include "net/server.h"
+#include "store/messages.h"
+
+namespace rankwise::store {
+
+/// The ranks that wait for a group to form, on the server. Whatever spoils the attempt is told to
+/// all of them at once.
+class Lobby {
+ public:
+  struct Guest {
+    net::Peer* peer;
+    std::uint32_t id;
+    Card card;
+  };
+
+  /// Returns all the guests, by rank, if this one completes them; the lobby is then empty again.
+  std::vector<Guest> enter(Guest guest);
+
+  /// Rejects `guest`, and with it everyone who waits and the ranks that are still on their way.
+  void refuse(const Guest& guest, const Failure& conflict);
+
+  void cancel(net::Peer& peer, std::uint32_t id);
+  void forget(net::Peer& peer, const net::Ending& ending);
+
+  bool holds(net::Peer& peer) const { return ranks_.contains(&peer); }
+
+  /// Whether ranks may yet arrive that should hear of a conflict.
+  bool expects_latecomers() const { return spoiled_ && !spoiled_->until.passed(); }
+
+ private:
+  struct Spoiled {
+    Failure conflict;
+    int world_size;
+    std::set<int> told;
+    Deadline until;
+  };
+
+  std::optional<Failure> find_conflict(const Guest& guest) const;
+  void reject_all(const Failure& failure);
+
+  std::map<int, Guest> guests_;  ///< By rank.
+  std::map<net::Peer*, int> ranks_;
+  std::optional<Spoiled> spoiled_;
+};
+
+/// The error for two processes that claim one rank.
+Failure double_claim(int rank, const Process& first, const Process& second);
+
+/// The error for two ranks that differ in a setting. It blames the higher rank.
+Failure disagreement(std::string_view setting, int rank, const Process& process,
+                     std::string_view value, int other_rank, const Process& other_process,
+                     std::string_view other_value);
+
+}  // namespace rankwise::store

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "net/client.h"
+#include "store/messages.h"
+
+namespace rankwise::store {
+
+/// A rank's connection to its job's store. While it is open the rank counts as alive; destroying it
+/// says goodbye. The job's groups share it.
+class Membership {
+ public:
+  /// Hears notices, on the network thread. It must not block, or call the Membership.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    virtual void hear(const Notice& notice) = 0;
+  };
+
+  /// The only rank of a job that has no store.
+  Membership();
+
+  /// Makes one attempt to reach the store, then waits until all ranks have joined. Returns null and
+  /// sets `why` if the store is not there, or shuts down meanwhile as the previous job's would.
+  static std::shared_ptr<Membership> join(const net::Endpoint& store, const std::string& token,
+                                          const Card& card, const Deadline& deadline,
+                                          std::string& why);
+
+  ~Membership();
+
+  const Roster& roster() const { return roster_; }
+
+  /// A new listener first hears of the deaths so far, and of what came before any listener.
+  void subscribe(Listener& listener);
+  void unsubscribe(Listener& listener);
+
+  /// Tells all the job's ranks, this one included. It does not wait.
+  void publish(const Notice& notice);
+
+  /// Waits for all who attend, and returns the notes that are not empty, by index. A TimeoutError
+  /// holds the indexes of those who did not come. `check` may throw to end the wait.
+  std::map<int, std::string> meet(const Attendance& attendance, const Deadline& deadline,
+                                  const std::function<void()>& check);
+
+  /// "rank 3 (node-b, pid 4121)" for each global rank, or "rank 3" if the store does not answer.
+  /// Ranks ask when they need this, so that joining does not download the whole job.
+  std::vector<std::string> describe(const std::vector<int>& ranks);
+
+ private:
+  void hear(const Notice& notice);
+  void store_ended(const net::Ending& ending);
+
+  net::Endpoint store_;
+  std::mutex mutex_;
+  Roster roster_;
+  bool joined_ = false;
+  std::optional<net::Ending> early_end_;  ///< If the store went between its reply and our reading.
+  std::vector<Listener*> listeners_;
+  std::vector<Notice> missed_;
+  std::unique_ptr<net::Client> client_;
+};
+
+}  // namespace rankwise::store

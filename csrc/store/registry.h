@@ -1,0 +1,46 @@
+#pragma once
+
+#include <list>
+#include <unordered_map>
+
+#include "store/job.h"
+#include "store/lobby.h"
+
+namespace rankwise::store {
+
+/// Which client is which rank of which job, on the server. One store can serve any number of jobs,
+/// together or in turn; one forms at a time.
+class Registry {
+ public:
+  /// With `rank_0_hosts`, only this process may be rank 0.
+  Registry(net::Loop& loop, bool rank_0_hosts) : loop_(loop), rank_0_hosts_(rank_0_hosts) {}
+
+  void join(net::Peer& peer, std::uint32_t id, const Card& card);
+  void attend(net::Peer& peer, std::uint32_t id, Attendance attendance);
+  std::vector<Process> identify(net::Peer& peer, const std::vector<int>& ranks) const;
+  void relay(net::Peer& peer, Notice notice);
+  void cancel(net::Peer& peer, std::uint32_t id);
+  void forget(net::Peer& peer, const net::Ending& ending);
+
+  bool is_joining(net::Peer& peer) const { return lobby_.holds(peer); }
+  bool in_use() const { return !jobs_.empty() || lobby_.expects_latecomers(); }
+
+ private:
+  struct Seat {
+    std::list<Job>::iterator job;
+    int rank;
+  };
+
+  const Seat& seat_of(net::Peer& peer) const;
+  void refuse_intruder(const net::Peer& peer, const Card& card) const;
+  void start_job(const std::vector<Lobby::Guest>& guests);
+
+  net::Loop& loop_;
+  bool rank_0_hosts_;
+  Process self_ = Process::self();
+  Lobby lobby_;
+  std::list<Job> jobs_;
+  std::unordered_map<net::Peer*, Seat> seats_;
+};
+
+}  // namespace rankwise::store

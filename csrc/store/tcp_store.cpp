@@ -1,0 +1,87 @@
+#include <fmt/core.h>
+
+#include <mutex>
+
+#include "base/environment.h"
+#include "net/client.h"
+#include "rankwise/store.h"
+#include "store/dial.h"
+#include "store/request.h"
+#include "store/server.h"
+
+namespace rankwise {
+
+struct TCPStore::State {
+  Origin origin;
+  net::Endpoint endpoint;
+  std::mutex closing;
+  std::unique_ptr<store::Server> server;
+  std::unique_ptr<net::Client> client;
+};
+
+TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& options)
+    : Store(options.timeout), state_(make_fork_safe<State>()) {
+  net::Endpoint& endpoint = state_->endpoint = net::Endpoint::checked(host, port);
+  const std::string token = options.token.value_or(env::token());
+  net::Endpoint target = endpoint;
+  if (options.is_server) {
+    Fd listener = net::listen_on(endpoint);
+    if (!listener) {
+      throw RendezvousError(
+          fmt::format("cannot listen on {}: the port is in use. Port 0 picks a "
+                      "free one.",
+                      endpoint.describe()));
+    }
+    target = net::own_endpoint(listener);
+    endpoint.port = target.port;
+    state_->server = std::make_unique<store::Server>(std::move(listener), token, false);
+  } else if (port == 0) {
+    throw std::invalid_argument("a client cannot use port 0; give it the server's port");
+  }
+  const auto loop = std::make_shared<net::Loop>();
+  std::string why;
+  const Deadline deadline(timeout());
+  if (!poll_until(deadline, [&] {
+        state_->client =
+            net::Client::connect(loop, target, store::client_options(token), deadline, why);
+        return state_->client != nullptr;
+      })) {
+    throw RendezvousError(store::unreachable(endpoint, deadline, why));
+  }
+}
+
+TCPStore::~TCPStore() {
+  try {
+    close(store::kLinger);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt only cuts the lingering short.
+  }
+}
+
+const std::string& TCPStore::host() const { return state_->endpoint.host; }
+int TCPStore::port() const { return state_->endpoint.port; }
+std::string TCPStore::local_address() const { return state_->client->local_address(); }
+
+void TCPStore::close(Seconds linger) {
+  if (state_->origin.forked()) return;
+  checked_timeout(linger);
+  state_->client->close();
+  std::unique_lock lock(state_->closing);
+  const auto server = std::move(state_->server);
+  lock.unlock();
+  if (server) server->linger(linger);
+}
+
+Store::Strings TCPStore::execute(store::Request request, Seconds timeout) {
+  state_->origin.require_same_process("TCPStore");
+  request.validate();
+  try {
+    const std::string reply =
+        state_->client->call(encode(store::Topic::Keys, request), Deadline(timeout));
+    return decode<Strings>(reply);
+  } catch (const net::Client::Disconnected& gone) {
+    throw PeerLostError(
+        fmt::format("the store at {} is gone: {}", state_->endpoint.describe(), gone.what()));
+  }
+}
+
+}  // namespace rankwise

@@ -1,0 +1,155 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <ranges>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "rankwise/buffer.h"
+#include "rankwise/op.h"
+#include "rankwise/store.h"
+#include "rankwise/work.h"
+
+namespace rankwise {
+
+namespace group {
+class Core;
+}
+
+/// What is left unset comes from the environment variable named beside it.
+struct GroupOptions {
+  std::string backend = "auto";              ///< RANKWISE_BACKEND replaces "auto".
+  std::optional<int> rank{};                 ///< RANK
+  std::optional<int> world_size{};           ///< WORLD_SIZE
+  std::optional<std::string> master_addr{};  ///< MASTER_ADDR
+  std::optional<int> master_port{};          ///< MASTER_PORT
+  std::shared_ptr<Store> store{};            ///< Where to meet, in place of an address and a port.
+  std::optional<std::string> device{};       ///< "cpu" is the only one.
+  std::optional<Seconds> timeout{};          ///< RANKWISE_TIMEOUT, else 600 s. Limits each wait.
+  std::optional<std::string> token{};        ///< RANKWISE_TOKEN
+};
+
+/// Processes that communicate. Copies are handles to the same group, and any thread may use one.
+///
+/// Every rank must make the same collective calls in the same order. Ranks given as arguments are
+/// ranks in this group. Inputs and outputs may overlap. After an Error the group has failed, and
+/// every later call throws that error again.
+class RANKWISE_API Group {
+ public:
+  /// Meets the other ranks. With no rank or size given or set, the group has one rank.
+  explicit Group(const GroupOptions& options = {});
+
+  int rank() const;
+  int size() const;
+  /// This process's number among the ranks of its host.
+  int local_rank() const;
+  const std::string& backend() const;
+  /// The same on all its ranks: "world", and for subgroups names such as "world/1.0".
+  const std::string& id() const;
+  /// For each rank, its rank in the group that this one was first split from.
+  const std::vector<int>& global_ranks() const;
+  /// Where the job's store listens; empty and 0 for one rank that needed none.
+  const std::string& master_addr() const;
+  int master_port() const;
+
+  /// Makes a call and returns when it has finished. Returns the sender of a receive, else -1.
+  int run(const Op& op) const;
+
+  /// Starts a call and returns at once. A collective keeps its place among the blocking ones.
+  Work start(const Op& op) const;
+
+  void barrier() const { run(Op::barrier()); }
+  void broadcast(Buffer x, int src = 0) const { run(Op::broadcast(x, src)); }
+  void all_reduce(Buffer x, ReduceOp op = ReduceOp::Sum) const { run(Op::all_reduce(x, op)); }
+  void all_reduce(ConstBuffer x, Buffer out, ReduceOp op = ReduceOp::Sum) const {
+    run(Op::all_reduce(x, out, op));
+  }
+  /// Only `dst` is written.
+  void reduce(Buffer x, int dst = 0, ReduceOp op = ReduceOp::Sum) const { reduce(x, x, dst, op); }
+  void reduce(ConstBuffer x, Buffer out, int dst = 0, ReduceOp op = ReduceOp::Sum) const {
+    run(Op::reduce(x, out, dst, op));
+  }
+  /// `out` holds size() times `x`, in rank order.
+  void all_gather(ConstBuffer x, Buffer out) const { run(Op::all_gather(x, out)); }
+  /// As all_gather, but only `dst` needs and gets `out`.
+  void gather(ConstBuffer x, Buffer out, int dst = 0) const { run(Op::gather(x, out, dst)); }
+  /// Rank r gets the r-th of size() equal parts of `x`, which only `src` needs.
+  void scatter(ConstBuffer x, Buffer out, int src = 0) const { run(Op::scatter(x, out, src)); }
+  /// Rank r gets the reduction of everyone's r-th part.
+  void reduce_scatter(ConstBuffer x, Buffer out, ReduceOp op = ReduceOp::Sum) const {
+    run(Op::reduce_scatter(x, out, op));
+  }
+  /// Part p of rank r's `x` becomes part r of rank p's `out`.
+  void all_to_all(ConstBuffer x, Buffer out) const { run(Op::all_to_all(x, out)); }
+
+  /// Returns each rank's `x`. Their lengths may differ.
+  template <std::ranges::contiguous_range Range>
+  auto all_gather_v(const Range& x) const {
+    Parts<std::vector<std::ranges::range_value_t<Range>>> received;
+    run(Op::all_gather_v(x, received));
+    return std::move(received.values);
+  }
+
+  /// Sends `parts[r]` to rank r, and returns what each rank sent here. Lengths may differ.
+  template <std::ranges::contiguous_range Range>
+  auto all_to_all_v(const std::vector<Range>& parts) const {
+    const std::vector<ConstBuffer> buffers(parts.begin(), parts.end());
+    Parts<std::vector<std::ranges::range_value_t<Range>>> received;
+    run(Op::all_to_all_v(buffers, received));
+    return std::move(received.values);
+  }
+
+  /// Messages with the same sender, receiver and tag arrive in order. A send of up to 8 KiB
+  /// normally returns at once; a longer one waits for its receive.
+  void send(ConstBuffer x, int dst, std::int64_t tag = 0) const { run(Op::send(x, dst, tag)); }
+  /// Returns the sender. The message must have the dtype and count of `x`.
+  int recv(Buffer x, int src = kAnySource, std::int64_t tag = 0) const {
+    return run(Op::recv(x, src, tag));
+  }
+  Work isend(ConstBuffer x, int dst, std::int64_t tag = 0) const {
+    return start(Op::send(x, dst, tag));
+  }
+  Work irecv(Buffer x, int src = kAnySource, std::int64_t tag = 0) const {
+    return start(Op::recv(x, src, tag));
+  }
+  /// Starts sends and receives together. If one has a bad argument, none starts.
+  std::vector<Work> batch_p2p(std::span<const Op> ops) const;
+
+  /// An object is a string of bytes, of any length.
+  std::string broadcast_object(std::string_view object, int src = 0) const;
+  std::vector<std::string> all_gather_object(std::string_view object) const;
+  /// Empty except on `dst`.
+  std::vector<std::string> gather_object(std::string_view object, int dst = 0) const;
+  /// `objects` has one entry per rank on `src`, and is ignored elsewhere.
+  std::string scatter_object(const std::vector<std::string>& objects, int src = 0) const;
+  void send_object(std::string_view object, int dst, std::int64_t tag = 0) const;
+  std::string recv_object(int src = kAnySource, std::int64_t tag = 0) const;
+
+  /// Collective. Ranks with equal `color` form a group, ordered by `key` and then by their rank
+  /// here; the default key is that rank. A rank without a color gets no group.
+  std::optional<Group> split(std::optional<std::int64_t> color,
+                             std::optional<std::int64_t> key = std::nullopt) const;
+
+  /// Collective, with the same list on every rank. The listed ranks form a group, in that order.
+  std::optional<Group> new_group(const std::vector<int>& ranks) const;
+
+  /// Fails the group on every rank with AbortedError, and ends the calls in flight.
+  void abort(std::string_view reason = {}) const;
+
+  /// Leaves the group; closing the first group of a job also closes those split from it. Started
+  /// collectives finish first if `drain` is set, and whatever else is in flight ends with
+  /// AbortedError. Dropping the last handle closes this group alone, without draining.
+  void close(bool drain = true) const;
+
+ private:
+  explicit Group(std::shared_ptr<group::Core> core);
+
+  std::shared_ptr<group::Core> core_;
+};
+
+}  // namespace rankwise

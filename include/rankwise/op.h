@@ -1,0 +1,137 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "rankwise/buffer.h"
+
+namespace rankwise {
+
+/// As the source of a receive: whichever rank sends first.
+inline constexpr int kAnySource = -1;
+
+enum class OpKind : std::uint8_t {
+  Barrier,
+  Broadcast,
+  AllReduce,
+  Reduce,
+  AllGather,
+  Gather,
+  Scatter,
+  ReduceScatter,
+  AllToAll,
+  // The receivers of these learn the sizes from the senders, and need an Inbox.
+  AllGatherV,
+  AllToAllV,
+  BroadcastObject,
+  AllGatherObject,
+  GatherObject,
+  ScatterObject,
+  /// A scatter that only the source needs to describe. It sends `parts[0]`, a label, to everyone's
+  /// inbox as part 0. A rank without an output gets its share as part 1.
+  LabelledScatter,
+  // Point-to-point.
+  Send,
+  Recv,
+  SendObject,
+  RecvObject,
+};
+
+/// "all_reduce" and so on.
+RANKWISE_API std::string_view to_string(OpKind kind);
+
+/// Provides the memory for results whose size the library learns during the call.
+class RANKWISE_API Inbox {
+ public:
+  virtual ~Inbox() = default;
+
+  /// Returns room for part `index`: the sender's rank, or 0 in a call with one sender.
+  /// It may run on a library thread.
+  virtual void* allocate(int index, std::size_t bytes) = 0;
+};
+
+/// An Inbox that keeps each part in a container, such as a std::vector or std::string.
+template <class Container>
+class Parts final : public Inbox {
+ public:
+  void* allocate(int index, std::size_t bytes) override {
+    const auto at = static_cast<std::size_t>(index);
+    if (values.size() <= at) values.resize(at + 1);
+    values[at].resize(bytes / sizeof(typename Container::value_type));
+    return values[at].data();
+  }
+
+  std::vector<Container> values;
+};
+
+/// Lets data that is not contiguous pass through buffers that are, at the call's place in the
+/// group's order. Both methods may run on a library thread.
+class RANKWISE_API Staging {
+ public:
+  virtual ~Staging() = default;
+
+  /// Fills the call's inputs.
+  virtual void before() noexcept = 0;
+
+  /// Takes the call's output. It runs only after success.
+  virtual void after() noexcept = 0;
+};
+
+/// Describes one call, for Group::run or Group::start. It owns nothing: what it points to must
+/// live until the call has finished. The methods of Group say what each call does.
+struct Op {
+  OpKind kind = OpKind::Barrier;
+  ConstBuffer input{};
+  Buffer output{};
+  ReduceOp reduce_op = ReduceOp::Sum;
+  int peer = 0;  ///< The root of a collective, or the other end of a message.
+  std::int64_t tag = 0;
+  std::span<const ConstBuffer> parts{};  ///< One input per destination.
+  std::size_t row = 1;                   ///< Uneven parts are whole rows of this many elements.
+  Inbox* inbox = nullptr;
+  Staging* staging = nullptr;
+
+  static Op barrier() { return {}; }
+  static Op broadcast(Buffer x, int src = 0) {
+    return {.kind = OpKind::Broadcast, .input = x, .output = x, .peer = src};
+  }
+  static Op all_reduce(ConstBuffer x, Buffer out, ReduceOp op = ReduceOp::Sum) {
+    return {.kind = OpKind::AllReduce, .input = x, .output = out, .reduce_op = op};
+  }
+  static Op all_reduce(Buffer x, ReduceOp op = ReduceOp::Sum) { return all_reduce(x, x, op); }
+  static Op reduce(ConstBuffer x, Buffer out, int dst = 0, ReduceOp op = ReduceOp::Sum) {
+    return {.kind = OpKind::Reduce, .input = x, .output = out, .reduce_op = op, .peer = dst};
+  }
+  static Op all_gather(ConstBuffer x, Buffer out) {
+    return {.kind = OpKind::AllGather, .input = x, .output = out};
+  }
+  static Op gather(ConstBuffer x, Buffer out, int dst = 0) {
+    return {.kind = OpKind::Gather, .input = x, .output = out, .peer = dst};
+  }
+  static Op scatter(ConstBuffer x, Buffer out, int src = 0) {
+    return {.kind = OpKind::Scatter, .input = x, .output = out, .peer = src};
+  }
+  static Op reduce_scatter(ConstBuffer x, Buffer out, ReduceOp op = ReduceOp::Sum) {
+    return {.kind = OpKind::ReduceScatter, .input = x, .output = out, .reduce_op = op};
+  }
+  static Op all_to_all(ConstBuffer x, Buffer out) {
+    return {.kind = OpKind::AllToAll, .input = x, .output = out};
+  }
+  static Op all_gather_v(ConstBuffer x, Inbox& inbox) {
+    return {.kind = OpKind::AllGatherV, .input = x, .inbox = &inbox};
+  }
+  static Op all_to_all_v(std::span<const ConstBuffer> parts, Inbox& inbox) {
+    return {.kind = OpKind::AllToAllV, .parts = parts, .inbox = &inbox};
+  }
+  static Op send(ConstBuffer x, int dst, std::int64_t tag = 0) {
+    return {.kind = OpKind::Send, .input = x, .peer = dst, .tag = tag};
+  }
+  static Op recv(Buffer x, int src = kAnySource, std::int64_t tag = 0) {
+    return {.kind = OpKind::Recv, .output = x, .peer = src, .tag = tag};
+  }
+};
+
+}  // namespace rankwise

@@ -1,0 +1,12 @@
+#pragma once
+
+// The whole public API.
+
+#include "rankwise/buffer.h"
+#include "rankwise/error.h"
+#include "rankwise/group.h"
+#include "rankwise/op.h"
+#include "rankwise/runtime.h"
+#include "rankwise/store.h"
+#include "rankwise/work.h"
+#include "rankwise/world.h"

@@ -1,0 +1,136 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "rankwise/export.h"
+#include "rankwise/runtime.h"
+
+namespace rankwise {
+
+namespace store {
+struct Request;
+}
+
+/// Keys and values that processes share. Every method is atomic and may be called from any thread.
+/// Input past a limit throws std::invalid_argument, and the store stays usable.
+class RANKWISE_API Store {
+ public:
+  using Strings = std::vector<std::string>;
+
+  static constexpr std::size_t kMaxKeyBytes = std::size_t{8} << 10;
+  static constexpr std::size_t kMaxValueBytes = std::size_t{64} << 20;
+  /// The keys and values of one call together, counting 8 extra bytes for each.
+  static constexpr std::size_t kMaxCallBytes = std::size_t{256} << 20;
+
+  virtual ~Store() = default;
+  Store(const Store&) = delete;
+  Store& operator=(const Store&) = delete;
+
+  void set(const std::string& key, std::string_view value);
+  void multi_set(const Strings& keys, const Strings& values);
+
+  /// These wait for keys that are not set yet. TimeoutError names the missing ones.
+  std::string get(const std::string& key, std::optional<Seconds> timeout = std::nullopt);
+  Strings multi_get(const Strings& keys, std::optional<Seconds> timeout = std::nullopt);
+  void wait(const Strings& keys, std::optional<Seconds> timeout = std::nullopt);
+
+  /// Adds to a counter, kept as decimal text and 0 when missing. Returns the new value.
+  std::int64_t add(const std::string& key, std::int64_t amount);
+
+  /// Sets `desired` if the value is `expected`; a missing key counts as empty. Returns the value
+  /// that the key has afterwards.
+  std::string compare_set(const std::string& key, const std::string& expected,
+                          const std::string& desired);
+
+  /// Whether all the keys are set. It does not wait.
+  bool check(const Strings& keys);
+
+  /// Returns whether the key was set.
+  bool delete_key(const std::string& key);
+
+  std::size_t num_keys();
+
+  /// The default limit of a wait.
+  Seconds timeout() const { return timeout_; }
+
+  /// This process's own IP address on its way to the store; empty if there is no network between.
+  virtual std::string local_address() const { return {}; }
+
+ protected:
+  explicit Store(Seconds timeout);
+
+ private:
+  friend class PrefixStore;
+
+  virtual Strings execute(store::Request request, Seconds timeout) = 0;
+
+  Seconds timeout_;
+};
+
+struct TCPStoreOptions {
+  bool is_server = false;
+  /// Limits the wait for the server to appear, and is the default for waits on keys.
+  Seconds timeout{300};
+  /// A secret that server and clients prove to each other. Default: RANKWISE_TOKEN, or none.
+  std::optional<std::string> token{};
+};
+
+/// A store that one process serves over TCP.
+class RANKWISE_API TCPStore final : public Store {
+ public:
+  /// A server listens on `host` alone if that is an IP address or "localhost", and otherwise on
+  /// every interface. Port 0 picks a free port.
+  TCPStore(const std::string& host, int port, const TCPStoreOptions& options = {});
+  ~TCPStore() override;
+
+  const std::string& host() const;
+  int port() const;
+  std::string local_address() const override;
+
+  /// Disconnects. A server first waits, at most `linger`, for other processes to disconnect.
+  /// The destructor does the same.
+  void close(Seconds linger = Seconds{30});
+
+ private:
+  Strings execute(store::Request request, Seconds timeout) override;
+
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+/// A view of another store that puts `prefix` and a slash before every key.
+class RANKWISE_API PrefixStore final : public Store {
+ public:
+  PrefixStore(const std::string& prefix, std::shared_ptr<Store> store);
+
+  std::string local_address() const override { return store_->local_address(); }
+
+ private:
+  Strings execute(store::Request request, Seconds timeout) override;
+
+  std::string prefix_;
+  std::shared_ptr<Store> store_;
+};
+
+/// A store in a file, which is created if needed and never removed. The file system must support
+/// locks. The file grows with every change.
+class RANKWISE_API FileStore final : public Store {
+ public:
+  explicit FileStore(const std::filesystem::path& path, Seconds timeout = Seconds{300});
+  ~FileStore() override;
+
+ private:
+  Strings execute(store::Request request, Seconds timeout) override;
+
+  class Log;
+  std::shared_ptr<Log> log_;
+};
+
+}  // namespace rankwise

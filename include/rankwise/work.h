@@ -1,0 +1,40 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "rankwise/export.h"
+#include "rankwise/runtime.h"
+
+namespace rankwise {
+
+namespace group {
+class Completion;
+}
+
+/// A call in flight. It finishes only once the library has let go of the call's buffers.
+/// Copies refer to the same call, and dropping them does not cancel it.
+class RANKWISE_API Work {
+ public:
+  /// Blocks until the call has finished, and throws its error if it failed. When `timeout` passes
+  /// first, throws TimeoutError and leaves the call running and the group usable.
+  /// Returns the sender's rank for a receive, else -1.
+  int wait(std::optional<Seconds> timeout = std::nullopt) const;
+
+  /// Whether the call has finished, by success or failure.
+  bool done() const;
+
+  /// Runs `callback` once the call has finished: at once if it has, else on the thread that
+  /// finishes it. The callback may start calls but not wait for any.
+  void add_done_callback(std::function<void()> callback) const;
+
+ private:
+  friend class Group;
+  explicit Work(std::shared_ptr<group::Completion> state) : state_(std::move(state)) {}
+
+  std::shared_ptr<group::Completion> state_;
+};
+
+}  // namespace rankwise
