@@ -84,7 +84,8 @@ Fd::Fd(int fd) : fd_(fd) {
 }
 
 Fd::~Fd() {
-  if (fd_ < 0) return;
+  // In a forked child it is closed already, and the number may belong to something else by now.
+  if (fd_ < 0 || origin_.forked()) return;
   forget(fd_);
   ::close(fd_);
 }

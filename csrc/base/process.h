@@ -62,9 +62,10 @@ class Fd {
  public:
   Fd() = default;
   explicit Fd(int fd);
-  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), origin_(other.origin_) {}
   Fd& operator=(Fd other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(origin_, other.origin_);
     return *this;
   }
   ~Fd();
@@ -78,6 +79,7 @@ class Fd {
 
  private:
   int fd_ = -1;
+  Origin origin_;
 };
 
 /// Starts a thread with signals blocked. The program's handlers then run on its own threads, and a
