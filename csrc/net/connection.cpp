@@ -65,16 +65,17 @@ void Connection::start_reading() {
 void Connection::receive(std::string_view bytes) {
   silent_ticks_ = 0;
   try {
-    while (tcp_ && !leaving_ && !bytes.empty()) {
-      if (throttle_ && uv_stream_get_write_queue_size(stream()) > kMaxUnsentBytes) {
+    while (tcp_ && !bytes.empty()) {
+      if (throttle_ && unsent() > kMaxUnsentBytes) {
         held_ = bytes;
         uv_read_stop(stream());
         return;
       }
       auto frame = decoder_.feed(bytes);
       if (!frame || frame->kind == FrameKind::Ping) continue;
+      // Also while leaving, or two ends that leave together would each wait for the other to close.
       if (frame->kind == FrameKind::Goodbye) return end({true, "it shut down"});
-      events_.frame(std::move(*frame));
+      if (!leaving_) events_.frame(std::move(*frame));
     }
   } catch (const std::exception& error) {
     end({false, error.what(), true});
@@ -117,15 +118,19 @@ void Connection::leave() {
 }
 
 void Connection::tick() {
+  if (!tcp_) return;
   const auto self = shared_from_this();
   if (leaving_) return end({true, "it was closed here"});
   if (!heartbeat_timeout_) return end({false, "it did not finish the rankwise handshake"});
+  // While reading is stopped its heartbeats go unheard, so taking our output is its sign of life.
+  if (held_ && unsent() < unsent_at_tick_) silent_ticks_ = 0;
   if (++silent_ticks_ > kTicksPerTimeout) {
     return end(
         {false, fmt::format("it sent no heartbeat for {:g} s", heartbeat_timeout_->count())});
   }
   send(FrameKind::Ping);
-  if (tcp_) timer_.start(*heartbeat_timeout_ / kTicksPerTimeout);
+  unsent_at_tick_ = unsent();
+  timer_.start(*heartbeat_timeout_ / kTicksPerTimeout);
 }
 
 void Connection::end(const Ending& ending) {

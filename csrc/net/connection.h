@@ -48,6 +48,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
  private:
   uv_stream_t* stream() const { return reinterpret_cast<uv_stream_t*>(tcp_->get()); }
+  std::size_t unsent() const { return uv_stream_get_write_queue_size(stream()); }
   void start_reading();
   void receive(std::string_view bytes);
   void wrote();
@@ -63,6 +64,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Timer timer_;
   std::optional<Seconds> heartbeat_timeout_;
   int silent_ticks_ = 0;
+  std::size_t unsent_at_tick_ = 0;
   bool leaving_ = false;
 };
 
