@@ -45,8 +45,9 @@ std::optional<Failure> Lobby::find_conflict(const Guest& guest) const {
     return differ("world size", std::to_string(first.card.world_size),
                   std::to_string(card.world_size));
   }
-  if (card.backend != first.card.backend)
+  if (card.backend != first.card.backend) {
     return differ("backend", first.card.backend, card.backend);
+  }
   if (const auto rival = guests_.find(card.rank); rival != guests_.end()) {
     return double_claim(card.rank, rival->second.peer->process(), guest.peer->process());
   }
@@ -81,7 +82,7 @@ void Lobby::refuse(const Guest& guest, const Failure& conflict) {
   Spoiled spoiled{conflict, guest.card.world_size, {guest.card.rank}, Deadline(kLatecomerTime)};
   for (const auto& [rank, each] : guests_) {
     spoiled.told.insert(rank);
-    spoiled.world_size = std::min(spoiled.world_size, each.card.world_size);
+    spoiled.world_size = std::max(spoiled.world_size, each.card.world_size);
   }
   if (std::ssize(spoiled.told) < spoiled.world_size) spoiled_ = std::move(spoiled);
   guest.peer->reject(guest.id, conflict);

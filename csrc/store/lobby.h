@@ -38,7 +38,7 @@ class Lobby {
  private:
   struct Spoiled {
     Failure conflict;
-    int world_size;
+    int world_size;  ///< The largest that was claimed, since it may be the true one.
     std::set<int> told;
     Deadline until;
   };
