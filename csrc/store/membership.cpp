@@ -85,16 +85,19 @@ void Membership::publish(const Notice& notice) {
 
 std::map<int, std::string> Membership::meet(const Attendance& attendance, const Deadline& deadline,
                                             const std::function<void()>& check) {
-  if (attendance.count == 1) return {{0, attendance.note}};
+  std::map<int, std::string> notes;
+  if (attendance.count == 1) {
+    if (!attendance.note.empty()) notes[0] = attendance.note;
+    return notes;
+  }
   std::string reply;
   try {
     reply = client_->call(encode(Topic::Meet, attendance), deadline, check);
   } catch (const net::Client::Disconnected& gone) {
-    check();
+    if (check) check();
     throw PeerLostError(fmt::format("a new group needs the job's store at {}, which is gone: {}",
                                     store_.describe(), gone.what()));
   }
-  std::map<int, std::string> notes;
   for (Reader in(reply); !in.rest().empty();) {
     const int index = in.get<int>();
     notes[index] = in.get<std::string>();
