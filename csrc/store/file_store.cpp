@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <map>
 #include <mutex>
 
 #include "base/deadline.h"
@@ -39,8 +40,7 @@ class FileStore::Log {
       const Unlock unlock{*this};
       catch_up();
       if (!request.waits() || table_.has_all(request.keys)) {
-        reply = table_.apply(request);
-        if (request.changes()) record(request.keys);
+        reply = request.changes() ? change(request) : table_.apply(request);
       } else if (deadline.passed()) {
         missing = table_.timed_out(request.keys);
       }
@@ -125,13 +125,24 @@ class FileStore::Log {
     throw damaged();
   }
 
-  void record(const Strings& keys) {
+  std::optional<std::string_view> value_of(const std::string& key) const {
+    if (const std::string* value = table_.find(key)) return *value;
+    return std::nullopt;
+  }
+
+  /// Records each key once, which keeps a record within the size that catch_up() believes, and only
+  /// if it changed, so that polling with compare_set or add does not grow the file.
+  Strings change(const Request& request) {
+    std::map<std::string, std::optional<std::string>> before;
+    for (const std::string& key : request.keys) before.try_emplace(key, value_of(key));
+    Strings reply = table_.apply(request);
     Writer changes;
-    for (const std::string& key : keys) {
-      const std::string* value = table_.find(key);
-      changes.put(key, value != nullptr, value != nullptr ? *value : std::string_view());
+    for (const auto& [key, old] : before) {
+      const auto value = value_of(key);
+      if (value != old) changes.put(key, value.has_value(), value.value_or(""));
     }
-    append(encode(changes.take()));
+    if (const std::string record = changes.take(); !record.empty()) append(encode(record));
+    return reply;
   }
 
   Origin origin_;
@@ -142,9 +153,13 @@ class FileStore::Log {
   std::size_t replayed_ = 0;
 };
 
-FileStore::FileStore(const std::filesystem::path& path, Seconds timeout)
-    : Store(timeout), log_(make_fork_safe<Log>(path)) {
-  num_keys();  // Reports a file that is not ours now, not at the first use.
+FileStore::FileStore(const std::filesystem::path& path, Seconds timeout) : Store(timeout) {
+  try {
+    log_ = make_fork_safe<Log>(path);
+    num_keys();  // Reports a file that is not ours now, not at the first use.
+  } catch (const Error& error) {
+    throw RendezvousError(error.what());
+  }
 }
 
 FileStore::~FileStore() = default;
