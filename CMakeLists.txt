@@ -34,4 +34,8 @@ include(third_party/dependencies.cmake)
 include(cmake/layers.cmake)
 
 add_subdirectory(csrc)
+if(RANKWISE_TESTS)
+  enable_testing()
+  add_subdirectory(test/cpp)
+endif()
 include(cmake/install.cmake)

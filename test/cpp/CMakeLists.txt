@@ -1,0 +1,22 @@
+include(${PROJECT_SOURCE_DIR}/third_party/gtest.cmake)
+include(GoogleTest)
+
+add_executable(rankwise-unit-tests
+  base/process_test.cpp
+  base/text_test.cpp
+  kernels/reduce_test.cpp
+  net/connection_test.cpp
+  store/membership_test.cpp
+  store/store_test.cpp
+  store/tcp_store_test.cpp)
+target_include_directories(rankwise-unit-tests PRIVATE .)
+target_link_libraries(rankwise-unit-tests PRIVATE rankwise_internals GTest::gtest_main)
+
+# Optimising the tests' own code takes far longer than running it. The kernels' scalar reference is
+# the exception, and it must round every product as the kernels do.
+target_compile_options(rankwise-unit-tests PRIVATE -O0)
+set_source_files_properties(kernels/reduce_test.cpp PROPERTIES
+  COMPILE_OPTIONS "-O1;-ffp-contract=off")
+
+gtest_discover_tests(rankwise-unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                     PROPERTIES TIMEOUT 300)
