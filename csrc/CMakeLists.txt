@@ -29,6 +29,21 @@ rankwise_layer(store
           registry.cpp request.cpp server.cpp store.cpp tcp_store.cpp
   USES rankwise_net)
 
+rankwise_layer(backends/interface SOURCES signature.cpp USES rankwise_base)
+
+rankwise_layer(backends/shm
+  SOURCES lockstep.cpp mailboxes.cpp moves.cpp reducer.cpp segment.cpp shm.cpp
+  USES rankwise_interface rankwise_kernels)
+
+rankwise_layer(group
+  SOURCES checks.cpp completion.cpp core.cpp dispatch.cpp group.cpp health.cpp lifecycle.cpp
+          matcher.cpp messenger.cpp reports.cpp sequencer.cpp
+  USES rankwise_interface rankwise_kernels rankwise_store)
+
+rankwise_layer(init
+  SOURCES assemble.cpp rendezvous.cpp settings.cpp world.cpp
+  USES rankwise_group rankwise_shm)
+
 add_library(rankwise SHARED)
 add_library(rankwise::rankwise ALIAS rankwise)
 target_link_libraries(rankwise PRIVATE $<BUILD_INTERFACE:rankwise_internals>)

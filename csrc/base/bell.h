@@ -24,9 +24,10 @@ class Bell {
 
   /// Spins for microseconds, then yields, then sleeps, until `ready()`. Before each sleep it calls
   /// `stalled()`, which may throw. `crowded` skips the spinning, for when the one who is awaited
-  /// may need this core.
+  /// may need this core. No sleep lasts past `wake_by`.
   template <class Ready, class Stalled>
-  void wait(bool crowded, Ready ready, Stalled stalled) {
+  void wait(bool crowded, Ready ready, Stalled stalled,
+            const Deadline& wake_by = Deadline::never()) {
     for (int spins = crowded ? 0 : kSpins; spins > 0; --spins) {
       if (ready()) return;
       relax();
@@ -40,7 +41,7 @@ class Bell {
       const std::uint32_t seen = rings_.load();
       if (ready()) return;
       stalled();
-      sleep(seen, nap);
+      sleep(seen, std::min(nap, wake_by.left()));
     }
   }
 

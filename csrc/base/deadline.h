@@ -24,14 +24,19 @@ class Deadline {
         end_(Clock::now() +
              std::chrono::duration_cast<Clock::duration>(std::min(timeout, Seconds{1e9}))) {}
 
-  bool passed() const { return Clock::now() >= end_; }
+  /// One that never passes, and never reads the clock.
+  static Deadline never() { return {}; }
+
+  bool passed() const { return end_ != Clock::time_point::max() && Clock::now() >= end_; }
   Seconds timeout() const { return timeout_; }
   Clock::duration left() const { return std::max(end_ - Clock::now(), Clock::duration::zero()); }
   Clock::duration slice() const { return std::min<Clock::duration>(left(), kWaitSlice); }
 
  private:
-  Seconds timeout_;
-  Clock::time_point end_;
+  Deadline() = default;
+
+  Seconds timeout_ = Seconds::max();
+  Clock::time_point end_ = Clock::time_point::max();
 };
 
 /// Returns `timeout`, or throws std::invalid_argument if it is negative or not a number.

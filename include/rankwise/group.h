@@ -56,6 +56,7 @@ class RANKWISE_API Group {
   /// Where the job's store listens; empty and 0 for one rank that needed none.
   const std::string& master_addr() const;
   int master_port() const;
+  bool closed() const;
 
   /// Makes a call and returns when it has finished. Returns the sender of a receive, else -1.
   int run(const Op& op) const;

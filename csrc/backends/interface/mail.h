@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "backends/interface/collective.h"
+#include "base/bell.h"
+
+namespace rankwise::backends {
+
+/// The head of a point-to-point record. Backends carry it without looking inside.
+struct Envelope {
+  enum Type : std::uint8_t { Whole, Offer, Accept, Fragment };
+
+  std::int64_t tag = 0;
+  std::uint64_t count = 0;
+  DType dtype;
+  std::uint32_t transfer = 0;  ///< Ties an Accept and the Fragments to their Offer.
+  Type type = Whole;
+  bool object = false;
+};
+
+struct Record {
+  Envelope envelope;
+  ConstBytes payload;
+};
+
+/// Carries records between any two different ranks, in order. No method blocks, and one thread
+/// calls at a time, though not the one that runs collectives. Matching is the group's job.
+class Mail {
+ public:
+  /// max_payload() is at least this.
+  static constexpr std::size_t kMinPayload = std::size_t{8} << 10;
+
+  virtual ~Mail() = default;
+
+  virtual std::size_t max_payload() const = 0;
+
+  /// Copies the record, or returns false if there is no room until the peer has popped some.
+  virtual bool try_send(int peer, const Record& record) = 0;
+
+  /// The peer's oldest record. Its payload stays valid until pop().
+  virtual std::optional<Record> peek(int peer) = 0;
+  virtual void pop(int peer) = 0;
+
+  /// Rung when a record arrives or room is made. Any thread may use it.
+  virtual Bell& bell() = 0;
+};
+
+}  // namespace rankwise::backends

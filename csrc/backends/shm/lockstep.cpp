@@ -1,0 +1,35 @@
+#include "backends/shm/lockstep.h"
+
+namespace rankwise::backends::shm {
+
+void Lockstep::wait_for(int peer, const Signature& call) {
+  // It waits for the later ranks too, so that the timeout covers the whole step.
+  const auto all_arrived = [&] {
+    while (peer < size_ && arrived(peer)) ++peer;
+    return peer == size_;
+  };
+  Stall stall;
+  bell_.wait(crowded_, all_arrived,
+             [&] { monitor_.stalled(stall, call, [this] { return absentees(); }); });
+}
+
+std::vector<Absentee> Lockstep::absentees() const {
+  std::vector<Absentee> absent;
+  for (int rank = 0; rank < size_; ++rank) {
+    // Read first: if the rank has still not arrived afterwards, it was not writing this header.
+    const Signature last = header(rank, step_ - 1).signature;
+    if (arrived(rank)) continue;
+    absent.push_back({rank});
+    if (step_ > 1) absent.back().last_call = last;
+  }
+  return absent;
+}
+
+void Lockstep::report_mismatch() const {
+  std::vector<Signature> calls(size_);
+  for (int rank = 0; rank < size_; ++rank) calls[rank] = header(rank, step_).signature;
+  monitor_.mismatch(calls);
+  __builtin_unreachable();
+}
+
+}  // namespace rankwise::backends::shm

@@ -1,0 +1,129 @@
+// Rank 0 makes a memfd and sends it to each other rank's datagram socket. The sockets have abstract
+// names that only the group can compute, and are bound before anything is sent, so no stranger can
+// receive the memory. A stranger can send, so the datagram carries a proof.
+
+#include "backends/shm/segment.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <poll.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+
+#include "base/failure.h"
+
+namespace rankwise::backends::shm {
+namespace {
+
+sockaddr_un address_of(const Setup& setup, int rank) {
+  sockaddr_un address{AF_UNIX, {}};
+  const std::string name = "rankwise-" + setup.sign(fmt::format("shm socket {}", rank));
+  name.copy(address.sun_path + 1, sizeof address.sun_path - 1);
+  return address;
+}
+
+Fd open_socket() {
+  Fd socket(::socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!socket) throw_errno("open a Unix socket");
+  return socket;
+}
+
+/// A datagram with room for one descriptor.
+struct Parcel {
+  explicit Parcel(std::string contents) : text(std::move(contents)) {
+    message.msg_iov = &part;
+    message.msg_iovlen = 1;
+    message.msg_control = control.data();
+    message.msg_controllen = CMSG_LEN(sizeof(int));
+  }
+
+  std::string text;
+  iovec part{text.data(), text.size()};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr message{};
+};
+
+void send_file(const Setup& setup, const Fd& file, int rank) {
+  Parcel parcel(setup.sign("shm proof"));
+  sockaddr_un address = address_of(setup, rank);
+  parcel.message.msg_name = &address;
+  parcel.message.msg_namelen = sizeof address;
+  auto* rights = reinterpret_cast<cmsghdr*>(parcel.control.data());
+  *rights = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+  const int fd = file.get();
+  std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
+
+  const Fd socket = open_socket();
+  int error = 0;
+  const bool sent = poll_until(Deadline(setup.timeout), [&] {
+    setup.check();
+    error = sendmsg(socket.get(), &parcel.message, 0) < 0 ? errno : 0;
+    // A refusal may mean that the rank has died, which the next check will say.
+    return error != EAGAIN && error != ETOOMANYREFS && error != ECONNREFUSED;
+  });
+  errno = error;
+  if (!sent || error != 0) throw_errno(fmt::format("pass shared memory to rank {}", rank));
+}
+
+Fd receive_file(const Setup& setup, const Fd& socket) {
+  const std::string proof = setup.sign("shm proof");
+  for (const Deadline deadline(setup.timeout); !deadline.passed(); setup.check()) {
+    pollfd watched{socket.get(), POLLIN, 0};
+    poll(&watched, 1, static_cast<int>(kWaitSlice.count()));
+    Parcel parcel(std::string(proof.size(), '\0'));
+    if (recvmsg(socket.get(), &parcel.message, MSG_CMSG_CLOEXEC) < 0) continue;
+    int fd = -1;
+    if (const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.message)) {
+      std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
+    }
+    Fd file(fd);
+    if (parcel.text != proof) continue;
+    if (!file) throw Error("cannot receive shared memory: out of descriptors; raise ulimit -n");
+    return file;
+  }
+  throw TimeoutError("the group's first rank did not send the shared memory in time");
+}
+
+Fd share_file(const Setup& setup, std::size_t bytes) {
+  if (setup.rank != 0) {
+    const Fd socket = open_socket();
+    const sockaddr_un address = address_of(setup, setup.rank);
+    if (bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+      throw_errno("bind a Unix socket");
+    }
+    setup.meet("shm sockets", {});
+    return receive_file(setup, socket);
+  }
+  Fd file(memfd_create("rankwise", MFD_CLOEXEC));
+  if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
+    throw_errno("create shared memory");
+  }
+  setup.meet("shm sockets", {});
+  for (int rank = 1; rank < setup.size; ++rank) send_file(setup, file, rank);
+  return file;
+}
+
+}  // namespace
+
+Segment::Segment(const Setup& setup, std::size_t bytes)
+    : file_(share_file(setup, bytes)), bytes_(bytes) {
+  void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
+  if (mapped == MAP_FAILED) throw_errno(fmt::format("map {} bytes of shared memory", bytes));
+  madvise(mapped, bytes, MADV_DONTFORK);
+  data_ = static_cast<std::byte*>(mapped);
+}
+
+Segment::~Segment() { munmap(data_, bytes_); }
+
+void Segment::reserve(std::size_t offset, std::size_t bytes) {
+  while (fallocate(file_.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes)) != 0) {
+    if (errno != EINTR) throw_errno(fmt::format("reserve {} bytes of shared memory", bytes));
+  }
+}
+
+}  // namespace rankwise::backends::shm

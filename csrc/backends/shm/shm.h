@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "backends/interface/backend.h"
+
+namespace rankwise::backends::shm {
+
+/// Collective, among ranks of one host. `crowded` says that the host is already known to have more
+/// ranks than cores, which a subgroup could not tell from its own ranks.
+std::unique_ptr<Backend> make_backend(const Setup& setup, bool crowded);
+
+}  // namespace rankwise::backends::shm

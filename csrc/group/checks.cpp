@@ -1,0 +1,180 @@
+#include "group/checks.h"
+
+#include <fmt/core.h>
+
+#include <cstddef>
+#include <limits>
+
+#include "kernels/reduce.h"
+#include "rankwise/error.h"
+
+namespace rankwise::group {
+namespace {
+
+template <class Exception = std::invalid_argument, class... Args>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Op& op, std::string_view problem,
+                                                   Args... args) {
+  throw Exception(fmt::format("{}: {}", to_string(op.kind),
+                              fmt::vformat(problem, fmt::make_format_args(args...))));
+}
+
+void check_buffer(const Op& op, ConstBuffer buffer) {
+  std::ptrdiff_t bytes = 0;
+  if (__builtin_mul_overflow(buffer.count, buffer.dtype.size(), &bytes)) {
+    refuse(op, "{} elements are more than memory can hold", buffer.count);
+  }
+  if (buffer.data == nullptr && bytes > 0) refuse(op, "a buffer of {} bytes is null", bytes);
+}
+
+/// The call must have `whole` made of `parts` times `part`.
+void check_pair(const Op& op, ConstBuffer whole, ConstBuffer part, std::size_t parts) {
+  check_buffer(op, whole);
+  check_buffer(op, part);
+  if (whole.dtype != part.dtype) {
+    refuse<DTypeError>(op, "the input is {} and the output is {}", op.input.dtype.name(),
+                       op.output.dtype.name());
+  }
+  std::size_t needed = 0;
+  if (__builtin_mul_overflow(part.count, parts, &needed) || whole.count != needed) {
+    if (parts == 1) {
+      refuse(op, "the input has {} elements and the output has {}", op.input.count,
+             op.output.count);
+    }
+    refuse(op, "the input has {} elements and the output has {}; on {} ranks the {} needs {}",
+           op.input.count, op.output.count, parts,
+           op.kind == OpKind::AllGather || op.kind == OpKind::Gather ? "output" : "input", needed);
+  }
+}
+
+void check_divisible(const Op& op, std::size_t size) {
+  if (op.input.count % size != 0) {
+    refuse(op, "{} elements do not divide among {} ranks", op.input.count, size);
+  }
+}
+
+void check_operator(const Op& op) {
+  if (kernels::can_reduce(op.input.dtype, op.reduce_op)) return;
+  refuse<DTypeError>(op, "the operator {} does not apply to {}{}", to_string(op.reduce_op),
+                     op.input.dtype.name(),
+                     op.reduce_op == ReduceOp::Avg ? "; convert to a floating-point type" : "");
+}
+
+void check_inbox(const Op& op) {
+  if (op.inbox == nullptr) refuse(op, "the call needs an Inbox");
+}
+
+void check_rows(const Op& op, ConstBuffer part) {
+  check_buffer(op, part);
+  if (op.row == 0 || part.count % op.row != 0) {
+    refuse(op, "{} elements are not a whole number of rows of {}", part.count, op.row);
+  }
+}
+
+void check_parts(const Op& op, std::size_t size) {
+  if (op.parts.size() != size) {
+    refuse(op, "got {} parts, and needs one for each of {} ranks", op.parts.size(), size);
+  }
+  for (const ConstBuffer& part : op.parts) {
+    check_rows(op, part);
+    if (part.dtype != op.parts[0].dtype) {
+      refuse<DTypeError>(op, "one part is {} and another is {}", op.parts[0].dtype.name(),
+                         part.dtype.name());
+    }
+  }
+}
+
+/// Returns a buffer with the count and dtype that ranks must agree on.
+ConstBuffer check_buffers(const Op& op, std::size_t size, bool is_root) {
+  using enum OpKind;
+  switch (op.kind) {
+    case Barrier:
+      return {};
+    case Broadcast:
+      check_pair(op, is_root ? op.input : op.output, op.output, 1);
+      return op.output;
+    case AllReduce:
+    case Reduce:
+      check_pair(op, op.input, op.kind == AllReduce || is_root ? op.output : op.input, 1);
+      return op.input;
+    case AllGather:
+    case Gather:
+      check_buffer(op, op.input);
+      if (op.kind == AllGather || is_root) check_pair(op, op.output, op.input, size);
+      return op.input;
+    case Scatter:
+    case ReduceScatter:
+      check_buffer(op, op.output);
+      if (op.kind == ReduceScatter || is_root) check_pair(op, op.input, op.output, size);
+      return op.output;
+    case AllToAll:
+      check_pair(op, op.input, op.output, 1);
+      check_divisible(op, size);
+      return {nullptr, op.input.count / size, op.input.dtype};
+    case AllGatherV:
+      check_rows(op, op.input);
+      return {nullptr, op.row, op.input.dtype};
+    case AllToAllV:
+      check_parts(op, size);
+      return {nullptr, op.row, op.parts[0].dtype};
+    case BroadcastObject:
+    case AllGatherObject:
+    case GatherObject:
+      check_buffer(op, op.input);
+      return {};
+    case ScatterObject:
+      if (is_root) check_parts(op, size);
+      return {};
+    case LabelledScatter:
+      check_buffer(op, op.output);
+      if (!is_root) return {};
+      if (op.parts.size() != 1) refuse(op, "the source needs one label");
+      check_buffer(op, op.parts[0]);
+      check_buffer(op, op.input);
+      check_divisible(op, size);
+      if (op.output.data != nullptr) check_pair(op, op.input, op.output, size);
+      return {};
+    default:
+      refuse(op, "this is not a collective");
+  }
+}
+
+constexpr bool is_one_of(OpKind kind, auto... kinds) { return ((kind == kinds) || ...); }
+
+}  // namespace
+
+void check_rank(std::string_view what, int rank, const Identity& group) {
+  if (rank >= 0 && rank < group.size()) return;
+  throw std::invalid_argument(fmt::format("{} is {}, but group \"{}\" has ranks 0 to {}", what,
+                                          rank, group.id, group.size() - 1));
+}
+
+backends::Signature check_collective(const Op& op, const Identity& group) {
+  using enum OpKind;
+  const bool has_source =
+      is_one_of(op.kind, Broadcast, Scatter, BroadcastObject, ScatterObject, LabelledScatter);
+  const bool rooted = has_source || is_one_of(op.kind, Reduce, Gather, GatherObject);
+  const bool reduces = is_one_of(op.kind, AllReduce, Reduce, ReduceScatter);
+  if (rooted) check_rank(has_source ? "src" : "dst", op.peer, group);
+  const ConstBuffer agreed = check_buffers(op, group.size(), op.peer == group.rank);
+  if (reduces) check_operator(op);
+  if (op.kind > AllToAll) check_inbox(op);
+  return {.count = agreed.count,
+          .dtype = agreed.dtype,
+          .root = static_cast<std::uint32_t>(rooted ? op.peer : 0),
+          .kind = static_cast<std::uint32_t>(op.kind),
+          .op = reduces ? static_cast<std::uint32_t>(op.reduce_op) : 0};
+}
+
+void check_message(const Op& op, const Identity& group) {
+  using enum OpKind;
+  if (is_one_of(op.kind, Send, SendObject)) {
+    check_rank("dst", op.peer, group);
+    return check_buffer(op, op.input);
+  }
+  if (!is_one_of(op.kind, Recv, RecvObject)) refuse(op, "this is not a send or a receive");
+  if (op.peer != kAnySource) check_rank("src", op.peer, group);
+  if (op.kind == RecvObject) return check_inbox(op);
+  check_buffer(op, op.output);
+}
+
+}  // namespace rankwise::group

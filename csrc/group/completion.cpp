@@ -1,0 +1,51 @@
+#include "group/completion.h"
+
+#include "base/log.h"
+
+namespace rankwise::group {
+namespace {
+
+/// It takes the callback, so that what it captured is also destroyed as a reentry.
+void run_callback(std::function<void()>& callback) {
+  const Reentry reentry;
+  try {
+    std::exchange(callback, nullptr)();
+  } catch (...) {
+    log::write(log::Warning, "a Work's callback threw: " + Failure::current().message);
+  }
+}
+
+}  // namespace
+
+void Completion::finish(std::optional<Failure> failure, int sender) {
+  std::unique_lock lock(mutex_);
+  failure_ = std::move(failure);
+  sender_ = sender;
+  done_.store(true, std::memory_order_release);
+  auto callbacks = std::move(callbacks_);
+  lock.unlock();
+  bell_.ring();
+  for (auto& callback : callbacks) run_callback(callback);
+}
+
+void Completion::add_done_callback(std::function<void()> callback) {
+  std::unique_lock lock(mutex_);
+  if (!done()) return callbacks_.push_back(std::move(callback));
+  lock.unlock();
+  run_callback(callback);
+}
+
+void Completion::wait(const Deadline& deadline, const std::function<void()>& stalled) {
+  // It never spins: the thread that will finish the call may need this core.
+  bell_.wait(
+      true, [&] { return done() || deadline.passed(); }, stalled, deadline);
+}
+
+void require_free_thread() {
+  if (!Reentry::active()) return;
+  throw Error(
+      "a signal handler or a Work's callback cannot wait for a call, because it may be holding "
+      "that call up; start the call without waiting, or set a flag and make it afterwards");
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,68 @@
+// A group's calls. Its making and its end are in lifecycle.cpp.
+
+#include "group/core.h"
+
+#include <fmt/core.h>
+
+#include "group/checks.h"
+
+namespace rankwise::group {
+
+int Core::run(const Op& op) {
+  origin_.require_same_process("group");
+  require_free_thread();
+  if (!is_message(op.kind)) {
+    sequencer_->run(op, check_collective(op, identity()));
+    return -1;
+  }
+  check_message(op, identity());
+  const auto transfer = std::make_shared<Transfer>(std::weak_ptr<Core>(), op);
+  messenger_->post({&transfer, 1}, false);
+  if (!transfer->done()) messenger_->wait(*transfer, Deadline::never());
+  if (transfer->failure()) raise(*transfer->failure());
+  return transfer->sender();
+}
+
+std::shared_ptr<Completion> Core::start(const Op& op) {
+  if (is_message(op.kind)) return start_messages({&op, 1}).front();
+  origin_.require_same_process("group");
+  auto call = std::make_shared<Completion>(weak_from_this());
+  sequencer_->start(op, check_collective(op, identity()), call);
+  return call;
+}
+
+std::vector<TransferPtr> Core::start_messages(std::span<const Op> ops) {
+  origin_.require_same_process("group");
+  std::vector<TransferPtr> transfers;
+  transfers.reserve(ops.size());
+  for (const Op& op : ops) {
+    check_message(op, identity());
+    transfers.push_back(std::make_shared<Transfer>(weak_from_this(), op));
+  }
+  messenger_->post(transfers, true);
+  return transfers;
+}
+
+void Core::await(Completion& call, const Deadline& deadline) {
+  if (call.is_message()) return messenger_->wait(static_cast<Transfer&>(call), deadline);
+  try {
+    call.wait(deadline, [this] { health_.check_interrupt(); });
+  } catch (...) {
+    call.wait(Deadline::never(), [] {});  // The caller may free the buffers next.
+    throw;
+  }
+}
+
+void Core::raise(const Failure& failure) {
+  health_.give_up(failure);
+  failure.raise();
+}
+
+void Core::abort(std::string_view reason) {
+  if (origin_.forked()) return;
+  constexpr std::size_t kMaxReasonBytes = 4096;
+  health_.abort(reason.empty() ? "called abort()"
+                               : fmt::format("gave up: {}", reason.substr(0, kMaxReasonBytes)));
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "group/health.h"
+#include "group/job.h"
+#include "group/messenger.h"
+#include "group/sequencer.h"
+
+namespace rankwise::group {
+
+/// A group: it validates calls, hands them to the Sequencer or the Messenger, and owns their life.
+class Core : public std::enable_shared_from_this<Core> {
+ public:
+  /// Collective. Makes the first group of a job.
+  static std::shared_ptr<Core> make(std::shared_ptr<Job> job, int rank, int size);
+
+  const Identity& identity() const { return health_.identity(); }
+  int local_rank() const { return local_rank_; }
+  const std::string& backend_name() const { return backend_name_; }
+  const Job& job() const { return *family_->job; }
+  bool closed() const { return closed_; }
+
+  int run(const Op& op);
+  std::shared_ptr<Completion> start(const Op& op);
+  std::vector<TransferPtr> start_messages(std::span<const Op> ops);
+
+  /// Waits for a call of this group until the deadline. After an exception the call is done.
+  void await(Completion& call, const Deadline& deadline);
+
+  /// Fails the group with the error of a call that was waited for, and throws it.
+  [[noreturn]] void raise(const Failure& failure);
+
+  /// Collective. Ranks with equal `color` form a group, ordered by `key`. `kind` and `checksum` go
+  /// into the signature. Null for a rank without a color.
+  std::shared_ptr<Core> split(std::optional<std::int64_t> color, std::int64_t key,
+                              std::uint8_t kind, std::uint64_t checksum);
+
+  void abort(std::string_view reason);
+  void close(bool drain);
+
+ private:
+  /// The groups of one job in this process.
+  struct Family {
+    std::shared_ptr<Job> job;
+    std::mutex mutex;
+    std::vector<std::weak_ptr<Core>> subgroups;
+    int open = 0;
+    bool failed = false;
+  };
+
+  static std::shared_ptr<Core> create(const std::shared_ptr<Family>& family, Identity identity);
+  static void destroy(Core* core);
+
+  Core(std::shared_ptr<Family> family, Identity identity,
+       std::shared_ptr<store::Membership> membership);
+  ~Core() = default;
+
+  void connect();
+  void close_alone(bool drain);
+
+  Origin origin_;
+  std::shared_ptr<Family> family_;
+  bool first_ = false;
+  int local_rank_ = 0;
+  std::string backend_name_;
+  Health health_;
+  std::shared_ptr<backends::Backend> backend_;
+  std::optional<Sequencer> sequencer_;
+  std::optional<Messenger> messenger_;
+
+  std::atomic<bool> closed_{false};
+  std::mutex closing_;
+  bool released_ = false;
+};
+
+}  // namespace rankwise::group

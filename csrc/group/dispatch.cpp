@@ -1,0 +1,186 @@
+#include "group/dispatch.h"
+
+#include <algorithm>
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace rankwise::group {
+namespace {
+
+using backends::Bytes;
+using backends::Collective;
+using backends::ConstBytes;
+using backends::Signature;
+using enum OpKind;
+
+ConstBytes bytes_of(ConstBuffer buffer) {
+  return {static_cast<const std::byte*>(buffer.data), buffer.bytes()};
+}
+
+class Dispatch {
+ public:
+  Dispatch(const Op& op, const Signature& signature, backends::Backend& backend, Health& health)
+      : op_(op),
+        signature_(signature),
+        backend_(backend),
+        health_(health),
+        rank_(health.identity().rank),
+        size_(health.identity().size()),
+        root_(static_cast<int>(signature.root)) {}
+
+  void run() const {
+    switch (op_.kind) {
+      case AllGatherV:
+      case AllGatherObject:
+        return gather_uneven(AllGather);
+      case GatherObject:
+        return gather_uneven(Gather);
+      case BroadcastObject:
+        return broadcast_uneven();
+      case AllToAllV:
+        return deal_uneven(AllToAll);
+      case ScatterObject:
+        return deal_uneven(Scatter);
+      case LabelledScatter:
+        return scatter_labelled();
+      default:
+        return even(op_.kind, op_.input.data, op_.output.data,
+                    signature_.count * signature_.dtype.size());
+    }
+  }
+
+ private:
+  /// What a rank says before a labelled scatter.
+  struct Expectation {
+    std::uint64_t count = 0;
+    DType dtype;
+    std::uint32_t known = 0;
+    std::uint32_t label_bytes = 0;
+  };
+
+  /// A part's length, and that of its sender's longest.
+  struct Length {
+    std::uint64_t bytes = 0;
+    std::uint64_t longest = 0;
+  };
+
+  void even(OpKind kind, const void* input, void* output, std::size_t bytes) const {
+    Collective call{kind,
+                    signature_,
+                    root_,
+                    bytes,
+                    static_cast<const std::byte*>(input),
+                    static_cast<std::byte*>(output)};
+    if (!overlaps_badly(call)) return backend_.run(call);
+    const std::vector<std::byte> copy(call.input, call.input + input_bytes(call));
+    call.input = copy.data();
+    backend_.run(call);
+  }
+
+  std::size_t input_bytes(const Collective& call) const {
+    return call.deals() ? call.bytes * size_ : call.bytes;
+  }
+
+  bool overlaps_badly(const Collective& call) const {
+    if (call.bytes == 0 || !call.is_sender(rank_) || !call.is_receiver(rank_)) return false;
+    const bool collects = call.kind == AllGather || call.kind == Gather || call.kind == AllToAll;
+    const std::byte* output_end = call.output + (collects ? call.bytes * size_ : call.bytes);
+    const std::less<> before;
+    if (!before(call.input, output_end) || !before(call.output, call.input + input_bytes(call))) {
+      return false;
+    }
+    const std::byte* own_output = collects ? call.from(rank_).data() : call.output;
+    return call.kind == AllToAll || call.to(rank_).data() != own_output;
+  }
+
+  void uneven(OpKind kind, const ConstBytes* sends, const Bytes* receives,
+              std::size_t longest) const {
+    backend_.run({kind, signature_, root_, longest, nullptr, nullptr, sends, receives});
+  }
+
+  Bytes allocate(int index, std::size_t bytes) const {
+    return {static_cast<std::byte*>(op_.inbox->allocate(index, bytes)), bytes};
+  }
+
+  void gather_uneven(OpKind kind) const {
+    const ConstBytes mine = bytes_of(op_.input);
+    const std::uint64_t length = mine.size();
+    std::vector<std::uint64_t> lengths(size_);
+    even(AllGather, &length, lengths.data(), sizeof length);
+    std::vector<Bytes> receives(size_);
+    for (int rank = 0; rank < size_ && (kind == AllGather || rank_ == root_); ++rank) {
+      receives[rank] = allocate(rank, lengths[rank]);
+    }
+    uneven(kind, &mine, receives.data(), std::ranges::max(lengths));
+  }
+
+  void broadcast_uneven() const {
+    std::uint64_t length = op_.input.bytes();
+    even(Broadcast, &length, &length, sizeof length);
+    even(Broadcast, op_.input.data, allocate(0, length).data(), length);
+  }
+
+  void deal_uneven(OpKind kind) const {
+    std::vector<ConstBytes> sends(size_);
+    std::vector<Length> outgoing(size_);
+    if (kind == AllToAll || rank_ == root_) {
+      std::ranges::transform(op_.parts, sends.begin(), bytes_of);
+      const std::size_t longest = std::ranges::max(sends, {}, &ConstBytes::size).size();
+      for (int rank = 0; rank < size_; ++rank) outgoing[rank] = {sends[rank].size(), longest};
+    }
+    std::vector<Length> incoming(kind == AllToAll ? size_ : 1);
+    even(kind, outgoing.data(), incoming.data(), sizeof(Length));
+    std::vector<Bytes> receives(incoming.size());
+    for (int i = 0; i < std::ssize(incoming); ++i) receives[i] = allocate(i, incoming[i].bytes);
+    uneven(kind, sends.data(), receives.data(),
+           std::ranges::max(incoming, {}, &Length::longest).longest);
+  }
+
+  void scatter_labelled() const {
+    const bool has_output = op_.output.data != nullptr;
+    Expectation mine{op_.output.count, op_.output.dtype, has_output};
+    ConstBytes label;
+    if (rank_ == root_) {
+      label = bytes_of(op_.parts[0]);
+      mine = {op_.input.count / size_, op_.input.dtype, 1,
+              static_cast<std::uint32_t>(label.size())};
+    }
+    std::vector<Expectation> everyone(size_);
+    even(AllGather, &mine, everyone.data(), sizeof mine);
+
+    // A rank that takes whatever comes agrees with the source.
+    const Expectation& source = everyone[root_];
+    std::vector<Signature> calls(size_, signature_);
+    for (int rank = 0; rank < size_; ++rank) {
+      const Expectation& expected = everyone[rank].known != 0 ? everyone[rank] : source;
+      calls[rank].kind = static_cast<std::uint32_t>(Scatter);
+      calls[rank].count = expected.count;
+      calls[rank].dtype = expected.dtype;
+    }
+    if (std::ranges::count(calls, calls[root_]) != size_) health_.mismatch(calls);
+
+    even(Broadcast, label.data(), allocate(0, source.label_bytes).data(), source.label_bytes);
+    const std::size_t bytes = source.count * source.dtype.size();
+    even(Scatter, op_.input.data, has_output ? op_.output.data : allocate(1, bytes).data(), bytes);
+  }
+
+  const Op& op_;
+  const Signature& signature_;
+  backends::Backend& backend_;
+  Health& health_;
+  int rank_;
+  int size_;
+  int root_;
+};
+
+}  // namespace
+
+void dispatch(const Op& op, const Signature& signature, backends::Backend& backend,
+              Health& health) {
+  if (op.staging != nullptr) op.staging->before();
+  Dispatch(op, signature, backend, health).run();
+  if (op.staging != nullptr) op.staging->after();
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,130 @@
+// The public Group and Work, which are handles.
+
+#include "rankwise/group.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "group/checks.h"
+#include "group/core.h"
+
+namespace rankwise {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+Strings exchange(const Group& group, Op op) {
+  Parts<std::string> received;
+  op.inbox = &received;
+  group.run(op);
+  return std::move(received.values);
+}
+
+}  // namespace
+
+int Work::wait(std::optional<Seconds> timeout) const {
+  const Deadline deadline = timeout ? Deadline(checked_timeout(*timeout)) : Deadline::never();
+  if (!state_->done()) {
+    state_->origin().require_same_process("Work");
+    group::require_free_thread();
+    if (const auto core = state_->core()) {
+      core->await(*state_, deadline);
+    } else {
+      state_->wait(deadline, [] {});
+    }
+    if (!state_->done()) {
+      throw TimeoutError(fmt::format("the call has not finished within {:g} s; it is still running",
+                                     deadline.timeout().count()));
+    }
+  }
+  if (const std::optional<Failure>& failure = state_->failure()) {
+    if (const auto core = state_->core(); core && !state_->origin().forked()) core->raise(*failure);
+    failure->raise();
+  }
+  return state_->sender();
+}
+
+bool Work::done() const { return state_->done(); }
+
+void Work::add_done_callback(std::function<void()> callback) const {
+  state_->origin().require_same_process("Work");
+  state_->add_done_callback(std::move(callback));
+}
+
+Group::Group(std::shared_ptr<group::Core> core) : core_(std::move(core)) {}
+
+int Group::rank() const { return core_->identity().rank; }
+int Group::size() const { return core_->identity().size(); }
+int Group::local_rank() const { return core_->local_rank(); }
+const std::string& Group::backend() const { return core_->backend_name(); }
+const std::string& Group::id() const { return core_->identity().id; }
+const std::vector<int>& Group::global_ranks() const { return core_->identity().global_ranks; }
+const std::string& Group::master_addr() const { return core_->job().master_addr; }
+int Group::master_port() const { return core_->job().master_port; }
+bool Group::closed() const { return core_->closed(); }
+
+int Group::run(const Op& op) const { return core_->run(op); }
+Work Group::start(const Op& op) const { return Work(core_->start(op)); }
+void Group::abort(std::string_view reason) const { core_->abort(reason); }
+void Group::close(bool drain) const { core_->close(drain); }
+
+std::vector<Work> Group::batch_p2p(std::span<const Op> ops) const {
+  std::vector<Work> works;
+  works.reserve(ops.size());
+  for (auto& transfer : core_->start_messages(ops)) works.push_back(Work(std::move(transfer)));
+  return works;
+}
+
+std::string Group::broadcast_object(std::string_view object, int src) const {
+  return std::move(
+      exchange(*this, {.kind = OpKind::BroadcastObject, .input = object, .peer = src}).front());
+}
+
+Strings Group::all_gather_object(std::string_view object) const {
+  return exchange(*this, {.kind = OpKind::AllGatherObject, .input = object});
+}
+
+Strings Group::gather_object(std::string_view object, int dst) const {
+  return exchange(*this, {.kind = OpKind::GatherObject, .input = object, .peer = dst});
+}
+
+std::string Group::scatter_object(const Strings& objects, int src) const {
+  const std::vector<ConstBuffer> parts(objects.begin(), objects.end());
+  return std::move(
+      exchange(*this, {.kind = OpKind::ScatterObject, .peer = src, .parts = parts}).front());
+}
+
+void Group::send_object(std::string_view object, int dst, std::int64_t tag) const {
+  run({.kind = OpKind::SendObject, .input = object, .peer = dst, .tag = tag});
+}
+
+std::string Group::recv_object(int src, std::int64_t tag) const {
+  return std::move(exchange(*this, {.kind = OpKind::RecvObject, .peer = src, .tag = tag}).front());
+}
+
+std::optional<Group> Group::split(std::optional<std::int64_t> color,
+                                  std::optional<std::int64_t> key) const {
+  auto core = core_->split(color, key.value_or(rank()), backends::Signature::kSplit, 0);
+  return core ? std::optional(Group(std::move(core))) : std::nullopt;
+}
+
+std::optional<Group> Group::new_group(const std::vector<int>& ranks) const {
+  if (ranks.empty()) throw std::invalid_argument("new_group needs at least one rank");
+  std::vector<bool> listed(size());
+  for (const int member : ranks) {
+    group::check_rank("a rank for new_group", member, core_->identity());
+    if (listed[member]) {
+      throw std::invalid_argument(fmt::format("new_group has rank {} twice", member));
+    }
+    listed[member] = true;
+  }
+  const auto place = std::ranges::find(ranks, rank());
+  auto core = core_->split(listed[rank()] ? std::optional<std::int64_t>(0) : std::nullopt,
+                           place - ranks.begin(), backends::Signature::kNewGroup,
+                           fingerprint(encode(ranks)) | 1);
+  return core ? std::optional(Group(std::move(core))) : std::nullopt;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,202 @@
+#include "group/health.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/text.h"
+#include "group/reports.h"
+
+namespace rankwise::group {
+namespace {
+
+using store::Notice;
+
+constexpr Seconds kWarnAfter{60};
+
+}  // namespace
+
+Health::Health(Identity identity, Seconds timeout, std::shared_ptr<store::Membership> membership)
+    : identity_(std::move(identity)), timeout_(timeout), membership_(std::move(membership)) {
+  for (int rank = 0; rank < identity_.size(); ++rank) {
+    local_ranks_[identity_.global_ranks[rank]] = rank;
+  }
+  membership_->subscribe(*this);
+}
+
+Health::~Health() { leave(); }
+
+std::shared_ptr<store::Membership> Health::membership() const {
+  const std::lock_guard lock(mutex_);
+  return membership_;
+}
+
+void Health::settle_locked(const Failure& failure) {
+  if (failed()) return;
+  failure_ = failure;
+  failed_.store(true);
+  if (wake_) wake_();
+}
+
+const Failure& Health::settle(const Failure& failure, std::optional<Notice::Kind> tell) {
+  // The notice is queued under the lock, so it precedes the goodbye of whoever wakes and closes.
+  const std::lock_guard lock(mutex_);
+  if (!failed() && tell && membership_) {
+    membership_->publish({*tell, identity_.id, {}, failure});
+    told_peers_ = true;
+  }
+  settle_locked(failure);
+  return failure_;
+}
+
+const Failure& Health::abort(std::string_view what) {
+  const int me = identity_.global_ranks[identity_.rank];
+  return fail({Failure::Aborted,
+               fmt::format("group \"{}\" was aborted: {} {}", identity_.id,
+                           store::describe_rank(me, Process::self()), what),
+               {me}});
+}
+
+void Health::close() {
+  settle({Failure::Aborted, fmt::format("group \"{}\" was closed", identity_.id),
+          to_global({identity_.rank})},
+         std::nullopt);
+}
+
+void Health::leave() {
+  std::unique_lock lock(mutex_);
+  const auto membership = std::move(membership_);
+  if (!membership) return;
+  if (!told_peers_) membership->publish({Notice::Left, identity_.id, {}});
+  lock.unlock();
+  membership->unsubscribe(*this);
+}
+
+void Health::set_waker(std::function<void()> wake) {
+  const std::lock_guard lock(mutex_);
+  wake_ = std::move(wake);
+}
+
+void Health::hear(const Notice& notice) {
+  const std::lock_guard lock(mutex_);
+  if (notice.kind == Notice::Died) {
+    // Without ranks it is the store that died, and that concerns every group.
+    const std::vector<int>& dead = notice.failure->ranks;
+    const auto member = dead.empty() ? local_ranks_.end() : local_ranks_.find(dead.front());
+    const bool is_member = member != local_ranks_.end();
+    if (is_member ? !departures_.contains(member->second) : notice.ranks.empty()) {
+      settle_locked(*notice.failure);
+    }
+    return;
+  }
+  if (notice.group != identity_.id) return;
+  if (notice.kind == Notice::Failed) return settle_locked(*notice.failure);
+  for (const int rank : notice.ranks) {
+    const auto member = local_ranks_.find(rank);
+    if (member != local_ranks_.end()) departures_.emplace(member->second, notice.failure);
+  }
+  anyone_left_.store(true);
+  if (wake_) wake_();
+}
+
+void Health::check_interrupt() {
+  try {
+    rankwise::check_interrupt();
+  } catch (...) {
+    abort("was interrupted");
+    throw;
+  }
+}
+
+Health::Departures Health::departures() const {
+  const std::lock_guard lock(mutex_);
+  return departures_;
+}
+
+std::vector<int> Health::to_global(const std::vector<int>& ranks) const {
+  std::vector<int> global;
+  global.reserve(ranks.size());
+  for (const int rank : ranks) global.push_back(identity_.global_ranks[rank]);
+  std::ranges::sort(global);
+  return global;
+}
+
+std::string Health::name(const std::vector<int>& ranks) const {
+  constexpr std::size_t kMostInFull = 2;
+  const std::vector<int> global = to_global(ranks);
+  const auto store = membership();
+  if (global.size() > kMostInFull || !store) return format_ranks(global);
+  return fmt::format("{}", fmt::join(store->describe(global), ", "));
+}
+
+Failure Health::deserted(const Departures& departures, const std::vector<int>& ranks,
+                         std::string_view call) const {
+  // Those who left because of another rank are not to blame.
+  std::vector<int> culprits;
+  std::ranges::copy_if(ranks, std::back_inserter(culprits),
+                       [&](int rank) { return !departures.at(rank); });
+  if (culprits.empty()) return *departures.at(ranks.front());
+  return {Failure::PeerLost,
+          fmt::format("{} left group \"{}\", by exiting or closing it, but {} needs {}",
+                      name(culprits), identity_.id, call, culprits.size() == 1 ? "it" : "them"),
+          to_global(culprits)};
+}
+
+void Health::watch_clock(backends::Stall& stall, const std::function<Failure()>& describe) {
+  if (!stall.since) stall.since = Clock::now();
+  const Seconds waited = Clock::now() - *stall.since;
+  const bool expired = waited >= timeout_;
+  if (!expired && (stall.warned || waited < kWarnAfter)) return;
+
+  stall.warned = true;
+  Failure failure = describe();
+  failure.message = fmt::format("{} on group \"{}\" has waited {:g} s in {}",
+                                format_ranks(to_global({identity_.rank})), identity_.id,
+                                (expired ? timeout_ : kWarnAfter).count(), failure.message);
+  if (!expired) return log::write(log::Warning, failure.message);
+  failure.message += "\nCheck that every rank makes the same calls, or raise the timeout.";
+  fail(failure).raise();
+}
+
+void Health::stalled(backends::Stall& stall, const backends::Signature& call,
+                     const std::function<std::vector<backends::Absentee>()>& absent) {
+  const bool had_failed = failed();
+  const Departures left = departures();
+  const std::vector<backends::Absentee> absentees = absent();
+  if (absentees.empty()) return;
+  if (had_failed) failure_.raise();
+
+  std::vector<int> gone;
+  for (const auto& absentee : absentees) {
+    if (left.contains(absentee.rank)) gone.push_back(absentee.rank);
+  }
+  if (!gone.empty()) give_up(deserted(left, gone, numbered(call))).raise();
+  check_interrupt();
+  watch_clock(stall, [&] { return report_absence(*this, call, absentees); });
+}
+
+void Health::mismatch(std::span<const backends::Signature> calls) {
+  fail(report_mismatch(*this, calls)).raise();
+}
+
+std::map<int, std::string> Health::meet(std::string_view meeting, std::string note) {
+  const auto check = [this] {
+    require_healthy();
+    check_interrupt();
+  };
+  check();
+  try {
+    return membership()->meet({fmt::format("{}: {}", identity_.id, meeting), identity_.rank,
+                               identity_.size(), std::move(note)},
+                              Deadline(timeout_), check);
+  } catch (const TimeoutError& error) {
+    require_healthy();
+    if (error.ranks().empty()) throw;
+    throw TimeoutError(fmt::format("{} did not take part in setting up group \"{}\" within {:g} s",
+                                   name(error.ranks()), identity_.id, timeout_.count()),
+                       to_global(error.ranks()));
+  }
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "backends/interface/backend.h"
+#include "store/membership.h"
+
+namespace rankwise::group {
+
+/// Who a group is.
+struct Identity {
+  std::string id;
+  int rank = 0;
+  std::vector<int> global_ranks;
+
+  int size() const { return static_cast<int>(global_ranks.size()); }
+};
+
+/// The one failure path. It keeps a group's first error, tells the peers, and wakes the waiters.
+/// Ranks are the group's own unless they are called global. Any thread may use it.
+class Health final : public backends::Monitor, private store::Membership::Listener {
+ public:
+  Health(Identity identity, Seconds timeout, std::shared_ptr<store::Membership> membership);
+  ~Health() override;
+
+  const Identity& identity() const { return identity_; }
+  Seconds timeout() const { return timeout_; }
+
+  bool failed() const { return failed_.load(std::memory_order_acquire); }
+  /// The first error. Only once failed().
+  const Failure& failure() const { return failure_; }
+  void require_healthy() const {
+    if (failed()) failure_.raise();
+  }
+
+  /// These fail the group, unless it has failed already, and return its first error.
+  /// The peers fail at once with the same error.
+  const Failure& fail(const Failure& failure) { return settle(failure, store::Notice::Failed); }
+  /// The peers fail only if they come to need this rank.
+  const Failure& give_up(const Failure& failure) { return settle(failure, store::Notice::Left); }
+  /// The peers are told that this rank did `what`, such as "was interrupted".
+  const Failure& abort(std::string_view what);
+  /// The peers are not told, until leave().
+  void close();
+
+  /// Says that this rank makes no more calls, and lets go of the store.
+  void leave();
+
+  /// `wake` runs after a failure or a departure. It must not block.
+  void set_waker(std::function<void()> wake);
+
+  /// Runs the program's interrupt check. If that throws, the group fails and the exception goes on.
+  void check_interrupt();
+
+  /// The ranks that have left, each with the error that made it leave, if one did.
+  using Departures = std::map<int, std::optional<Failure>>;
+  bool anyone_left() const { return anyone_left_.load(std::memory_order_acquire); }
+  Departures departures() const;
+
+  /// The error for `call`, such as "send(...)", needing `ranks`, who are all among `departures`.
+  Failure deserted(const Departures& departures, const std::vector<int>& ranks,
+                   std::string_view call) const;
+
+  /// Warns when a wait has grown long, and throws TimeoutError at the group's timeout. `describe`
+  /// says what waits for whom.
+  void watch_clock(backends::Stall& stall, const std::function<Failure()>& describe);
+
+  /// "rank 3 (node-b, pid 4121)", or for many "ranks 0-2, 4-7", in global ranks.
+  std::string name(const std::vector<int>& ranks) const;
+  /// Ascending.
+  std::vector<int> to_global(const std::vector<int>& ranks) const;
+
+  /// Waits at the store for all the group's ranks.
+  std::map<int, std::string> meet(std::string_view meeting, std::string note);
+
+  void stalled(backends::Stall& stall, const backends::Signature& call,
+               const std::function<std::vector<backends::Absentee>()>& absent) override;
+  [[noreturn]] void mismatch(std::span<const backends::Signature> calls) override;
+
+ private:
+  void hear(const store::Notice& notice) override;
+  const Failure& settle(const Failure& failure, std::optional<store::Notice::Kind> tell);
+  void settle_locked(const Failure& failure);
+  std::shared_ptr<store::Membership> membership() const;
+
+  const Identity identity_;
+  const Seconds timeout_;
+  std::map<int, int> local_ranks_;  ///< By global rank.
+
+  std::atomic<bool> failed_{false};
+  std::atomic<bool> anyone_left_{false};
+  Failure failure_;  ///< Written once, before `failed_`.
+
+  mutable std::mutex mutex_;
+  std::shared_ptr<store::Membership> membership_;  ///< Null after leave().
+  Departures departures_;
+  std::function<void()> wake_;
+  bool told_peers_ = false;
+};
+
+}  // namespace rankwise::group

@@ -1,0 +1,189 @@
+// How a group is made, split and closed.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/log.h"
+#include "group/checks.h"
+#include "group/core.h"
+
+namespace rankwise::group {
+
+Core::Core(std::shared_ptr<Family> family, Identity identity,
+           std::shared_ptr<store::Membership> membership)
+    : family_(std::move(family)),
+      health_(std::move(identity), family_->job->timeout, std::move(membership)) {
+  const Identity& group = health_.identity();
+  const Job& job = *family_->job;
+  const int host = job.host_of(group.global_ranks[group.rank]);
+  for (int rank = 0; rank < group.rank; ++rank) {
+    local_rank_ += job.host_of(group.global_ranks[rank]) == host ? 1 : 0;
+  }
+}
+
+std::shared_ptr<Core> Core::create(const std::shared_ptr<Family>& family, Identity identity) {
+  std::unique_lock lock(family->mutex);
+  auto membership = family->job->membership();
+  if (!membership) throw AbortedError("the group was closed while it was being split");
+  auto* core = new Core(family, std::move(identity), std::move(membership));
+  ++family->open;
+  lock.unlock();
+  return {core, destroy};
+}
+
+void Core::destroy(Core* core) {
+  if (core->origin_.forked()) return;  // Its threads and its mapping are not in this process.
+  // A callback may drop the last handle on a thread that closing has to join.
+  if (Reentry::active()) return start_thread("rankwise-close", [core] { destroy(core); }).detach();
+  try {
+    core->close_alone(false);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt only cuts the lingering short.
+  }
+  delete core;
+}
+
+void Core::connect() {
+  const Identity& group = identity();
+  const std::string secret = family_->job->membership()->roster().secret;
+  const backends::Setup setup{
+      group.rank,
+      group.size(),
+      health_,
+      health_.timeout(),
+      [&](std::string_view label) { return net::sign(secret, encode(group.id, label)); },
+      [this](std::string_view name, std::string note) {
+        return health_.meet(name, std::move(note));
+      },
+      [this] {
+        health_.require_healthy();
+        health_.check_interrupt();
+      }};
+  try {
+    backend_ = family_->job->make_backend(group, setup);
+  } catch (const std::exception&) {
+    Failure failure = Failure::current();
+    if (failure.kind == Failure::Other) {
+      failure = {Failure::Rendezvous,
+                 fmt::format("{} could not set up group \"{}\": {}", health_.name({group.rank}),
+                             group.id, failure.message),
+                 health_.to_global({group.rank})};
+    }
+    health_.fail(failure).raise();
+  } catch (...) {
+    health_.abort("was interrupted");
+    throw;
+  }
+  backend_name_ = backend_->name();
+  health_.set_waker([backend = backend_.get()] { backend->wake(); });
+  sequencer_.emplace(*backend_, health_);
+  messenger_.emplace(backend_, health_);
+  log::write(log::Info,
+             fmt::format("rank {} of {} joined group \"{}\" on {}, with {} kernels", group.rank,
+                         group.size(), group.id, backend_name_, simd_level()));
+}
+
+std::shared_ptr<Core> Core::make(std::shared_ptr<Job> job, int rank, int size) {
+  auto family = std::make_shared<Family>();
+  family->job = std::move(job);
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  auto core = create(family, {"world", rank, std::move(ranks)});
+  core->first_ = true;
+  core->connect();
+  return core;
+}
+
+std::shared_ptr<Core> Core::split(std::optional<std::int64_t> color, std::int64_t key,
+                                  std::uint8_t kind, std::uint64_t checksum) {
+  origin_.require_same_process("group");
+  require_free_thread();
+  struct Wish {
+    std::int64_t joins, color, key;
+  };
+  const Identity& parent = identity();
+  const auto run_as_split = [&](const Op& op) {
+    backends::Signature signature = check_collective(op, parent);
+    signature.kind = kind;
+    return sequencer_->run(op, signature);
+  };
+
+  // The checksum has a step of its own, because in the next one the count gives the size.
+  backends::Signature agreement{.count = checksum, .dtype = DType::UInt8, .kind = kind};
+  if (checksum != 0) sequencer_->run(Op::barrier(), agreement);
+  const Wish mine{color ? 1 : 0, color.value_or(0), key};
+  std::vector<Wish> wishes(parent.size());
+  const std::uint64_t call = run_as_split(Op::all_gather({&mine, 1}, wishes));
+
+  std::shared_ptr<Core> child;
+  if (color) {
+    std::vector<int> members;
+    for (int rank = 0; rank < parent.size(); ++rank) {
+      if (wishes[rank].joins != 0 && wishes[rank].color == *color) members.push_back(rank);
+    }
+    std::ranges::stable_sort(members, {}, [&](int rank) { return wishes[rank].key; });
+    Identity group{fmt::format("{}/{}.{}", parent.id, call, *color), 0, {}};
+    for (const int rank : members) {
+      if (rank == parent.rank) group.rank = group.size();
+      group.global_ranks.push_back(parent.global_ranks[rank]);
+    }
+    child = create(family_, std::move(group));
+  }
+  // After this, all members listen for notices about the new group, so none can miss one.
+  run_as_split(Op::barrier());
+  if (!child) return nullptr;
+  child->connect();
+  const std::lock_guard lock(family_->mutex);
+  std::erase_if(family_->subgroups, [](const auto& subgroup) { return subgroup.expired(); });
+  family_->subgroups.push_back(child);
+  return child;
+}
+
+void Core::close(bool drain) {
+  if (origin_.forked()) return;
+  std::vector<std::weak_ptr<Core>> subgroups;
+  if (first_) {
+    const std::lock_guard lock(family_->mutex);
+    subgroups = family_->subgroups;
+  }
+  for (const auto& each : subgroups) {
+    if (const auto subgroup = each.lock()) subgroup->close_alone(drain);
+  }
+  close_alone(drain);
+}
+
+void Core::close_alone(bool drain) {
+  if (Reentry::active()) {
+    // This thread may be inside a call, so it cannot wait for the calls. The rest is done later.
+    closed_ = true;
+    health_.close();
+    return health_.leave();
+  }
+  if (drain && sequencer_) sequencer_->drain();
+
+  std::unique_lock closing(closing_);
+  if (released_) return;
+  const bool failed = health_.failed() && !closed_;
+  closed_ = true;
+  health_.close();
+  if (sequencer_) {
+    const Reentry uninterrupted;
+    sequencer_->drain();
+    sequencer_->stop();
+    messenger_->stop();
+  }
+  health_.set_waker(nullptr);
+  health_.leave();
+  backend_.reset();
+  released_ = true;
+  closing.unlock();
+
+  std::unique_lock lock(family_->mutex);
+  family_->failed |= failed;
+  if (--family_->open > 0) return;
+  lock.unlock();
+  family_->job->leave(family_->failed);
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+
+#include "backends/interface/backend.h"
+#include "group/completion.h"
+#include "group/health.h"
+
+namespace rankwise::group {
+
+/// Runs a group's collectives one at a time, in the order in which they were called. Each takes a
+/// ticket. A blocking call runs on its caller's thread, and the others on one worker.
+class Sequencer {
+ public:
+  Sequencer(backends::Backend& backend, Health& health) : backend_(backend), health_(health) {}
+  /// The group must have failed or closed.
+  ~Sequencer();
+
+  /// Returns the call's number.
+  std::uint64_t run(const Op& op, const backends::Signature& signature);
+  void start(const Op& op, const backends::Signature& signature, std::shared_ptr<Completion> end);
+
+  /// Waits for the calls made so far. Once the group has failed, no later one uses the backend.
+  void drain();
+
+  /// Ends the worker, after its last callback. The group must have failed.
+  void stop();
+
+ private:
+  struct Task {
+    std::uint64_t ticket;
+    Op op;
+    backends::Signature signature;
+    std::shared_ptr<Completion> end;
+  };
+
+  /// Holds the turn of one ticket.
+  class Turn {
+   public:
+    Turn(Sequencer& sequencer, std::uint64_t ticket) : sequencer_(sequencer), ticket_(ticket) {
+      if (!sequencer.is_serving(ticket)) sequencer.wait_for_turn(ticket);
+    }
+    ~Turn() { sequencer_.pass(ticket_); }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+
+   private:
+    Sequencer& sequencer_;
+    std::uint64_t ticket_;
+  };
+
+  std::uint64_t take_ticket() { return next_.fetch_add(1, std::memory_order_relaxed); }
+  bool is_serving(std::uint64_t ticket) const {
+    return serving_.load(std::memory_order_acquire) == ticket;
+  }
+  void pass(std::uint64_t ticket) {
+    serving_.store(ticket + 1, std::memory_order_release);
+    turns_.ring();
+  }
+  void wait_for_turn(std::uint64_t ticket);
+
+  std::uint64_t execute(std::uint64_t ticket, const Op& op, backends::Signature signature);
+  void work();
+
+  backends::Backend& backend_;
+  Health& health_;
+  std::atomic<std::uint64_t> next_{0};
+  std::atomic<std::uint64_t> serving_{0};
+  Bell turns_;
+  std::uint64_t calls_ = 0;  ///< Guarded by the turn.
+
+  std::mutex mutex_;
+  std::condition_variable queued_;
+  std::deque<Task> tasks_;
+  bool stopping_ = false;
+  std::thread worker_;
+};
+
+}  // namespace rankwise::group

@@ -1,0 +1,81 @@
+// Puts a group together. No other file names a concrete backend.
+
+#include <fmt/core.h>
+
+#include <atomic>
+#include <mutex>
+
+#include "backends/shm/shm.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "group/core.h"
+#include "init/rendezvous.h"
+
+namespace rankwise {
+namespace {
+
+class Job final : public group::Job {
+ public:
+  explicit Job(const init::Settings& settings) : seat_(init::rendezvous(settings)) {
+    timeout = settings.timeout;
+    master_addr = seat_.master.host;
+    master_port = seat_.master.port;
+    for (const store::HostRun& run : seat_.membership->roster().layout) {
+      hosts_.insert(hosts_.end(), run.ranks, run.host);
+    }
+  }
+
+  std::shared_ptr<store::Membership> membership() const override {
+    const std::lock_guard lock(mutex_);
+    return seat_.membership;
+  }
+
+  int host_of(int rank) const override { return hosts_[rank]; }
+
+  std::unique_ptr<backends::Backend> make_backend(const group::Identity& group,
+                                                  const backends::Setup& setup) override {
+    require_one_host(group);
+    auto backend = backends::shm::make_backend(setup, crowded_);
+    if (backend->crowded()) crowded_ = true;
+    return backend;
+  }
+
+  void leave(bool failed) override {
+    std::unique_lock lock(mutex_);
+    init::Seat seat = std::move(seat_);
+    lock.unlock();
+    // After a failure the other ranks have been told, and may be the reason for it.
+    seat.leave(failed ? Seconds{1} : store::kLinger);
+  }
+
+ private:
+  void require_one_host(const group::Identity& group) const {
+    std::vector<int> elsewhere;
+    for (const int rank : group.global_ranks) {
+      if (host_of(rank) != host_of(group.global_ranks.front())) elsewhere.push_back(rank);
+    }
+    if (elsewhere.empty()) return;
+    throw RendezvousError(
+        fmt::format("{} cannot share memory with rank {}, and the shm backend needs all ranks on "
+                    "one host, with the same network namespace and RANKWISE_HOST_ID",
+                    format_ranks(elsewhere), group.global_ranks.front()),
+        elsewhere);
+  }
+
+  mutable std::mutex mutex_;
+  init::Seat seat_;
+  std::vector<int> hosts_;  ///< By global rank.
+  std::atomic<bool> crowded_{false};
+};
+
+std::shared_ptr<group::Core> assemble(const GroupOptions& options) {
+  log::configure();
+  const auto settings = init::Settings::resolve(options);
+  return group::Core::make(std::make_shared<Job>(settings), settings.rank, settings.world_size);
+}
+
+}  // namespace
+
+Group::Group(const GroupOptions& options) : Group(assemble(options)) {}
+
+}  // namespace rankwise

@@ -1,0 +1,113 @@
+#include "init/settings.h"
+
+#include <fmt/format.h>
+
+#include <stdexcept>
+#include <vector>
+
+#include "base/deadline.h"
+#include "base/environment.h"
+#include "base/text.h"
+#include "net/socket.h"
+
+namespace rankwise::init {
+namespace {
+
+template <class T>
+std::optional<T> given_or(const std::optional<T>& given, std::optional<T> (*variable)()) {
+  return given ? given : variable();
+}
+
+std::string choose_backend(const std::string& given) {
+  const bool from_variable = fold(given) == "auto";
+  const std::string typed = from_variable ? env::backend().value_or(given) : given;
+  std::string name = fold(typed);
+  if (name == "auto" || name == "shm") return name;
+  throw std::invalid_argument(
+      fmt::format("{}=\"{}\" is not a backend of this library, which has auto and shm",
+                  from_variable ? "RANKWISE_BACKEND" : "backend", typed));
+}
+
+void check_device(const std::optional<std::string>& device) {
+  if (!device || fold(*device) == "cpu") return;
+  throw std::invalid_argument(
+      fmt::format("device=\"{}\" is not supported; the only device is \"cpu\"", *device));
+}
+
+void require_complete(const Settings& settings, bool has_rank, bool has_size) {
+  std::vector<std::string_view> missing;
+  if (!has_rank) missing.emplace_back("RANK");
+  if (!has_size) missing.emplace_back("WORLD_SIZE");
+  if (!settings.store && (!has_size || settings.world_size > 1)) {
+    if (!settings.master_addr) missing.emplace_back("MASTER_ADDR");
+    if (!settings.master_port) missing.emplace_back("MASTER_PORT");
+  }
+  if (missing.empty()) return;
+  throw std::invalid_argument(fmt::format(
+      "{} {} not set. Set all of RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as variables or "
+      "as arguments, or none of them for a single rank; `rankwise run` sets them for you.",
+      fmt::join(missing, ", "), missing.size() == 1 ? "is" : "are"));
+}
+
+void check_ranges(Settings& settings, const GroupOptions& options) {
+  if (settings.world_size < 1 || settings.world_size > env::kMaxWorldSize) {
+    throw std::invalid_argument(
+        fmt::format("world_size={} is not from 1 to {}", settings.world_size, env::kMaxWorldSize));
+  }
+  if (settings.rank < 0 || settings.rank >= settings.world_size) {
+    throw std::invalid_argument(fmt::format("{}={} is out of range: with {}={}, ranks are 0 to {}",
+                                            options.rank ? "rank" : "RANK", settings.rank,
+                                            options.world_size ? "world_size" : "WORLD_SIZE",
+                                            settings.world_size, settings.world_size - 1));
+  }
+  const int port = settings.master_port.value_or(1);
+  if (port < 0 || port > 65535) {
+    throw std::invalid_argument(fmt::format("master_port={} is not from 0 to 65535", port));
+  }
+  if (port == 0 && settings.world_size > 1 && !settings.store) {
+    throw std::invalid_argument(fmt::format(
+        "{}=0 picks a port that the other ranks cannot know. Use `rankwise run`, or start a "
+        "TCPStore on port 0 and pass on its port.",
+        options.master_port ? "master_port" : "MASTER_PORT"));
+  }
+  if (!settings.master_addr) return;
+  try {
+    settings.master_addr = net::Endpoint::checked(*settings.master_addr, port).host;
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(
+        fmt::format("{}={}", options.master_addr ? "master_addr" : "MASTER_ADDR", error.what()));
+  }
+}
+
+}  // namespace
+
+Settings Settings::resolve(const GroupOptions& options) {
+  check_device(options.device);
+  Settings settings;
+  settings.backend = choose_backend(options.backend);
+  settings.store = options.store;
+  settings.token = options.token.value_or(env::token());
+  settings.timeout = options.timeout ? checked_timeout(*options.timeout) : env::timeout();
+  if (settings.timeout.count() == 0) throw std::invalid_argument("timeout must be above 0 seconds");
+
+  // A group of one that is asked for in so many words has nothing to do with the launcher's job.
+  const bool alone = options.world_size == 1;
+  const bool addressed = !alone && !options.store;
+  settings.master_addr =
+      addressed ? given_or(options.master_addr, env::master_addr) : options.master_addr;
+  settings.master_port =
+      addressed ? given_or(options.master_port, env::master_port) : options.master_port;
+  const std::optional<int> size = given_or(options.world_size, env::world_size);
+  const std::optional<int> rank =
+      alone ? options.rank.value_or(0) : given_or(options.rank, env::rank);
+  settings.rank = rank.value_or(0);
+  settings.world_size = size.value_or(1);
+
+  if (rank || size || settings.master_addr || settings.master_port || settings.store) {
+    require_complete(settings, rank.has_value(), size.has_value());
+  }
+  check_ranges(settings, options);
+  return settings;
+}
+
+}  // namespace rankwise::init
