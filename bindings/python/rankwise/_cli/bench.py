@@ -1,0 +1,35 @@
+"""`rankwise bench`: starts the benchmark binary that ships in the package."""
+
+import argparse
+import os
+from pathlib import Path
+
+from rankwise._cli.common import NOT_FOUND, CommandError, rank_count
+from rankwise._cli.launcher import launch
+
+SUMMARY = "measure the collectives on this host"
+
+_DEFAULT_RANKS = 2
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="rankwise bench", add_help=False, allow_abbrev=False)
+    parser.add_argument("--ranks", metavar="N", type=rank_count)
+    options, flags = parser.parse_known_args(arguments)
+
+    binary = Path(__file__).parents[1] / "rankwise-bench"
+    if not binary.is_file():
+        raise CommandError(f"{binary} is missing. Build with -DRANKWISE_BENCHMARKS=ON", NOT_FOUND)
+    command = [str(binary), *flags]
+
+    if "-h" in flags or "--help" in flags:
+        print(
+            "usage: rankwise bench [--ranks N] [FLAGS]\n\n"
+            f"Runs rankwise-bench as N ranks on this host (default: {_DEFAULT_RANKS}).\n",
+            flush=True,
+        )
+        os.execv(binary, command)
+    if options.ranks is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        # A launcher has already made this process one rank of a job.
+        os.execv(binary, command)
+    return launch(command, options.ranks or _DEFAULT_RANKS)

@@ -1,0 +1,36 @@
+"""What the subcommands share: messages, errors and argument types."""
+
+import argparse
+import contextlib
+import os
+
+# The codes that shells use.
+NOT_EXECUTABLE = 126
+NOT_FOUND = 127
+
+_MAX_RANKS_PER_HOST = 4096
+
+
+class CommandError(Exception):
+    """Ends the command with a message and an exit code, without a traceback."""
+
+    def __init__(self, message: str, code: int = 1) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+def say(message: str) -> None:
+    """Writes a line to standard error in one piece, since the ranks write there too."""
+    # A closed pipe or a lost terminal must not keep the launcher from stopping the ranks.
+    with contextlib.suppress(OSError):
+        os.write(2, os.fsencode(f"rankwise: {message}\n"))
+
+
+def rank_count(text: str) -> int:
+    """The argparse type of a number of ranks."""
+    with contextlib.suppress(ValueError):
+        if 1 <= (count := int(text)) <= _MAX_RANKS_PER_HOST:
+            return count
+    raise argparse.ArgumentTypeError(
+        f"the number of ranks must be a whole number from 1 to {_MAX_RANKS_PER_HOST}, not {text!r}"
+    )

@@ -1,0 +1,44 @@
+"""Signals as values that a loop takes when it is ready for them."""
+
+import contextlib
+import os
+import select
+import signal
+from collections.abc import Iterable
+
+# poll(2) takes its timeout as a 32-bit count of milliseconds.
+_LONGEST_POLL_SECONDS = 3600.0
+
+
+class SignalQueue:
+    """While entered, the given signals interrupt nothing and are queued instead."""
+
+    def __init__(self, numbers: Iterable[signal.Signals]) -> None:
+        self._numbers = set(numbers)
+        # Under nohup the job is meant to outlive its terminal.
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+            self._numbers.discard(signal.SIGHUP)
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> "SignalQueue":
+        self._reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._undo.callback(os.close, self._reader)
+        self._undo.callback(os.close, writer)
+        # The interpreter writes each signal's number here, whichever thread it arrived on.
+        self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
+        for number in self._numbers:
+            self._undo.callback(signal.signal, number, signal.signal(number, lambda *_: None))
+        blocked = signal.pthread_sigmask(signal.SIG_UNBLOCK, self._numbers)
+        self._undo.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._undo.close()
+
+    def take(self, timeout: float) -> list[signal.Signals]:
+        """Returns the signals that have arrived, after waiting at most `timeout` for the first."""
+        poll = select.poll()
+        poll.register(self._reader, select.POLLIN)
+        if not poll.poll(1000 * min(timeout, _LONGEST_POLL_SECONDS)):
+            return []
+        return [signal.Signals(number) for number in os.read(self._reader, 4096)]

@@ -1,0 +1,45 @@
+"""Runs the `rankwise` command as a user would, for the tests of the tools and examples."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+REPO = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("RANKWISE_BUILD_DIR", REPO / "build" / "release")).resolve()
+RANKWISE = [sys.executable, "-m", "rankwise"]
+PATIENCE = 120  # Seconds. Only a hang should reach it.
+
+_LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMP_NUM_THREADS")
+
+
+def environment(**extra: str) -> dict[str, str]:
+    """This process's variables without those of a launcher, and with the built package in reach."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCH_VARIABLES)}
+    path = [BUILD / "python", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    return {**kept, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), **extra}
+
+
+@contextlib.contextmanager
+def started(*arguments: object, **options: Any) -> Iterator["subprocess.Popen[str]"]:
+    """Starts `rankwise ARGUMENTS`, and kills it on the way out."""
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    options = {**streams, "env": environment(), "text": True, **options}
+    with subprocess.Popen([*RANKWISE, *map(str, arguments)], **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def rankwise(
+    *arguments: object, code: int = 0, text_in: str = "", **options: Any
+) -> "subprocess.CompletedProcess[str]":
+    """Runs `rankwise ARGUMENTS`, which must exit with `code`."""
+    with started(*arguments, **options) as process:
+        stdout, stderr = process.communicate(text_in, timeout=PATIENCE)
+    assert process.returncode == code, stdout + stderr
+    return subprocess.CompletedProcess(process.args, code, stdout, stderr)
