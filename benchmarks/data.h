@@ -1,0 +1,39 @@
+#pragma once
+
+// The inputs of a call, and the outputs that they must give. Inputs are small whole numbers, so
+// every reduction is exact in every type and in any order, and results are compared bit for bit.
+
+#include <cstddef>
+#include <cstdint>
+#include <cstdlib>
+#include <memory>
+
+#include "plan.h"
+
+namespace bench {
+
+/// One rank's two buffers. A broadcast and an in-place call use only `output`.
+class Buffers {
+ public:
+  explicit Buffers(std::size_t bytes);
+
+  const std::byte* input() const { return input_.get(); }
+  std::byte* output() const { return output_.get(); }
+
+  /// Writes this rank's input, and fills its output with a value that no result has.
+  void prepare(const Cell& cell, int rank, int root);
+
+  /// The elements of this rank's output that are wrong, after prepare and one call.
+  /// For ping_pong, an even `root` means that the even ranks sent.
+  std::uint64_t count_wrong(const Cell& cell, int rank, int root) const;
+
+ private:
+  struct Free {
+    void operator()(std::byte* memory) const { std::free(memory); }
+  };
+
+  std::unique_ptr<std::byte, Free> input_;
+  std::unique_ptr<std::byte, Free> output_;
+};
+
+}  // namespace bench

@@ -1,0 +1,145 @@
+"""Installs Open MPI, MPICH and mpi4py for compare.py, and knows how to build for and start them."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+_HERE = Path(__file__).resolve().parent
+_SOURCES = ["data.cpp", "options.cpp", "plan.cpp", "report.cpp", "mpi_main.cpp"]
+
+TITLES = {"openmpi": "Open MPI", "mpich": "MPICH"}
+_DEBIAN_PACKAGES = {
+    "openmpi": ["openmpi-bin", "libopenmpi-dev"],
+    "mpich": ["mpich", "libmpich-dev"],
+}
+
+# No one shared-memory transport is the fastest at every size, so each MPI runs with each of its
+# own. The first is its default. Open MPI 4 calls its sm component vader.
+TRANSPORTS = {
+    "openmpi": {
+        "sm": {"OMPI_MCA_pml": "ob1"},
+        "sm-copy": {
+            "OMPI_MCA_pml": "ob1",
+            "OMPI_MCA_smsc": "^cma",
+            "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+        },
+        "ucx": {
+            "OMPI_MCA_pml": "ucx",
+            "OMPI_MCA_pml_ucx_tls": "any",
+            "OMPI_MCA_pml_ucx_devices": "any",
+        },
+    },
+    "mpich": {"shm": {}, "ucx": {"MPIR_CVAR_NOLOCAL": "1"}},
+}
+
+
+class SetupError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Mpi:
+    name: str
+    origin: str
+    mpiexec: Path
+    include: Path
+    library: Path
+
+    def launcher(self, ranks: int) -> list[str]:
+        """The start of a command that runs unbound ranks on this host."""
+        if self.name == "openmpi":
+            where = ["--host", f"localhost:{ranks}", "--oversubscribe", "--bind-to", "none"]
+        else:
+            where = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+            where += ["-bind-to", "none"]
+        return [str(self.mpiexec), "-n", str(ranks), *where]
+
+    def environment(self, ranks: int, transport: str) -> dict[str, str]:
+        variables = {
+            "UCX_TLS": "self,sm",
+            "FI_PROVIDER": "shm",
+            "MPI4PY_LIBMPI": str(self.library),
+        }
+        crowded = ranks > len(os.sched_getaffinity(0))
+        if self.name == "openmpi":
+            variables |= {
+                "OMPI_ALLOW_RUN_AS_ROOT": "1",
+                "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+                "OMPI_MCA_btl": "self,vader",
+                "OMPI_MCA_oob_tcp_if_include": "lo",
+                "PRTE_MCA_if_include": "lo",
+                # Yielding costs time when every rank has a core, and spinning when not.
+                "OMPI_MCA_mpi_yield_when_idle": str(int(crowded)),
+            }
+        elif crowded:
+            variables["MPIR_CVAR_POLLS_BEFORE_YIELD"] = "1"
+        return variables | TRANSPORTS[self.name][transport]
+
+
+def set_up(name: str, directory: Path) -> Mpi:
+    """Returns an MPI from `directory`, conda-forge or Debian: the first that has it."""
+    prefix = directory / name
+    mpiexec = prefix / "bin" / "mpiexec"
+    if not mpiexec.exists() and shutil.which("micromamba"):
+        channel = ["--override-channels", "-c", "conda-forge"]
+        _call(["micromamba", "create", "-q", "-y", "-p", str(prefix), *channel, name])
+    if mpiexec.exists():
+        return Mpi(name, "conda-forge", mpiexec, prefix / "include", prefix / "lib" / "libmpi.so")
+    return _debian_mpi(name)
+
+
+def build(mpi: Mpi, directory: Path) -> Path:
+    """Compiles the benchmark for `mpi` as CMake's release build does for rankwise."""
+    binary = directory / f"bench-{mpi.name}-{mpi.origin.lower()}"
+    sources = [_HERE / name for name in _SOURCES]
+    inputs = [*sources, *_HERE.glob("*.h"), Path(__file__), mpi.library]
+    if binary.exists() and binary.stat().st_mtime > max(path.stat().st_mtime for path in inputs):
+        return binary
+    directory.mkdir(parents=True, exist_ok=True)
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    flags = ["-std=c++20", "-O3", "-DNDEBUG", "-DOMPI_SKIP_MPICXX", "-DMPICH_SKIP_MPICXX"]
+    flags += ["-isystem", str(mpi.include)]
+    libraries = [str(mpi.library), f"-Wl,-rpath,{mpi.library.parent}", "-lfmt"]
+    _call([*compiler, *flags, *map(str, sources), *libraries, "-o", str(binary)])
+    return binary
+
+
+def set_up_mpi4py(directory: Path) -> list[Path]:
+    """Returns what must be added to PYTHONPATH to import mpi4py."""
+    if importlib.util.find_spec("mpi4py") is not None:
+        return []
+    target = directory / f"mpi4py-{sys.implementation.cache_tag}"
+    if not (target / "mpi4py").is_dir():
+        # The wheels work with either MPI; a build from source would be tied to one.
+        pip = [sys.executable, "-m", "pip", "install", "-q", "--only-binary", ":all:"]
+        _call([*pip, "--target", str(target), "mpi4py>=4.1"])
+    return [target]
+
+
+def _debian_mpi(name: str) -> Mpi:
+    mpiexec = Path(f"/usr/bin/mpiexec.{name}")
+    pattern = {"openmpi": "*/openmpi/include/mpi.h", "mpich": "*/mpich/include/mpi.h"}[name]
+    if not (mpiexec.exists() and any(Path("/usr/lib").glob(pattern))):
+        if not shutil.which("apt-get"):
+            raise SetupError(f"installing {TITLES[name]} needs micromamba or apt-get on PATH")
+        apt = ["apt-get", "-qq"] if os.geteuid() == 0 else ["sudo", "apt-get", "-qq"]
+        _call([*apt, "update"])
+        _call([*apt, "install", "-y", "--no-install-recommends", *_DEBIAN_PACKAGES[name]])
+    header = next(Path("/usr/lib").glob(pattern), None)
+    if header is None:
+        raise SetupError(f"found no /usr/lib/{pattern}; put micromamba on PATH to use conda-forge")
+    library = {"openmpi": "openmpi/lib/libmpi.so", "mpich": "libmpich.so"}[name]
+    return Mpi(name, "Debian", mpiexec, header.parent, header.parents[2] / library)
+
+
+def _call(command: list[str]) -> None:
+    print("+", shlex.join(command), file=sys.stderr, flush=True)
+    try:
+        subprocess.run(command, check=True, stdout=sys.stderr)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise SetupError(f"set-up failed: {error}") from error

@@ -1,0 +1,170 @@
+"""The loop of sweep.h in Python, on rankwise or mpi4py. compare.py runs it on every rank.
+
+It repeats the cells of a JSON file from rankwise-bench, so both languages measure the same sizes
+with the same numbers of calls, and it writes a file of the same form.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float32]
+Call = Callable[[int], object]  # Takes the root.
+
+COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "barrier")
+_PERIOD = 4093
+
+
+class Rankwise:
+    def __init__(self) -> None:
+        import rankwise
+
+        self._group = rankwise.init_process_group()
+        self.rank: int = self._group.rank
+        self.size: int = self._group.size
+        self.description = f"rankwise {rankwise.__version__} ({self._group.backend})"
+
+    def calls(self, x: Array, out: Array) -> dict[str, Call]:
+        group = self._group
+        return {
+            "all_reduce": lambda root: group.all_reduce(x, out=out),
+            "all_reduce in place": lambda root: group.all_reduce(out),
+            "broadcast": lambda root: group.broadcast(out, root),
+            "all_gather": lambda root: group.all_gather(x, out=out),
+            "barrier": lambda root: group.barrier(),
+        }
+
+    def collect(self, value: float) -> list[float]:
+        return list(self._group.all_gather_object(value))
+
+
+class Mpi4py:
+    def __init__(self) -> None:
+        import mpi4py
+
+        # Its default, "multiple", would make MPI take locks that this program does not need.
+        mpi4py.rc.thread_level = "single"
+        from mpi4py import MPI
+
+        self._comm = MPI.COMM_WORLD
+        self._in_place = MPI.IN_PLACE
+        self.rank = self._comm.rank
+        self.size = self._comm.size
+        vendor, version = MPI.get_vendor()
+        self.description = f"mpi4py {mpi4py.__version__} on {vendor} {'.'.join(map(str, version))}"
+
+    def calls(self, x: Array, out: Array) -> dict[str, Call]:
+        comm, in_place = self._comm, self._in_place
+        return {
+            "all_reduce": lambda root: comm.Allreduce(x, out),
+            "all_reduce in place": lambda root: comm.Allreduce(in_place, out),
+            "broadcast": lambda root: comm.Bcast(out, root),
+            "all_gather": lambda root: comm.Allgather(x, out),
+            "barrier": lambda root: comm.Barrier(),
+        }
+
+    def collect(self, value: float) -> list[float]:
+        return self._comm.allgather(value)
+
+
+def can_repeat(cell: dict[str, Any]) -> bool:
+    return (
+        cell["collective"] in COLLECTIVES
+        and cell["type"] in ("float32", "none")
+        and cell["redop"] in ("sum", "none")
+    )
+
+
+def pattern(rank: int) -> Array:
+    """One period of a rank's input: small whole numbers, whose float sum is exact."""
+    return np.random.default_rng(rank).integers(0, 1000, _PERIOD).astype(np.float32)
+
+
+def measure(
+    library: Rankwise | Mpi4py, cell: dict[str, Any], batches: int, memory: Array
+) -> dict[str, Any]:
+    name, count = cell["collective"], cell["count"]
+    x = memory[0, :count]
+    out = memory[1, : cell["size"] // 4]
+    if name == "all_gather":
+        out = out.reshape(library.size, count)
+    calls = library.calls(x, out)
+    call = calls[f"{name} in place" if cell["in_place"] else name]
+    roots = list(range(library.size)) if cell["root"] == "rotate" else [max(cell["root"], 0)]
+    schedule = list(itertools.islice(itertools.cycle(roots), cell["iterations"]))
+
+    def prepare(root: int) -> None:
+        is_source = cell["in_place"] or (name == "broadcast" and library.rank == root)
+        out[...] = x if is_source else np.nan
+
+    def count_wrong(root: int) -> int:
+        prepare(root)
+        call(root)
+        parts = [pattern(rank) for rank in range(library.size)]
+        if name == "all_reduce":
+            parts = [np.sum(parts, axis=0)]
+        elif name != "all_gather":
+            parts = [parts[root]]
+        rows = zip(out.reshape(len(parts), count), parts, strict=True)
+        return sum(int(np.count_nonzero(row != np.resize(part, count))) for row, part in rows)
+
+    prepare(roots[0])
+    for root in itertools.islice(itertools.cycle(roots), cell["warmup"]):
+        call(root)
+    times = []
+    for _ in range(batches):
+        calls["barrier"](0)
+        start = time.perf_counter()
+        for root in schedule:
+            call(root)
+        times.append(max(library.collect(time.perf_counter() - start)) / len(schedule))
+    wrong = sum(count_wrong(root) for root in sorted({roots[0], roots[-1]}))
+    return {
+        **{key: cell[key] for key in ("collective", "size", "type", "redop")},
+        "time_us": statistics.median(times) * 1e6,
+        "wrong": sum(library.collect(wrong)),
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("library", choices=["rankwise", "mpi4py"])
+    parser.add_argument("cells", type=Path, help="a JSON file from rankwise-bench")
+    parser.add_argument("--json", type=Path, required=True, help="where to write the results")
+    options = parser.parse_args()
+    model = json.loads(options.cells.read_text())
+    cells = [cell for cell in model["results"] if can_repeat(cell)]
+
+    library = Rankwise() if options.library == "rankwise" else Mpi4py()
+    if model["pinned"]:
+        cores = sorted(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {cores[library.rank % len(cores)]})
+
+    # Two buffers that start on a page, as in C++. NumPy's own alignment varies from run to run.
+    page = 1024
+    length = (max((cell["size"] for cell in cells), default=0) // 4 // page + 1) * page
+    spare = np.empty(2 * length + page, np.float32)
+    memory = spare[-spare.ctypes.data // 4 % page :][: 2 * length].reshape(2, length)
+    memory[0] = np.resize(pattern(library.rank), length)
+
+    results = [measure(library, cell, model["batches"], memory) for cell in cells]
+    if library.rank == 0:
+        options.json.write_text(json.dumps({"library": library.description, "results": results}))
+    wrong = sum(result["wrong"] for result in results)
+    if wrong:
+        print(f"{library.description} gave {wrong} wrong values", file=sys.stderr)
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

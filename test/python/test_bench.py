@@ -1,0 +1,179 @@
+"""`rankwise bench`, and the parts of the comparison that need no MPI."""
+
+import json
+import os
+import runpy
+import shlex
+import subprocess
+
+import pytest
+from command_line import PATIENCE, RANKWISE, REPO, environment, rankwise
+
+QUICK = ["-n", "2", "-w", "1", "--batches", "1"]
+MOVERS = {
+    *("all_reduce", "broadcast", "all_gather", "reduce", "reduce_scatter", "all_to_all"),
+    *("gather", "scatter", "send_recv", "ping_pong"),
+}
+
+# Preloaded, it stands between the benchmark and the library and spoils one element of each result.
+_SPOILER = """
+#include <dlfcn.h>
+#include <rankwise/group.h>
+
+int rankwise::Group::run(const Op& op) const {
+  using Run = int (*)(const Group*, const Op&);
+  const auto real = reinterpret_cast<Run>(dlsym(RTLD_NEXT, "_ZNK8rankwise5Group3runERKNS_2OpE"));
+  const int sender = real(this, op);
+  if (rank() == 1 && op.output.dtype == DType::Float32) {
+    static_cast<float*>(op.output.data)[op.output.count - 1] = 0.5f;
+  }
+  return sender;
+}
+"""
+
+
+@pytest.fixture
+def bench(tmp_path):
+    """Runs the benchmark briefly, and returns its JSON with the printed rows added."""
+
+    def run(*flags, **options):
+        path = tmp_path / "results.json"
+        stdout = rankwise("bench", *QUICK, *flags, "--json", path, **options).stdout
+        rows = [line.split() for line in stdout.splitlines() if not line.startswith("#")]
+        return {**json.loads(path.read_text()), "stdout": stdout, "rows": rows}
+
+    return run
+
+
+def test_table_and_json_agree(bench):
+    report = bench("-b", "1K", "-e", "1M", "-f", "32")
+    assert report["ranks"] == 2
+    assert report["library"].startswith("rankwise")
+    header = "# size count type redop root time algbw busbw #wrong"
+    assert header.split() in [line.split() for line in report["stdout"].splitlines()]
+    assert [result["size"] for result in report["results"]] == [1 << 10, 1 << 15, 1 << 20]
+    for row, result in zip(report["rows"], report["results"], strict=True):
+        assert row[:5] == [str(result["size"]), str(result["size"] // 4), "float32", "sum", "-1"]
+        assert float(row[5]) == pytest.approx(result["time_us"], rel=1e-4, abs=1e-3)
+        assert result["algbw"] == pytest.approx(result["size"] / result["time_us"] / 1e3, rel=1e-4)
+        assert (row[8], result["wrong"], result["iterations"]) == ("0", 0, 2)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 5])
+def test_every_collective(bench, ranks):
+    results = bench("--ranks", ranks, "-C", "all", "-b", "30", "-e", "3M", "-f", "10")["results"]
+    expected = MOVERS - {"send_recv", "ping_pong"} if ranks == 1 else MOVERS
+    assert {result["collective"] for result in results} == expected | {"barrier"}
+    assert {result["wrong"] for result in results} == {0}
+    others = (ranks - 1) / ranks
+    factors = {"all_reduce": 2 * others, "all_gather": others, "broadcast": 1}
+    for result in results:
+        if (factor := factors.get(result["collective"])) is not None:
+            assert result["busbw"] == pytest.approx(result["algbw"] * factor, rel=1e-4)
+        if result["collective"] == "all_gather":
+            assert result["size"] == 4 * result["count"] * ranks
+
+
+def test_every_type_and_operator(bench):
+    flags = ["--ranks=3", "-dall", "--op=all", "-b40K", "-e40KiB", "--in-place", "--pin"]
+    results = bench(*flags)["results"]
+    assert len({(result["type"], result["redop"]) for result in results}) == 8 * 7 + 4 * 5
+    assert {(result["wrong"], result["in_place"]) for result in results} == {(0, True)}
+
+
+def test_root_and_check_flags(bench):
+    flags = ["-C", "broadcast", "-b", "0", "-e", "4", "-d", "half"]
+    assert [row[:5] for row in bench(*flags)["rows"]] == [
+        [size, count, "float16", "none", "rotate"] for size, count in ("00", "21", "42")
+    ]
+    report = bench(*flags, "-r", "1", "-c", "0")
+    assert {(row[4], row[8]) for row in report["rows"]} == {("1", "N/A")}
+    assert {(result["root"], result["wrong"]) for result in report["results"]} == {(1, None)}
+
+
+def test_joins_the_job_of_a_launcher():
+    stdout = rankwise("run", "-n", 3, *RANKWISE, "bench", *QUICK, "-e", "8").stdout
+    assert stdout.count("3 ranks") == stdout.count("Wrong values: 0") == 1
+
+
+def test_wrong_results_are_counted_and_fail_the_run(bench, tmp_path):
+    source, library = tmp_path / "spoiler.cpp", tmp_path / "spoiler.so"
+    source.write_text(_SPOILER)
+    compiler = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", "-shared", "-fPIC"]
+    command = [*compiler, f"-I{REPO / 'include'}", source, "-ldl", "-o", library]
+    subprocess.run(command, check=True, timeout=PATIENCE)
+    flags = ["-C", ",".join(MOVERS), "-b", "64K", "-e", "64K"]
+    report = bench(*flags, code=1, env=environment(LD_PRELOAD=str(library)))
+    assert {result["collective"] for result in report["results"] if result["wrong"]} == MOVERS
+    assert {result["wrong"] for result in report["results"]} <= {1, 2}
+    assert "FAILED" in report["stdout"]
+
+
+def test_help():
+    stdout = rankwise("bench", "--help").stdout
+    assert stdout.count("--minbytes") == 1
+    assert "--ranks" in stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--ranks", "0"], "whole number from 1"),
+        (["-x"], 'unknown flag "-x"'),
+        (["--pin=1"], 'unknown flag "--pin=1"'),
+        (["-b"], "-b needs a value"),
+        (["-b", "8X"], '-b "8X": expected a size'),
+        (["-e", "99999999999G"], "expected a size"),
+        (["-b", "2K", "-e", "1K"], "above the last"),
+        (["-f", "1"], "whole number from 2"),
+        (["-n", "0"], "whole number from 1"),
+        (["-d", "float7"], '-d "float7": expected int8'),
+        (["-C", "all_reduce,"], "expected all_reduce"),
+        (["-o", "bxor"], "bxor does not apply to float32"),
+        (["-r", "2"], "below the number of ranks"),
+        (["-b", "1", "-e", "2"], "needs a size of 4 bytes"),
+    ],
+)
+def test_bad_flags(flags, message):
+    assert rankwise("bench", *flags, code=2).stderr.count(message) == 1
+
+
+def test_unwritable_json_fails_before_measuring(tmp_path):
+    result = rankwise("bench", "--json", tmp_path / "absent" / "out.json", code=1)
+    assert "cannot write" in result.stderr
+    assert result.stdout == ""
+
+
+@pytest.mark.parametrize("flags", [[], ["--in-place", "-r", "1", "--pin"]])
+def test_python_loop_repeats_the_cells(bench, tmp_path, flags):
+    names = "all_reduce,broadcast,all_gather,barrier"
+    cells = bench("--ranks", 3, "-C", names, "-b", "12", "-e", "1M", "-f", "64", *flags)["results"]
+    script, output = REPO / "benchmarks" / "sweep.py", tmp_path / "python.json"
+    rankwise("run", "-n", 3, script, "rankwise", tmp_path / "results.json", "--json", output)
+    results = json.loads(output.read_text())["results"]
+    assert [(each["collective"], each["size"], each["wrong"]) for each in results] == [
+        (each["collective"], each["size"], 0) for each in cells
+    ]
+
+
+def test_ratios_are_against_the_fastest_peer_and_show_losses():
+    ratios = runpy.run_path(str(REPO / "benchmarks" / "ratios.py"))
+
+    def run(library, transport, small, large):
+        cell = {"collective": "all_reduce", "type": "float32", "redop": "sum"}
+        results = [{**cell, "size": 8, "time_us": small}, {**cell, "size": 1024, "time_us": large}]
+        return ratios["Run"](library, transport, results)
+
+    summary = ratios["summarise"](
+        [
+            *(run("rankwise", "shm", small, 10) for small in (0.1, 1, 50)),
+            run("A", "first", 9, 40),
+            run("A", "second", 8, 50),
+            run("B", "first", 20, 5),
+        ]
+    )
+    assert [cell["ratio"] for cell in summary["cells"]] == [8, 0.5]
+    assert [cell["transport"]["A"] for cell in summary["cells"]] == ["second", "first"]
+    assert summary["geometric_means"]["all_reduce"] == pytest.approx(2)
+    losses = [line for line in ratios["table"]("C++", summary) if "LOSS" in line]
+    assert [line.split()[:2] for line in losses] == [["1", "KiB"]]

@@ -1,0 +1,54 @@
+"""The examples learn, and learn the same whatever the number of ranks."""
+
+import re
+import subprocess
+
+import numpy as np
+from command_line import BUILD, PATIENCE, REPO, environment, rankwise
+
+
+def accuracy(stdout: str) -> float:
+    [percent] = re.findall(r"^Test accuracy: ([\d.]+)%", stdout, re.MULTILINE)
+    return float(percent)
+
+
+def check_rank_counts(program, load, directory):
+    weights = {}
+    for ranks in (1, 2, 3, 4):
+        path = directory / f"weights{ranks}"
+        stdout = rankwise("run", "-n", ranks, program, "--save", path).stdout
+        assert f"over {ranks} rank" in stdout
+        losses = [float(loss) for loss in re.findall(r"^epoch.*loss (\S+)", stdout, re.MULTILINE)]
+        assert losses[-1] < losses[0] / 2
+        assert accuracy(stdout) > 95
+        weights[ranks] = load(path)
+        np.testing.assert_allclose(weights[ranks], weights[1], rtol=0, atol=1e-9, equal_nan=False)
+
+
+def test_digits(tmp_path):
+    check_rank_counts(REPO / "examples" / "digits.py", np.load, tmp_path)
+
+
+def test_cpp_trainer(tmp_path):
+    check_rank_counts(BUILD / "examples" / "rankwise-trainer", np.loadtxt, tmp_path)
+
+
+def test_outside_project_uses_the_installed_package(tmp_path):
+    def call(*command):
+        result = subprocess.run(
+            command, capture_output=True, text=True, env=environment(), timeout=3 * PATIENCE
+        )
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    prefix, build = tmp_path / "prefix", tmp_path / "build"
+    call("cmake", "--install", BUILD, "--prefix", tmp_path / "staged")
+    # An installation must not remember where it was put.
+    (tmp_path / "staged").rename(prefix)
+    call("cmake", "-S", REPO / "examples", "-B", build, "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
+    call("cmake", "--build", build)
+
+    trainer = build / "rankwise-trainer"
+    assert re.search(rf"librankwise\S* => {re.escape(str(prefix))}", call("ldd", trainer))
+    assert accuracy(call(trainer)) > 95
+    assert accuracy(rankwise("run", "-n", 2, trainer).stdout) > 95
