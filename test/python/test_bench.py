@@ -7,6 +7,7 @@ import shlex
 import subprocess
 
 import pytest
+
 from command_line import PATIENCE, RANKWISE, REPO, environment, rankwise
 
 QUICK = ["-n", "2", "-w", "1", "--batches", "1"]

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import numpy as np
+
 from command_line import BUILD, PATIENCE, REPO, environment, rankwise
 
 

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pytest
+
 from command_line import PATIENCE, environment, rankwise, started
 
 _PRELUDE = """

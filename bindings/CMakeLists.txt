@@ -1,0 +1,28 @@
+include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
+
+pybind11_add_module(_native NO_EXTRAS
+  native/call.cpp native/dlpack.cpp native/errors.cpp native/gil.cpp native/groups.cpp
+  native/module.cpp native/operand.cpp native/packed.cpp native/pending.cpp native/stores.cpp)
+target_link_libraries(_native PRIVATE rankwise::rankwise)
+target_precompile_headers(_native PRIVATE <pybind11/numpy.h> <pybind11/stl.h>)
+
+# The build tree holds a package that can be imported: links to the sources, beside the binaries.
+set(package ${PROJECT_BINARY_DIR}/python/rankwise)
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
+file(MAKE_DIRECTORY ${package})
+file(GLOB sources CONFIGURE_DEPENDS python/rankwise/*.py python/rankwise/*.pyi)
+foreach(source ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/python/rankwise/_cli)
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()
+
+set(binaries _native rankwise)
+if(TARGET rankwise-bench)
+  list(APPEND binaries rankwise-bench)
+  set_target_properties(rankwise-bench PROPERTIES
+    INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
+  file(CREATE_LINK ${PROJECT_BINARY_DIR}/rankwise-bench ${package}/rankwise-bench SYMBOLIC)
+endif()
+
+# What setup.py puts into the package.
+install(TARGETS ${binaries} DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)

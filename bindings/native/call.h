@@ -1,0 +1,50 @@
+#pragma once
+
+#include <rankwise/group.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "operand.h"
+
+namespace rankwise::python {
+
+/// An Op with everything that it points to. Only the library's use of it goes without the GIL.
+class Call final : Staging, Inbox {
+ public:
+  /// `arguments` are kind, input, output, op, peer, tag, parts and row; all but the first optional.
+  /// To work in place, pass one array as both input and output.
+  Call(const Group& group, std::span<PyObject* const> arguments);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  ~Call() override = default;
+
+  const Op& op() const { return op_; }
+
+  /// Once, after success: a receive's sender, the inbox as a list of uint8 arrays, or None.
+  py::object take_result(int sender);
+
+ private:
+  struct Received {
+    std::unique_ptr<std::byte[]> data;
+    std::size_t bytes = 0;
+  };
+
+  void add_parts(py::handle parts);
+
+  void before() noexcept override;
+  void after() noexcept override;
+  void* allocate(int index, std::size_t bytes) override;
+
+  Op op_;
+  Operand input_;
+  Operand output_;  ///< Empty if the call works in place.
+  const Packed* to_pack_ = nullptr;
+  const Packed* to_unpack_ = nullptr;
+  std::vector<Operand> parts_;
+  std::vector<ConstBuffer> part_buffers_;
+  std::vector<Received> received_;
+};
+
+}  // namespace rankwise::python

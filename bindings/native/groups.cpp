@@ -1,0 +1,184 @@
+#include <pybind11/stl.h>
+#include <rankwise/world.h>
+
+#include "bind.h"
+#include "errors.h"
+#include "pending.h"
+
+namespace rankwise::python {
+namespace {
+
+using Holder = std::unique_ptr<Group, DeleteWithoutGil>;
+
+py::object to_python(std::optional<Group> group) {
+  return group ? py::cast(Holder(new Group(std::move(*group)))) : py::none();
+}
+
+template <class Make>
+py::object made_without_gil(Make make) {
+  std::optional<Group> group;
+  {
+    const WithoutGil released;
+    group = make();
+  }
+  return to_python(std::move(group));
+}
+
+std::span<PyObject* const> items(const py::tuple& tuple) {
+  return {PySequence_Fast_ITEMS(tuple.ptr()), tuple.size()};
+}
+
+/// A blocking call. It bypasses pybind11's dispatch, which takes longer than a small collective.
+class Runner {
+ public:
+  /// Returns the function.
+  static py::object of(const py::object& group) {
+    static PyMethodDef method{"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run)),
+                              METH_FASTCALL, nullptr};
+    const py::capsule self(new Runner(group),
+                           [](void* gone) { delete static_cast<Runner*>(gone); });
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
+  }
+
+ private:
+  explicit Runner(const py::object& group) : owner_(group), group_(group.cast<const Group&>()) {}
+
+  static PyObject* run(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+    const Group& group = static_cast<Runner*>(PyCapsule_GetPointer(self, nullptr))->group_;
+    try {
+      Call call(group, {arguments, static_cast<std::size_t>(count)});
+      int sender = -1;
+      {
+        const WithoutGil released;
+        sender = group.run(call.op());
+      }
+      return call.take_result(sender).release().ptr();
+    } catch (const std::exception&) {
+      translate(std::current_exception());
+    } catch (const Interrupt&) {
+      translate(std::current_exception());
+    }
+    return nullptr;
+  }
+
+  py::object owner_;
+  const Group& group_;
+};
+
+std::unique_ptr<Pending> start(const py::object& self, const py::args& arguments) {
+  const auto& group = self.cast<const Group&>();
+  auto call = std::make_unique<Call>(group, items(arguments));
+  std::optional<Work> work;
+  {
+    const WithoutGil released;
+    work = group.start(call->op());
+  }
+  return std::make_unique<Pending>(self, std::move(call), std::move(*work));
+}
+
+std::vector<std::unique_ptr<Pending>> start_batch(const py::object& self,
+                                                  const std::vector<py::tuple>& batch) {
+  const auto& group = self.cast<const Group&>();
+  std::vector<std::unique_ptr<Call>> calls;
+  std::vector<Op> ops;
+  ops.reserve(batch.size());
+  for (const py::tuple& arguments : batch) {
+    ops.push_back(calls.emplace_back(std::make_unique<Call>(group, items(arguments)))->op());
+  }
+  std::vector<Work> works;
+  {
+    const WithoutGil released;
+    works = group.batch_p2p(ops);
+  }
+  std::vector<std::unique_ptr<Pending>> started;
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    started.push_back(std::make_unique<Pending>(self, std::move(calls[i]), std::move(works[i])));
+  }
+  return started;
+}
+
+py::object join(bool as_default, std::string backend, std::optional<int> rank,
+                std::optional<int> world_size, std::optional<std::string> master_addr,
+                std::optional<int> master_port, std::shared_ptr<Store> store,
+                std::optional<std::string> device, std::optional<double> timeout,
+                std::optional<std::string> token) {
+  const GroupOptions options{.backend = std::move(backend),
+                             .rank = rank,
+                             .world_size = world_size,
+                             .master_addr = std::move(master_addr),
+                             .master_port = master_port,
+                             .store = std::move(store),
+                             .device = std::move(device),
+                             .timeout = std::optional<Seconds>(timeout),
+                             .token = std::move(token)};
+  return made_without_gil(
+      [&] { return as_default ? init_process_group(options) : Group(options); });
+}
+
+void bind_kinds(py::module_& module) {
+  using enum OpKind;
+  const std::pair<const char*, OpKind> kinds[] = {
+      {"BARRIER", Barrier},
+      {"BROADCAST", Broadcast},
+      {"ALL_REDUCE", AllReduce},
+      {"REDUCE", Reduce},
+      {"ALL_GATHER", AllGather},
+      {"GATHER", Gather},
+      {"SCATTER", LabelledScatter},
+      {"REDUCE_SCATTER", ReduceScatter},
+      {"ALL_TO_ALL", AllToAll},
+      {"ALL_GATHER_V", AllGatherV},
+      {"ALL_TO_ALL_V", AllToAllV},
+      {"BROADCAST_OBJECT", BroadcastObject},
+      {"ALL_GATHER_OBJECT", AllGatherObject},
+      {"GATHER_OBJECT", GatherObject},
+      {"SCATTER_OBJECT", ScatterObject},
+      {"SEND", Send},
+      {"RECV", Recv},
+      {"SEND_OBJECT", SendObject},
+      {"RECV_OBJECT", RecvObject},
+  };
+  for (const auto& [name, kind] : kinds) module.attr(name) = static_cast<int>(kind);
+}
+
+}  // namespace
+
+void bind_groups(py::module_& module) {
+  using Number = std::optional<std::int64_t>;
+  bind_kinds(module);
+  py::class_<Group, Holder>(module, "Handle")
+      .def_property_readonly("rank", &Group::rank)
+      .def_property_readonly("size", &Group::size)
+      .def_property_readonly("local_rank", &Group::local_rank)
+      .def_property_readonly("backend", &Group::backend)
+      .def_property_readonly("id", &Group::id)
+      .def_property_readonly("global_ranks", &Group::global_ranks)
+      .def("closed", &Group::closed)
+      .def("runner", &Runner::of)
+      .def("start", start)
+      .def("start_batch", start_batch)
+      .def("split",
+           [](const Group& group, Number color, Number key) {
+             return made_without_gil([&] { return group.split(color, key); });
+           })
+      .def("new_group",
+           [](const Group& group, const std::vector<int>& ranks) {
+             return made_without_gil([&] { return group.new_group(ranks); });
+           })
+      .def("abort", &Group::abort, Unlocked())
+      .def("close", &Group::close, Unlocked());
+
+  module.def("join", join);
+  module.def("default_group", [] { return to_python(default_group()); });
+  module.def("destroy_process_group", destroy_process_group, Unlocked());
+  module.def("is_initialized", is_initialized);
+  module.def("is_distributed", is_distributed);
+  module.def("get_rank", get_rank);
+  module.def("get_world_size", get_world_size);
+  module.def("get_local_rank", get_local_rank);
+  module.def("get_master_addr", get_master_addr);
+  module.def("get_master_port", get_master_port);
+  module.def("get_free_ports", get_free_ports);
+}
+
+}  // namespace rankwise::python

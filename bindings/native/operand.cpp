@@ -1,0 +1,90 @@
+#include "operand.h"
+
+#include <bit>
+#include <optional>
+#include <string_view>
+
+namespace rankwise::python {
+namespace {
+
+constexpr std::string_view kStandInPrefix = "rankwise.";
+constexpr char kForeignOrder = std::endian::native == std::endian::little ? '>' : '<';
+
+/// NumPy's own numbers, found without a call into Python.
+std::optional<DType> number_type(const py::dtype& dtype) {
+  constexpr int kLastBuiltIn = 23;  // Later types, such as ml_dtypes', reuse the kind letters.
+  if (dtype.num() > kLastBuiltIn) return std::nullopt;
+  const auto size = static_cast<std::size_t>(dtype.itemsize());
+  switch (dtype.kind()) {
+    case 'b':
+      return DType::Bool;
+    case 'i':
+      return static_cast<DType::Code>(DType::Int8 + std::countr_zero(size));
+    case 'u':
+      return static_cast<DType::Code>(DType::UInt8 + std::countr_zero(size));
+    case 'f':
+      if (size > 8) return std::nullopt;
+      return size == 2 ? DType::Float16 : size == 4 ? DType::Float32 : DType::Float64;
+    case 'c':
+      if (size > 16) return std::nullopt;
+      return size == 8 ? DType::Complex64 : DType::Complex128;
+    default:
+      return std::nullopt;
+  }
+}
+
+}  // namespace
+
+bool is_number(const py::dtype& dtype) { return number_type(dtype).has_value(); }
+
+py::dtype stand_in(const std::string& name, int size) {
+  py::list fields;
+  fields.append(py::make_tuple(std::string(kStandInPrefix) + name, "V" + std::to_string(size)));
+  return py::dtype::from_args(fields);
+}
+
+std::string name_of(const py::dtype& dtype) {
+  if (dtype.attr("hasobject").cast<bool>()) {
+    throw py::type_error("an array of dtype " + std::string(py::str(dtype)) +
+                         " holds pointers, which mean nothing on another rank; use a call for "
+                         "objects, such as broadcast_object or all_gather_object");
+  }
+  if (dtype.has_fields() && py::len(dtype.attr("names")) == 1) {
+    const auto field = dtype.attr("names")[py::int_(0)].cast<std::string>();
+    if (field.starts_with(kStandInPrefix)) return field.substr(kStandInPrefix.size());
+  }
+  // A registered type's text hides its byte order.
+  if (dtype.kind() == 'V' && !dtype.has_fields() && dtype.byteorder() == kForeignOrder) {
+    throw py::type_error("an array of byte-swapped " + dtype.attr("name").cast<std::string>() +
+                         " is not supported; convert it to native byte order");
+  }
+  return py::str(dtype);
+}
+
+Operand::Operand(py::handle array, bool written) {
+  if (array.is_none()) return;
+  if (!py::isinstance<py::array>(array)) throw py::type_error("expected a NumPy array");
+  const auto view = py::reinterpret_borrow<py::array>(array);
+  if (written && !view.writeable()) {
+    throw py::value_error(
+        "the array is read-only, and the call would write to it; pass a copy, or a writable `out`");
+  }
+  const py::dtype dtype = view.dtype();
+  const std::optional<DType> number = number_type(dtype);
+  array_ = view;
+  buffer_ = {const_cast<void*>(view.data()), static_cast<std::size_t>(view.size()),
+             number ? *number : DType::named(name_of(dtype), dtype.itemsize())};
+
+  const bool swapped = number && dtype.byteorder() == kForeignOrder;
+  if (buffer_.count == 0 || (!swapped && (view.flags() & py::array::c_style) != 0)) return;
+  const std::size_t component = buffer_.dtype.size() / (dtype.kind() == 'c' ? 2 : 1);
+  packed_ = std::make_unique<Packed>(view, swapped ? component : 1);
+  buffer_.data = packed_->data();
+  if (written && packed_->may_overlap()) {
+    throw py::value_error(
+        "the array's elements overlap in memory, as those of an expanded or broadcast view do, so "
+        "it cannot take a result; pass a copy, or another `out`");
+  }
+}
+
+}  // namespace rankwise::python

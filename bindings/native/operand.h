@@ -1,0 +1,40 @@
+#pragma once
+
+#include <rankwise/buffer.h>
+
+#include <memory>
+
+#include "gil.h"
+#include "packed.h"
+
+namespace rankwise::python {
+
+/// A NumPy array as a buffer of a call. It keeps the array alive.
+class Operand {
+ public:
+  Operand() = default;
+
+  /// `array` is an ndarray, or None for an empty buffer. Throws if the call cannot use it.
+  Operand(py::handle array, bool written);
+
+  const Buffer& buffer() const { return buffer_; }
+
+  /// Set if the buffer is a copy.
+  const Packed* packed() const { return packed_.get(); }
+
+ private:
+  py::object array_;
+  Buffer buffer_;
+  std::unique_ptr<Packed> packed_;
+};
+
+/// Whether it is one of NumPy's own types that can be reduced.
+bool is_number(const py::dtype& dtype);
+
+/// A dtype that stands for one that NumPy lacks, such as bfloat16. Ranks agree on it by that name.
+py::dtype stand_in(const std::string& name, int size);
+
+/// The name by which ranks agree on a dtype. Throws TypeError if its elements are not plain bytes.
+std::string name_of(const py::dtype& dtype);
+
+}  // namespace rankwise::python

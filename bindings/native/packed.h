@@ -1,0 +1,44 @@
+#pragma once
+
+#include <pybind11/numpy.h>
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+namespace rankwise::python {
+
+/// A contiguous copy, in native byte order, of an array that is strided or byte-swapped. Only
+/// making it needs the GIL.
+class Packed {
+ public:
+  /// Each run of `swap` bytes is reversed on the way; 1 for none. The array has elements.
+  Packed(const pybind11::array& array, std::size_t swap);
+
+  std::byte* data() const { return copy_.get(); }
+
+  /// Whether two of the array's elements may be the same memory.
+  bool may_overlap() const;
+
+  void pack() const;
+  void unpack() const;
+
+ private:
+  struct Axis {
+    std::ptrdiff_t length;
+    std::ptrdiff_t stride;
+  };
+
+  template <bool Packs>
+  std::byte* walk(std::size_t axis, std::byte* spread, std::byte* packed) const;
+  void swap_bytes() const;
+
+  std::byte* first_;
+  std::size_t bytes_;
+  std::size_t swap_;
+  std::size_t run_;         ///< The bytes that lie together in the array too.
+  std::vector<Axis> axes_;  ///< Over the runs, outermost first. There is at least one.
+  std::unique_ptr<std::byte[]> copy_;
+};
+
+}  // namespace rankwise::python

@@ -1,0 +1,102 @@
+#include "pending.h"
+
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+namespace rankwise::python {
+namespace {
+
+/// Calls in flight that nobody refers to. The GIL guards it.
+class Orphans {
+ public:
+  /// Never destroyed: its arrays cannot be released after the interpreter has gone.
+  static Orphans& get() {
+    static auto* const orphans = new Orphans();
+    return *orphans;
+  }
+
+  void adopt(std::unique_ptr<Call> call, Work work) {
+    calls_.emplace_back(std::move(call), std::move(work));
+  }
+
+  /// Its cost is constant on average, however many there are.
+  void release_finished() {
+    if (++visits_ * kCallsPerVisit < calls_.size()) return;
+    visits_ = 0;
+    const auto finished = std::ranges::partition(calls_, [](auto& c) { return !c.second.done(); });
+    // Releasing an array can run Python code that comes back here, so the list is settled first.
+    const Calls gone(std::move_iterator(finished.begin()), std::move_iterator(finished.end()));
+    calls_.erase(finished.begin(), finished.end());
+  }
+
+ private:
+  using Calls = std::vector<std::pair<std::unique_ptr<Call>, Work>>;
+  static constexpr std::size_t kCallsPerVisit = 16;
+
+  Calls calls_;
+  std::size_t visits_ = 0;
+};
+
+/// Carries the news of finished calls from the library's threads, which never take the GIL, to a
+/// Python thread.
+class Finished {
+ public:
+  void watch(const Pending& pending, std::uint64_t ticket) {
+    pending.work().add_done_callback([this, ticket] {
+      const std::lock_guard lock(mutex_);
+      tickets_.push_back(ticket);
+      changed_.notify_one();
+    });
+  }
+
+  std::vector<std::uint64_t> take() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return !tickets_.empty(); });
+    return std::exchange(tickets_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::vector<std::uint64_t> tickets_;
+};
+
+}  // namespace
+
+Pending::Pending(py::object group, std::unique_ptr<Call> call, Work work)
+    : group_(std::move(group)), call_(std::move(call)), work_(std::move(work)) {
+  Orphans::get().release_finished();
+}
+
+Pending::~Pending() {
+  if (!work_.done()) Orphans::get().adopt(std::move(call_), std::move(work_));
+}
+
+void Pending::wait(std::optional<double> timeout) const {
+  work_.wait(std::optional<Seconds>(timeout));
+}
+
+py::object Pending::take_result() {
+  if (!call_ || !work_.done()) throw py::value_error("the call has no result to take");
+  return std::exchange(call_, nullptr)->take_result(work_.wait());
+}
+
+void bind_pending(py::module_& module) {
+  py::class_<Pending>(module, "Pending")
+      .def("wait", &Pending::wait, Unlocked())
+      .def("take_result", &Pending::take_result)
+      .def("done", [](const Pending& pending) { return pending.work().done(); });
+
+  // Never deleted: a library thread may report to it at any time.
+  py::class_<Finished, std::unique_ptr<Finished, py::nodelete>>(module, "Finished")
+      .def(py::init())
+      .def("watch", &Finished::watch)
+      .def("take", &Finished::take, Unlocked());
+}
+
+}  // namespace rankwise::python

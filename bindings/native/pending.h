@@ -1,0 +1,35 @@
+#pragma once
+
+#include <rankwise/work.h>
+
+#include <memory>
+
+#include "call.h"
+
+namespace rankwise::python {
+
+/// A call that was started. Its arrays live until it has finished, even if this object does not.
+class Pending {
+ public:
+  /// Holding `group` keeps it from closing under the call.
+  Pending(py::object group, std::unique_ptr<Call> call, Work work);
+  Pending(const Pending&) = delete;
+  Pending& operator=(const Pending&) = delete;
+  ~Pending();
+
+  const Work& work() const { return work_; }
+
+  void wait(std::optional<double> timeout) const;
+
+  /// Once, after a wait has succeeded. It lets go of the arrays.
+  py::object take_result();
+
+ private:
+  py::object group_;
+  std::unique_ptr<Call> call_;
+  Work work_;
+};
+
+void bind_pending(py::module_& module);
+
+}  // namespace rankwise::python

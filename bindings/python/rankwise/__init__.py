@@ -1,0 +1,121 @@
+"""Collective communication between processes, tied to no framework.
+
+    import rankwise as rw
+
+    rw.init_process_group()  # from the launcher's environment
+    grads = rw.all_reduce(grads, op="avg")
+
+Start the program with `rankwise run -n 4 program.py`.
+"""
+
+from rankwise import _native
+from rankwise._communicator import P2POp
+from rankwise._errors import (
+    AbortedError,
+    Error,
+    MismatchError,
+    PeerLostError,
+    RendezvousError,
+    TimeoutError,
+)
+from rankwise._functions import (
+    all_gather,
+    all_gather_object,
+    all_gather_v,
+    all_reduce,
+    all_to_all,
+    all_to_all_v,
+    barrier,
+    batch_p2p,
+    broadcast,
+    broadcast_object,
+    gather,
+    gather_object,
+    irecv,
+    isend,
+    new_group,
+    recv,
+    recv_object,
+    reduce,
+    reduce_scatter,
+    scatter,
+    scatter_object,
+    send,
+    send_object,
+    split,
+)
+from rankwise._group import Group
+from rankwise._stores import FileStore, PrefixStore, Store, TCPStore
+from rankwise._work import Work
+from rankwise._world import (
+    destroy_process_group,
+    find_free_port,
+    get_backend,
+    get_free_ports,
+    get_local_rank,
+    get_master_addr,
+    get_master_port,
+    get_rank,
+    get_world_size,
+    init_process_group,
+    is_distributed,
+    is_initialized,
+    main_first,
+    synchronized,
+)
+
+__version__: str = _native.version()
+
+__all__ = [
+    "AbortedError",
+    "Error",
+    "FileStore",
+    "Group",
+    "MismatchError",
+    "P2POp",
+    "PeerLostError",
+    "PrefixStore",
+    "RendezvousError",
+    "Store",
+    "TCPStore",
+    "TimeoutError",
+    "Work",
+    "all_gather",
+    "all_gather_object",
+    "all_gather_v",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_v",
+    "barrier",
+    "batch_p2p",
+    "broadcast",
+    "broadcast_object",
+    "destroy_process_group",
+    "find_free_port",
+    "gather",
+    "gather_object",
+    "get_backend",
+    "get_free_ports",
+    "get_local_rank",
+    "get_master_addr",
+    "get_master_port",
+    "get_rank",
+    "get_world_size",
+    "init_process_group",
+    "irecv",
+    "is_distributed",
+    "is_initialized",
+    "isend",
+    "main_first",
+    "new_group",
+    "recv",
+    "recv_object",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "scatter_object",
+    "send",
+    "send_object",
+    "split",
+    "synchronized",
+]

@@ -1,0 +1,136 @@
+"""Every kind of array as a NumPy view, and results as the caller's kind again."""
+
+import functools
+import importlib
+import json
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rankwise import _native
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+NUMPY, TORCH, JAX, NUMBER, SCALAR = "numpy", "torch", "jax", "number", "scalar"
+
+IMMUTABLE = frozenset({JAX, NUMBER, SCALAR})
+"""The kinds for which a call gives a new value, where it would work in place."""
+
+_NUMBER_TYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+
+
+def view(x: Any) -> tuple[Array, str]:
+    """Returns an array over the memory of `x`, and the kind of `x`."""
+    if type(x) is np.ndarray:
+        return x, NUMPY
+    return _viewer_for(type(x))(x)
+
+
+def view_output(x: Any, name: str) -> Array:
+    array, kind = view(x)
+    if kind in IMMUTABLE:
+        raise TypeError(f"{name} is a {type(x).__name__}, which cannot be written to")
+    return array
+
+
+def restore(array: Array, kind: str) -> Any:
+    """Turns a new result into that kind."""
+    if kind == TORCH:
+        torch = importlib.import_module("torch")
+        if array.dtype.names is None:
+            return torch.from_numpy(array)
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
+        return bits.view(getattr(torch, _native.name_of(array.dtype)))
+    if kind == JAX:
+        return importlib.import_module("jax.numpy").asarray(array)
+    if array.ndim == 0 and kind != NUMPY:
+        return array.item() if kind == NUMBER else array[()]
+    return array
+
+
+def as_sent(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype of the bytes that travel: numbers go in native byte order."""
+    return dtype if dtype.isnative or not _native.is_number(dtype) else dtype.newbyteorder("=")
+
+
+@functools.lru_cache(maxsize=256)
+def label(dtype: np.dtype[Any], shape: tuple[int, ...], kind: str) -> Array:
+    """Describes an array to a rank that has only its bytes."""
+    registered = dtype.isbuiltin == 2  # By a package, so that only its name identifies it.
+    layout = dtype.name if registered else np.lib.format.dtype_to_descr(dtype)
+    return np.frombuffer(json.dumps([registered, layout, shape, kind]).encode(), np.uint8)
+
+
+def unlabel(description: Array, data: Array) -> Any:
+    registered, layout, shape, kind = json.loads(description.tobytes())
+    dtype = _registered(layout) if registered else np.lib.format.descr_to_dtype(layout)
+    return restore(data.view(dtype).reshape(shape), kind)
+
+
+def _registered(name: str) -> np.dtype[Any]:
+    if name not in np.sctypeDict:
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
+
+
+@functools.lru_cache(maxsize=256)
+def _viewer_for(cls: type) -> Callable[[Any], tuple[Array, str]]:
+    def derives_from(module: str, name: str) -> bool:
+        # An instance can exist only once its library is imported.
+        return issubclass(cls, getattr(sys.modules.get(module), name, ()))
+
+    if derives_from("numpy.ma", "MaskedArray"):
+        raise TypeError("a masked array would lose its mask; pass x.filled(), or its data and mask")
+    if issubclass(cls, np.ndarray):
+        return lambda x: (np.asarray(x), NUMPY)
+    if issubclass(cls, np.generic):
+        return lambda x: (np.asarray(x), SCALAR)
+    if issubclass(cls, tuple(_NUMBER_TYPES)):
+        return _view_number
+    if derives_from("torch", "Tensor"):
+        return _view_tensor
+    return _view_other
+
+
+def _view_number(x: complex) -> tuple[Array, str]:
+    dtype = next(dtype for cls, dtype in _NUMBER_TYPES.items() if isinstance(x, cls))
+    try:
+        return np.array(x, dtype), NUMBER
+    except OverflowError:
+        raise ValueError(f"{x} does not fit in 64 bits; use a float, or an object call") from None
+
+
+def _view_tensor(x: Any) -> tuple[Array, str]:
+    torch = sys.modules["torch"]
+    if not x.is_cpu:
+        raise ValueError(f"the tensor is on {x.device}; move it to the CPU first")
+    if x.is_conj() or x.is_neg():
+        raise ValueError(
+            "the tensor is a lazily conjugated or negated view, whose memory holds other values; "
+            "call resolve_conj() and resolve_neg() first"
+        )
+    try:
+        # Unlike __dlpack__, this takes parameters as they are, and is several times faster.
+        return _native.view_dlpack(torch.utils.dlpack.to_dlpack(x)), TORCH
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"only a plain dense tensor can be sent: {error}") from None
+
+
+def _view_other(x: Any) -> tuple[Array, str]:
+    if isinstance(x, getattr(sys.modules.get("jax"), "Array", ())):
+        return np.asarray(x), JAX
+    try:
+        return np.asarray(memoryview(x)), NUMPY
+    except TypeError:
+        if not hasattr(x, "__dlpack__"):
+            raise TypeError(
+                f"expected an array or a number, not {type(x).__name__}; convert it with "
+                "numpy.asarray, or use a call for objects, such as broadcast_object"
+            ) from None
+    try:
+        capsule = x.__dlpack__(max_version=(1, 0))
+    except TypeError:  # A producer from before DLPack 1.0.
+        capsule = x.__dlpack__()
+    return _native.view_dlpack(capsule), NUMPY

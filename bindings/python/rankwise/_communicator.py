@@ -1,0 +1,193 @@
+"""The calls that move data. Group adds how a group begins and ends."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from numpy import ndarray
+
+from rankwise import _native, _plans
+from rankwise._arguments import listed
+from rankwise._native import ALL_GATHER, ALL_REDUCE, BARRIER, BROADCAST, RECV, SEND
+from rankwise._work import Work
+
+
+class P2POp(NamedTuple):
+    """One send or receive of `batch_p2p`."""
+
+    op: str | Callable[..., Any]
+    """Either "send" or "recv"; or the function `isend` or `irecv`, or its name."""
+    x: Any
+    peer: int | None
+    """For a receive, None means any rank."""
+    tag: int = 0
+
+
+class Communicator:
+    """The hot calls start with a shortcut for plain NumPy arrays, which need no plan."""
+
+    def _attach(self, handle: _native.Handle) -> None:
+        self._handle = handle
+        self._run = handle.runner()
+        self._rank = handle.rank
+        self._size = handle.size
+
+    def _perform(self, plan: _plans.Plan, async_op: bool = False) -> Any:
+        arguments, finish = plan
+        if async_op:
+            return Work(self._handle.start(*arguments), finish)
+        return finish(self._run(*arguments))
+
+    def _even(self, kind: int, x: Any, out: Any, op: str, root: int, async_op: bool) -> Any:
+        return self._perform(_plans.even(kind, x, out, op, root, self._rank, self._size), async_op)
+
+    def barrier(self, *, async_op: bool = False) -> Any:
+        """Waits until every rank has called it."""
+        return self._perform(_plans.barrier(), True) if async_op else self._run(BARRIER)
+
+    def broadcast(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
+        """Gives every rank the `x` of `src`, in place or in `out`, and returns it."""
+        if type(x) is ndarray and out is None and not async_op:
+            self._run(BROADCAST, x, x, None, src)
+            return x
+        return self._even(BROADCAST, x, out, "", src, async_op)
+
+    def all_reduce(
+        self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
+    ) -> Any:
+        """Combines the ranks' `x` element by element, in place or in `out`, and returns the result.
+
+        `op` is "sum", "avg", "prod", "min", "max", "band", "bor" or "bxor". Every rank gets the
+        same bits.
+        """
+        target = x if out is None else out
+        if type(x) is ndarray and type(target) is ndarray and not async_op:
+            self._run(ALL_REDUCE, x, target, op)
+            return target
+        return self._even(ALL_REDUCE, x, out, op, 0, async_op)
+
+    def reduce(
+        self, x: Any, dst: int = 0, op: str = "sum", *, out: Any = None, async_op: bool = False
+    ) -> Any:
+        """As all_reduce, but only `dst` gets the result. The others keep `x`, and get None."""
+        return self._even(_native.REDUCE, x, out, op, dst, async_op)
+
+    def all_gather(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
+        """Returns the ranks' `x` stacked in rank order, with shape `(size, *x.shape)`."""
+        if type(x) is ndarray and type(out) is ndarray and not async_op:
+            self._run(ALL_GATHER, x, out)
+            return out
+        return self._even(ALL_GATHER, x, out, "", 0, async_op)
+
+    def gather(self, x: Any, dst: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
+        """As all_gather, but only `dst` gets the result. The others get None."""
+        return self._even(_native.GATHER, x, out, "", dst, async_op)
+
+    def scatter(
+        self, x: Any = None, src: int = 0, *, out: Any = None, async_op: bool = False
+    ) -> Any:
+        """Returns this rank's part of the `x` of `src`. The other ranks may pass None.
+
+        If `x` has one row for each rank, rank r gets `x[r]`. If it has a multiple of that, rank r
+        gets the r-th block of rows.
+        """
+        return self._perform(_plans.scatter(x, out, src, self._rank, self._size), async_op)
+
+    def reduce_scatter(
+        self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
+    ) -> Any:
+        """Combines the ranks' `x`, and returns this rank's part, divided as in scatter."""
+        return self._even(_native.REDUCE_SCATTER, x, out, op, 0, async_op)
+
+    def all_to_all(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
+        """Sends part r of `x` to rank r, and returns the parts that arrive, shaped like `x`."""
+        return self._even(_native.ALL_TO_ALL, x, out, "", 0, async_op)
+
+    def all_gather_v(self, x: Any, *, async_op: bool = False) -> Any:
+        """Returns a list of the ranks' `x`, whose first dimensions may differ."""
+        return self._perform(_plans.all_gather_v(x), async_op)
+
+    def all_to_all_v(self, parts: Iterable[Any], *, async_op: bool = False) -> Any:
+        """Sends `parts[r]` to rank r, and returns a list of what each rank sent here.
+
+        The parts' first dimensions may differ.
+        """
+        return self._perform(_plans.all_to_all_v(parts, self._size), async_op)
+
+    def send(self, x: Any, dst: int, tag: int = 0) -> None:
+        """Sends `x`. Messages with the same sender, receiver and tag arrive in order.
+
+        Up to 8 KiB it normally returns at once; a longer send waits for its receive.
+        """
+        if type(x) is ndarray:
+            self._run(SEND, x, None, None, dst, tag)
+        else:
+            self._perform(_plans.send(x, dst, tag))
+
+    def recv(self, x: Any, src: int | None = None, tag: int = 0) -> int:
+        """Fills `x` from `src`, or from any rank, and returns the sender.
+
+        The message must have the dtype and the number of elements of `x`.
+        """
+        if type(x) is ndarray:
+            sender: int = self._run(RECV, None, x, None, src, tag)
+        else:
+            sender = self._perform(_plans.recv(x, src, tag))
+        return sender
+
+    def isend(self, x: Any, dst: int, tag: int = 0) -> Work:
+        """Starts a send, which goes on while the caller computes."""
+        arguments, finish = _plans.send(x, dst, tag)
+        return Work(self._handle.start(*arguments), finish)
+
+    def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Work:
+        """Starts a receive, which goes on while the caller computes. `wait` returns the sender."""
+        arguments, finish = _plans.recv(x, src, tag)
+        return Work(self._handle.start(*arguments), finish)
+
+    def batch_p2p(self, ops: Iterable[P2POp | tuple[Any, ...]]) -> list[Work]:
+        """Starts sends and receives together, and returns a Work for each.
+
+        Each is a P2POp, or a tuple such as `("send", x, peer)` or `("recv", x, peer, tag)`. If one
+        has a bad argument, none starts.
+        """
+        plans = [_plan_message(op) for op in listed(ops, "ops")]
+        started = self._handle.start_batch([arguments for arguments, _ in plans])
+        return [Work(each, finish) for each, (_, finish) in zip(started, plans, strict=True)]
+
+    def broadcast_object(self, obj: Any = None, src: int = 0, *, async_op: bool = False) -> Any:
+        """Returns the `obj` of `src` on every rank. Objects travel pickled."""
+        return self._perform(_plans.broadcast_object(obj, src, self._rank), async_op)
+
+    def all_gather_object(self, obj: Any, *, async_op: bool = False) -> Any:
+        """Returns a list of the ranks' `obj`."""
+        return self._perform(_plans.all_gather_object(obj), async_op)
+
+    def gather_object(self, obj: Any, dst: int = 0, *, async_op: bool = False) -> Any:
+        """Returns a list of the ranks' `obj` on `dst`, and None elsewhere."""
+        return self._perform(_plans.gather_object(obj, dst), async_op)
+
+    def scatter_object(
+        self, objects: Iterable[Any] | None = None, src: int = 0, *, async_op: bool = False
+    ) -> Any:
+        """Returns this rank's entry of the `objects` of `src`. The other ranks may pass None."""
+        return self._perform(_plans.scatter_object(objects, src, self._rank), async_op)
+
+    def send_object(self, obj: Any, dst: int, tag: int = 0) -> None:
+        """Sends `obj` to a recv_object."""
+        self._perform(_plans.send_object(obj, dst, tag))
+
+    def recv_object(self, src: int | None = None, tag: int = 0) -> Any:
+        """Returns the object that `src`, or any rank, sends."""
+        return self._perform(_plans.recv_object(src, tag))
+
+
+def _plan_message(entry: Any) -> _plans.Plan:
+    if not isinstance(entry, tuple | list) or len(entry) not in (3, 4):
+        raise TypeError("batch_p2p takes P2POps, or tuples of (op, x, peer) or (op, x, peer, tag)")
+    op, x, peer, tag = (*entry, 0)[:4]
+    name = str(getattr(op, "__name__", op)).strip().lower()
+    if name in ("send", "isend"):
+        return _plans.send(x, peer, tag)
+    if name in ("recv", "irecv"):
+        return _plans.recv(x, peer, tag)
+    raise ValueError(f'batch_p2p: op is {op!r}; use "send" or "recv"')

@@ -1,0 +1,176 @@
+"""The calls of Group as functions, on `group` or else on the default group."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from rankwise._communicator import P2POp
+from rankwise._group import Group
+from rankwise._work import Work
+from rankwise._world import chosen
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _documented(function: F) -> F:
+    """Gives the function the docstring of the method that it calls."""
+    function.__doc__ = getattr(Group, function.__name__).__doc__
+    return function
+
+
+@_documented
+def barrier(*, group: Group | None = None, async_op: bool = False) -> Any:
+    return chosen(group).barrier(async_op=async_op)
+
+
+@_documented
+def broadcast(
+    x: Any, src: int = 0, *, out: Any = None, group: Group | None = None, async_op: bool = False
+) -> Any:
+    return chosen(group).broadcast(x, src, out=out, async_op=async_op)
+
+
+@_documented
+def all_reduce(
+    x: Any, op: str = "sum", *, out: Any = None, group: Group | None = None, async_op: bool = False
+) -> Any:
+    return chosen(group).all_reduce(x, op, out=out, async_op=async_op)
+
+
+@_documented
+def reduce(
+    x: Any,
+    dst: int = 0,
+    op: str = "sum",
+    *,
+    out: Any = None,
+    group: Group | None = None,
+    async_op: bool = False,
+) -> Any:
+    return chosen(group).reduce(x, dst, op, out=out, async_op=async_op)
+
+
+@_documented
+def all_gather(
+    x: Any, *, out: Any = None, group: Group | None = None, async_op: bool = False
+) -> Any:
+    return chosen(group).all_gather(x, out=out, async_op=async_op)
+
+
+@_documented
+def gather(
+    x: Any, dst: int = 0, *, out: Any = None, group: Group | None = None, async_op: bool = False
+) -> Any:
+    return chosen(group).gather(x, dst, out=out, async_op=async_op)
+
+
+@_documented
+def scatter(
+    x: Any = None,
+    src: int = 0,
+    *,
+    out: Any = None,
+    group: Group | None = None,
+    async_op: bool = False,
+) -> Any:
+    return chosen(group).scatter(x, src, out=out, async_op=async_op)
+
+
+@_documented
+def reduce_scatter(
+    x: Any, op: str = "sum", *, out: Any = None, group: Group | None = None, async_op: bool = False
+) -> Any:
+    return chosen(group).reduce_scatter(x, op, out=out, async_op=async_op)
+
+
+@_documented
+def all_to_all(
+    x: Any, *, out: Any = None, group: Group | None = None, async_op: bool = False
+) -> Any:
+    return chosen(group).all_to_all(x, out=out, async_op=async_op)
+
+
+@_documented
+def all_gather_v(x: Any, *, group: Group | None = None, async_op: bool = False) -> Any:
+    return chosen(group).all_gather_v(x, async_op=async_op)
+
+
+@_documented
+def all_to_all_v(
+    parts: Iterable[Any], *, group: Group | None = None, async_op: bool = False
+) -> Any:
+    return chosen(group).all_to_all_v(parts, async_op=async_op)
+
+
+@_documented
+def send(x: Any, dst: int, tag: int = 0, *, group: Group | None = None) -> None:
+    chosen(group).send(x, dst, tag)
+
+
+@_documented
+def recv(x: Any, src: int | None = None, tag: int = 0, *, group: Group | None = None) -> int:
+    return chosen(group).recv(x, src, tag)
+
+
+@_documented
+def isend(x: Any, dst: int, tag: int = 0, *, group: Group | None = None) -> Work:
+    return chosen(group).isend(x, dst, tag)
+
+
+@_documented
+def irecv(x: Any, src: int | None = None, tag: int = 0, *, group: Group | None = None) -> Work:
+    return chosen(group).irecv(x, src, tag)
+
+
+@_documented
+def batch_p2p(ops: Iterable[P2POp | tuple[Any, ...]], *, group: Group | None = None) -> list[Work]:
+    return chosen(group).batch_p2p(ops)
+
+
+@_documented
+def broadcast_object(
+    obj: Any = None, src: int = 0, *, group: Group | None = None, async_op: bool = False
+) -> Any:
+    return chosen(group).broadcast_object(obj, src, async_op=async_op)
+
+
+@_documented
+def all_gather_object(obj: Any, *, group: Group | None = None, async_op: bool = False) -> Any:
+    return chosen(group).all_gather_object(obj, async_op=async_op)
+
+
+@_documented
+def gather_object(
+    obj: Any, dst: int = 0, *, group: Group | None = None, async_op: bool = False
+) -> Any:
+    return chosen(group).gather_object(obj, dst, async_op=async_op)
+
+
+@_documented
+def scatter_object(
+    objects: Iterable[Any] | None = None,
+    src: int = 0,
+    *,
+    group: Group | None = None,
+    async_op: bool = False,
+) -> Any:
+    return chosen(group).scatter_object(objects, src, async_op=async_op)
+
+
+@_documented
+def send_object(obj: Any, dst: int, tag: int = 0, *, group: Group | None = None) -> None:
+    chosen(group).send_object(obj, dst, tag)
+
+
+@_documented
+def recv_object(src: int | None = None, tag: int = 0, *, group: Group | None = None) -> Any:
+    return chosen(group).recv_object(src, tag)
+
+
+@_documented
+def split(color: int | None, key: int | None = None, *, group: Group | None = None) -> Group | None:
+    return chosen(group).split(color, key)
+
+
+@_documented
+def new_group(ranks: Iterable[int], *, group: Group | None = None) -> Group | None:
+    return chosen(group).new_group(ranks)

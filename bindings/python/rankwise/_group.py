@@ -1,0 +1,167 @@
+"""How a group begins, is split and ends."""
+
+import atexit
+import contextlib
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from rankwise import _native
+from rankwise._arguments import (
+    Time,
+    integer,
+    listed,
+    optional_integer,
+    optional_seconds,
+    optional_text,
+    text,
+)
+from rankwise._communicator import Communicator
+from rankwise._stores import Store, native_store
+
+_handles: "weakref.WeakSet[_native.Handle]" = weakref.WeakSet()
+
+
+class Group(Communicator):
+    """Processes that communicate. It takes the arguments of init_process_group, and sets no global.
+
+    Every rank must make the same collective calls in the same order. Ranks given as arguments are
+    ranks in this group. With `async_op=True` a collective returns a Work. A bad argument raises
+    TypeError or ValueError before anything is sent; after a rankwise.Error the group has failed.
+    As a context manager, it closes at the end.
+    """
+
+    __module__ = "rankwise"
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        master_addr: str | None = None,
+        master_port: int | None = None,
+        store: Store | None = None,
+        device: Any = None,
+        timeout: Time | None = None,
+        token: str | bytes | None = None,
+    ) -> None:
+        options = (backend, rank, world_size, master_addr, master_port, store, device, timeout)
+        self._attach(join(False, *options, token))
+
+    def _attach(self, handle: _native.Handle) -> None:
+        super()._attach(handle)
+        _handles.add(handle)
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the group."""
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._size
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number among the group's ranks on its host."""
+        return self._handle.local_rank
+
+    @property
+    def backend(self) -> str:
+        """The backend that was chosen, such as "shm"."""
+        return self._handle.backend
+
+    @property
+    def id(self) -> str:
+        """The group's name in errors, the same on all its ranks."""
+        return self._handle.id
+
+    @property
+    def global_ranks(self) -> list[int]:
+        """For each rank, its rank in the group that this one was first split from."""
+        return self._handle.global_ranks
+
+    def split(self, color: int | None, key: int | None = None) -> "Group | None":
+        """Collective. Ranks with equal `color` form a group, ordered by `key`, then by rank.
+
+        A rank whose color is None gets None.
+        """
+        handle = self._handle.split(
+            optional_integer(color, "color", 64), optional_integer(key, "key", 64)
+        )
+        return None if handle is None else adopt(handle)
+
+    def new_group(self, ranks: Iterable[int]) -> "Group | None":
+        """Collective, with the same list on every rank. Those listed form a group, in that order.
+
+        The other ranks get None.
+        """
+        members = [integer(rank, "a rank for new_group") for rank in listed(ranks, "ranks")]
+        handle = self._handle.new_group(members)
+        return None if handle is None else adopt(handle)
+
+    def abort(self, reason: str = "") -> None:
+        """Fails the group on every rank with AbortedError, and ends the calls in flight."""
+        self._handle.abort(str(reason).encode(errors="backslashreplace"))
+
+    def close(self) -> None:
+        """Leaves the group, once its started collectives have finished.
+
+        Closing the first group of a job also closes those split from it.
+        """
+        self._handle.close(True)
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # After an exception the other ranks may never make the calls that are in flight.
+        self._handle.close(kind is None)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Group cannot be pickled or copied; it belongs to its process")
+
+    def __repr__(self) -> str:
+        return f'<rankwise.Group "{self.id}": rank {self.rank} of {self.size} on {self.backend}>'
+
+
+def adopt(handle: _native.Handle) -> Group:
+    group = Group.__new__(Group)
+    group._attach(handle)
+    return group
+
+
+def join(
+    as_default: bool,
+    backend: str,
+    rank: int | None,
+    world_size: int | None,
+    master_addr: str | None,
+    master_port: int | None,
+    store: Store | None,
+    device: Any,
+    timeout: Time | None,
+    token: str | bytes | None,
+) -> _native.Handle:
+    return _native.join(
+        as_default,
+        text(backend, "backend"),
+        optional_integer(rank, "rank"),
+        optional_integer(world_size, "world_size"),
+        optional_text(master_addr, "master_addr"),
+        optional_integer(master_port, "master_port"),
+        None if store is None else native_store(store),
+        None if device is None else str(device),
+        optional_seconds(timeout),
+        optional_text(token, "token"),
+    )
+
+
+@atexit.register
+def _close_all() -> None:
+    """Says goodbye while the interpreter is whole, and before it frees any array in flight."""
+    for handle in list(_handles):
+        with contextlib.suppress(KeyboardInterrupt):  # It only cuts the store's lingering short.
+            handle.close(False)

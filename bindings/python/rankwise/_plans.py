@@ -1,0 +1,193 @@
+"""Turns a user's arguments into a native call, and says how to get the result from its return."""
+
+import math
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from rankwise import _arrays, _native
+from rankwise._arguments import integer, listed
+from rankwise._arrays import Array
+
+Finish = Callable[[Any], Any]
+Plan = tuple[tuple[Any, ...], Finish]
+"""The arguments are kind, input, output, op, peer, tag, parts and row."""
+
+_IN_PLACE = (_native.BROADCAST, _native.ALL_REDUCE, _native.REDUCE)
+_ONE_RECEIVER = (_native.REDUCE, _native.GATHER)
+
+
+def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) -> Plan:
+    """A collective in which all ranks give an array of one size."""
+    if x is None and out is not None and kind == _native.BROADCAST and root != rank:
+        x = out
+    source, family = _arrays.view(x)
+    if family == _arrays.NUMBER and source.dtype.kind in "bi" and _is_average(op):
+        source = source.astype(np.float64)
+
+    if kind in _ONE_RECEIVER and integer(root, "dst") != rank:
+        return (kind, source, None, op, root), lambda _: None
+    if out is not None:
+        target = source if out is x and family not in _arrays.IMMUTABLE else _output(out)
+        if kind == _native.BROADCAST:
+            _require_alike(source, target)
+        return (kind, source, target, op, root), lambda _: out
+    if kind in _IN_PLACE and family not in _arrays.IMMUTABLE:
+        return (kind, source, source, op, root), lambda _: x
+
+    shape = source.shape
+    if kind in (_native.ALL_GATHER, _native.GATHER):
+        shape = (size, *shape)
+    elif kind == _native.REDUCE_SCATTER:
+        shape = _share_of(shape, size, "reduce_scatter")
+    elif kind == _native.ALL_TO_ALL:
+        _share_of(shape, size, "all_to_all")
+    result = np.empty(shape, source.dtype)
+    return (kind, source, result, op, root), lambda _: _arrays.restore(result, family)
+
+
+def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Plan:
+    is_source = integer(src, "src") == rank
+    source = result = None
+    labels = []
+    if is_source or (x is not None and out is None):
+        source, family = _arrays.view(x)
+        shape = _share_of(source.shape, size, "scatter")
+        labels = [_arrays.label(_arrays.as_sent(source.dtype), shape, family)]
+    if out is not None:
+        result = _output(out)
+    elif source is not None:
+        result = np.empty(shape, source.dtype)
+
+    def finish(received: list[Array]) -> Any:
+        if result is None:
+            return _arrays.unlabel(*received)
+        return _arrays.restore(result, family) if out is None else out
+
+    return (_native.SCATTER, source if is_source else None, result, None, src, 0, labels), finish
+
+
+def all_gather_v(x: Any) -> Plan:
+    rows = _Rows(*_arrays.view(x), "all_gather_v")
+    return (_native.ALL_GATHER_V, rows.sent, None, None, 0, 0, (), rows.length), rows.restore
+
+
+def all_to_all_v(parts: Iterable[Any], size: int) -> Plan:
+    each = [_Rows(*_arrays.view(part), "all_to_all_v") for part in listed(parts, "parts")]
+    if len(each) != size:
+        raise ValueError(f"all_to_all_v: got {len(each)} parts for {size} ranks")
+    first = each[0]
+    for rows in each:
+        if rows.shape != first.shape:
+            raise ValueError(
+                "all_to_all_v: parts may differ in their first dimension only, but one has rows "
+                f"of shape {first.shape} and another of {rows.shape}"
+            )
+    sent = [rows.sent for rows in each]
+    return (_native.ALL_TO_ALL_V, None, None, None, 0, 0, sent, first.length), first.restore
+
+
+def send(x: Any, dst: int, tag: int) -> Plan:
+    return (_native.SEND, _arrays.view(x)[0], None, None, dst, tag), _unchanged
+
+
+def recv(x: Any, src: int | None, tag: int) -> Plan:
+    target = _arrays.view_output(x, "the buffer of a receive")
+    return (_native.RECV, None, target, None, src, tag), _unchanged
+
+
+def barrier() -> Plan:
+    return (_native.BARRIER,), _unchanged
+
+
+def broadcast_object(obj: Any, src: int, rank: int) -> Plan:
+    if integer(src, "src") == rank:
+        return (_native.BROADCAST_OBJECT, _dump(obj), None, None, src), lambda _: obj
+    return (_native.BROADCAST_OBJECT, None, None, None, src), _load_one
+
+
+def all_gather_object(obj: Any) -> Plan:
+    return (_native.ALL_GATHER_OBJECT, _dump(obj), None), _load_all
+
+
+def gather_object(obj: Any, dst: int) -> Plan:
+    return (_native.GATHER_OBJECT, _dump(obj), None, None, dst), lambda got: _load_all(got) or None
+
+
+def scatter_object(objects: Any, src: int, rank: int) -> Plan:
+    is_source = integer(src, "src") == rank
+    parts = [_dump(obj) for obj in listed(objects, "objects")] if is_source else []
+    return (_native.SCATTER_OBJECT, None, None, None, src, 0, parts), _load_one
+
+
+def send_object(obj: Any, dst: int, tag: int) -> Plan:
+    return (_native.SEND_OBJECT, _dump(obj), None, None, dst, tag), lambda _: None
+
+
+def recv_object(src: int | None, tag: int) -> Plan:
+    return (_native.RECV_OBJECT, None, None, None, src, tag), _load_one
+
+
+class _Rows:
+    """An array whose first dimension may differ between ranks."""
+
+    def __init__(self, array: Array, family: str, call: str) -> None:
+        if array.ndim == 0:
+            raise ValueError(f"{call}: an array needs at least one dimension")
+        self.shape = array.shape[1:]
+        self.length = math.prod(self.shape) or 1
+        self._family = family
+        self._dtype = _arrays.as_sent(array.dtype)
+        self._hollow = 0 in self.shape
+        self.sent = array
+        if self._hollow:  # A byte stands for each row, so that their number arrives.
+            name = f"empty rows of {_native.name_of(array.dtype)}"
+            self.sent = np.zeros(len(array), _native.stand_in(name, 1))
+
+    def restore(self, received: list[Array]) -> list[Any]:
+        return [_arrays.restore(self._shaped(data), self._family) for data in received]
+
+    def _shaped(self, data: Array) -> Array:
+        if self._hollow:
+            return np.empty((len(data), *self.shape), self._dtype)
+        return data.view(self._dtype).reshape(-1, *self.shape)
+
+
+def _output(out: Any) -> Array:
+    return _arrays.view_output(out, "out")
+
+
+def _require_alike(source: Array, target: Array) -> None:
+    if source.size != target.size:
+        raise ValueError(f"broadcast: x has {source.size} elements and out has {target.size}")
+
+
+def _is_average(op: Any) -> bool:
+    return isinstance(op, str) and op.strip().lower() == "avg"
+
+
+def _share_of(shape: tuple[int, ...], size: int, call: str) -> tuple[int, ...]:
+    """The shape of one rank's part: a row if there is one for each rank, else a block of rows."""
+    if not shape or shape[0] % size:
+        raise ValueError(
+            f"{call}: the first dimension of shape {shape} does not divide among {size} ranks"
+        )
+    return shape[1:] if shape[0] == size else (shape[0] // size, *shape[1:])
+
+
+def _unchanged(returned: Any) -> Any:
+    return returned
+
+
+def _dump(obj: Any) -> Array:
+    return np.frombuffer(pickle.dumps(obj, pickle.HIGHEST_PROTOCOL), np.uint8)
+
+
+def _load_all(received: list[Array]) -> list[Any]:
+    return [pickle.loads(part.data) for part in received]
+
+
+def _load_one(received: list[Array]) -> Any:
+    return pickle.loads(received[0].data)

@@ -1,0 +1,113 @@
+"""Calls in flight, and the thread that runs their callbacks."""
+
+import contextlib
+import itertools
+import logging
+import os
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+
+from rankwise import _native
+from rankwise._arguments import Time, optional_seconds
+
+
+class Work:
+    """A call in flight. Until it has finished, leave its input unchanged and its output unread.
+
+    Dropping a Work does not cancel the call, and its arrays stay alive. `await work` gives the
+    result without blocking the event loop.
+    """
+
+    __module__ = "rankwise"
+
+    def __init__(self, pending: _native.Pending, finish: Callable[[Any], Any]) -> None:
+        self._pending = pending
+        self._finish: Callable[[Any], Any] | None = finish
+        self._taken = False
+        self._value: Any = None
+        self._lock = threading.RLock()
+
+    def wait(self, timeout: Time | None = None) -> Any:
+        """Returns what the blocking call would have, or raises its error.
+
+        If `timeout` passes first, raises TimeoutError, and the call and the group carry on.
+        """
+        self._pending.wait(optional_seconds(timeout))
+        with self._lock:
+            if not self._taken:
+                self._value, self._taken = self._pending.take_result(), True
+            if self._finish is not None:
+                self._value, self._finish = self._finish(self._value), None
+            return self._value
+
+    def done(self) -> bool:
+        """Whether the call has finished, by success or failure."""
+        return self._pending.done()
+
+    def add_done_callback(self, callback: Callable[["Work"], object]) -> None:
+        """Runs `callback(work)` once the call has finished, by success or failure.
+
+        It runs at once if the call has finished, and otherwise on one thread that runs all
+        callbacks in turn. What it raises is logged.
+        """
+        if not callable(callback):
+            raise TypeError(f"the callback must be callable, not {type(callback).__name__}")
+        if self.done():
+            _run_callback(callback, self)
+        else:
+            _notifier.watch(self, callback)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio  # Slow to import, and whoever awaits has done so.
+
+        if not self.done():
+            loop = asyncio.get_running_loop()
+            finished = asyncio.Event()
+
+            def wake(_: Work) -> None:
+                with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
+                    loop.call_soon_threadsafe(finished.set)
+
+            self.add_done_callback(wake)
+            yield from finished.wait().__await__()
+        return self.wait()
+
+
+def _run_callback(callback: Callable[[Work], object], work: Work) -> None:
+    try:
+        callback(work)
+    except Exception:
+        logging.getLogger("rankwise").exception("a Work's callback raised")
+
+
+class _Notifier:
+    """Runs callbacks on a Python thread, so that no library thread ever needs the GIL."""
+
+    def __init__(self) -> None:
+        self._finished = _native.Finished()
+        self._watched: dict[int, tuple[Callable[[Work], object], Work]] = {}
+        self._tickets = itertools.count()
+
+    def watch(self, work: Work, callback: Callable[[Work], object]) -> None:
+        ticket = next(self._tickets)
+        if ticket == 0:
+            threading.Thread(target=self._serve, name="rankwise-callbacks", daemon=True).start()
+        self._watched[ticket] = callback, work
+        self._finished.watch(work._pending, ticket)
+
+    def _serve(self) -> None:
+        while True:
+            for ticket in self._finished.take():
+                # Not even SystemExit may end the thread that the other callbacks need.
+                with contextlib.suppress(BaseException):
+                    _run_callback(*self._watched.pop(ticket))
+
+
+def _reset_notifier() -> None:
+    global _notifier
+    _notifier = _Notifier()
+
+
+_notifier = _Notifier()
+os.register_at_fork(after_in_child=_reset_notifier)

@@ -1,0 +1,160 @@
+"""The default group, and the helpers around it."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+from rankwise import _native
+from rankwise._arguments import Time, integer
+from rankwise._group import Group, adopt, join
+from rankwise._stores import Store
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_default: Group | None = None
+"""The wrapper of the library's default group, which C++ code in this process shares."""
+
+
+def init_process_group(
+    backend: str = "auto",
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    master_addr: str | None = None,
+    master_port: int | None = None,
+    store: Store | None = None,
+    device: Any = None,
+    timeout: Time | None = None,
+    token: str | bytes | None = None,
+) -> Group:
+    """Meets the other ranks, and makes and returns the default group.
+
+    What is not given comes from RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT, RANKWISE_BACKEND,
+    RANKWISE_TIMEOUT and RANKWISE_TOKEN. With none of the first four, the group has one rank.
+    `store` is a place to meet instead of an address and a port. `timeout` limits the meeting and
+    each later wait, by default to 600 seconds.
+    """
+    global _default
+    options = (backend, rank, world_size, master_addr, master_port, store, device, timeout, token)
+    _default = adopt(join(True, *options))
+    return _default
+
+
+def destroy_process_group() -> None:
+    """Closes the default group and those split from it. Does nothing if there is none."""
+    global _default
+    _default = None
+    _native.destroy_process_group()
+
+
+def chosen(group: Group | None) -> Group:
+    """`group`, or else the default group."""
+    global _default
+    if group is None:
+        if _default is None or _default._handle.closed():
+            _default = adopt(_native.default_group())
+        return _default
+    if not isinstance(group, Group):
+        raise TypeError(f"group must be a rankwise.Group, not {type(group).__name__}")
+    return group
+
+
+def is_initialized() -> bool:
+    """Whether there is a default group."""
+    return _native.is_initialized()
+
+
+def is_distributed() -> bool:
+    """Whether there is a default group with more than one rank."""
+    return _native.is_distributed()
+
+
+def get_rank(group: Group | None = None) -> int:
+    """This process's rank. Without any group: RANK, or 0."""
+    return _native.get_rank() if group is None else chosen(group).rank
+
+
+def get_world_size(group: Group | None = None) -> int:
+    """The number of ranks. Without any group: WORLD_SIZE, or 1."""
+    return _native.get_world_size() if group is None else chosen(group).size
+
+
+def get_local_rank() -> int:
+    """LOCAL_RANK, or else this process's number among the default group's ranks on its host."""
+    return _native.get_local_rank()
+
+
+def get_backend(group: Group | None = None) -> str:
+    """The backend that was chosen, such as "shm"."""
+    return chosen(group).backend
+
+
+def get_master_addr() -> str | None:
+    """The host of the default group's store. Without that group: MASTER_ADDR, or None."""
+    return _native.get_master_addr()
+
+
+def get_master_port() -> int | None:
+    """The port of the default group's store. Without that group: MASTER_PORT, or None."""
+    return _native.get_master_port()
+
+
+def get_free_ports(n: int) -> list[int]:
+    """Distinct TCP ports that were free a moment ago, at most 512.
+
+    Another process may take one first, so prefer a TCPStore on port 0 where you can.
+    """
+    return _native.get_free_ports(integer(n, "n"))
+
+
+def find_free_port() -> int:
+    """One port, as get_free_ports."""
+    return get_free_ports(1)[0]
+
+
+@contextlib.contextmanager
+def _then_barrier() -> Iterator[None]:
+    if not is_distributed():
+        yield
+        return
+    group = chosen(None)
+    try:
+        yield
+    except BaseException as error:
+        group.abort(f"{type(error).__name__}: {error}")
+        raise
+    group.barrier()
+
+
+def synchronized(function: Callable[P, R]) -> Callable[P, R]:
+    """A decorator: all ranks wait for each other after the call. A plain call when not distributed.
+
+    If the function raises on a rank, the others get an AbortedError that names that rank.
+    """
+    lazy = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(test(function) for test in lazy):
+        raise TypeError("@synchronized needs a plain function, whose body runs when it is called")
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        with _then_barrier():
+            return function(*args, **kwargs)
+
+    return call
+
+
+@contextlib.contextmanager
+def main_first() -> Iterator[None]:
+    """Runs the block on rank 0, and only then on the others.
+
+    If it raises on rank 0, the others get an AbortedError instead of running it.
+    """
+    if is_distributed() and get_rank() != 0:
+        chosen(None).barrier()
+        yield
+    else:
+        with _then_barrier():
+            yield
