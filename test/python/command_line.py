@@ -13,12 +13,12 @@ BUILD = Path(os.environ.get("RANKWISE_BUILD_DIR", REPO / "build" / "release")).r
 RANKWISE = [sys.executable, "-m", "rankwise"]
 PATIENCE = 120  # Seconds. Only a hang should reach it.
 
-_LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMP_NUM_THREADS")
+LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMP_NUM_THREADS")
 
 
 def environment(**extra: str) -> dict[str, str]:
     """This process's variables without those of a launcher, and with the built package in reach."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCH_VARIABLES)}
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCH_VARIABLES)}
     path = [BUILD / "python", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     return {**kept, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), **extra}
 
