@@ -28,6 +28,8 @@ constexpr std::string_view kHelp = R"(usage: rankwise-bench [FLAGS]
   -c, --check 0|1         verify the results (default: 1)
       --in-place          all_reduce overwrites its input
       --pin               run rank i on the i-th usable core
+      --hop MIN-MAX       count only batches during which the cores of ranks 0 and 1 were that
+                          many nanoseconds apart; it needs --pin
       --json FILE         also write the results to FILE
   -h, --help              show this text
 
@@ -62,6 +64,13 @@ std::size_t parse_size(std::string_view text) {
     throw UsageError("a size such as 512, 64K or 1G, up to 1024G");
   }
   return value << shift;
+}
+
+std::pair<int, int> parse_range(std::string_view text) {
+  const std::size_t dash = text.find('-');
+  if (dash == text.npos) throw UsageError("a range such as 0-180");
+  const int least = parse_int(text.substr(0, dash), 0);
+  return {least, parse_int(text.substr(dash + 1), least)};
 }
 
 template <class Entry, std::size_t N>
@@ -110,6 +119,7 @@ std::vector<Flag> flags_of(Options& o) {
          o.root = text == "rotate" ? std::nullopt : std::optional(parse_int(text, 0));
        }},
       {"-c", "--check", [&](auto text) { o.check = parse_int(text, 0) != 0; }},
+      {"", "--hop", [&](auto text) { o.hop = parse_range(text); }},
       {"", "--json",
        [&](auto text) {
          if (text.empty()) throw UsageError("a file name");
@@ -160,6 +170,7 @@ Options parse_options(std::span<char* const> arguments) {
     throw UsageError(fmt::format("the first size (-b, {} bytes) is above the last (-e, {} bytes)",
                                  options.min_bytes, options.max_bytes));
   }
+  if (options.hop && !options.pin) throw UsageError("--hop needs --pin");
   return options;
 }
 

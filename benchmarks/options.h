@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "catalog.h"
@@ -28,7 +29,8 @@ struct Options {
   std::optional<int> iterations;  ///< Unset: by size.
   std::optional<int> warmup;      ///< Unset: as many as a batch.
   int batches = 5;
-  std::optional<int> root;  ///< Unset: every call has the next rank as its root.
+  std::optional<int> root;                 ///< Unset: every call has the next rank as its root.
+  std::optional<std::pair<int, int>> hop;  ///< The range of nanoseconds in which a batch counts.
   bool check = true;
   bool in_place = false;
   bool pin = false;

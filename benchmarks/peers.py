@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _HERE = Path(__file__).resolve().parent
-_SOURCES = ["data.cpp", "options.cpp", "plan.cpp", "report.cpp", "mpi_main.cpp"]
+_SOURCES = ["data.cpp", "hop.cpp", "options.cpp", "plan.cpp", "report.cpp", "mpi_main.cpp"]
 
 TITLES = {"openmpi": "Open MPI", "mpich": "MPICH"}
 _DEBIAN_PACKAGES = {

@@ -42,6 +42,7 @@ std::vector<Cell> plan(const Options& options, int ranks) {
     throw UsageError(fmt::format("the root (-r {}) must be below the number of ranks, {}",
                                  *options.root, ranks));
   }
+  if (options.hop && ranks < 2) throw UsageError("--hop needs 2 ranks or more");
   std::vector<Cell> cells;
   std::string obstacle;
   const auto add = [&](const Collective& collective, const Type& type, const Operator& op,

@@ -73,10 +73,12 @@ void Report::finish(std::uint64_t wrong) {
   if (options_.check) fmt::print("#\n# Wrong values: {} {}\n", wrong, wrong == 0 ? "OK" : "FAILED");
   std::fflush(stdout);
   if (options_.json.empty()) return;
+  const std::string hop =
+      options_.hop ? fmt::format("[{}, {}]", options_.hop->first, options_.hop->second) : "null";
   file_ << fmt::format(
       "{{\n  \"library\": {},\n  \"ranks\": {},\n  \"pinned\": {},\n  \"batches\": {},\n"
-      "  \"results\": [\n{}\n  ]\n}}\n",
-      json_string(library_), ranks_, options_.pin, options_.batches, json_rows_);
+      "  \"hop\": {},\n  \"results\": [\n{}\n  ]\n}}\n",
+      json_string(library_), ranks_, options_.pin, options_.batches, hop, json_rows_);
   file_.close();
   require_file();
 }

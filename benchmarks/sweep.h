@@ -12,12 +12,16 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <cmath>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <system_error>
+#include <thread>
 #include <vector>
 
 #include "data.h"
+#include "hop.h"
 #include "options.h"
 #include "plan.h"
 #include "report.h"
@@ -38,10 +42,45 @@ inline void pin_to_core(int number) {
   throw std::system_error(errno, std::generic_category(), "cannot pin to a core");
 }
 
+/// Whether the cores are as far apart as --hop asks. Its methods are collective.
+template <class Library>
+class Placement {
+ public:
+  Placement(Library& library, const Options& options) : library_(library), range_(options.hop) {
+    if (!range_) return;
+    if (library.rank() == 0) probe_.emplace();
+    const std::uint64_t address = library.sum(probe_ ? probe_->address() : 0);
+    if (library.rank() == 1) probe_.emplace(address);
+  }
+
+  bool holds() {
+    if (!range_) return true;
+    last_ = library_.max(probe_ ? probe_->nanoseconds() : 0.0);
+    return last_ >= range_->first && last_ <= range_->second;
+  }
+
+  /// Returns whether it had to wait. Idle virtual cores are placed anew when they wake.
+  bool await() {
+    for (int naps = 0; naps < 6000; ++naps) {
+      if (holds()) return naps > 0;
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+    throw std::runtime_error(
+        "in two minutes the cores were never as far apart as --hop asks; now " +
+        std::to_string(std::lround(last_)) + " ns");
+  }
+
+ private:
+  Library& library_;
+  std::optional<std::pair<int, int>> range_;
+  std::optional<HopProbe> probe_;
+  double last_ = 0;
+};
+
 /// Measures and checks `call(root)`.
 template <class Library, class Call>
 Result measure_call(Library& library, const Options& options, const Cell& cell, Buffers& buffers,
-                    Call call) {
+                    Placement<Library>& placement, Call call) {
   // The direction of a ping-pong alternates like the root among two ranks.
   const bool is_ping_pong = cell.collective.kind == Kind::PingPong;
   const int first_root = is_ping_pong ? 0 : cell.root.value_or(0);
@@ -54,14 +93,15 @@ Result measure_call(Library& library, const Options& options, const Cell& cell, 
   };
 
   buffers.prepare(cell, library.rank(), first_root);
-  repeat(cell.warmup);
-  std::vector<double> times(options.batches);
-  for (double& time : times) {
+  std::vector<double> times;
+  for (bool warm = false; std::ssize(times) < options.batches; warm = true) {
+    if (placement.await() || !warm) repeat(cell.warmup);
     library.barrier();
     const auto start = std::chrono::steady_clock::now();
     repeat(cell.iterations);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    time = library.max(elapsed.count()) / cell.iterations;
+    const double slowest = library.max(elapsed.count());
+    if (placement.holds()) times.push_back(slowest / cell.iterations);
   }
   std::ranges::sort(times);
   const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
@@ -80,7 +120,8 @@ Result measure_call(Library& library, const Options& options, const Cell& cell, 
 }
 
 template <class Library>
-Result measure(Library& library, const Options& options, const Cell& cell, Buffers& buffers) {
+Result measure(Library& library, const Options& options, const Cell& cell, Buffers& buffers,
+               Placement<Library>& placement) {
   library.select(cell);
   const void* const in = buffers.input();
   void* const out = buffers.output();
@@ -88,7 +129,9 @@ Result measure(Library& library, const Options& options, const Cell& cell, Buffe
   const int rank = library.rank();
   const int next = (rank + 1) % cell.ranks;
   const int previous = (rank + cell.ranks - 1) % cell.ranks;
-  const auto with = [&](auto call) { return measure_call(library, options, cell, buffers, call); };
+  const auto with = [&](auto call) {
+    return measure_call(library, options, cell, buffers, placement, call);
+  };
 
   switch (cell.collective.kind) {
     case Kind::AllReduce:
@@ -130,11 +173,13 @@ int sweep(Library& library, const Options& options) {
   if (options.pin) pin_to_core(library.local_rank());
   Buffers buffers(std::ranges::max(cells, {}, &Cell::bytes).bytes());
 
+  Placement placement(library, options);
+
   std::optional<Report> report;
   if (library.rank() == 0) report.emplace(options, library.description(), library.size());
   std::uint64_t wrong = 0;
   for (const Cell& cell : cells) {
-    const Result result = measure(library, options, cell, buffers);
+    const Result result = measure(library, options, cell, buffers, placement);
     wrong += result.wrong.value_or(0);
     if (report) report->add(cell, result);
   }

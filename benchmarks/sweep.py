@@ -7,6 +7,7 @@ with the same numbers of calls, and it writes a file of the same form.
 import argparse
 import itertools
 import json
+import mmap
 import os
 import statistics
 import sys
@@ -77,6 +78,51 @@ class Mpi4py:
         return self._comm.allgather(value)
 
 
+class Placement:
+    """Whether the cores of ranks 0 and 1 are as far apart as --hop asks; see hop.h."""
+
+    def __init__(self, library: Rankwise | Mpi4py, hop: list[int] | None) -> None:
+        self._library = library
+        self._range = hop
+        self._turn = 0
+        file = os.memfd_create("hop")
+        os.ftruncate(file, mmap.PAGESIZE)
+        pid, file = int(library.collect(os.getpid())[0]), int(library.collect(file)[0])
+        if hop:
+            with open(f"/proc/{pid}/fd/{file}", "r+b") as shared:
+                self._flags = memoryview(mmap.mmap(shared.fileno(), 0)).cast("Q")
+
+    def holds(self) -> bool:
+        if not self._range:
+            return True
+        mine = statistics.median(self._hop() for _ in range(5)) if self._library.rank < 2 else 0
+        return self._range[0] <= max(self._library.collect(mine)) <= self._range[1]
+
+    def wait(self) -> bool:
+        """Returns whether it had to."""
+        for naps in range(6000):
+            if self.holds():
+                return naps > 0
+            time.sleep(0.02)
+        raise TimeoutError("in two minutes the cores were never as far apart as --hop asks")
+
+    def _hop(self) -> float:
+        flags, turns = self._flags, range(self._turn + 1, self._turn + 101)
+        self._turn = turns[-1]
+        start = time.perf_counter_ns()
+        if self._library.rank == 0:
+            for turn in turns:
+                flags[0] = turn
+                while flags[16] != turn:
+                    pass
+        else:
+            for turn in turns:
+                while flags[0] != turn:
+                    pass
+                flags[16] = turn
+        return (time.perf_counter_ns() - start) / (2 * len(turns))
+
+
 def can_repeat(cell: dict[str, Any]) -> bool:
     return (
         cell["collective"] in COLLECTIVES
@@ -91,7 +137,11 @@ def pattern(rank: int) -> Array:
 
 
 def measure(
-    library: Rankwise | Mpi4py, cell: dict[str, Any], batches: int, memory: Array
+    library: Rankwise | Mpi4py,
+    cell: dict[str, Any],
+    batches: int,
+    memory: Array,
+    placement: Placement,
 ) -> dict[str, Any]:
     name, count = cell["collective"], cell["count"]
     x = memory[0, :count]
@@ -119,15 +169,18 @@ def measure(
         return sum(int(np.count_nonzero(row != np.resize(part, count))) for row, part in rows)
 
     prepare(roots[0])
-    for root in itertools.islice(itertools.cycle(roots), cell["warmup"]):
-        call(root)
-    times = []
-    for _ in range(batches):
+    times: list[float] = []
+    while len(times) < batches:
+        if placement.wait() or not times:
+            for root in itertools.islice(itertools.cycle(roots), cell["warmup"]):
+                call(root)
         calls["barrier"](0)
         start = time.perf_counter()
         for root in schedule:
             call(root)
-        times.append(max(library.collect(time.perf_counter() - start)) / len(schedule))
+        slowest = max(library.collect(time.perf_counter() - start))
+        if placement.holds():
+            times.append(slowest / len(schedule))
     wrong = sum(count_wrong(root) for root in sorted({roots[0], roots[-1]}))
     return {
         **{key: cell[key] for key in ("collective", "size", "type", "redop")},
@@ -157,7 +210,8 @@ def main() -> int:
     memory = spare[-spare.ctypes.data // 4 % page :][: 2 * length].reshape(2, length)
     memory[0] = np.resize(pattern(library.rank), length)
 
-    results = [measure(library, cell, model["batches"], memory) for cell in cells]
+    placement = Placement(library, model["hop"])
+    results = [measure(library, cell, model["batches"], memory, placement) for cell in cells]
     if library.rank == 0:
         options.json.write_text(json.dumps({"library": library.description, "results": results}))
     wrong = sum(result["wrong"] for result in results)

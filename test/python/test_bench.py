@@ -178,3 +178,10 @@ def test_ratios_are_against_the_fastest_peer_and_show_losses():
     assert summary["geometric_means"]["all_reduce"] == pytest.approx(2)
     losses = [line for line in ratios["table"]("C++", summary) if "LOSS" in line]
     assert [line.split()[:2] for line in losses] == [["1", "KiB"]]
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
+def test_hop_admits_batches_at_that_distance(bench):
+    [result] = bench("-e", "8", "--pin", "--hop", "0-2000000000")["results"]
+    assert result["wrong"] == 0
+    assert "--hop needs --pin" in rankwise("bench", "--hop", "0-180", code=2).stderr

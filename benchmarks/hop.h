@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+namespace bench {
+
+/// Measures how long a store by rank 0 or 1 takes to reach the other, with no library between.
+///
+/// A hypervisor may move two pinned virtual cores between sharing a cache and not, from one second
+/// to the next. That changes every time severalfold, so a comparison must hold it fixed.
+class HopProbe {
+ public:
+  /// On rank 0: makes the memory.
+  HopProbe();
+  /// On rank 1: opens what rank 0 has made.
+  explicit HopProbe(std::uint64_t address);
+  ~HopProbe();
+  HopProbe(const HopProbe&) = delete;
+  HopProbe& operator=(const HopProbe&) = delete;
+
+  std::uint64_t address() const;
+
+  /// Both ranks call it together.
+  double nanoseconds();
+
+ private:
+  struct alignas(128) Flag {
+    std::atomic<std::uint64_t> turn;
+  };
+
+  HopProbe(int file, bool leads);
+
+  int file_;
+  bool leads_;
+  Flag* flags_;
+  std::uint64_t turn_ = 0;
+};
+
+}  // namespace bench
