@@ -1,0 +1,53 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import os
+import re
+import shlex
+import subprocess
+
+import pytest
+
+from command_line import BUILD, PATIENCE, REPO, rankwise
+
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+
+
+def examples(language):
+    found = [
+        pytest.param(source, id=f"{page.stem}-{number}")
+        for page in PAGES
+        for number, source in enumerate(
+            re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+        )
+    ]
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("source", examples("python"))
+def test_python_example(source, tmp_path):
+    assert "assert " in source
+    script = tmp_path / "example.py"
+    script.write_text(source)
+    assert rankwise("run", "-n", 4, script).stderr == ""
+
+
+@pytest.mark.parametrize("source", examples("cpp"))
+def test_cpp_example(source, tmp_path):
+    program = tmp_path / "example"
+    compiler = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", f"-I{REPO / 'include'}"]
+    libraries = [f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lrankwise"]
+    command = [*compiler, "-x", "c++", "-", *libraries, "-o", program]
+    subprocess.run(command, input=source, text=True, check=True, timeout=PATIENCE)
+    assert rankwise("run", "-n", 4, program).stderr == ""
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\(docs/(\w+\.md)\)", PAGES[0].read_text()))
+    assert listed == {page.name for page in PAGES[1:]}
