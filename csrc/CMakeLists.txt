@@ -3,13 +3,13 @@ rankwise_layer(base
   USES fmt::fmt Threads::Threads)
 target_compile_definitions(rankwise_base PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 
-rankwise_layer(kernels SOURCES reduce.cpp USES rankwise_base)
+rankwise_layer(kernels SOURCES copy.cpp reduce.cpp sets.cpp USES rankwise_base)
 
 # The loops, once per instruction set. Fused multiply-adds would make the sets' results differ.
 function(rankwise_loops name)
-  add_library(rankwise_loops_${name} OBJECT kernels/loops.cpp)
+  add_library(rankwise_loops_${name} OBJECT kernels/copy_loops.cpp kernels/reduce_loops.cpp)
   target_link_libraries(rankwise_loops_${name} PRIVATE rankwise_kernels)
-  target_compile_definitions(rankwise_loops_${name} PRIVATE RANKWISE_FIND_KERNEL=find_${name})
+  target_compile_definitions(rankwise_loops_${name} PRIVATE RANKWISE_SET=${name})
   target_compile_options(rankwise_loops_${name} PRIVATE -ffp-contract=off ${ARGN})
   rankwise_collect(rankwise_loops_${name})
 endfunction()

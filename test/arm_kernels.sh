@@ -27,10 +27,13 @@ compile() {
     -Iinclude -Icsrc -Itest/cpp -isystem $gtest/include -c "$@"
 }
 # As the release build compiles them, since the optimiser decides which instructions run.
-compile -O3 -DRANKWISE_FIND_KERNEL=find_baseline csrc/kernels/loops.cpp -o $out/loops.o
-compile -O3 csrc/kernels/reduce.cpp -o $out/reduce.o
-compile -O1 test/cpp/kernels/reduce_test.cpp -o $out/reduce_test.o
-$cxx -pthread $out/loops.o $out/reduce.o $out/reduce_test.o $out/gtest-all.o $out/gtest_main.o \
-  -o $out/kernel-tests
+objects=
+for source in csrc/kernels/*.cpp test/cpp/kernels/*.cpp; do
+  case $source in csrc/*) level=-O3 ;; *) level=-O1 ;; esac
+  object=$out/$(basename "$source" .cpp).o
+  compile $level -DRANKWISE_SET=baseline "$source" -o "$object"
+  objects="$objects $object"
+done
+$cxx -pthread $objects $out/gtest-all.o $out/gtest_main.o -o $out/kernel-tests
 
 exec qemu-aarch64 -L /usr/aarch64-linux-gnu $out/kernel-tests "$@"

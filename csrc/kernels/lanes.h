@@ -1,6 +1,6 @@
 #pragma once
 
-// How each dtype is loaded into a vector, and stored again. Only loops.cpp includes this. It is
+// How each dtype is loaded into a vector, and stored again. Only the loops include this. They are
 // compiled once per instruction set, so everything has internal linkage: the linker must not give
 // one set's copy of a function to another.
 

@@ -1,8 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <span>
-#include <string_view>
 
 #include "rankwise/buffer.h"
 
@@ -19,17 +17,6 @@ struct Reduction {
   std::byte* copy;
   int divisor;  ///< What `Avg` divides by.
 };
-
-using Kernel = void (*)(const Reduction&);
-
-/// The kernels for one instruction set. All sets give the same values.
-struct InstructionSet {
-  std::string_view name;
-  Kernel (*find)(DType::Code, ReduceOp);  ///< Null where the operator does not apply.
-};
-
-/// Those that this processor can run, best first.
-std::span<const InstructionSet> instruction_sets();
 
 bool can_reduce(DType dtype, ReduceOp op);
 

@@ -4,6 +4,7 @@ include(GoogleTest)
 add_executable(rankwise-unit-tests
   base/process_test.cpp
   base/text_test.cpp
+  kernels/copy_test.cpp
   kernels/reduce_test.cpp
   net/connection_test.cpp
   store/membership_test.cpp

@@ -16,8 +16,13 @@ inline constexpr std::size_t kLine = 128;
 struct Area {
   std::byte* first;
   std::size_t stride;
+  int places;
+  int shift = 0;  ///< Rank 0 has this place, and the others follow in a ring.
 
-  std::byte* of(int rank) const { return first + rank * stride; }
+  std::byte* of(int rank) const {
+    const int place = rank + shift;
+    return first + (place < places ? place : place - places) * stride;
+  }
 };
 
 /// Moves all ranks through a common sequence of steps. In a step each rank publishes its flag and
@@ -25,8 +30,8 @@ struct Area {
 /// ranks that disagree find out instead of hanging.
 ///
 /// Headers and buffers come in pairs, used alternately. A rank may use an area until it takes the
-/// step of the next claim. Its owner writes it again only for the claim after that, having seen
-/// that step from everyone.
+/// step of the next claim. Nobody writes it again before the claim after that, having seen that
+/// step from everyone. So a place may change hands from one use to the next.
 class Lockstep {
  public:
   static constexpr std::size_t kBufferBytes = std::size_t{512} << 10;
@@ -43,7 +48,7 @@ class Lockstep {
         size_(setup.size),
         crowded_(crowded),
         headers_(headers),
-        buffers_(buffers),
+        buffers_{buffers, {buffers.first + kBufferBytes, buffers.stride, size_}},
         bell_(bell),
         monitor_(setup.monitor) {}
 
@@ -51,13 +56,21 @@ class Lockstep {
   int size() const { return size_; }
 
   /// Room for `bytes` on each rank, to fill before the next step. All ranks must claim alike.
+  ///
+  /// Each place then passes to the rank before its writer. If that rank has read it, the lines are
+  /// already in its cache, and writing them is several times faster than for their last writer.
   Area claim(std::size_t bytes) {
-    if (bytes > sizeof(Header::payload)) return claim_buffer();
-    return {header(0, step_ + 1).payload.data(), 2 * sizeof(Header)};
+    if (bytes <= sizeof(Header::payload)) {
+      return {header(0, step_ + 1).payload.data(), 2 * sizeof(Header), size_};
+    }
+    Area& buffer = buffers_[claims_++ & 1];
+    const Area area = buffer;
+    if (++buffer.shift == size_) buffer.shift = 0;
+    return area;
   }
 
-  /// As claim, and the area lasts for any number of steps.
-  Area claim_buffer() { return {buffers_.first + (claims_++ & 1) * kBufferBytes, buffers_.stride}; }
+  /// As claim, but the area lasts for any number of steps, and each rank keeps its place.
+  Area claim_buffer() { return buffers_[claims_++ & 1]; }
 
   void step(const Signature& call) {
     publish(call);
@@ -100,7 +113,7 @@ class Lockstep {
   std::uint64_t step_ = 0;
   std::uint64_t claims_ = 0;
   Header* headers_;
-  Area buffers_;
+  std::array<Area, 2> buffers_;
   Bell& bell_;
   Monitor& monitor_;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/copy.h"
+
 namespace rankwise::backends::shm {
 
 /// About 2 MiB for all the rings towards one rank.
@@ -47,7 +49,7 @@ bool Mailboxes::try_send(int peer, const Record& record) {
 
   Slot& slot = out.slots[cursor.sent % kSlots];
   const auto offset = static_cast<std::uint32_t>(start & (ring_bytes_ - 1));
-  std::ranges::copy(record.payload, room > 0 ? out.ring() + offset : slot.payload.data());
+  kernels::copy(room > 0 ? out.ring() + offset : slot.payload.data(), record.payload.data(), size);
   slot.envelope = record.envelope;
   slot.size = static_cast<std::uint32_t>(size);
   slot.offset = offset;
@@ -69,7 +71,11 @@ std::optional<Record> Mailboxes::peek(int peer) {
 }
 
 void Mailboxes::pop(int peer) {
-  channel(peer, rank_).popped.store(++cursors_[peer].received, std::memory_order_release);
+  std::uint64_t& received = cursors_[peer].received;
+  Channel& in = channel(peer, rank_);
+  const Slot& slot = in.slots[received % kSlots];
+  if (slot.size > sizeof slot.payload) kernels::disown(in.ring() + slot.offset, slot.size);
+  in.popped.store(++received, std::memory_order_release);
   bell_of(peer).ring();
 }
 

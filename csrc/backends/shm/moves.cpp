@@ -1,10 +1,12 @@
 #include "backends/shm/moves.h"
 
 #include <algorithm>
-#include <cstring>
 
 namespace rankwise::backends::shm {
 namespace {
+
+constexpr std::size_t kMaxChunkBytes = std::size_t{256} << 10;
+constexpr std::size_t kMinChunkBytes = std::size_t{16} << 10;
 
 /// The bytes from `at` to `at + size`, or as many of them as the part has.
 template <class Span>
@@ -12,66 +14,83 @@ Span window(Span part, std::size_t at, std::size_t size) {
   return at < part.size() ? part.subspan(at, std::min(size, part.size() - at)) : Span{};
 }
 
-void put(std::byte* to, ConstBytes from) {
-  if (!from.empty()) std::memcpy(to, from.data(), from.size());
-}
+void put(std::byte* to, ConstBytes from) { kernels::copy(to, from.data(), from.size()); }
 
-void take(Bytes to, const std::byte* from) {
-  if (!to.empty() && to.data() != from) std::memcpy(to.data(), from, to.size());
-}
-
-/// Takes this rank's part of one step from every sender. `offset` is its place in their areas.
-void collect(const Lockstep& steps, const Collective& call, Area area, std::size_t offset,
-             std::size_t at, std::size_t size) {
+/// Ends a step whose bytes this rank has put in place, and takes its share from every sender.
+/// `source(peer)` says where that lies, and `alone` that nobody else reads it.
+template <class Source>
+void exchange(Lockstep& steps, const Collective& call, std::size_t at, std::size_t size, bool alone,
+              Source source) {
   const int me = steps.rank();
-  if (!call.is_receiver(me)) return;
-  // Our own part comes first, while it is in the cache. Each rank then starts at a different peer.
+  const int ranks = steps.size();
+  steps.publish(call.signature);
+  if (!call.is_receiver(me)) return steps.await(call.signature);
+
+  const kernels::Stores stores = stores_for(call.one_sender() ? call.bytes : call.bytes * ranks);
+  // Until the first step has ended, the ranks may still disagree, and no output may be written.
+  if (at == 0) steps.await(call.signature);
   if (call.is_sender(me)) {
-    take(window(call.from(me), at, size), window(call.to(me), at, size).data());
+    const Bytes to = window(call.from(me), at, size);
+    const std::byte* from = window(call.to(me), at, size).data();
+    if (to.data() != from) kernels::copy(to.data(), from, to.size(), stores);
   }
-  for (int distance = 1; distance < steps.size(); ++distance) {
-    const int peer = me + distance < steps.size() ? me + distance : me + distance - steps.size();
-    if (call.is_sender(peer)) take(window(call.from(peer), at, size), area.of(peer) + offset);
+  if (at > 0) steps.await(call.signature);
+
+  // When two ranks swap, each writes next where it has read, and so takes the lines over anyway.
+  const bool consumes = alone && (ranks > 2 || call.one_sender() || call.one_receiver());
+  for (int distance = 1; distance < ranks; ++distance) {
+    const int peer = me + distance < ranks ? me + distance : me + distance - ranks;
+    if (!call.is_sender(peer)) continue;
+    const Bytes to = window(call.from(peer), at, size);
+    if (consumes) {
+      kernels::consume(to.data(), source(peer), to.size(), stores);
+    } else {
+      kernels::copy(to.data(), source(peer), to.size(), stores);
+    }
   }
 }
 
 /// With one sender or receiver, the two copies overlap only if there are several chunks.
 std::size_t chunk_bytes(const Collective& call) {
-  constexpr std::size_t kMost = std::size_t{256} << 10;
-  constexpr std::size_t kLeast = std::size_t{8} << 10;
-  if (call.kind == OpKind::AllGather) return kMost;
-  return std::clamp(call.bytes / 4 / kLine * kLine, kLeast, kMost);
+  if (call.kind == OpKind::AllGather) return kMaxChunkBytes;
+  return std::clamp(call.bytes / 4 / kLine * kLine, kMinChunkBytes, kMaxChunkBytes);
 }
 
 }  // namespace
 
+Hands::Hands(int ranks, std::size_t part_bytes) : ranks_(ranks), each_(part_bytes) {
+  if (part_bytes > kMaxChunkBytes || all() > kMaxChunkBytes) {
+    each_ = kMaxChunkBytes / std::max(ranks - 1, 1) / kLine * kLine;
+  }
+}
+
 void share(Lockstep& steps, const Collective& call) {
   const int me = steps.rank();
   const bool needed = call.is_sender(me) && !(call.one_receiver() && me == call.root);
+  const bool alone = call.one_receiver() || steps.size() == 2;
   const std::size_t chunk = chunk_bytes(call);
   std::size_t at = 0;
   do {
     const std::size_t size = std::min(chunk, call.bytes - at);
     const Area area = steps.claim(size);
-    if (needed) put(area.of(me), window(call.to(me), at, size));
-    steps.step(call.signature);
-    collect(steps, call, area, 0, at, size);
+    if (needed && steps.size() > 1) put(area.of(me), window(call.to(me), at, size));
+    exchange(steps, call, at, size, alone, [&](int peer) { return area.of(peer); });
     at += size;
   } while (at < call.bytes);
 }
 
 void deal(Lockstep& steps, const Collective& call) {
   const int me = steps.rank();
-  const std::size_t hand = hand_bytes(steps, call.bytes);
+  const Hands hands(steps.size(), call.bytes);
   std::size_t at = 0;
   do {
-    const Area area = steps.claim(hand * steps.size());
+    const Area area = steps.claim(hands.all());
     for (int peer = 0; call.is_sender(me) && peer < steps.size(); ++peer) {
-      if (peer != me) put(area.of(me) + peer * hand, window(call.to(peer), at, hand));
+      if (peer != me) put(hands.at(area, me, peer), window(call.to(peer), at, hands.each()));
     }
-    steps.step(call.signature);
-    collect(steps, call, area, me * hand, at, hand);
-    at += hand;
+    exchange(steps, call, at, hands.each(), true,
+             [&](int peer) { return hands.at(area, peer, me); });
+    at += hands.each();
   } while (at < call.bytes);
 }
 

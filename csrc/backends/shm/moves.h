@@ -3,6 +3,7 @@
 // The collectives that only move bytes.
 
 #include "backends/shm/lockstep.h"
+#include "kernels/copy.h"
 
 namespace rankwise::backends::shm {
 
@@ -12,10 +13,29 @@ void share(Lockstep& steps, const Collective& call);
 /// Each sender has a part for each receiver: Scatter and AllToAll.
 void deal(Lockstep& steps, const Collective& call);
 
-/// How many bytes for each rank one step of a deal carries. It is a whole number of any element
-/// that can be reduced.
-inline std::size_t hand_bytes(const Lockstep& steps, std::size_t part_bytes) {
-  return std::min(part_bytes, Lockstep::kBufferBytes / 2 / steps.size() / kLine * kLine);
+/// How a step of a deal lies in an area: a sender's place has a hand for each of the others.
+class Hands {
+ public:
+  Hands(int ranks, std::size_t part_bytes);
+
+  /// It is a whole number of any element that can be reduced.
+  std::size_t each() const { return each_; }
+  std::size_t all() const { return each_ * (ranks_ - 1); }
+
+  std::byte* at(const Area& area, int sender, int receiver) const {
+    const int distance = receiver > sender ? receiver - sender : receiver + ranks_ - sender;
+    return area.of(sender) + (distance - 1) * each_;
+  }
+
+ private:
+  int ranks_;
+  std::size_t each_;
+};
+
+/// How to write an output of that size.
+inline kernels::Stores stores_for(std::size_t output_bytes) {
+  constexpr std::size_t kMinStreamedBytes = std::size_t{16} << 20;
+  return output_bytes < kMinStreamedBytes ? kernels::Stores::Cached : kernels::Stores::Streamed;
 }
 
 }  // namespace rankwise::backends::shm

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
 #include "backends/shm/moves.h"
 #include "kernels/reduce.h"
@@ -10,24 +9,30 @@
 namespace rankwise::backends::shm {
 namespace {
 
-/// Up to this size, saving a step is worth more than sharing the work.
-constexpr std::size_t kMaxWholeBytes = std::size_t{2} << 10;
-constexpr std::size_t kChunkBytes = std::size_t{256} << 10;
+/// Whether saving a step is worth more than sharing the work.
+bool is_small(std::size_t bytes, int ranks) {
+  constexpr std::size_t kAlways = std::size_t{2} << 10;
+  constexpr std::size_t kMostRead = std::size_t{16} << 10;
+  return bytes <= kAlways || (bytes <= kMostRead && bytes * (ranks - 1) <= kMostRead);
+}
 
 }  // namespace
 
-void Reducer::combine(const Collective& call, Area area, std::size_t offset, const std::byte* mine,
+template <class Source>
+void Reducer::combine(const Collective& call, Source source, const std::byte* mine,
                       std::size_t size, std::byte* out, std::byte* copy) {
   const int ranks = steps_.size();
-  for (int rank = 0; rank < ranks; ++rank) sources_[rank] = area.of(rank) + offset;
-  sources_[steps_.rank()] = mine;
+  for (int rank = 0; rank < ranks; ++rank) {
+    sources_[rank] = rank == steps_.rank() ? mine : source(rank);
+  }
   const DType dtype = call.signature.dtype;
   const std::size_t count = size >> std::countr_zero(dtype.size());
   kernels::reduce(dtype, call.op(), {sources_.data(), ranks, count, out, copy, ranks});
 }
 
 void Reducer::reduce(const Collective& call) {
-  if (call.bytes <= kMaxWholeBytes) return reduce_whole(call);
+  if (is_small(call.bytes, steps_.size())) return reduce_whole(call);
+  constexpr std::size_t kChunkBytes = Lockstep::kBufferBytes;
   for (std::size_t at = 0; at < call.bytes; at += kChunkBytes) {
     reduce_sliced(call, at, std::min(kChunkBytes, call.bytes - at));
   }
@@ -36,9 +41,11 @@ void Reducer::reduce(const Collective& call) {
 /// All publish everything, and each receiver reduces everything.
 void Reducer::reduce_whole(const Collective& call) {
   const Area area = steps_.claim(call.bytes);
-  std::copy_n(call.input, call.bytes, area.of(steps_.rank()));
+  kernels::copy(area.of(steps_.rank()), call.input, call.bytes);
   steps_.step(call.signature);
-  if (call.is_receiver(steps_.rank())) combine(call, area, 0, call.input, call.bytes, call.output);
+  if (!call.is_receiver(steps_.rank())) return;
+  const auto source = [&](int rank) { return area.of(rank); };
+  combine(call, source, call.input, call.bytes, call.output);
 }
 
 /// Each rank owns a slice of the chunk. It publishes the slices that others own, and reduces its
@@ -57,33 +64,45 @@ void Reducer::reduce_sliced(const Collective& call, std::size_t at, std::size_t 
   const std::byte* input = call.input + at;
   const std::size_t first = start(me);
   const std::size_t last = start(me + 1);
-  std::memcpy(area.of(me), input, first);
-  std::memcpy(area.of(me) + last, input + last, size - last);
+  kernels::copy(area.of(me), input, first);
+  kernels::copy(area.of(me) + last, input + last, size - last);
   steps_.step(call.signature);
 
   const bool receives = call.is_receiver(me);
-  combine(call, area, first, input + first, last - first, result(me),
-          receives ? call.output + at + first : nullptr);
+  // Streaming pays only if the output's lines have not just been read as the input.
+  const kernels::Stores stores = stores_for(call.output == call.input ? 0 : call.bytes);
+  const bool streams = stores == kernels::Stores::Streamed;
+  const auto source = [&](int rank) { return area.of(rank) + first; };
+  combine(call, source, input + first, last - first, result(me),
+          receives && !streams ? call.output + at + first : nullptr);
+  if (receives && streams)
+    kernels::copy(call.output + at + first, result(me), last - first, stores);
   steps_.step(call.signature);
 
   for (int distance = 1; receives && distance < ranks; ++distance) {
     const int owner = (me + distance) % ranks;
-    std::memcpy(call.output + at + start(owner), result(owner), start(owner + 1) - start(owner));
+    kernels::copy(call.output + at + start(owner), result(owner), start(owner + 1) - start(owner),
+                  stores);
   }
 }
 
 void Reducer::reduce_scatter(const Collective& call) {
   const int me = steps_.rank();
-  const std::size_t hand = hand_bytes(steps_, call.bytes);
+  const int ranks = steps_.size();
+  const Hands hands(ranks, call.bytes);
   std::size_t at = 0;
   do {
-    const std::size_t size = std::min(hand, call.bytes - at);
-    const Area area = steps_.claim(hand * steps_.size());
-    for (int peer = 0; peer < steps_.size(); ++peer) {
-      if (peer != me) std::copy_n(call.to(peer).data() + at, size, area.of(me) + peer * hand);
+    const std::size_t size = std::min(hands.each(), call.bytes - at);
+    const Area area = steps_.claim(hands.all());
+    for (int peer = 0; peer < ranks; ++peer) {
+      if (peer != me) kernels::copy(hands.at(area, me, peer), call.to(peer).data() + at, size);
     }
     steps_.step(call.signature);
-    combine(call, area, me * hand, call.to(me).data() + at, size, call.output + at);
+    const auto source = [&](int rank) { return hands.at(area, rank, me); };
+    combine(call, source, call.to(me).data() + at, size, call.output + at);
+    for (int peer = 0; ranks > 2 && peer < ranks; ++peer) {
+      if (peer != me) kernels::disown(source(peer), size);
+    }
     at += size;
   } while (at < call.bytes);
 }

@@ -20,9 +20,10 @@ class Reducer {
   void reduce_whole(const Collective& call);
   void reduce_sliced(const Collective& call, std::size_t at, std::size_t size);
 
-  /// Combines `size` bytes: ours from `mine`, and the others' from `offset` in their areas.
-  void combine(const Collective& call, Area area, std::size_t offset, const std::byte* mine,
-               std::size_t size, std::byte* out, std::byte* copy = nullptr);
+  /// Combines `size` bytes: ours from `mine`, and each other rank's from `source(rank)`.
+  template <class Source>
+  void combine(const Collective& call, Source source, const std::byte* mine, std::size_t size,
+               std::byte* out, std::byte* copy = nullptr);
 
   Lockstep& steps_;
   std::vector<const std::byte*> sources_;

@@ -26,12 +26,14 @@ struct Commons {
 /// The Commons and all headers, then for each rank its two buffers and its mailboxes.
 struct Layout {
   explicit Layout(int size)
-      : front(whole_pages(sizeof(Commons) + 2 * sizeof(Lockstep::Header) * size)),
+      : ranks(size),
+        front(whole_pages(sizeof(Commons) + 2 * sizeof(Lockstep::Header) * size)),
         per_rank(whole_pages(2 * Lockstep::kBufferBytes + Mailboxes::bytes_per_rank(size))) {}
 
   static std::size_t whole_pages(std::size_t bytes) { return (bytes + 4095) / 4096 * 4096; }
   std::size_t start_of(int rank) const { return front + rank * per_rank; }
 
+  int ranks;
   std::size_t front;
   std::size_t per_rank;
 };
@@ -76,7 +78,7 @@ class Shm final : public Backend {
 
  private:
   Area per_rank(std::size_t offset) const {
-    return {segment_.data() + layout_.front + offset, layout_.per_rank};
+    return {segment_.data() + layout_.front + offset, layout_.per_rank, layout_.ranks};
   }
 
   /// Reserves this rank's memory and waits for the others. Returns how many cores they all have.

@@ -1,10 +1,9 @@
-// The reduction loops. The build compiles this file once per instruction set, and names its one
-// external function through RANKWISE_FIND_KERNEL.
+// The reduction loops, compiled once per instruction set.
 
 #include <type_traits>
 
 #include "kernels/lanes.h"
-#include "kernels/reduce.h"
+#include "kernels/sets.h"
 
 namespace rankwise::kernels {
 namespace {
@@ -129,7 +128,7 @@ Kernel for_bool(ReduceOp op) {
 
 }  // namespace
 
-Kernel RANKWISE_FIND_KERNEL(DType::Code code, ReduceOp op) {
+Kernel RANKWISE_SET::find(DType::Code code, ReduceOp op) {
   using Finder = Kernel (*)(ReduceOp);
   constexpr Finder kByCode[DType::Opaque] = {
       for_bool,

@@ -1,0 +1,63 @@
+// The copying loops, compiled once per instruction set.
+
+#include "kernels/lanes.h"
+#include "kernels/sets.h"
+
+namespace rankwise::kernels {
+namespace {
+
+using Block = Vector<long long>;
+
+template <Stores How>
+void store(std::byte* to, Block block) {
+  if constexpr (How == Stores::Streamed) {
+#if defined(__AVX512BW__)
+    return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), block);
+#elif defined(__AVX2__)
+    return _mm256_stream_si256(reinterpret_cast<__m256i*>(to), block);
+#elif defined(__x86_64__)
+    return _mm_stream_si128(reinterpret_cast<__m128i*>(to), block);
+#endif
+  }
+  std::memcpy(to, &block, sizeof block);
+}
+
+/// Copies the whole lines of `to` from byte `at` on, and returns where they end.
+template <Stores How, bool Consumes>
+std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t at, std::size_t size,
+                       std::byte* consumed) {
+#pragma GCC unroll 2
+  for (; at + kCacheLine <= size; at += kCacheLine) {
+    for (std::size_t part = 0; part < kCacheLine; part += sizeof(Block)) {
+      Block block;
+      std::memcpy(&block, from + at + part, sizeof block);
+      // Hides the value, so that the compiler does not turn the loop back into memcpy.
+#if defined(__x86_64__)
+      asm("" : "+v"(block));
+#endif
+      store<How>(to + at + part, block);
+    }
+    if constexpr (Consumes) consumed[at] = {};
+  }
+#if defined(__x86_64__)
+  if constexpr (How == Stores::Streamed) _mm_sfence();  // No release store orders streamed ones.
+#endif
+  return at;
+}
+
+}  // namespace
+
+void RANKWISE_SET::copy(std::byte* to, const std::byte* from, std::size_t size, Stores stores,
+                        std::byte* consumed) {
+  using enum Stores;
+  const std::size_t to_line = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine;
+  const std::size_t head = to_line < size ? to_line : size;
+  if (head > 0) std::memcpy(to, from, head);
+  const auto loop = stores == Streamed
+                        ? (consumed ? copy_lines<Streamed, true> : copy_lines<Streamed, false>)
+                        : (consumed ? copy_lines<Cached, true> : copy_lines<Cached, false>);
+  const std::size_t end = loop(to, from, head, size, consumed);
+  if (end < size) std::memcpy(to + end, from + end, size - end);
+}
+
+}  // namespace rankwise::kernels
