@@ -18,7 +18,7 @@ template <class Exception = std::invalid_argument, class... Args>
                               fmt::vformat(problem, fmt::make_format_args(args...))));
 }
 
-void check_buffer(const Op& op, ConstBuffer buffer) {
+void check_buffer(const Op& op, const auto& buffer) {
   std::ptrdiff_t bytes = 0;
   if (__builtin_mul_overflow(buffer.count, buffer.dtype.size(), &bytes)) {
     refuse(op, "{} elements are more than memory can hold", buffer.count);
@@ -27,7 +27,7 @@ void check_buffer(const Op& op, ConstBuffer buffer) {
 }
 
 /// The call must have `whole` made of `parts` times `part`.
-void check_pair(const Op& op, ConstBuffer whole, ConstBuffer part, std::size_t parts) {
+void check_pair(const Op& op, const auto& whole, const auto& part, std::size_t parts) {
   check_buffer(op, whole);
   check_buffer(op, part);
   if (whole.dtype != part.dtype) {
@@ -83,39 +83,48 @@ void check_parts(const Op& op, std::size_t size) {
   }
 }
 
-/// Returns a buffer with the count and dtype that ranks must agree on.
-ConstBuffer check_buffers(const Op& op, std::size_t size, bool is_root) {
+/// What ranks must agree on. It fits in registers.
+struct Shape {
+  std::size_t count = 0;
+  DType dtype;
+};
+
+Shape shape_of(const auto& buffer) { return {buffer.count, buffer.dtype}; }
+
+Shape check_buffers(const Op& op, std::size_t size, bool is_root) {
   using enum OpKind;
   switch (op.kind) {
     case Barrier:
       return {};
     case Broadcast:
-      check_pair(op, is_root ? op.input : op.output, op.output, 1);
-      return op.output;
+      check_buffer(op, op.output);
+      if (is_root) check_pair(op, op.input, op.output, 1);
+      return shape_of(op.output);
     case AllReduce:
     case Reduce:
-      check_pair(op, op.input, op.kind == AllReduce || is_root ? op.output : op.input, 1);
-      return op.input;
+      check_buffer(op, op.input);
+      if (op.kind == AllReduce || is_root) check_pair(op, op.input, op.output, 1);
+      return shape_of(op.input);
     case AllGather:
     case Gather:
       check_buffer(op, op.input);
       if (op.kind == AllGather || is_root) check_pair(op, op.output, op.input, size);
-      return op.input;
+      return shape_of(op.input);
     case Scatter:
     case ReduceScatter:
       check_buffer(op, op.output);
       if (op.kind == ReduceScatter || is_root) check_pair(op, op.input, op.output, size);
-      return op.output;
+      return shape_of(op.output);
     case AllToAll:
       check_pair(op, op.input, op.output, 1);
       check_divisible(op, size);
-      return {nullptr, op.input.count / size, op.input.dtype};
+      return {op.input.count / size, op.input.dtype};
     case AllGatherV:
       check_rows(op, op.input);
-      return {nullptr, op.row, op.input.dtype};
+      return {op.row, op.input.dtype};
     case AllToAllV:
       check_parts(op, size);
-      return {nullptr, op.row, op.parts[0].dtype};
+      return {op.row, op.parts[0].dtype};
     case BroadcastObject:
     case AllGatherObject:
     case GatherObject:
@@ -155,7 +164,7 @@ backends::Signature check_collective(const Op& op, const Identity& group) {
   const bool rooted = has_source || is_one_of(op.kind, Reduce, Gather, GatherObject);
   const bool reduces = is_one_of(op.kind, AllReduce, Reduce, ReduceScatter);
   if (rooted) check_rank(has_source ? "src" : "dst", op.peer, group);
-  const ConstBuffer agreed = check_buffers(op, group.size(), op.peer == group.rank);
+  const Shape agreed = check_buffers(op, group.size(), op.peer == group.rank);
   if (reduces) check_operator(op);
   if (op.kind > AllToAll) check_inbox(op);
   return {.count = agreed.count,

@@ -22,7 +22,7 @@ void Sequencer::wait_for_turn(std::uint64_t ticket) {
 }
 
 std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
-                                 backends::Signature signature) {
+                                 backends::Signature& signature) {
   const Turn turn(*this, ticket);
   health_.require_healthy();
   signature.sequence = static_cast<std::uint32_t>(++calls_);
@@ -39,7 +39,7 @@ std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
   return calls_;
 }
 
-std::uint64_t Sequencer::run(const Op& op, const backends::Signature& signature) {
+std::uint64_t Sequencer::run(const Op& op, backends::Signature signature) {
   return execute(take_ticket(), op, signature);
 }
 
@@ -49,8 +49,8 @@ void Sequencer::start(const Op& op, const backends::Signature& signature,
   health_.require_healthy();
   if (!worker_.joinable()) worker_ = start_thread("rankwise-work", [this] { work(); });
   tasks_.push_back({0, op, signature, std::move(end)});
-  tasks_.back().ticket =
-      take_ticket();  // Last, because a ticket that is lost would block the rest.
+  // Last, because a ticket that is lost would block the rest.
+  tasks_.back().ticket = take_ticket();
   queued_.notify_one();
 }
 
@@ -59,7 +59,7 @@ void Sequencer::work() {
     std::unique_lock lock(mutex_);
     queued_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
     if (tasks_.empty()) return;
-    const Task task = std::move(tasks_.front());
+    Task task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();
 

@@ -22,7 +22,7 @@ class Sequencer {
   ~Sequencer();
 
   /// Returns the call's number.
-  std::uint64_t run(const Op& op, const backends::Signature& signature);
+  std::uint64_t run(const Op& op, backends::Signature signature);
   void start(const Op& op, const backends::Signature& signature, std::shared_ptr<Completion> end);
 
   /// Waits for the calls made so far. Once the group has failed, no later one uses the backend.
@@ -64,7 +64,7 @@ class Sequencer {
   }
   void wait_for_turn(std::uint64_t ticket);
 
-  std::uint64_t execute(std::uint64_t ticket, const Op& op, backends::Signature signature);
+  std::uint64_t execute(std::uint64_t ticket, const Op& op, backends::Signature& signature);
   void work();
 
   backends::Backend& backend_;

@@ -14,8 +14,8 @@ using ConstBytes = std::span<const std::byte>;
 /// A valid collective, as a backend gets it. Input and output do not overlap, unless this rank's
 /// own part is at the same address in both; in AllToAll they never do.
 struct Collective {
-  OpKind kind = OpKind::Barrier;  ///< From Barrier to AllToAll.
-  Signature signature{};          ///< In a reduction it also gives the dtype and the operator.
+  OpKind kind;                 ///< From Barrier to AllToAll.
+  const Signature& signature;  ///< In a reduction it also gives the dtype and the operator.
   int root = 0;
   std::size_t bytes = 0;  ///< Of one rank's part; if they differ, of the longest on any rank.
   const std::byte* input = nullptr;
