@@ -19,7 +19,7 @@ Strings exchange(const Group& group, Op op) {
   Parts<std::string> received;
   op.inbox = &received;
   group.run(op);
-  return std::move(received.values);
+  return received.take();
 }
 
 }  // namespace

@@ -93,7 +93,7 @@ class RANKWISE_API Group {
   auto all_gather_v(const Range& x) const {
     Parts<std::vector<std::ranges::range_value_t<Range>>> received;
     run(Op::all_gather_v(x, received));
-    return std::move(received.values);
+    return received.take();
   }
 
   /// Sends `parts[r]` to rank r, and returns what each rank sent here. Lengths may differ.
@@ -102,7 +102,7 @@ class RANKWISE_API Group {
     const std::vector<ConstBuffer> buffers(parts.begin(), parts.end());
     Parts<std::vector<std::ranges::range_value_t<Range>>> received;
     run(Op::all_to_all_v(buffers, received));
-    return std::move(received.values);
+    return received.take();
   }
 
   /// Messages with the same sender, receiver and tag arrive in order. A send of up to 8 KiB

@@ -2,8 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
+#include <iterator>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "rankwise/buffer.h"
@@ -49,7 +52,7 @@ class RANKWISE_API Inbox {
   virtual ~Inbox() = default;
 
   /// Returns room for part `index`: the sender's rank, or 0 in a call with one sender.
-  /// It may run on a library thread.
+  /// The room must stay where it is until the call has finished. This may run on a library thread.
   virtual void* allocate(int index, std::size_t bytes) = 0;
 };
 
@@ -59,12 +62,19 @@ class Parts final : public Inbox {
  public:
   void* allocate(int index, std::size_t bytes) override {
     const auto at = static_cast<std::size_t>(index);
-    if (values.size() <= at) values.resize(at + 1);
-    values[at].resize(bytes / sizeof(typename Container::value_type));
-    return values[at].data();
+    if (parts_.size() <= at) parts_.resize(at + 1);
+    parts_[at].resize(bytes / sizeof(typename Container::value_type));
+    return parts_[at].data();
   }
 
-  std::vector<Container> values;
+  /// Hands the parts over, once the call has finished.
+  std::vector<Container> take() {
+    std::deque<Container> parts = std::exchange(parts_, {});
+    return {std::move_iterator(parts.begin()), std::move_iterator(parts.end())};
+  }
+
+ private:
+  std::deque<Container> parts_;  // It grows without moving a part, which may hold its bytes inline.
 };
 
 /// Lets data that is not contiguous pass through buffers that are, at the call's place in the

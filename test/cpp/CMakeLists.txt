@@ -2,8 +2,12 @@ include(${PROJECT_SOURCE_DIR}/third_party/gtest.cmake)
 include(GoogleTest)
 
 add_executable(rankwise-unit-tests
+  backends/shm_test.cpp
   base/process_test.cpp
   base/text_test.cpp
+  group/calls_test.cpp
+  group/failure_test.cpp
+  init/world_test.cpp
   kernels/copy_test.cpp
   kernels/reduce_test.cpp
   net/connection_test.cpp

@@ -84,6 +84,20 @@ def test_lengths_across_chunk_edges(job):
     job.run(body)
 
 
+def test_outputs_too_large_for_a_cache(job):
+    def body(group):
+        rank, size = group.rank, group.size
+        part = (17 << 20) // 4 // size + 1
+        xs = inputs(size, (size, part))
+        out = np.empty(size * part + 1, np.float32)[1:].reshape(size, part)  # Off a cache line.
+        assert_same(group.all_reduce(xs[rank], out=out), reduced(xs))
+        assert_same(group.broadcast(xs[rank], size - 1, out=out), xs[-1])
+        assert_same(group.all_gather(xs[0][rank], out=out), xs[0])
+        assert_same(group.all_to_all(xs[rank], out=out), np.stack([x[rank] for x in xs]))
+
+    job.run(body)
+
+
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1, 1)], ids=str)
 def test_empty_and_0d_arrays(job, shape):
     def body(group):

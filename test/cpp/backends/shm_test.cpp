@@ -1,0 +1,83 @@
+// The ranks of a real group map their memory at different addresses, which hides their races from
+// ThreadSanitizer. Here they share one allocation.
+
+#include <random>
+
+#include "backends/shm/moves.h"
+#include "backends/shm/reducer.h"
+#include "ranks.h"
+
+namespace rankwise::test {
+namespace {
+
+using backends::Collective;
+using backends::Signature;
+using backends::shm::Lockstep;
+using enum OpKind;
+
+class Patient final : public backends::Monitor {
+  void stalled(backends::Stall&, const Signature&,
+               const std::function<std::vector<backends::Absentee>()>&) override {}
+  [[noreturn]] void mismatch(std::span<const Signature>) override { throw Error("a mismatch"); }
+};
+
+std::byte value(int sender, std::size_t at) { return static_cast<std::byte>(at % 251 + sender); }
+
+/// What a receiver must have at that place of its output.
+std::byte expected(const Collective& call, int rank, int size, std::size_t at) {
+  const std::size_t from = (call.deals() ? rank * call.bytes : 0) + at % call.bytes;
+  if (call.one_sender()) return value(call.root, from);
+  if (call.kind == AllGather || call.kind == Gather || call.kind == AllToAll) {
+    return value(static_cast<int>(at / call.bytes), from);
+  }
+  unsigned sum = 0;
+  for (int sender = 0; sender < size; ++sender) sum += static_cast<unsigned>(value(sender, from));
+  return static_cast<std::byte>(sum);
+}
+
+void run_random_calls(Lockstep& steps) {
+  backends::shm::Reducer reducer(steps);
+  std::mt19937 random(11);
+  const int size = steps.size();
+  std::vector<std::byte> input(size * 600'000);
+  std::vector<std::byte> output(input.size());
+  for (std::size_t at = 0; at < input.size(); ++at) input[at] = value(steps.rank(), at);
+
+  for (std::uint32_t number = 1; number <= 200; ++number) {
+    const auto kind = static_cast<OpKind>(1 + random() % static_cast<int>(AllToAll));
+    const std::size_t bytes = random() % (number % 16 == 0 ? 600'000 : 1U << random() % 16);
+    const Signature signature{.count = bytes, .dtype = DType::UInt8, .sequence = number};
+    const int root = static_cast<int>(random() % size);
+    const Collective call{kind, signature, root, bytes, input.data(), output.data()};
+    if (kind == AllReduce || kind == Reduce) {
+      reducer.reduce(call);
+    } else if (kind == ReduceScatter) {
+      reducer.reduce_scatter(call);
+    } else {
+      call.deals() ? deal(steps, call) : share(steps, call);
+    }
+
+    const bool collects = kind == AllGather || kind == Gather || kind == AllToAll;
+    const std::size_t length = call.is_receiver(steps.rank()) ? bytes * (collects ? size : 1) : 0;
+    std::size_t at = 0;
+    while (at < length && output[at] == expected(call, steps.rank(), size, at)) ++at;
+    EXPECT_EQ(at, length) << to_string(kind) << ", call " << number;
+  }
+}
+
+TEST(Lockstep, PlacesChangeHandsSafelyInAnySequenceOfCalls) {
+  for (const int size : {2, 3, 5}) {
+    std::vector<Lockstep::Header> headers(2 * size);
+    std::vector<std::byte> buffers(2 * Lockstep::kBufferBytes * size);
+    Bell bell;
+    Patient monitor;
+    on_threads(size, [&](int rank) {
+      Lockstep steps({rank, size, monitor, kPatience, {}, {}, {}}, headers.data(),
+                     {buffers.data(), 2 * Lockstep::kBufferBytes, size}, bell, true);
+      run_random_calls(steps);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace rankwise::test

@@ -1,0 +1,85 @@
+// Failures that threads can stage, so that the sanitizers see them. The Python tests kill ranks.
+
+#include <latch>
+#include <random>
+
+#include "ranks.h"
+
+namespace rankwise::test {
+namespace {
+
+TEST(Failures, AMismatchTouchesNoOutputAndLasts) {
+  on_ranks(3, [](const Group& group) {
+    const std::vector<float> mine(group.rank() == 1 ? 100'001 : 100'000, 1.0F);
+    std::vector<float> all(3 * mine.size(), 7.0F);
+    const auto error = thrown<MismatchError>([&] { group.all_gather(mine, all); });
+    EXPECT_EQ(error.ranks(), std::vector{1});
+    EXPECT_EQ(all, std::vector(all.size(), 7.0F));
+    EXPECT_TRUE(fails<MismatchError>([&] { group.barrier(); }, {"float32[100001]"}));
+  });
+}
+
+TEST(Failures, AWaitThatTimesOutLeavesTheCallRunning) {
+  std::latch timed_out(1);
+  on_ranks(2, [&](const Group& group) {
+    if (group.rank() == 1) timed_out.wait();
+    int one = 1;
+    const Work work = group.start(Op::all_reduce({&one, 1}));
+    if (group.rank() == 0) {
+      EXPECT_TRUE(fails<TimeoutError>([&] { work.wait(kMoment); }, {"still running"}));
+      timed_out.count_down();
+    }
+    work.wait();
+    EXPECT_EQ(one, 2);
+  });
+}
+
+TEST(Failures, ARankThatLeftIsNamed) {
+  on_ranks(3, [](const Group& group) {
+    group.barrier();
+    if (group.rank() == 2) return;
+    EXPECT_EQ(thrown<PeerLostError>([&] { group.barrier(); }).ranks(), std::vector{2});
+  });
+}
+
+// Each buffer is freed as soon as its call has ended, so a late access is a sanitizer's error.
+TEST(Failures, AnAbortAtAnyMomentReleasesEveryBuffer) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 20; ++trial) {
+    const std::chrono::microseconds delay(random() % 5000);
+    on_ranks(3, [&](const Group& group) {
+      const std::jthread aborter([&] {
+        std::this_thread::sleep_for(delay);
+        if (group.rank() == 1) group.abort("enough");
+      });
+      const auto busy = [&](int role) {
+        for (;;) {
+          std::vector<int> data(100'000);
+          if (role == 0) group.start(Op::all_reduce(data)).wait();
+          if (role == 1) group.isend(data, (group.rank() + 1) % 3).wait();
+          if (role == 2) group.recv(data);
+        }
+      };
+      on_threads(3, [&](int role) {
+        EXPECT_EQ(thrown<AbortedError>([&] { busy(role); }).ranks(), std::vector{1});
+      });
+    });
+  }
+}
+
+TEST(Failures, DroppingTheLastHandleEndsWorkInFlight) {
+  const Venue venue;
+  std::latch dropped(1);
+  on_threads(2, [&](int rank) {
+    std::optional<Group> group(venue.options(rank, 2));
+    if (rank == 1) return dropped.wait();
+    int never = 0;
+    const std::array works = {group->irecv({&never, 1}, 1), group->start(Op::barrier())};
+    group.reset();
+    dropped.count_down();
+    for (const Work& work : works) EXPECT_TRUE(fails<AbortedError>([&] { work.wait(); }, {}));
+  });
+}
+
+}  // namespace
+}  // namespace rankwise::test

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "rankwise/rankwise.h"
+#include "support.h"
+
+namespace rankwise::test {
+
+/// Runs `body(rank)` on that many threads. An exception fails the test.
+inline void on_threads(int size, const std::function<void(int)>& body) {
+  std::vector<std::jthread> threads;
+  threads.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&body, rank] {
+      try {
+        body(rank);
+      } catch (const std::exception& error) {
+        ADD_FAILURE() << "rank " << rank << ": " << error.what();
+      }
+    });
+  }
+}
+
+/// A store such as a launcher hosts, and the options to meet there.
+class Venue {
+ public:
+  GroupOptions options(int rank, int size) const {
+    return {.rank = rank,
+            .world_size = size,
+            .master_addr = "127.0.0.1",
+            .master_port = store_.port(),
+            .timeout = kPatience};
+  }
+
+ private:
+  TCPStore store_{"127.0.0.1", 0, {.is_server = true}};
+};
+
+/// Runs `body` on every rank of a new group.
+inline void on_ranks(int size, const std::function<void(const Group&)>& body) {
+  const Venue venue;
+  on_threads(size, [&](int rank) {
+    const Group group(venue.options(rank, size));
+    body(group);
+    group.close();
+  });
+}
+
+}  // namespace rankwise::test
