@@ -24,8 +24,9 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${RANKWISE_WERROR}>:-Werror>)
 if(RANKWISE_SANITIZE)
+  # Instrumented code makes GCC see uninitialised values in std::optional.
   add_compile_options(-fsanitize=${RANKWISE_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer)
+                      -fno-omit-frame-pointer $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   add_link_options(-fsanitize=${RANKWISE_SANITIZE})
 endif()
 

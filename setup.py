@@ -18,7 +18,7 @@ def cmake(*arguments: object) -> None:
         raise CompileError("CMake failed; its message is above")
 
 
-class CMakeBuild(build_ext):
+class CMakeBuild(build_ext):  # type: ignore[misc]
     def run(self) -> None:
         build = Path(self.build_temp).resolve()
         package = Path(self.get_ext_fullpath("rankwise._native")).resolve().parent

@@ -28,10 +28,11 @@ class Orphans {
   void release_finished() {
     if (++visits_ * kCallsPerVisit < calls_.size()) return;
     visits_ = 0;
-    const auto finished = std::ranges::partition(calls_, [](auto& c) { return !c.second.done(); });
+    const auto running = [](const auto& call) { return !call.second.done(); };
+    const auto finished = std::partition(calls_.begin(), calls_.end(), running);
     // Releasing an array can run Python code that comes back here, so the list is settled first.
-    const Calls gone(std::move_iterator(finished.begin()), std::move_iterator(finished.end()));
-    calls_.erase(finished.begin(), finished.end());
+    const Calls gone(std::make_move_iterator(finished), std::make_move_iterator(calls_.end()));
+    calls_.erase(finished, calls_.end());
   }
 
  private:

@@ -18,11 +18,11 @@ namespace rankwise::kernels {
 namespace {
 
 #if defined(__AVX512BW__)
-constexpr std::size_t kVectorBytes = 64;
+inline constexpr std::size_t kVectorBytes = 64;
 #elif defined(__AVX2__)
-constexpr std::size_t kVectorBytes = 32;
+inline constexpr std::size_t kVectorBytes = 32;
 #else
-constexpr std::size_t kVectorBytes = 16;
+inline constexpr std::size_t kVectorBytes = 16;
 #endif
 
 template <class T, std::size_t Bytes>

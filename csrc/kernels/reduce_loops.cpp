@@ -18,9 +18,9 @@ V combine(V a, V b) {
     return a * b;
   } else if constexpr (Op == ReduceOp::Min) {
     // A NaN in `a` stays because the comparison fails, and one in `b` is taken.
-    return (b < a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
+    return ((b < a) | (b != b)) ? b : a;  // NOLINT(misc-redundant-expression)
   } else if constexpr (Op == ReduceOp::Max) {
-    return (b > a) | (b != b) ? b : a;  // NOLINT(misc-redundant-expression)
+    return ((b > a) | (b != b)) ? b : a;  // NOLINT(misc-redundant-expression)
   } else if constexpr (Op == ReduceOp::Band) {
     return a & b;
   } else if constexpr (Op == ReduceOp::Bor) {

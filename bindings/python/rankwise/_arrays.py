@@ -25,7 +25,8 @@ def view(x: Any) -> tuple[Array, str]:
     """Returns an array over the memory of `x`, and the kind of `x`."""
     if type(x) is np.ndarray:
         return x, NUMPY
-    return _viewer_for(type(x))(x)
+    cls: type = type(x)
+    return _viewer_for(cls)(x)
 
 
 def view_output(x: Any, name: str) -> Array:
