@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(rankwise VERSION 0.1.0 LANGUAGES CXX)
 
 option(RANKWISE_PYTHON "Build the Python package" OFF)
+option(RANKWISE_GLOO "Build the Gloo backend, which groups on several hosts need" ON)
 option(RANKWISE_BENCHMARKS "Build the benchmark binary" ${PROJECT_IS_TOP_LEVEL})
 option(RANKWISE_EXAMPLES "Build the C++ examples" OFF)
 option(RANKWISE_TESTS "Build the C++ tests" OFF)

@@ -69,7 +69,7 @@ def table(language: str, summary: dict[str, Any]) -> Iterator[str]:
             yield f"{'size':>9}{OURS:>12}{columns}{'ratio':>7}"
         columns = "".join(f"{times[name]:12.3f} {cell['transport'][name]:7}" for name in peers)
         verdict = "  LOSS" if cell["ratio"] < 1 else ""
-        yield f"{_size(cell['size']):>9}{times[OURS]:12.3f}{columns}{cell['ratio']:7.2f}{verdict}"
+        yield f"{size_text(cell['size']):>9}{times[OURS]:12.3f}{columns}{cell['ratio']:7.2f}{verdict}"
 
     yield f"\n{language}: geometric mean of the faster MPI's time over rankwise's"
     for name, mean in summary["geometric_means"].items():
@@ -78,7 +78,7 @@ def table(language: str, summary: dict[str, Any]) -> Iterator[str]:
         yield f"  {name:16}{mean:6.2f}   slower in {losses} of {len(cells)}"
 
 
-def _size(size: int) -> str:
+def size_text(size: int) -> str:
     for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size and size % (1 << shift) == 0:
             return f"{size >> shift} {unit}"

@@ -1,10 +1,12 @@
-"""The loop of sweep.h in Python, on rankwise or mpi4py. compare.py runs it on every rank.
+"""The loop of sweep.h in Python, on rankwise, mpi4py or torch. It runs on every rank.
 
 It repeats the cells of a JSON file from rankwise-bench, so both languages measure the same sizes
 with the same numbers of calls, and it writes a file of the same form.
 """
 
 import argparse
+import atexit
+import importlib
 import itertools
 import json
 import mmap
@@ -78,10 +80,40 @@ class Mpi4py:
         return self._comm.allgather(value)
 
 
+class Torch:
+    def __init__(self) -> None:
+        self._torch = importlib.import_module("torch")
+        self._dist = self._torch.distributed
+        self._dist.init_process_group("gloo")
+        self.rank: int = self._dist.get_rank()
+        self.size: int = self._dist.get_world_size()
+        self.description = f"torch {self._torch.__version__} (gloo)"
+        atexit.register(self._dist.destroy_process_group)
+
+    def calls(self, x: Array, out: Array) -> dict[str, Call]:
+        dist, part, whole = self._dist, *map(self._torch.from_numpy, (x, out.reshape(-1)))
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+        return {
+            "all_reduce in place": lambda root: dist.all_reduce(whole),
+            "broadcast": lambda root: dist.broadcast(whole, root),
+            "all_gather": lambda root: gather(whole, part),
+            "barrier": lambda root: dist.barrier(),
+        }
+
+    def collect(self, value: float) -> list[float]:
+        values = [0.0] * self.size
+        self._dist.all_gather_object(values, value)
+        return values
+
+
+Library = Rankwise | Mpi4py | Torch
+LIBRARIES: dict[str, type[Library]] = {"rankwise": Rankwise, "mpi4py": Mpi4py, "torch": Torch}
+
+
 class Placement:
     """Whether the cores of ranks 0 and 1 are as far apart as --hop asks; see hop.h."""
 
-    def __init__(self, library: Rankwise | Mpi4py, hop: list[int] | None) -> None:
+    def __init__(self, library: Library, hop: list[int] | None) -> None:
         self._library = library
         self._range = hop
         self._turn = 0
@@ -136,8 +168,16 @@ def pattern(rank: int) -> Array:
     return np.random.default_rng(rank).integers(0, 1000, _PERIOD).astype(np.float32)
 
 
+def link_bytes() -> int:
+    """What this host has sent and received so far, apart from loopback."""
+    rows = (
+        line.replace(":", " ").split() for line in Path("/proc/net/dev").read_text().split("\n")
+    )
+    return sum(int(row[1]) + int(row[9]) for row in list(rows)[2:] if row and row[0] != "lo")
+
+
 def measure(
-    library: Rankwise | Mpi4py,
+    library: Library,
     cell: dict[str, Any],
     batches: int,
     memory: Array,
@@ -169,36 +209,43 @@ def measure(
         return sum(int(np.count_nonzero(row != np.resize(part, count))) for row, part in rows)
 
     prepare(roots[0])
+    if cell["in_place"]:
+        out[...] = 0  # Any other sum would overflow as it is repeated.
     times: list[float] = []
+    moved = 0
     while len(times) < batches:
         if placement.wait() or not times:
             for root in itertools.islice(itertools.cycle(roots), cell["warmup"]):
                 call(root)
         calls["barrier"](0)
+        moved = -link_bytes()
+        calls["barrier"](0)
         start = time.perf_counter()
         for root in schedule:
             call(root)
         slowest = max(library.collect(time.perf_counter() - start))
+        moved += link_bytes()
         if placement.holds():
             times.append(slowest / len(schedule))
     wrong = sum(count_wrong(root) for root in sorted({roots[0], roots[-1]}))
     return {
         **{key: cell[key] for key in ("collective", "size", "type", "redop")},
         "time_us": statistics.median(times) * 1e6,
+        "link_bytes": moved / len(schedule),
         "wrong": sum(library.collect(wrong)),
     }
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("library", choices=["rankwise", "mpi4py"])
+    parser.add_argument("library", choices=LIBRARIES)
     parser.add_argument("cells", type=Path, help="a JSON file from rankwise-bench")
     parser.add_argument("--json", type=Path, required=True, help="where to write the results")
     options = parser.parse_args()
     model = json.loads(options.cells.read_text())
     cells = [cell for cell in model["results"] if can_repeat(cell)]
 
-    library = Rankwise() if options.library == "rankwise" else Mpi4py()
+    library = LIBRARIES[options.library]()
     if model["pinned"]:
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[library.rank % len(cores)]})

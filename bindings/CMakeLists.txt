@@ -16,7 +16,7 @@ foreach(source ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/python/rankwise/_cli)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()
 
-set(binaries _native rankwise)
+set(binaries _native rankwise ${RANKWISE_MODULES})
 if(TARGET rankwise-bench)
   list(APPEND binaries rankwise-bench)
   set_target_properties(rankwise-bench PROPERTIES

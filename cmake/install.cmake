@@ -4,6 +4,7 @@ include(CMakePackageConfigHelpers)
 
 set(config_dir ${CMAKE_INSTALL_LIBDIR}/cmake/rankwise)
 install(TARGETS rankwise EXPORT rankwise)
+install(TARGETS ${RANKWISE_MODULES} DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(DIRECTORY include/rankwise TYPE INCLUDE)
 install(EXPORT rankwise NAMESPACE rankwise:: FILE rankwiseConfig.cmake DESTINATION ${config_dir})
 write_basic_package_version_file(rankwiseConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

@@ -1,19 +1,27 @@
-# rankwise_layer(<folder> SOURCES <file>... USES <target>...)
-#
-# Makes one folder of csrc a target, named rankwise_<last part of the folder>. Its include path holds
-# a link to that folder alone, so including a header of a layer that it does not use fails to build.
-function(rankwise_layer folder)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+# Makes the headers of one folder of csrc a target, named rankwise_<last part of the folder>_view.
+# Its include path holds a link to that folder alone, so including a header of a layer that is not
+# used fails to build.
+function(rankwise_view folder)
   cmake_path(GET folder FILENAME name)
   set(view ${PROJECT_BINARY_DIR}/layers/${name})
   cmake_path(GET folder PARENT_PATH parent)
   file(MAKE_DIRECTORY ${view}/${parent})
   file(CREATE_LINK ${PROJECT_SOURCE_DIR}/csrc/${folder} ${view}/${folder} SYMBOLIC)
+  add_library(rankwise_${name}_view INTERFACE)
+  target_include_directories(rankwise_${name}_view INTERFACE ${view})
+endfunction()
 
+# rankwise_layer(<folder> SOURCES <file>... USES <target>...)
+#
+# Makes one folder of csrc a part of the library, named rankwise_<last part of the folder>.
+function(rankwise_layer folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  cmake_path(GET folder FILENAME name)
+  rankwise_view(${folder})
   list(TRANSFORM arg_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/csrc/${folder}/)
   add_library(rankwise_${name} OBJECT ${arg_SOURCES})
-  target_include_directories(rankwise_${name} PUBLIC ${view} ${PROJECT_SOURCE_DIR}/include)
-  target_link_libraries(rankwise_${name} PUBLIC ${arg_USES})
+  target_include_directories(rankwise_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(rankwise_${name} PUBLIC rankwise_${name}_view ${arg_USES})
   rankwise_collect(rankwise_${name})
 endfunction()
 

@@ -7,7 +7,8 @@ rankwise_layer(kernels SOURCES copy.cpp reduce.cpp sets.cpp USES rankwise_base)
 
 # The loops, once per instruction set. Fused multiply-adds would make the sets' results differ.
 function(rankwise_loops name)
-  add_library(rankwise_loops_${name} OBJECT kernels/copy_loops.cpp kernels/reduce_loops.cpp)
+  add_library(rankwise_loops_${name} OBJECT
+    kernels/convert_loops.cpp kernels/copy_loops.cpp kernels/reduce_loops.cpp)
   target_link_libraries(rankwise_loops_${name} PRIVATE rankwise_kernels)
   target_compile_definitions(rankwise_loops_${name} PRIVATE RANKWISE_SET=${name})
   target_compile_options(rankwise_loops_${name} PRIVATE -ffp-contract=off ${ARGN})
@@ -20,7 +21,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 rankwise_layer(net
-  SOURCES client.cpp connection.cpp frame.cpp free_ports.cpp handshake.cpp loop.cpp server.cpp
+  SOURCES address.cpp client.cpp connection.cpp frame.cpp free_ports.cpp handshake.cpp loop.cpp server.cpp
           socket.cpp
   USES rankwise_base rankwise_uv OpenSSL::Crypto)
 
@@ -29,20 +30,30 @@ rankwise_layer(store
           registry.cpp request.cpp server.cpp store.cpp tcp_store.cpp
   USES rankwise_net)
 
-rankwise_layer(backends/interface SOURCES signature.cpp USES rankwise_base)
+rankwise_layer(backends/interface SOURCES signature.cpp USES rankwise_kernels)
 
 rankwise_layer(backends/shm
   SOURCES lockstep.cpp mailboxes.cpp moves.cpp reducer.cpp segment.cpp shm.cpp
-  USES rankwise_interface rankwise_kernels)
+  USES rankwise_interface)
+
+rankwise_view(backends/transport)
+
+rankwise_layer(backends/network
+  SOURCES agreement.cpp bulk.cpp correspondent.cpp dialer.cpp mesh.cpp network.cpp post.cpp
+  USES rankwise_interface rankwise_transport_view)
+
+rankwise_layer(backends/hierarchical
+  SOURCES funnel.cpp hierarchical.cpp levels.cpp subset.cpp
+  USES rankwise_interface)
 
 rankwise_layer(group
-  SOURCES checks.cpp completion.cpp core.cpp dispatch.cpp group.cpp health.cpp lifecycle.cpp
-          matcher.cpp messenger.cpp reports.cpp sequencer.cpp
-  USES rankwise_interface rankwise_kernels rankwise_store)
+  SOURCES checks.cpp completion.cpp core.cpp dispatch.cpp group.cpp health.cpp letterbox.cpp
+          lifecycle.cpp matcher.cpp messenger.cpp reports.cpp sequencer.cpp
+  USES rankwise_interface rankwise_store)
 
 rankwise_layer(init
-  SOURCES assemble.cpp rendezvous.cpp settings.cpp world.cpp
-  USES rankwise_group rankwise_shm)
+  SOURCES assemble.cpp modules.cpp rendezvous.cpp settings.cpp world.cpp
+  USES rankwise_group rankwise_hierarchical rankwise_network rankwise_shm ${CMAKE_DL_LIBS})
 
 add_library(rankwise SHARED)
 add_library(rankwise::rankwise ALIAS rankwise)
@@ -53,3 +64,18 @@ target_include_directories(rankwise PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(rankwise PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
+
+# The library loads these from its own directory, on first use.
+set(modules)
+if(RANKWISE_GLOO)
+  include(${PROJECT_SOURCE_DIR}/third_party/gloo.cmake)
+  rankwise_view(backends/gloo)
+  add_library(rankwise-gloo MODULE backends/gloo/device.cpp backends/gloo/gloo.cpp)
+  target_link_libraries(rankwise-gloo PRIVATE
+    rankwise_gloo_view rankwise_transport_view gloo Threads::Threads)
+  set_target_properties(rankwise-gloo PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
+  add_dependencies(rankwise rankwise-gloo)
+  list(APPEND modules rankwise-gloo)
+endif()
+set(RANKWISE_MODULES ${modules} PARENT_SCOPE)

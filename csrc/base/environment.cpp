@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <cstdlib>
+#include <sstream>
 #include <stdexcept>
 
 #include "base/text.h"
@@ -64,5 +65,23 @@ Seconds timeout() { return seconds("RANKWISE_TIMEOUT", 600); }
 Seconds heartbeat_timeout() { return seconds("RANKWISE_HEARTBEAT_TIMEOUT", 60); }
 std::optional<std::string> log_level() { return setting("RANKWISE_LOG"); }
 std::string host_id() { return setting("RANKWISE_HOST_ID").value_or(""); }
+
+std::vector<std::string> socket_interfaces() {
+  std::vector<std::string> names;
+  std::istringstream list(setting("GLOO_SOCKET_IFNAME").value_or(""));
+  for (std::string name; std::getline(list, name, ',');) {
+    if (!trim(name).empty()) names.emplace_back(trim(name));
+  }
+  return names;
+}
+
+std::string job_id() {
+  // The innermost launcher comes first. torchrun says "none" for a job that was given no name.
+  for (const char* name : {"TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "SLURM_JOB_ID"}) {
+    const auto value = setting(name);
+    if (value && value != "none") return fmt::format("{}={}", name, *value);
+  }
+  return {};
+}
 
 }  // namespace rankwise::env

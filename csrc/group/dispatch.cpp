@@ -31,6 +31,8 @@ class Dispatch {
 
   void run() const {
     switch (op_.kind) {
+      case Barrier:
+        return backend_.run({Barrier, signature_});
       case AllGatherV:
       case AllGatherObject:
         return gather_uneven(AllGather);
@@ -71,7 +73,10 @@ class Dispatch {
                     root_,
                     bytes,
                     static_cast<const std::byte*>(input),
-                    static_cast<std::byte*>(output)};
+                    static_cast<std::byte*>(output),
+                    nullptr,
+                    nullptr,
+                    {signature_.dtype, op_.reduce_op, size_}};
     if (!overlaps_badly(call)) return backend_.run(call);
     const std::vector<std::byte> copy(call.input, call.input + input_bytes(call));
     call.input = copy.data();

@@ -18,7 +18,14 @@ constexpr Seconds kWarnAfter{60};
 }  // namespace
 
 Health::Health(Identity identity, Seconds timeout, std::shared_ptr<store::Membership> membership)
-    : identity_(std::move(identity)), timeout_(timeout), membership_(std::move(membership)) {
+    : identity_(std::move(identity)),
+      timeout_(timeout),
+      membership_(std::move(membership)),
+      letterbox_([this](int rank, std::string letter) {
+        if (const auto store = this->membership()) {
+          store->publish({Notice::Letter, identity_.id, to_global({rank}), {}, std::move(letter)});
+        }
+      }) {
   for (int rank = 0; rank < identity_.size(); ++rank) {
     local_ranks_[identity_.global_ranks[rank]] = rank;
   }
@@ -45,6 +52,7 @@ const Failure& Health::settle(const Failure& failure, std::optional<Notice::Kind
   if (!failed() && tell && membership_) {
     membership_->publish({*tell, identity_.id, {}, failure});
     told_peers_ = true;
+    failed_for_all_ |= tell == Notice::Failed;
   }
   settle_locked(failure);
   return failure_;
@@ -79,6 +87,11 @@ void Health::set_waker(std::function<void()> wake) {
 }
 
 void Health::hear(const Notice& notice) {
+  if (notice.kind == Notice::Letter) {
+    const auto sender = local_ranks_.find(notice.ranks.front());
+    if (notice.group != identity_.id || sender == local_ranks_.end()) return;
+    return letterbox_.deliver(sender->second, notice.text);
+  }
   const std::lock_guard lock(mutex_);
   if (notice.kind == Notice::Died) {
     // Without ranks it is the store that died, and that concerns every group.
@@ -86,12 +99,16 @@ void Health::hear(const Notice& notice) {
     const auto member = dead.empty() ? local_ranks_.end() : local_ranks_.find(dead.front());
     const bool is_member = member != local_ranks_.end();
     if (is_member ? !departures_.contains(member->second) : notice.ranks.empty()) {
+      failed_for_all_ = true;
       settle_locked(*notice.failure);
     }
     return;
   }
   if (notice.group != identity_.id) return;
-  if (notice.kind == Notice::Failed) return settle_locked(*notice.failure);
+  if (notice.kind == Notice::Failed) {
+    failed_for_all_ = true;
+    return settle_locked(*notice.failure);
+  }
   for (const int rank : notice.ranks) {
     const auto member = local_ranks_.find(rank);
     if (member != local_ranks_.end()) departures_.emplace(member->second, notice.failure);
@@ -173,7 +190,51 @@ void Health::stalled(backends::Stall& stall, const backends::Signature& call,
   }
   if (!gone.empty()) give_up(deserted(left, gone, numbered(call))).raise();
   check_interrupt();
-  watch_clock(stall, [&] { return report_absence(*this, call, absentees); });
+  watch_clock(stall, [&] {
+    const auto behind = absentees.front().relays ? call_roll(call) : absentees;
+    return report_absence(*this, call, behind.empty() ? absentees : behind);
+  });
+}
+
+void Health::entered(const backends::Signature& call) {
+  const std::lock_guard lock(mutex_);
+  entered_ = call;
+}
+
+std::string Health::answer(const std::string& group) const {
+  if (group != identity_.id) return {};
+  const std::lock_guard lock(mutex_);
+  return encode(entered_);
+}
+
+std::vector<backends::Absentee> Health::call_roll(const backends::Signature& call) const {
+  const auto store = membership();
+  const auto answers = store ? store->call_roll(identity_.id) : std::map<int, std::string>{};
+  std::vector<backends::Absentee> behind;
+  for (int rank = 0; rank < identity_.size() && !answers.empty(); ++rank) {
+    const auto found = answers.find(identity_.global_ranks[rank]);
+    if (found == answers.end()) {
+      behind.push_back({rank, std::nullopt, true});
+      continue;
+    }
+    const auto last = decode<backends::Signature>(found->second);
+    if (static_cast<std::int32_t>(call.sequence - last.sequence) <= 0) continue;
+    behind.push_back({rank, last == backends::Signature{} ? std::nullopt : std::optional(last)});
+  }
+  return behind;
+}
+
+bool Health::gone(int rank) const {
+  const std::lock_guard lock(mutex_);
+  return failed_for_all_ || departures_.contains(rank);
+}
+
+void Health::cut_off(int rank, Failure::Kind kind, std::string_view trouble,
+                     std::string_view details) {
+  fail({kind,
+        fmt::format("{} {} {} in group \"{}\": {}", name({identity_.rank}), trouble, name({rank}),
+                    identity_.id, details),
+        to_global({identity_.rank, rank})});
 }
 
 void Health::mismatch(std::span<const backends::Signature> calls) {

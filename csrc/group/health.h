@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backends/interface/backend.h"
+#include "group/letterbox.h"
 #include "store/membership.h"
 
 namespace rankwise::group {
@@ -32,6 +33,7 @@ class Health final : public backends::Monitor, private store::Membership::Listen
 
   const Identity& identity() const { return identity_; }
   Seconds timeout() const { return timeout_; }
+  backends::Courier& courier() { return letterbox_; }
 
   bool failed() const { return failed_.load(std::memory_order_acquire); }
   /// The first error. Only once failed().
@@ -83,9 +85,16 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   void stalled(backends::Stall& stall, const backends::Signature& call,
                const std::function<std::vector<backends::Absentee>()>& absent) override;
   [[noreturn]] void mismatch(std::span<const backends::Signature> calls) override;
+  void entered(const backends::Signature& call) override;
+  bool gone(int rank) const override;
+  void cut_off(int rank, Failure::Kind kind, std::string_view trouble,
+               std::string_view details) override;
 
  private:
   void hear(const store::Notice& notice) override;
+  std::string answer(const std::string& group) const override;
+  /// The ranks that have not reached the call, as far as they or their silence say.
+  std::vector<backends::Absentee> call_roll(const backends::Signature& call) const;
   const Failure& settle(const Failure& failure, std::optional<store::Notice::Kind> tell);
   void settle_locked(const Failure& failure);
   std::shared_ptr<store::Membership> membership() const;
@@ -103,6 +112,10 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   Departures departures_;
   std::function<void()> wake_;
   bool told_peers_ = false;
+  bool failed_for_all_ = false;
+  backends::Signature entered_;
+
+  Letterbox letterbox_;
 };
 
 }  // namespace rankwise::group

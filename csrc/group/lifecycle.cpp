@@ -51,6 +51,7 @@ void Core::connect() {
       group.rank,
       group.size(),
       health_,
+      health_.courier(),
       health_.timeout(),
       [&](std::string_view label) { return net::sign(secret, encode(group.id, label)); },
       [this](std::string_view name, std::string note) {
@@ -173,6 +174,12 @@ void Core::close_alone(bool drain) {
     sequencer_->stop();
     messenger_->stop();
   }
+  std::exception_ptr interrupt;
+  try {
+    if (backend_) backend_->finish();
+  } catch (...) {
+    interrupt = std::current_exception();
+  }
   health_.set_waker(nullptr);
   health_.leave();
   backend_.reset();
@@ -181,9 +188,10 @@ void Core::close_alone(bool drain) {
 
   std::unique_lock lock(family_->mutex);
   family_->failed |= failed;
-  if (--family_->open > 0) return;
+  const bool last = --family_->open == 0;
   lock.unlock();
-  family_->job->leave(family_->failed);
+  if (last) family_->job->leave(family_->failed || interrupt);
+  if (interrupt) std::rethrow_exception(interrupt);
 }
 
 }  // namespace rankwise::group

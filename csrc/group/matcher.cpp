@@ -169,7 +169,7 @@ bool Matcher::push(int peer) {
   for (int round = 0; round < kRecordsPerRound && !link.streaming.empty(); ++round, sent = true) {
     TransferPtr& send = link.streaming.front();
     const ConstBytes rest = payload_of(*send).subspan(send->moved);
-    const std::size_t size = std::min(rest.size(), mail_.max_payload());
+    const std::size_t size = std::min(rest.size(), mail_.max_payload(peer));
     Envelope fragment;
     fragment.type = Envelope::Fragment;
     if (!mail_.try_send(peer, {fragment, rest.first(size)})) return sent;

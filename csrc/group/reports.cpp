@@ -42,6 +42,7 @@ class Camps {
 }  // namespace
 
 std::string numbered(const backends::Signature& call) {
+  if (call.kind == backends::Signature::kSetUp) return call.describe();
   return fmt::format("call #{}, {},", call.sequence, call.describe());
 }
 
@@ -73,10 +74,11 @@ Failure report_absence(const Health& health, const backends::Signature& call,
                        const std::vector<backends::Absentee>& absentees) {
   Camps camps;
   std::vector<int> ranks;
-  for (const auto& [rank, last] : absentees) {
+  for (const auto& [rank, last, relays] : absentees) {
     ranks.push_back(rank);
-    camps.add(rank, last ? fmt::format("last call #{}, {}", last->sequence, last->describe())
-                         : "no call yet");
+    camps.add(rank, last     ? fmt::format("last call #{}, {}", last->sequence, last->describe())
+                    : relays ? "its last call is not known"
+                             : "no call yet");
   }
   return {Failure::Timeout, fmt::format("{} for{}", numbered(call), camps.show(health)),
           health.to_global(ranks)};

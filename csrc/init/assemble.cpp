@@ -2,21 +2,28 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 
+#include "backends/hierarchical/hierarchical.h"
+#include "backends/network/network.h"
 #include "backends/shm/shm.h"
+#include "base/environment.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "group/core.h"
+#include "init/modules.h"
 #include "init/rendezvous.h"
+#include "net/address.h"
 
 namespace rankwise {
 namespace {
 
 class Job final : public group::Job {
  public:
-  explicit Job(const init::Settings& settings) : seat_(init::rendezvous(settings)) {
+  explicit Job(const init::Settings& settings)
+      : backend_(settings.backend), seat_(init::rendezvous(settings)) {
     timeout = settings.timeout;
     master_addr = seat_.master.host;
     master_port = seat_.master.port;
@@ -34,21 +41,53 @@ class Job final : public group::Job {
 
   std::unique_ptr<backends::Backend> make_backend(const group::Identity& group,
                                                   const backends::Setup& setup) override {
-    require_one_host(group);
-    auto backend = backends::shm::make_backend(setup, crowded_);
-    if (backend->crowded()) crowded_ = true;
+    std::vector<int> hosts;
+    hosts.reserve(group.size());
+    for (const int rank : group.global_ranks) hosts.push_back(host_of(rank));
+    const bool one_host = std::ranges::count(hosts, hosts.front()) == group.size();
+    if (backend_ == "shm") require_one_host(group);
+    if (backend_ != "gloo" && one_host) return make_shm(setup);
+
+    const auto make_gloo = [transport = transport()](const backends::Setup& part, Bell* bell) {
+      return backends::network::make_backend(part, {"gloo", transport, bell});
+    };
+    auto backend =
+        backend_ == "gloo"
+            ? make_gloo(setup, nullptr)
+            : backends::hierarchical::make_backend(
+                  setup, hosts, {[this](const auto& part) { return make_shm(part); }, make_gloo});
+    // No rank goes on, or leaves, while another may still fail to connect.
+    setup.meet("connected", {});
     return backend;
   }
 
   void leave(bool failed) override {
     std::unique_lock lock(mutex_);
     init::Seat seat = std::move(seat_);
+    const auto transport = std::move(transport_);
     lock.unlock();
     // After a failure the other ranks have been told, and may be the reason for it.
     seat.leave(failed ? Seconds{1} : store::kLinger);
   }
 
  private:
+  std::unique_ptr<backends::Backend> make_shm(const backends::Setup& setup) {
+    auto backend = backends::shm::make_backend(setup, crowded_);
+    if (backend->crowded()) crowded_ = true;
+    return backend;
+  }
+
+  std::shared_ptr<backends::transport::Transport> transport() {
+    const std::lock_guard lock(mutex_);
+    if (!seat_.membership) throw AbortedError("the group was closed while it was being split");
+    if (transport_) return transport_;
+    std::string address = seat_.membership->own_address();
+    if (const auto names = env::socket_interfaces(); !names.empty()) {
+      address = net::interface_address(names, address);
+    }
+    return transport_ = init::start_gloo(address);
+  }
+
   void require_one_host(const group::Identity& group) const {
     std::vector<int> elsewhere;
     for (const int rank : group.global_ranks) {
@@ -56,14 +95,17 @@ class Job final : public group::Job {
     }
     if (elsewhere.empty()) return;
     throw RendezvousError(
-        fmt::format("{} cannot share memory with rank {}, and the shm backend needs all ranks on "
-                    "one host, with the same network namespace and RANKWISE_HOST_ID",
-                    format_ranks(elsewhere), group.global_ranks.front()),
+        fmt::format(
+            "{} cannot share memory with rank {}, and the shm backend needs all ranks on "
+            "one host, with the same network namespace and RANKWISE_HOST_ID. Use the backend auto.",
+            format_ranks(elsewhere), group.global_ranks.front()),
         elsewhere);
   }
 
   mutable std::mutex mutex_;
+  std::string backend_;
   init::Seat seat_;
+  std::shared_ptr<backends::transport::Transport> transport_;
   std::vector<int> hosts_;  ///< By global rank.
   std::atomic<bool> crowded_{false};
 };

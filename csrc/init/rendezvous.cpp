@@ -21,12 +21,12 @@ constexpr Seconds kFailureLinger{3};
 
 /// Equal for processes that can pass memory to each other: those of one running kernel and one
 /// network namespace, which is the scope of abstract sockets. Host names would mislead.
-std::string host_key() {
+std::string host_key(const std::string& host_id) {
   std::string boot;
   std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
   struct stat network {};
   stat("/proc/self/ns/net", &network);
-  return encode(boot, network.st_ino, env::host_id());
+  return encode(boot, network.st_ino, host_id);
 }
 
 /// The store that this process hosts on the endpoint. Null if something else has the port.
@@ -72,8 +72,9 @@ class Rendezvous {
  public:
   explicit Rendezvous(const Settings& settings)
       : settings_(settings),
-        card_{std::string(version()), settings.rank, settings.world_size, settings.backend,
-              host_key()},
+        card_{std::string(version()),     settings.rank,
+              settings.world_size,        settings.backend,
+              host_key(settings.host_id), settings.token.empty() ? env::job_id() : ""},
         deadline_(settings.timeout) {}
 
   Seat run() {

@@ -22,10 +22,11 @@ std::string choose_backend(const std::string& given) {
   const bool from_variable = fold(given) == "auto";
   const std::string typed = from_variable ? env::backend().value_or(given) : given;
   std::string name = fold(typed);
-  if (name == "auto" || name == "shm") return name;
-  throw std::invalid_argument(
-      fmt::format("{}=\"{}\" is not a backend of this library, which has auto and shm",
-                  from_variable ? "RANKWISE_BACKEND" : "backend", typed));
+  std::erase(name, ' ');
+  if (name == "auto" || name == "shm" || name == "gloo" || name == "shm+gloo") return name;
+  throw std::invalid_argument(fmt::format(
+      "{}=\"{}\" is not a backend of this library, which has auto, shm, gloo and shm+gloo",
+      from_variable ? "RANKWISE_BACKEND" : "backend", typed));
 }
 
 void check_device(const std::optional<std::string>& device) {
@@ -87,6 +88,7 @@ Settings Settings::resolve(const GroupOptions& options) {
   settings.backend = choose_backend(options.backend);
   settings.store = options.store;
   settings.token = options.token.value_or(env::token());
+  settings.host_id = options.host_id.value_or(env::host_id());
   settings.timeout = options.timeout ? checked_timeout(*options.timeout) : env::timeout();
   if (settings.timeout.count() == 0) throw std::invalid_argument("timeout must be above 0 seconds");
 

@@ -19,6 +19,7 @@ struct Settings {
   std::shared_ptr<Store> store;
   Seconds timeout{};
   std::string token;
+  std::string host_id;
 
   /// Throws std::invalid_argument, naming the argument or the variable at fault.
   static Settings resolve(const GroupOptions& options);

@@ -31,6 +31,20 @@ void set_float_control(std::uint64_t value) { asm volatile("msr fpcr, %0" : : "r
 
 #endif
 
+/// A rank that flushes denormals, as some frameworks can, must still get everyone else's bits.
+class DefaultFloatModes {
+ public:
+  DefaultFloatModes() {
+    if ((before_ & kModeBits) != 0) set_float_control(before_ & ~kModeBits);
+  }
+  ~DefaultFloatModes() {
+    if ((before_ & kModeBits) != 0) set_float_control(before_);
+  }
+
+ private:
+  std::uint64_t before_ = float_control();
+};
+
 constexpr std::size_t kOps = static_cast<std::size_t>(ReduceOp::Bxor) + 1;
 
 Kernel best_kernel(DType dtype, ReduceOp op) {
@@ -53,12 +67,18 @@ Kernel best_kernel(DType dtype, ReduceOp op) {
 bool can_reduce(DType dtype, ReduceOp op) { return best_kernel(dtype, op) != nullptr; }
 
 void reduce(DType dtype, ReduceOp op, const Reduction& reduction) {
-  // A rank that flushes denormals, as some frameworks can, must still get everyone else's bits.
-  const std::uint64_t control = float_control();
-  const bool unusual = (control & kModeBits) != 0;
-  if (unusual) set_float_control(control & ~kModeBits);
+  const DefaultFloatModes modes;
   best_kernel(dtype, op)(reduction);
-  if (unusual) set_float_control(control);
+}
+
+void widen(DType half, const std::byte* from, std::byte* to, std::size_t count) {
+  const DefaultFloatModes modes;
+  instruction_sets().front().convert(half.code(), true, from, to, count);
+}
+
+void narrow(DType half, const std::byte* from, std::byte* to, std::size_t count) {
+  const DefaultFloatModes modes;
+  instruction_sets().front().convert(half.code(), false, from, to, count);
 }
 
 }  // namespace rankwise::kernels

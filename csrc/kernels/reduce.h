@@ -23,4 +23,9 @@ bool can_reduce(DType dtype, ReduceOp op);
 /// Runs the best kernel. The pair must pass can_reduce.
 void reduce(DType dtype, ReduceOp op, const Reduction& reduction);
 
+/// Converts between float32 and `half`, which is float16 or bfloat16, as the kernels do. The
+/// floats to be narrowed must be widened halves, or have been computed from them.
+void widen(DType half, const std::byte* from, std::byte* to, std::size_t count);
+void narrow(DType half, const std::byte* from, std::byte* to, std::size_t count);
+
 }  // namespace rankwise::kernels

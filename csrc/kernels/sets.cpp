@@ -13,14 +13,15 @@ std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512", avx512::find, avx512::copy});
+    sets.push_back({"avx512", avx512::find, avx512::copy, avx512::convert});
   }
   // Every processor with AVX2 has the F16C conversions too.
-  if (__builtin_cpu_supports("avx2")) sets.push_back({"avx2", avx2::find, avx2::copy});
-  sets.push_back({"sse2", baseline::find, baseline::copy});
+  if (__builtin_cpu_supports("avx2"))
+    sets.push_back({"avx2", avx2::find, avx2::copy, avx2::convert});
+  sets.push_back({"sse2", baseline::find, baseline::copy, baseline::convert});
   return sets;
 #else
-  return {{"neon", baseline::find, baseline::copy}};
+  return {{"neon", baseline::find, baseline::copy, baseline::convert}};
 #endif
 }
 

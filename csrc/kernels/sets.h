@@ -16,18 +16,22 @@ struct InstructionSet {
   Kernel (*find)(DType::Code, ReduceOp);  ///< Null where the operator does not apply.
   /// `consumed` is `from` or null.
   void (*copy)(std::byte* to, const std::byte* from, std::size_t size, Stores, std::byte* consumed);
+  void (*convert)(DType::Code half, bool widens, const std::byte* from, std::byte* to,
+                  std::size_t count);
 };
 
 /// Those that this processor can run, best first.
 std::span<const InstructionSet> instruction_sets();
 
-// The build compiles copy_loops.cpp and reduce_loops.cpp once for each of these namespaces, which
+// The build compiles the files named *_loops.cpp once for each of these namespaces, which
 // it names through RANKWISE_SET.
-#define RANKWISE_DECLARE_SET(set)                                                  \
-  namespace set {                                                                  \
-  Kernel find(DType::Code code, ReduceOp op);                                      \
-  void copy(std::byte* to, const std::byte* from, std::size_t size, Stores stores, \
-            std::byte* consumed);                                                  \
+#define RANKWISE_DECLARE_SET(set)                                                   \
+  namespace set {                                                                   \
+  void convert(DType::Code half, bool widens, const std::byte* from, std::byte* to, \
+               std::size_t count);                                                  \
+  Kernel find(DType::Code code, ReduceOp op);                                       \
+  void copy(std::byte* to, const std::byte* from, std::size_t size, Stores stores,  \
+            std::byte* consumed);                                                   \
   }
 RANKWISE_DECLARE_SET(avx512)
 RANKWISE_DECLARE_SET(avx2)

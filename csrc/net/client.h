@@ -15,8 +15,8 @@
 
 namespace rankwise::net {
 
-/// Requests and notices to one Server. Any thread but the loop's may use it, and a request that
-/// waits holds up no other.
+/// Requests and notices to one Server. Any thread may use it, though the loop's only to notify, and
+/// a request that waits holds up no other.
 class Client {
  public:
   struct Options {

@@ -5,6 +5,7 @@
 #include <array>
 #include <vector>
 
+#include "net/address.h"
 #include "net/handshake.h"
 
 namespace rankwise::net {
@@ -42,6 +43,8 @@ Connection::Connection(Loop& loop, Fd socket, bool throttle, Events events)
 Connection::~Connection() {
   if (tcp_) Fd::forget(fd_);
 }
+
+std::string Connection::local_address() const { return tcp_ ? bound_address(fd_) : ""; }
 
 void Connection::establish(std::size_t max_frame, Seconds heartbeat_timeout) {
   decoder_.set_limit(max_frame);

@@ -36,6 +36,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Connection(Loop& loop, Fd socket, bool throttle, Events events);
   ~Connection();
 
+  /// Empty once it has ended.
+  std::string local_address() const;
+
   /// Ends the handshake's limits, and starts the heartbeats.
   void establish(std::size_t max_frame, Seconds heartbeat_timeout);
 

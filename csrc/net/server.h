@@ -16,6 +16,8 @@ namespace rankwise::net {
 class Peer {
  public:
   const Process& process() const { return process_; }
+  /// The address of this host at which the client reached it.
+  std::string reached_address() const { return connection_->local_address(); }
 
   void reply(std::uint32_t id, Connection::Payload payload);
   void reply(std::uint32_t id, std::string payload = {});

@@ -135,7 +135,11 @@ Fd listen_on(const Endpoint& endpoint) {
 }
 
 Fd connect_to(const Endpoint& endpoint, const Deadline& deadline, std::string& why) {
-  const Addresses addresses = resolve(literal_host(endpoint), endpoint.port, 0, why);
+  Addresses addresses = resolve(literal_host(endpoint), endpoint.port, 0, why);
+  // A host need not know its own name. A store that goes by a name listens on loopback too.
+  if (!addresses && fold(endpoint.host) == fold(Process::self().host)) {
+    addresses = resolve("127.0.0.1", endpoint.port, AI_NUMERICHOST, why);
+  }
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     Fd socket;
     const int error = try_connect(*address, deadline, socket);

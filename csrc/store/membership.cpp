@@ -2,13 +2,28 @@
 
 #include <fmt/core.h>
 
+#include "net/address.h"
 #include "store/dial.h"
 
 namespace rankwise::store {
+namespace {
+
+std::map<int, std::string> decode_notes(std::string_view reply) {
+  std::map<int, std::string> notes;
+  for (Reader in(reply); !in.rest().empty();) {
+    const int index = in.get<int>();
+    notes[index] = in.get<std::string>();
+  }
+  return notes;
+}
+
+}  // namespace
 
 Membership::Membership() : roster_{net::make_secret(), {{0, 1}}, false, Process::self()} {}
 
-Membership::~Membership() { client_.reset(); }
+Membership::~Membership() {
+  if (client_) client_->close();  // Until then, its thread may use the members.
+}
 
 std::shared_ptr<Membership> Membership::join(const net::Endpoint& store, const std::string& token,
                                              const Card& card, const Deadline& deadline,
@@ -64,8 +79,19 @@ void Membership::store_ended(const net::Ending& ending) {
 
 void Membership::hear(const Notice& notice) {
   const std::lock_guard lock(mutex_);
+  if (notice.kind == Notice::RollCall) {
+    Notice answer{Notice::Answer, notice.group, {}};
+    for (const Listener* listener : listeners_) answer.text += listener->answer(notice.group);
+    return publish(answer);
+  }
   if (listeners_.empty() || notice.kind == Notice::Died) missed_.push_back(notice);
   for (Listener* listener : listeners_) listener->hear(notice);
+}
+
+std::string Membership::own_address() const {
+  // On the store's host, the store's name often leads to loopback.
+  const std::string local = client_ ? client_->local_address() : "127.0.0.1";
+  return net::is_loopback(local) && !roster_.store_address.empty() ? roster_.store_address : local;
 }
 
 void Membership::subscribe(Listener& listener) {
@@ -85,24 +111,26 @@ void Membership::publish(const Notice& notice) {
 
 std::map<int, std::string> Membership::meet(const Attendance& attendance, const Deadline& deadline,
                                             const std::function<void()>& check) {
-  std::map<int, std::string> notes;
   if (attendance.count == 1) {
-    if (!attendance.note.empty()) notes[0] = attendance.note;
-    return notes;
+    return decode_notes(attendance.note.empty() ? "" : encode(0, attendance.note));
   }
-  std::string reply;
   try {
-    reply = client_->call(encode(Topic::Meet, attendance), deadline, check);
+    return decode_notes(client_->call(encode(Topic::Meet, attendance), deadline, check));
   } catch (const net::Client::Disconnected& gone) {
     if (check) check();
     throw PeerLostError(fmt::format("a new group needs the job's store at {}, which is gone: {}",
                                     store_.describe(), gone.what()));
   }
-  for (Reader in(reply); !in.rest().empty();) {
-    const int index = in.get<int>();
-    notes[index] = in.get<std::string>();
+}
+
+std::map<int, std::string> Membership::call_roll(const std::string& group) {
+  if (!client_) return {};
+  try {
+    const Reentry uninterrupted;  // This is part of reporting an error.
+    return decode_notes(client_->call(encode(Topic::RollCall, group), Deadline(2 * kRollCallTime)));
+  } catch (const std::exception&) {
+    return {};
   }
-  return notes;
 }
 
 std::vector<std::string> Membership::describe(const std::vector<int>& ranks) {

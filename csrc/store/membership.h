@@ -21,6 +21,8 @@ class Membership {
    public:
     virtual ~Listener() = default;
     virtual void hear(const Notice& notice) = 0;
+    /// What to say in a roll call of the group. Empty if it is not this listener's.
+    virtual std::string answer(const std::string& /*group*/) const { return {}; }
   };
 
   /// The only rank of a job that has no store.
@@ -36,6 +38,9 @@ class Membership {
 
   const Roster& roster() const { return roster_; }
 
+  /// The address of this host that other hosts are most likely to reach.
+  std::string own_address() const;
+
   /// A new listener first hears of the deaths so far, and of what came before any listener.
   void subscribe(Listener& listener);
   void unsubscribe(Listener& listener);
@@ -47,6 +52,9 @@ class Membership {
   /// holds the indexes of those who did not come. `check` may throw to end the wait.
   std::map<int, std::string> meet(const Attendance& attendance, const Deadline& deadline,
                                   const std::function<void()>& check);
+
+  /// What the group's ranks answer, by global rank. Empty if the store does not.
+  std::map<int, std::string> call_roll(const std::string& group);
 
   /// "rank 3 (node-b, pid 4121)" for each global rank, or "rank 3" if the store does not answer.
   /// Ranks ask when they need this, so that joining does not download the whole job.

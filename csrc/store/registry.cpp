@@ -1,14 +1,38 @@
 #include "store/registry.h"
 
+#include <fmt/core.h>
+#include <sys/resource.h>
+
 #include "base/environment.h"
+#include "net/address.h"
 
 namespace rankwise::store {
+namespace {
+
+/// Without this, the ranks that do not fit would wait in the listener's queue until the timeout.
+void require_descriptors(int ranks, const Process& host) {
+  constexpr rlim_t kForOtherUses = 32;
+  const rlim_t needed = ranks + kForOtherUses;
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= needed) return;
+  throw RendezvousError(
+      fmt::format("the store's process ({}) may open {} descriptors, and {} ranks need at least "
+                  "{}. Raise `ulimit -n` where it is started.",
+                  host.describe(), limit.rlim_cur, ranks, needed));
+}
+
+}  // namespace
+
+Registry::Registry(net::Loop& loop, bool rank_0_hosts)
+    : loop_(loop), rank_0_hosts_(rank_0_hosts), job_id_(rank_0_hosts ? env::job_id() : "") {}
 
 void Registry::join(net::Peer& peer, std::uint32_t id, const Card& card) {
   if (card.rank < 0 || card.rank >= card.world_size || card.world_size > env::kMaxWorldSize ||
       seats_.contains(&peer) || lobby_.holds(peer)) {
     throw Error("received a malformed request to join");
   }
+  refuse_other_job(peer, card);
+  require_descriptors(card.world_size, self_);
   if (rank_0_hosts_ && card.rank == 0 && peer.process() != self_) {
     Failure conflict = double_claim(0, self_, peer.process());
     if (!jobs_.empty()) conflict.raise();
@@ -16,6 +40,15 @@ void Registry::join(net::Peer& peer, std::uint32_t id, const Card& card) {
   }
   refuse_intruder(peer, card);
   if (const auto guests = lobby_.enter({&peer, id, card}); !guests.empty()) start_job(guests);
+}
+
+void Registry::refuse_other_job(const net::Peer& peer, const Card& card) const {
+  if (job_id_.empty() || card.job.empty() || card.job == job_id_) return;
+  throw RendezvousError(
+      fmt::format("{} has {}, but the store that it reached ({}) has {}. Give each job its own "
+                  "MASTER_PORT. If they are one job, give all its ranks the same RANKWISE_TOKEN.",
+                  describe_rank(card.rank, peer.process()), card.job, self_.describe(), job_id_),
+      {card.rank});
 }
 
 /// A process that comes too late for a running job would otherwise wait out its timeout for the
@@ -46,6 +79,10 @@ void Registry::start_job(const std::vector<Lobby::Guest>& guests) {
     if (roster.layout.empty() || roster.layout.back().host != host) roster.layout.push_back({host});
     ++roster.layout.back().ranks;
     members.push_back(guest.peer);
+    if (roster.store_address.empty()) {
+      std::string reached = guest.peer->reached_address();
+      if (!net::is_loopback(reached)) roster.store_address = std::move(reached);
+    }
   }
   const auto job = jobs_.emplace(jobs_.end(), loop_, std::move(members));
   const auto payload = std::make_shared<const std::string>(encode(roster));
@@ -64,6 +101,11 @@ const Registry::Seat& Registry::seat_of(net::Peer& peer) const {
 void Registry::attend(net::Peer& peer, std::uint32_t id, Attendance attendance) {
   const Seat& seat = seat_of(peer);
   seat.job->attend(seat.rank, id, std::move(attendance));
+}
+
+void Registry::call_roll(net::Peer& peer, std::uint32_t id, const std::string& group) {
+  const Seat& seat = seat_of(peer);
+  seat.job->call_roll(seat.rank, id, group);
 }
 
 std::vector<Process> Registry::identify(net::Peer& peer, const std::vector<int>& ranks) const {

@@ -13,10 +13,11 @@ namespace rankwise::store {
 class Registry {
  public:
   /// With `rank_0_hosts`, only this process may be rank 0.
-  Registry(net::Loop& loop, bool rank_0_hosts) : loop_(loop), rank_0_hosts_(rank_0_hosts) {}
+  Registry(net::Loop& loop, bool rank_0_hosts);
 
   void join(net::Peer& peer, std::uint32_t id, const Card& card);
   void attend(net::Peer& peer, std::uint32_t id, Attendance attendance);
+  void call_roll(net::Peer& peer, std::uint32_t id, const std::string& group);
   std::vector<Process> identify(net::Peer& peer, const std::vector<int>& ranks) const;
   void relay(net::Peer& peer, Notice notice);
   void cancel(net::Peer& peer, std::uint32_t id);
@@ -32,11 +33,13 @@ class Registry {
   };
 
   const Seat& seat_of(net::Peer& peer) const;
+  void refuse_other_job(const net::Peer& peer, const Card& card) const;
   void refuse_intruder(const net::Peer& peer, const Card& card) const;
   void start_job(const std::vector<Lobby::Guest>& guests);
 
   net::Loop& loop_;
   bool rank_0_hosts_;
+  std::string job_id_;
   Process self_ = Process::self();
   Lobby lobby_;
   std::list<Job> jobs_;

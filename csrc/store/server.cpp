@@ -37,6 +37,8 @@ class Server::Service final : public net::Service {
         return registry_.join(peer, id, in.get<Card>());
       case Topic::Meet:
         return registry_.attend(peer, id, in.get<Attendance>());
+      case Topic::RollCall:
+        return registry_.call_roll(peer, id, in.get<std::string>());
       case Topic::Identify:
         return peer.reply(id, encode(registry_.identify(peer, in.get<std::vector<int>>())));
     }

@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/environment.h"
+#include "net/address.h"
 #include "net/client.h"
 #include "rankwise/store.h"
 #include "store/dial.h"
@@ -59,7 +60,12 @@ TCPStore::~TCPStore() {
 
 const std::string& TCPStore::host() const { return state_->endpoint.host; }
 int TCPStore::port() const { return state_->endpoint.port; }
-std::string TCPStore::local_address() const { return state_->client->local_address(); }
+
+std::string TCPStore::local_address() const {
+  // A name that leads to loopback here may lead other hosts to this one.
+  const std::string& own = state_->client->local_address();
+  return net::is_loopback(own) ? host() : own;
+}
 
 void TCPStore::close(Seconds linger) {
   if (state_->origin.forked()) return;

@@ -32,6 +32,7 @@ struct GroupOptions {
   std::optional<std::string> device{};       ///< "cpu" is the only one.
   std::optional<Seconds> timeout{};          ///< RANKWISE_TIMEOUT, else 600 s. Limits each wait.
   std::optional<std::string> token{};        ///< RANKWISE_TOKEN
+  std::optional<std::string> host_id{};      ///< RANKWISE_HOST_ID
 };
 
 /// Processes that communicate. Copies are handles to the same group, and any thread may use one.

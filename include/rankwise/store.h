@@ -60,7 +60,7 @@ class RANKWISE_API Store {
   /// The default limit of a wait.
   Seconds timeout() const { return timeout_; }
 
-  /// This process's own IP address on its way to the store; empty if there is no network between.
+  /// Where the store's other users can reach this host; empty if there is no network between.
   virtual std::string local_address() const { return {}; }
 
  protected:

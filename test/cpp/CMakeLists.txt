@@ -2,6 +2,8 @@ include(${PROJECT_SOURCE_DIR}/third_party/gtest.cmake)
 include(GoogleTest)
 
 add_executable(rankwise-unit-tests
+  backends/gloo_test.cpp
+  backends/network_test.cpp
   backends/shm_test.cpp
   base/process_test.cpp
   base/text_test.cpp
@@ -16,6 +18,9 @@ add_executable(rankwise-unit-tests
   store/tcp_store_test.cpp)
 target_include_directories(rankwise-unit-tests PRIVATE .)
 target_link_libraries(rankwise-unit-tests PRIVATE rankwise_internals GTest::gtest_main)
+# It holds the library's code, which looks for its modules beside itself.
+set_target_properties(rankwise-unit-tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+add_dependencies(rankwise-unit-tests rankwise)
 
 # Optimising the tests' own code takes far longer than running it. The kernels' scalar reference is
 # the exception, and it must round every product as the kernels do.

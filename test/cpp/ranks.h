@@ -27,12 +27,15 @@ inline void on_threads(int size, const std::function<void(int)>& body) {
 /// A store such as a launcher hosts, and the options to meet there.
 class Venue {
  public:
-  GroupOptions options(int rank, int size) const {
-    return {.rank = rank,
+  /// For a composed backend, the ranks lie on hosts of unequal sizes, and not consecutively.
+  GroupOptions options(int rank, int size, const std::string& backend = "shm") const {
+    return {.backend = backend,
+            .rank = rank,
             .world_size = size,
             .master_addr = "127.0.0.1",
             .master_port = store_.port(),
-            .timeout = kPatience};
+            .timeout = kPatience,
+            .host_id = std::string(backend == "shm+gloo" ? 1 : 0, "abacbaab"[rank % 8])};
   }
 
  private:
@@ -40,13 +43,16 @@ class Venue {
 };
 
 /// Runs `body` on every rank of a new group.
-inline void on_ranks(int size, const std::function<void(const Group&)>& body) {
+inline void on_ranks(int size, const std::string& backend,
+                     const std::function<void(const Group&)>& body) {
   const Venue venue;
   on_threads(size, [&](int rank) {
-    const Group group(venue.options(rank, size));
+    const Group group(venue.options(rank, size, backend));
     body(group);
     group.close();
   });
 }
+
+inline const auto kBackends = testing::Values("shm", "gloo", "shm+gloo");
 
 }  // namespace rankwise::test

@@ -16,7 +16,7 @@ import pytest
 import rankwise as rw
 from command_line import PATIENCE, environment
 
-BACKENDS = ["shm"]
+BACKENDS = ["shm", "gloo", "shm+gloo"]
 
 context = multiprocessing.get_context("fork")
 
@@ -30,6 +30,10 @@ class Job:
         self.port = rw.find_free_port()
         self._variables = variables
 
+    def host(self, rank):
+        """For a composed backend, hosts of unequal sizes whose ranks are not consecutive."""
+        return "abacbaab"[rank % 8] if "+" in self.backend else ""
+
     def variables(self, rank):
         return {
             "RANK": str(rank),
@@ -37,6 +41,7 @@ class Job:
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(self.port),
             "RANKWISE_BACKEND": self.backend,
+            "RANKWISE_HOST_ID": self.host(rank),
             **self._variables,
         }
 

@@ -16,7 +16,7 @@ import rankwise as rw
 package = importlib.resources.files("rankwise")
 assert str(package).startswith(sys.prefix)
 assert (package / "py.typed").is_file() and (package / "_native.pyi").is_file()
-rw.init_process_group()
+rw.init_process_group("gloo")
 sys.stdout.write(f"sum {rw.all_reduce(rw.get_rank() + 1)}\\n")
 """
 
@@ -68,6 +68,7 @@ def test_pip_installs_from_git_and_needs_no_sources_afterwards(sources, tmp_path
     [
         ("-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON", "libfmt-dev"),
         ("-DCMAKE_DISABLE_FIND_PACKAGE_OpenSSL=ON", "libssl-dev"),
+        ("-DCMAKE_DISABLE_FIND_PACKAGE_Gloo=ON", "libgloo-dev"),
         ("-DRANKWISE_UV_INCLUDE=OFF", "libuv1-dev"),
     ],
 )

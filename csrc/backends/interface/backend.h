@@ -10,6 +10,7 @@
 
 #include "backends/interface/collective.h"
 #include "backends/interface/mail.h"
+#include "base/failure.h"
 
 namespace rankwise::backends {
 
@@ -21,7 +22,8 @@ class Backend {
   virtual std::string name() const = 0;
 
   /// Runs one collective; never two at once. It writes no output before it has seen that all ranks
-  /// have the same signature. After an exception it is not called again.
+  /// have the same signature. After an exception it is not called again, unless that came
+  /// from Monitor::mismatch.
   virtual void run(const Collective& call) = 0;
 
   virtual Mail& mail() = 0;
@@ -31,12 +33,17 @@ class Backend {
 
   /// Whether this host has more ranks than cores, so that a spinning waiter would delay the others.
   virtual bool crowded() const = 0;
+
+  /// The last call, before the peers hear that this rank has left. Delivers what finished calls
+  /// have sent, to those who may still need it. An interrupt cuts that short.
+  virtual void finish() {}
 };
 
 /// A rank that a wait still needs.
 struct Absentee {
   int rank = 0;
   std::optional<Signature> last_call{};
+  bool relays = false;  ///< It may only be waiting for other ranks, so a report must ask around.
 };
 
 /// One wait, from its first sleep on.
@@ -58,13 +65,39 @@ class Monitor {
 
   /// `calls` has each rank's signature.
   [[noreturn]] virtual void mismatch(std::span<const Signature> calls) = 0;
+
+  /// Says which call this rank has reached. A backend that reports relaying absentees must.
+  virtual void entered(const Signature& call) = 0;
+
+  /// Whether the rank has left the group, or the group has failed for everyone.
+  virtual bool gone(int rank) const = 0;
+
+  /// Fails the group, because this rank `trouble` (such as "cannot connect with") that rank.
+  virtual void cut_off(int rank, Failure::Kind kind, std::string_view trouble,
+                       std::string_view details) = 0;
 };
 
-/// What a backend is made from. Only the monitor outlives the making.
+/// Carries short texts between ranks by way of the store, for those who have no connection yet.
+class Courier {
+ public:
+  using Reader = std::function<void(int sender, std::string text)>;
+
+  virtual ~Courier() = default;
+
+  /// It does not wait.
+  virtual void write(int rank, const std::string& topic, std::string_view text) = 0;
+
+  /// `reader` gets the topic's letters, earlier ones too, on any thread. It must not block, or call
+  /// the Courier. Null stops it.
+  virtual void listen(const std::string& topic, Reader reader) = 0;
+};
+
+/// What a backend is made from. Only the monitor and the courier outlive the making.
 struct Setup {
   int rank;
   int size;
   Monitor& monitor;
+  Courier& courier;
   Seconds timeout;
   /// Text that only this group's ranks can compute, the same for the same label.
   std::function<std::string(std::string_view label)> sign;

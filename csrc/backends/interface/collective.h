@@ -1,9 +1,13 @@
 #pragma once
 
+#include <algorithm>
+#include <bit>
 #include <cstddef>
 #include <span>
 
 #include "backends/interface/signature.h"
+#include "kernels/copy.h"
+#include "kernels/reduce.h"
 #include "rankwise/op.h"
 
 namespace rankwise::backends {
@@ -11,18 +15,52 @@ namespace rankwise::backends {
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
+/// What a reduction computes. For one stage of a call, it may differ from the signature's.
+struct Arithmetic {
+  DType dtype;
+  ReduceOp op = ReduceOp::Sum;
+  int divisor = 1;  ///< What `Avg` divides by.
+
+  /// Combines the sources, in order, into `out`. That may be one of them.
+  void apply(std::span<const std::byte* const> sources, Bytes out,
+             std::byte* copy = nullptr) const {
+    const std::size_t count = out.size() >> std::countr_zero(dtype.size());
+    kernels::reduce(
+        dtype, op,
+        {sources.data(), static_cast<int>(sources.size()), count, out.data(), copy, divisor});
+  }
+
+  /// For a stage whose result is combined further.
+  Arithmetic partial() const { return {dtype, op == ReduceOp::Avg ? ReduceOp::Sum : op}; }
+
+  /// Whether a partial result would be rounded to fewer bits than a kernel accumulates in.
+  bool loses_bits() const {
+    return (dtype == DType::Float16 || dtype == DType::BFloat16) && op != ReduceOp::Min &&
+           op != ReduceOp::Max;
+  }
+};
+
+/// The bytes from `at` to `at + size`, or as many of them as the part has.
+template <class Span>
+Span window(Span part, std::size_t at, std::size_t size) {
+  return at < part.size() ? part.subspan(at, std::min(size, part.size() - at)) : Span{};
+}
+
 /// A valid collective, as a backend gets it. Input and output do not overlap, unless this rank's
 /// own part is at the same address in both; in AllToAll they never do.
 struct Collective {
-  OpKind kind;                 ///< From Barrier to AllToAll.
-  const Signature& signature;  ///< In a reduction it also gives the dtype and the operator.
+  OpKind kind;  ///< From Barrier to AllToAll.
+  const Signature& signature;
   int root = 0;
   std::size_t bytes = 0;  ///< Of one rank's part; if they differ, of the longest on any rank.
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
-  /// For parts that differ in length, these stand in for `input` and `output`.
+  /// For parts that differ in length, these stand in for `input` and `output`. Of the reductions,
+  /// only ReduceScatter has such parts, equal on all ranks. A receiver may take less than all of
+  /// a Broadcast that stays inside a host.
   const ConstBytes* sends = nullptr;
   const Bytes* receives = nullptr;
+  Arithmetic arithmetic{};
 
   /// Whether a sender has a different part for each receiver.
   bool deals() const {
@@ -32,7 +70,9 @@ struct Collective {
   bool one_receiver() const { return kind == OpKind::Gather || kind == OpKind::Reduce; }
   bool is_sender(int rank) const { return !one_sender() || rank == root; }
   bool is_receiver(int rank) const { return !one_receiver() || rank == root; }
-  ReduceOp op() const { return static_cast<ReduceOp>(signature.op); }
+  bool reduces() const {
+    return kind == OpKind::AllReduce || kind == OpKind::Reduce || kind == OpKind::ReduceScatter;
+  }
 
   /// What this rank, a sender, has for `rank`.
   ConstBytes to(int rank) const {

@@ -34,7 +34,7 @@ class Mail {
 
   virtual ~Mail() = default;
 
-  virtual std::size_t max_payload() const = 0;
+  virtual std::size_t max_payload(int peer) const = 0;
 
   /// Copies the record, or returns false if there is no room until the peer has popped some.
   virtual bool try_send(int peer, const Record& record) = 0;

@@ -2,9 +2,25 @@
 
 #include <fmt/core.h>
 
+#include <array>
+#include <bit>
+
 namespace rankwise::backends {
 
+using Words = std::array<std::uint64_t, 3>;
+
+void Signature::write(Writer& out) const {
+  for (const std::uint64_t word : std::bit_cast<Words>(*this)) out.put(word);
+}
+
+Signature Signature::read(Reader& in) {
+  Words words;
+  for (std::uint64_t& word : words) word = in.get<std::uint64_t>();
+  return std::bit_cast<Signature>(words);
+}
+
 std::string Signature::describe() const {
+  if (kind == kSetUp) return "the set-up";
   if (kind == kSplit) return "split()";
   if (kind == kNewGroup) return fmt::format("new_group(a list with checksum {:x})", count);
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <type_traits>
 
+#include "base/wire.h"
 #include "rankwise/op.h"
 
 namespace rankwise::backends {
@@ -12,6 +13,7 @@ namespace rankwise::backends {
 /// What ranks compare before they use a collective's payload.
 struct Signature {
   /// Collective calls that are no OpKind.
+  static constexpr std::uint8_t kSetUp = 61;
   static constexpr std::uint8_t kSplit = 62;
   static constexpr std::uint8_t kNewGroup = 63;
 
@@ -24,6 +26,9 @@ struct Signature {
 
   /// "all_reduce(float32[1024], sum)"
   std::string describe() const;
+
+  void write(Writer& out) const;
+  static Signature read(Reader& in);
 
   friend bool operator==(const Signature& a, const Signature& b) {
     return std::memcmp(&a, &b, sizeof a) == 0;

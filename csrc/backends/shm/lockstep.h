@@ -43,14 +43,15 @@ class Lockstep {
   };
 
   /// `headers` has two per rank, and each of `buffers` twice kBufferBytes.
-  Lockstep(const Setup& setup, Header* headers, Area buffers, Bell& bell, bool crowded)
-      : rank_(setup.rank),
-        size_(setup.size),
+  Lockstep(int rank, int size, Monitor& monitor, Header* headers, Area buffers, Bell& bell,
+           bool crowded)
+      : rank_(rank),
+        size_(size),
         crowded_(crowded),
         headers_(headers),
         buffers_{buffers, {buffers.first + kBufferBytes, buffers.stride, size_}},
         bell_(bell),
-        monitor_(setup.monitor) {}
+        monitor_(monitor) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }

@@ -19,7 +19,9 @@ class Mailboxes final : public Mail {
 
   Mailboxes(int rank, int size, Area memory);
 
-  std::size_t max_payload() const override { return std::max(ring_bytes_ / 4, kMinPayload); }
+  std::size_t max_payload(int /*peer*/) const override {
+    return std::max(ring_bytes_ / 4, kMinPayload);
+  }
   bool try_send(int peer, const Record& record) override;
   std::optional<Record> peek(int peer) override;
   void pop(int peer) override;

@@ -8,12 +8,6 @@ namespace {
 constexpr std::size_t kMaxChunkBytes = std::size_t{256} << 10;
 constexpr std::size_t kMinChunkBytes = std::size_t{16} << 10;
 
-/// The bytes from `at` to `at + size`, or as many of them as the part has.
-template <class Span>
-Span window(Span part, std::size_t at, std::size_t size) {
-  return at < part.size() ? part.subspan(at, std::min(size, part.size() - at)) : Span{};
-}
-
 void put(std::byte* to, ConstBytes from) { kernels::copy(to, from.data(), from.size()); }
 
 /// Ends a step whose bytes this rank has put in place, and takes its share from every sender.

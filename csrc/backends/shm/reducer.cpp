@@ -1,10 +1,8 @@
 #include "backends/shm/reducer.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "backends/shm/moves.h"
-#include "kernels/reduce.h"
 
 namespace rankwise::backends::shm {
 namespace {
@@ -25,9 +23,7 @@ void Reducer::combine(const Collective& call, Source source, const std::byte* mi
   for (int rank = 0; rank < ranks; ++rank) {
     sources_[rank] = rank == steps_.rank() ? mine : source(rank);
   }
-  const DType dtype = call.signature.dtype;
-  const std::size_t count = size >> std::countr_zero(dtype.size());
-  kernels::reduce(dtype, call.op(), {sources_.data(), ranks, count, out, copy, ranks});
+  call.arithmetic.apply(sources_, {out, size}, copy);
 }
 
 void Reducer::reduce(const Collective& call) {

@@ -45,8 +45,9 @@ class Shm final : public Backend {
         segment_(setup, layout_.start_of(setup.size)),
         commons_(*reinterpret_cast<Commons*>(segment_.data())),
         crowded_(settle_in(setup) < setup.size || crowded),
-        steps_(setup, reinterpret_cast<Lockstep::Header*>(&commons_ + 1), per_rank(0),
-               commons_.bell, crowded_),
+        steps_(setup.rank, setup.size, setup.monitor,
+               reinterpret_cast<Lockstep::Header*>(&commons_ + 1), per_rank(0), commons_.bell,
+               crowded_),
         reducer_(steps_),
         mailboxes_(setup.rank, setup.size, per_rank(2 * Lockstep::kBufferBytes)) {}
 

@@ -19,6 +19,9 @@ class Patient final : public backends::Monitor {
   void stalled(backends::Stall&, const Signature&,
                const std::function<std::vector<backends::Absentee>()>&) override {}
   [[noreturn]] void mismatch(std::span<const Signature>) override { throw Error("a mismatch"); }
+  void entered(const Signature&) override {}
+  bool gone(int) const override { return false; }
+  void cut_off(int, Failure::Kind, std::string_view, std::string_view) override {}
 };
 
 std::byte value(int sender, std::size_t at) { return static_cast<std::byte>(at % 251 + sender); }
@@ -72,7 +75,7 @@ TEST(Lockstep, PlacesChangeHandsSafelyInAnySequenceOfCalls) {
     Bell bell;
     Patient monitor;
     on_threads(size, [&](int rank) {
-      Lockstep steps({rank, size, monitor, kPatience, {}, {}, {}}, headers.data(),
+      Lockstep steps(rank, size, monitor, headers.data(),
                      {buffers.data(), 2 * Lockstep::kBufferBytes, size}, bell, true);
       run_random_calls(steps);
     });

@@ -16,12 +16,16 @@ Ints counting(std::size_t count, int first, int step = 1) {
   return values;
 }
 
-class Calls : public testing::TestWithParam<int> {};
-INSTANTIATE_TEST_SUITE_P(Ranks, Calls, testing::Values(1, 2, 3, 5),
-                         testing::PrintToStringParamName());
+class Calls : public testing::TestWithParam<std::tuple<int, const char*>> {
+ protected:
+  static void on_all(const std::function<void(const Group&)>& body) {
+    on_ranks(std::get<0>(GetParam()), std::get<1>(GetParam()), body);
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Groups, Calls, testing::Combine(testing::Values(1, 2, 3, 5), kBackends));
 
 TEST_P(Calls, Reductions) {
-  on_ranks(GetParam(), [](const Group& group) {
+  on_all([](const Group& group) {
     const int size = group.size();
     const int last = size - 1;
     for (const int count : {0, 3, 1000, 150'001}) {
@@ -42,7 +46,7 @@ TEST_P(Calls, Reductions) {
 }
 
 TEST_P(Calls, Moves) {
-  on_ranks(GetParam(), [](const Group& group) {
+  on_all([](const Group& group) {
     const int last = group.size() - 1;
     for (const int count : {0, 3, 1000, 70'001}) {
       const Ints mine = counting(count, count * group.rank());
@@ -71,7 +75,7 @@ TEST_P(Calls, Moves) {
 }
 
 TEST_P(Calls, UnevenPartsAndObjects) {
-  on_ranks(GetParam(), [](const Group& group) {
+  on_all([](const Group& group) {
     const int me = group.rank();
     std::vector<Ints> triangle;
     std::vector<std::string> names;
@@ -89,7 +93,7 @@ TEST_P(Calls, UnevenPartsAndObjects) {
 }
 
 TEST_P(Calls, MessagesGoRoundARingBesideAsyncCollectives) {
-  on_ranks(GetParam(), [](const Group& group) {
+  on_all([](const Group& group) {
     const int next = (group.rank() + 1) % group.size();
     const int previous = (group.rank() + group.size() - 1) % group.size();
     for (const int count : {1, 1000, 200'000}) {
@@ -111,7 +115,7 @@ TEST_P(Calls, MessagesGoRoundARingBesideAsyncCollectives) {
 }
 
 TEST_P(Calls, SubgroupsWorkOnThreadsOfTheirOwn) {
-  on_ranks(GetParam(), [](const Group& group) {
+  on_all([](const Group& group) {
     const std::array groups = {group, *group.split(0, -group.rank()),
                                *group.split(group.rank() % 2)};
     EXPECT_EQ(groups[1].rank(), group.size() - 1 - group.rank());
@@ -126,7 +130,7 @@ TEST_P(Calls, SubgroupsWorkOnThreadsOfTheirOwn) {
 }
 
 TEST_P(Calls, ACallbackMayStartACallButNotWait) {
-  on_ranks(GetParam(), [](const Group& group) {
+  on_all([](const Group& group) {
     std::latch ran(1);
     std::optional<Work> second;
     group.start(Op::barrier()).add_done_callback([&] {
@@ -140,7 +144,7 @@ TEST_P(Calls, ACallbackMayStartACallButNotWait) {
 }
 
 TEST(Arguments, BadOnesAreRefusedAndTheGroupStaysUsable) {
-  on_ranks(2, [](const Group& group) {
+  on_ranks(2, "shm", [](const Group& group) {
     Ints three(3, 1);
     std::vector<float> floats(3);
     using Bad = std::invalid_argument;

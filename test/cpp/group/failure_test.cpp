@@ -8,8 +8,11 @@
 namespace rankwise::test {
 namespace {
 
-TEST(Failures, AMismatchTouchesNoOutputAndLasts) {
-  on_ranks(3, [](const Group& group) {
+class Failures : public testing::TestWithParam<const char*> {};
+INSTANTIATE_TEST_SUITE_P(Backends, Failures, kBackends);
+
+TEST_P(Failures, AMismatchTouchesNoOutputAndLasts) {
+  on_ranks(3, GetParam(), [](const Group& group) {
     const std::vector<float> mine(group.rank() == 1 ? 100'001 : 100'000, 1.0F);
     std::vector<float> all(3 * mine.size(), 7.0F);
     const auto error = thrown<MismatchError>([&] { group.all_gather(mine, all); });
@@ -19,9 +22,9 @@ TEST(Failures, AMismatchTouchesNoOutputAndLasts) {
   });
 }
 
-TEST(Failures, AWaitThatTimesOutLeavesTheCallRunning) {
+TEST_P(Failures, AWaitThatTimesOutLeavesTheCallRunning) {
   std::latch timed_out(1);
-  on_ranks(2, [&](const Group& group) {
+  on_ranks(2, GetParam(), [&](const Group& group) {
     if (group.rank() == 1) timed_out.wait();
     int one = 1;
     const Work work = group.start(Op::all_reduce({&one, 1}));
@@ -34,8 +37,8 @@ TEST(Failures, AWaitThatTimesOutLeavesTheCallRunning) {
   });
 }
 
-TEST(Failures, ARankThatLeftIsNamed) {
-  on_ranks(3, [](const Group& group) {
+TEST_P(Failures, ARankThatLeftIsNamed) {
+  on_ranks(3, GetParam(), [](const Group& group) {
     group.barrier();
     if (group.rank() == 2) return;
     EXPECT_EQ(thrown<PeerLostError>([&] { group.barrier(); }).ranks(), std::vector{2});
@@ -43,11 +46,11 @@ TEST(Failures, ARankThatLeftIsNamed) {
 }
 
 // Each buffer is freed as soon as its call has ended, so a late access is a sanitizer's error.
-TEST(Failures, AnAbortAtAnyMomentReleasesEveryBuffer) {
+TEST_P(Failures, AnAbortAtAnyMomentReleasesEveryBuffer) {
   std::mt19937 random(3);
   for (int trial = 0; trial < 20; ++trial) {
     const std::chrono::microseconds delay(random() % 5000);
-    on_ranks(3, [&](const Group& group) {
+    on_ranks(3, GetParam(), [&](const Group& group) {
       const std::jthread aborter([&] {
         std::this_thread::sleep_for(delay);
         if (group.rank() == 1) group.abort("enough");
@@ -67,11 +70,11 @@ TEST(Failures, AnAbortAtAnyMomentReleasesEveryBuffer) {
   }
 }
 
-TEST(Failures, DroppingTheLastHandleEndsWorkInFlight) {
+TEST_P(Failures, DroppingTheLastHandleEndsWorkInFlight) {
   const Venue venue;
   std::latch dropped(1);
   on_threads(2, [&](int rank) {
-    std::optional<Group> group(venue.options(rank, 2));
+    std::optional<Group> group(venue.options(rank, 2, GetParam()));
     if (rank == 1) return dropped.wait();
     int never = 0;
     const std::array works = {group->irecv({&never, 1}, 1), group->start(Op::barrier())};

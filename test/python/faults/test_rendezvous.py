@@ -1,6 +1,7 @@
 """Forming a group: start order, conflicts, addresses and variables."""
 
 import os
+import resource
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -76,6 +77,41 @@ def test_a_rank_with_another_token_is_refused_and_harms_nobody():
     assert Job(2).spawn(body, ranks=range(3)) == [2, 2, None]
 
 
+@pytest.mark.parametrize("name", ["SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE"])
+def test_a_rank_of_another_launchers_job_is_refused_and_harms_nobody(backend, name):
+    refused = context.Event()
+
+    def body(index):
+        os.environ[name] = "812" if index < 2 else "907"
+        if index == 2:
+            with raises(rw.RendezvousError, f"{name}=812", f"{name}=907", ranks=[1]):
+                rw.init_process_group(rank=1)
+            return refused.set()
+        assert index == 0 or refused.wait(60)
+        with rw.init_process_group() as group:
+            return group.all_reduce(1)
+
+    assert Job(2, backend).spawn(body, ranks=range(3)) == [2, 2, None]
+
+
+def test_a_shared_token_joins_the_jobs_of_two_launchers():
+    def body(rank):
+        os.environ["SLURM_JOB_ID"] = str(rank)
+        with rw.init_process_group(token="ours") as group:
+            return group.all_reduce(1)
+
+    assert Job(2).spawn(body) == [2, 2]
+
+
+def test_too_few_descriptors_for_the_store_are_explained():
+    def body(_):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        with raises(rw.RendezvousError, "256 descriptors", "1000 ranks", "ulimit -n"):
+            rw.init_process_group()
+
+    Job(1000).spawn(body, ranks=[0])
+
+
 def listening_addresses():
     """Of this process's TCP sockets, as /proc writes them."""
     mine = {
@@ -96,12 +132,12 @@ def test_a_loopback_master_listens_on_loopback_only(backend):
     assert set.union(*found) == {"0100007F"}
 
 
-def test_ipv6():
+def test_ipv6(backend):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("this machine has no IPv6 loopback")
-    assert Job(2, MASTER_ADDR="::1").run(lambda group: group.all_reduce(1)) == [2, 2]
+    assert Job(2, backend, MASTER_ADDR="::1").run(lambda group: group.all_reduce(1)) == [2, 2]
 
 
 def test_many_jobs_start_at_once(tmp_path):

@@ -1,0 +1,94 @@
+"""Several hosts on one machine, for the benchmarks and the tests. It needs root and iproute2.
+
+Each host has its own network, host name and /etc/hosts, and an `eth0` on a common bridge that leads
+nowhere else. The namespaces have no names, and end with this process.
+"""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+_KINDS = {"net": "--net", "uts": "--uts", "mnt": "--mount"}
+_CLONE_FS = 0x200
+
+
+def may_make_hosts() -> bool:
+    probe = ["unshare", *_KINDS.values(), "true"]
+    return subprocess.run(probe, stderr=subprocess.DEVNULL, check=False).returncode == 0
+
+
+class Host:
+    def __init__(self, name: str, address: str, stack: contextlib.ExitStack) -> None:
+        self.name = name
+        self.address = address
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        holder = subprocess.Popen(["unshare", *_KINDS.values(), "cat"], **pipes)  # type: ignore[call-overload]
+        stack.enter_context(holder)
+        stack.callback(holder.kill)
+        self.pid: int = holder.pid
+        # Only once it echoes is it in its namespaces.
+        os.write(holder.stdin.fileno(), b".")
+        if holder.stdout.read(1) != b".":
+            raise OSError("cannot make namespaces; this needs root")
+        self._names = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
+        self.know({})
+        self.run("mount", "--bind", str(self._names), "/etc/hosts")
+        self.run("hostname", name)
+        self.ip("link set lo up")
+
+    def prefix(self) -> list[str]:
+        """The start of a command that runs on this host."""
+        return ["nsenter", "--target", str(self.pid), *_KINDS.values(), f"--wd={os.getcwd()}"]
+
+    def run(self, *command: str) -> None:
+        subprocess.run([*self.prefix(), *command], check=True)
+
+    def ip(self, *commands: str) -> None:
+        for command in commands:
+            self.run("ip", *command.split())
+
+    def know(self, addresses: dict[str, str]) -> None:
+        """Sets the names that resolve here."""
+        lines = [f"{address} {name}\n" for name, address in addresses.items()]
+        self._names.write_text("".join(["127.0.0.1 localhost\n", *lines]))
+
+    def enter(self) -> None:
+        """Moves the calling thread, and those that it starts later, to this host."""
+        libc = ctypes.CDLL(None, use_errno=True)
+        directory = os.getcwd()
+        libc.unshare(_CLONE_FS)
+        for kind in _KINDS:
+            with open(f"/proc/{self.pid}/ns/{kind}") as namespace:
+                if libc.setns(namespace.fileno(), 0) != 0:
+                    raise OSError(ctypes.get_errno(), f"cannot enter host {self.name}")
+        os.chdir(directory)
+
+    def plug(self, switch: "Host", interface: str, address: str) -> None:
+        port = f"{interface}-{self.name}"
+        switch.ip(
+            f"link add {port} type veth peer name {interface} netns {self.pid}",
+            f"link set {port} master bridge0 up",
+        )
+        subnet = "/64 nodad" if ":" in address else "/24"
+        self.ip(f"address add {address}{subnet} dev {interface}", f"link set {interface} up")
+
+
+class Network(contextlib.ExitStack):
+    """A context manager. The hosts are node-a, node-b and so on, and know each other's names."""
+
+    def __init__(self, count: int, *, ipv6: bool = False) -> None:
+        super().__init__()
+        with contextlib.ExitStack() as stack:
+            self.switch = Host("switch", "", stack)
+            self.switch.ip("link add bridge0 type bridge mcast_snooping 0", "link set bridge0 up")
+            subnet = "fd00:77::" if ipv6 else "10.77.0."
+            self.hosts = [
+                Host(f"node-{chr(ord('a') + i)}", f"{subnet}{i + 1}", stack) for i in range(count)
+            ]
+            for host in self.hosts:
+                host.plug(self.switch, "eth0", host.address)
+                host.know({each.name: each.address for each in self.hosts})
+            self.push(stack.pop_all())

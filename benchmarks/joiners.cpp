@@ -1,0 +1,136 @@
+// Plays thousands of ranks that form a shm+gloo group, each on a socket of its own, for store.py.
+// It speaks the store's private protocol, since a real rank would need a process.
+//
+// usage: rankwise-joiners PORT RANKS
+// It prints the seconds and the bytes downloaded, and stays connected until its input ends.
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/socket.h>
+
+#include <iostream>
+
+#include "net/frame.h"
+#include "store/dial.h"
+#include "store/messages.h"
+
+namespace rankwise {
+namespace {
+
+using net::FrameKind;
+using store::Notice;
+using store::Topic;
+
+constexpr int kRanksPerHost = 8;
+constexpr std::size_t kAddressBytes = 136;
+
+class Joiner {
+ public:
+  explicit Joiner(int port) {
+    std::string why;
+    socket_ = net::connect_to({"127.0.0.1", port}, Deadline(Seconds{10}), why);
+    if (!socket_) throw Error("cannot connect: " + why);
+    fcntl(socket_.get(), F_SETFL, 0);
+    net::Handshake handshake(env::token());
+    send(FrameKind::Hello,
+         handshake.hello(receive(FrameKind::Challenge), {Process::self(), Seconds{600}}));
+    handshake.accept_welcome(receive(FrameKind::Welcome));
+  }
+
+  void send(FrameKind kind, const std::string& payload) {
+    const std::string frame = encode(std::uint64_t{payload.size()}, kind, ++id_) + payload;
+    if (::send(socket_.get(), frame.data(), frame.size(), MSG_NOSIGNAL) != std::ssize(frame)) {
+      throw_errno("send");
+    }
+  }
+
+  std::string receive(FrameKind kind) {
+    net::FrameHeader header;
+    read(&header, sizeof header);
+    std::string payload(header.size, '\0');
+    read(payload.data(), payload.size());
+    if (header.kind == FrameKind::Rejection) decode<Failure>(payload).raise();
+    return header.kind == kind ? payload : receive(kind);
+  }
+
+  std::size_t downloaded() const { return downloaded_; }
+
+ private:
+  void read(void* to, std::size_t size) {
+    if (size > 0 && recv(socket_.get(), to, size, MSG_WAITALL) != static_cast<ssize_t>(size)) {
+      throw Error("the store has closed the connection");
+    }
+    downloaded_ += size;
+  }
+
+  Fd socket_;
+  std::uint32_t id_ = 0;
+  std::size_t downloaded_ = 0;
+};
+
+void meet(std::vector<Joiner>& ranks, const std::string& name) {
+  const int count = static_cast<int>(ranks.size());
+  for (int rank = 0; rank < count; ++rank) {
+    const store::Attendance attendance{name, rank, count, ""};
+    ranks[rank].send(FrameKind::Request, encode(Topic::Meet, attendance));
+  }
+  for (Joiner& rank : ranks) rank.receive(FrameKind::Reply);
+}
+
+/// Each leader swaps addresses with about log2(hosts) others.
+void swap_addresses(std::vector<Joiner>& ranks) {
+  const int hosts = static_cast<int>(ranks.size()) / kRanksPerHost;
+  for (int host = 0; host < hosts; ++host) {
+    for (int span = 1; span < hosts; span *= 2) {
+      const Notice letter{Notice::Letter,
+                          "world",
+                          {(host + span) % hosts * kRanksPerHost},
+                          {},
+                          std::string(kAddressBytes, 'a')};
+      ranks[host * kRanksPerHost].send(FrameKind::Notice, encode(letter));
+    }
+  }
+  for (int host = 0; host < hosts; ++host) {
+    for (int span = 1; span < hosts; span *= 2)
+      ranks[host * kRanksPerHost].receive(FrameKind::Notice);
+  }
+}
+
+void run(int port, int count) {
+  const auto start = Clock::now();
+  std::vector<Joiner> ranks;
+  ranks.reserve(count);
+  for (int rank = 0; rank < count; ++rank) {
+    const store::Card card{std::string(version()), rank, count, "auto",
+                           fmt::format("{:60}", rank / kRanksPerHost)};
+    ranks.emplace_back(port).send(FrameKind::Request, encode(Topic::Join, card));
+  }
+  for (Joiner& rank : ranks) {
+    const auto roster = decode<store::Roster>(rank.receive(FrameKind::Reply));
+    if (roster.layout.front().ranks != std::min(count, kRanksPerHost))
+      throw Error("a wrong roster");
+  }
+  meet(ranks, "world: shm sockets");
+  meet(ranks, "world: shm reserved");
+  swap_addresses(ranks);
+  meet(ranks, "world: connected");
+
+  std::size_t downloaded = 0;
+  for (const Joiner& rank : ranks) downloaded += rank.downloaded();
+  std::cout << Seconds(Clock::now() - start).count() << ' ' << downloaded << std::endl;
+  std::cin.get();
+  for (Joiner& rank : ranks) rank.send(FrameKind::Goodbye, "");
+}
+
+}  // namespace
+}  // namespace rankwise
+
+int main(int argc, char** argv) {
+  try {
+    if (argc != 3) throw std::invalid_argument("usage: rankwise-joiners PORT RANKS");
+    rankwise::run(std::stoi(argv[1]), std::stoi(argv[2]));
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,222 @@
+"""Runs the same Python loop over TCP on rankwise, torch.distributed's Gloo and Open MPI, in turns.
+
+With `--layout 2`, two ranks talk over loopback. With `--layout 2+2`, two hosts made of network
+namespaces have two ranks each; that needs root.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import shlex
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import compare
+import hosts
+import peers
+import ratios
+
+_HERE = Path(__file__).resolve().parent
+_SWEEP = [sys.executable, str(_HERE / "sweep.py")]
+TORCH, MPI = "torch Gloo", "Open MPI"
+Results = dict[str, dict[tuple[str, int], list[dict[str, Any]]]]
+
+
+def parse_arguments() -> argparse.Namespace:
+    def layout(text: str) -> list[int]:
+        counts = [int(count) for count in text.split("+")]
+        if min(counts) < 1 or sum(counts) < 2:
+            raise ValueError(text)
+        return counts
+
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--layout", type=layout, default=[2], help="ranks on each host, as in 3+1 (default: 2)")
+    add("--largest", type=int, default=128 << 20, metavar="BYTES", help="default: 128 MiB")
+    add("--rounds", type=int, default=3, help="turns that each library gets (default: 3)")
+    add("--no-mpi", action="store_true", help="leave Open MPI out")
+    add("--timeout", type=float, default=900, help="seconds for one sweep (default: 900)")
+    add("--json", type=Path, metavar="FILE", help="also write every round's results to FILE")
+    add("--peers-dir", type=Path, default=_HERE.parent / "build" / "peers")
+    options = parser.parse_args()
+    if options.rounds < 1 or options.largest < 8:
+        parser.error("a comparison needs 1 round or more, and 8 bytes or more")
+    return options
+
+
+def plan(ranks: int, largest: int) -> dict[str, Any]:
+    """The cells, in the form that rankwise-bench writes: from 8 bytes up, in steps of 4."""
+    cells = []
+    for name in ("all_reduce", "broadcast", "all_gather"):
+        parts = ranks if name == "all_gather" else 1
+        for shift in range(3, largest.bit_length(), 2):
+            count = (1 << shift) // 4 // parts
+            calls = ranks * min(max((32 << 20 >> shift) // ranks, 1), 100 // ranks + 1)
+            cell = {"collective": name, "type": "float32", "redop": "sum", "root": "rotate"}
+            sizes = {"count": count, "size": 4 * count * parts}
+            # In place, since torch has no other all_reduce.
+            loop = {"iterations": calls, "warmup": calls, "in_place": name == "all_reduce"}
+            cells += [cell | sizes | loop] if count else []
+    return {"results": cells, "pinned": False, "hop": None, "batches": 3}
+
+
+class Cluster:
+    def __init__(self, layout: list[int], stack: contextlib.ExitStack) -> None:
+        self.layout = layout
+        self.hosts = []
+        if len(layout) > 1:
+            network = hosts.Network(len(layout))
+            stack.enter_context(network)
+            self.hosts = network.hosts
+        self.interface = "eth0" if self.hosts else "lo"
+
+    def prefix(self, host: int) -> list[str]:
+        return self.hosts[host].prefix() if self.hosts else []
+
+    def ranks(self, library: str) -> Iterator[tuple[list[str], dict[str, str]]]:
+        """A command and its variables for each rank."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        places = [host for host, count in enumerate(self.layout) for _ in range(count)]
+        for rank, host in enumerate(places):
+            variables = {
+                "RANK": str(rank),
+                "WORLD_SIZE": str(len(places)),
+                "MASTER_ADDR": self.hosts[0].address if self.hosts else "127.0.0.1",
+                "MASTER_PORT": str(port),
+                "GLOO_SOCKET_IFNAME": self.interface,
+                "RANKWISE_BACKEND": "auto" if self.hosts else "gloo",
+            }
+            yield [*self.prefix(host), *_SWEEP, library], variables
+
+    def mpi_job(self, mpi: peers.Mpi, scratch: Path) -> tuple[list[str], dict[str, str]]:
+        ranks = sum(self.layout)
+        variables = mpi.environment(ranks, "sm") | {
+            "OMPI_MCA_btl": "self,vader,tcp" if self.hosts else "self,tcp",
+            "OMPI_MCA_btl_tcp_if_include": self.interface,
+            "PRTE_MCA_if_include": self.interface,
+        }
+        if not self.hosts:
+            return [*mpi.launcher(ranks), *_SWEEP, "mpi4py"], variables
+        # Open MPI starts its daemons as ssh would: a host, then a line for its shell.
+        agent = scratch / "ssh"
+        cases = "".join(f"{h.name}) set -- {shlex.join(h.prefix())};;\n" for h in self.hosts)
+        agent.write_text(
+            f'#!/bin/sh\nwhile [ "${{1#-}}" != "$1" ]; do shift; done\nhost=$1; shift; line=$*\n'
+            f'case $host in\n{cases}esac\nexec "$@" sh -c "$line"\n'
+        )
+        agent.chmod(0o755)
+        variables |= {"PRTE_MCA_plm_ssh_agent": str(agent), "OMPI_MCA_plm_rsh_agent": str(agent)}
+        slots = ",".join(f"{h.name}:{n}" for h, n in zip(self.hosts, self.layout, strict=True))
+        where = ["-n", str(ranks), "--host", slots, "--bind-to", "none"]
+        return [*self.prefix(0), str(mpi.mpiexec), *where, *_SWEEP, "mpi4py"], variables
+
+
+def run_sweep(
+    jobs: list[tuple[list[str], dict[str, str]]], scratch: Path, timeout: float
+) -> dict[str, Any]:
+    output, log = scratch / "run.json", scratch / "run.log"
+    arguments = [str(scratch / "cells.json"), "--json", str(output)]
+    with contextlib.ExitStack() as stack:
+        sink = stack.enter_context(log.open("w"))
+        processes = []
+        for command, variables in jobs:
+            process = subprocess.Popen(
+                [*command, *arguments],
+                env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=sink,
+            )
+            processes.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+        deadline = time.monotonic() + timeout
+        while set(codes := [process.poll() for process in processes]) != {0}:
+            if any(codes) or time.monotonic() > deadline:
+                problem = "failed" if any(codes) else f"took over {timeout:g} s"
+                text = log.read_text()[-3000:]
+                raise compare.RunError(f"{shlex.join(jobs[0][0])} {problem}\n{text}")
+            time.sleep(0.2)
+    report: dict[str, Any] = json.loads(output.read_text())
+    return report
+
+
+def take_turns(options: argparse.Namespace, scratch: Path) -> tuple[Results, dict[str, str]]:
+    (scratch / "cells.json").write_text(json.dumps(plan(sum(options.layout), options.largest)))
+    results: Results = {ratios.OURS: {}, TORCH: {}} | ({} if options.no_mpi else {MPI: {}})
+    versions = {}
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(options.layout, stack)
+        for number in range(options.rounds):
+            for library in reversed(results) if number % 2 else results:
+                print(f"round {number + 1} of {options.rounds}: {library}", file=sys.stderr)
+                if library == MPI:
+                    mpi = peers.set_up("openmpi", options.peers_dir.resolve())
+                    jobs = [cluster.mpi_job(mpi, scratch)]
+                else:
+                    jobs = list(cluster.ranks("torch" if library == TORCH else "rankwise"))
+                report = run_sweep(jobs, scratch, options.timeout)
+                versions[library] = report["library"]
+                for cell in report["results"]:
+                    results[library].setdefault((cell["collective"], cell["size"]), []).append(cell)
+    return results, versions
+
+
+def table(results: Results, with_link: bool) -> Iterator[str]:
+    def median(library: str, key: tuple[str, int], field: str) -> float:
+        return float(statistics.median(run[field] for run in results[library][key]))
+
+    rivals = list(results)[1:]
+    gains: dict[str, dict[str, list[float]]] = {}
+    for key in results[ratios.OURS]:
+        name, size = key
+        if name not in gains:
+            link = ", and bytes on the link for each byte of the size" if with_link else ""
+            yield f"\n{name}: microseconds a call, each rival's time over rankwise's{link}"
+            yield f"{'size':>9}{ratios.OURS:>12}" + "".join(f"{r:>12}{'':12}" for r in rivals)
+        ours = median(ratios.OURS, key, "time_us")
+        line = f"{ratios.size_text(size):>9}{ours:12.1f}"
+        for rival in rivals:
+            theirs = median(rival, key, "time_us")
+            gains.setdefault(name, {}).setdefault(rival, []).append(theirs / ours)
+            line += f"{theirs:12.1f}{theirs / ours:7.2f}{' LOSS' if theirs < ours else '':5}"
+        if with_link:
+            line += " / ".join(f"{median(each, key, 'link_bytes') / size:.2f}" for each in results)
+        yield line.rstrip()
+
+    yield "\nEach rival's time over rankwise's: geometric mean (worst cell)"
+    gains["all cells"] = {r: [g for each in gains.values() for g in each[r]] for r in rivals}
+    for name, each in gains.items():
+        means = (f"{r} {statistics.geometric_mean(g):.2f} ({min(g):.2f})" for r, g in each.items())
+        yield f"  {name:12}" + "   ".join(means)
+
+
+def main() -> int:
+    options = parse_arguments()
+    machine = compare.describe_machine()
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            results, versions = take_turns(options, Path(scratch))
+    except (compare.RunError, peers.SetupError, OSError) as error:
+        print(f"network.py: {error}", file=sys.stderr)
+        return 1
+    print("{cpu}, {cores} cores, Linux {kernel}, load {load:.1f} at the start".format(**machine))
+    print(f"Layout {'+'.join(map(str, options.layout))}, median of {options.rounds} rounds")
+    print("; ".join(versions.values()), *table(results, len(options.layout) > 1), sep="\n")
+    if options.json:
+        rounds = {library: list(cells.values()) for library, cells in results.items()}
+        outcome = {"machine": machine, "layout": options.layout, "versions": versions}
+        options.json.write_text(json.dumps(outcome | {"rounds": rounds}, indent=2) + "\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

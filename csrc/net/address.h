@@ -1,0 +1,20 @@
+#pragma once
+
+// This host's IP addresses, as numeric text.
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace rankwise::net {
+
+/// The socket's own address. An IPv4 one is plain, also on a socket that takes both families.
+std::string bound_address(int socket);
+
+bool is_loopback(std::string_view address);
+
+/// An address of the first of the interfaces in GLOO_SOCKET_IFNAME that has one, in the family of
+/// `like` if it can be. Throws Error, which lists the usable interfaces, if none has.
+std::string interface_address(const std::vector<std::string>& names, std::string_view like);
+
+}  // namespace rankwise::net

@@ -1,0 +1,124 @@
+"""Gloo as a guest in the process: loading, signals, descriptors, and torch's own copy of it."""
+
+import importlib.util
+import os
+import resource
+import shlex
+import shutil
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rankwise as rw
+from command_line import BUILD, PATIENCE, REPO, environment, rankwise
+from jobs import Job, die, raises
+
+
+@pytest.mark.parametrize(("backend", "loaded"), [("auto", False), ("gloo", True)])
+def test_it_is_loaded_only_when_needed(backend, loaded):
+    def body(group):
+        return "libgloo" in Path("/proc/self/maps").read_text()
+
+    assert Job(2, backend).run(body) == [loaded] * 2
+
+
+def test_a_build_without_it_says_so(tmp_path):
+    off = ["-DRANKWISE_GLOO=OFF", "-DCMAKE_DISABLE_FIND_PACKAGE_Gloo=ON"]
+    subprocess.run(["cmake", "-S", REPO, "-B", tmp_path, "-GNinja", *off], check=True)
+    assert "rankwise-gloo" not in (tmp_path / "build.ninja").read_text()
+
+    # The option changes nothing else, so the library alone is such a build.
+    shutil.copy(BUILD / "librankwise.so", tmp_path)
+    env = environment(LD_PRELOAD=str(tmp_path / "librankwise.so"))
+    assert "Wrong values: 0" in rankwise("bench", "-e", "8", "-n", "2", env=env).stdout
+    stderr = rankwise("bench", env=env | {"RANKWISE_BACKEND": "gloo"}, code=1).stderr
+    assert "built without it" in stderr and "libgloo-dev" in stderr
+
+
+@pytest.mark.parametrize("trial", range(10))
+def test_sending_to_a_dying_peer_raises_no_sigpipe(trial):
+    def body(group):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # As in a C++ program.
+        x = np.zeros(1000 if trial % 2 else 1_000_000)
+        with raises(rw.PeerLostError, ranks=[1]):
+            group.barrier()
+            if group.rank == 1:
+                threading.Timer(0.01 + trial / 500, die).start()
+            while True:
+                group.broadcast(x, 0)
+                group.send(x, 1) if group.rank == 0 else group.recv(x)
+        assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == set()
+
+    Job(2, "gloo").run(body, killed=[1])
+
+
+def test_running_out_of_descriptors_is_explained():
+    def body(world):
+        with raises(rw.RendezvousError, "rank 1 (", "ulimit -n"):
+            if world.rank == 1:
+                lowest_free = os.open(os.devnull, os.O_RDONLY)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free, lowest_free))
+            world.split(0)
+
+    Job(2, "gloo").run(body)
+
+
+@pytest.mark.parametrize("visibility", ["RTLD_LOCAL", "RTLD_GLOBAL"])
+@pytest.mark.parametrize("first", ["torch", "rankwise"])
+def test_torchs_gloo_works_beside_it(first, visibility, tmp_path):
+    source = f"""
+        def start_torch():
+            import ctypes, torch, torch.distributed as dist
+            ctypes.CDLL(torch.__path__[0] + "/lib/libtorch_cpu.so", os.{visibility})
+            place = dict(rank=rw.get_rank(), world_size=2)
+            dist.init_process_group("gloo", init_method="file://{tmp_path}/store", **place)
+
+        starts = [start_torch, rw.init_process_group]
+        for start in starts if {first == "torch"} else reversed(starts):
+            start()
+        import torch, torch.distributed as dist
+        x = torch.ones(100_000)
+        for _ in range(3):
+            dist.all_reduce(x)
+            rw.split(0).all_reduce(x)
+        print(x.unique().item())
+        dist.destroy_process_group()
+    """
+    results = Job(2, "gloo", GLOO_SOCKET_IFNAME="lo").scripts(source)
+    assert [(code, stdout) for code, stdout, _ in results] == [(0, "64.0\n")] * 2, results
+
+
+_TRAINER = """
+#include <ATen/ops/ones.h>
+#include <rankwise/rankwise.h>
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+int main(int, char** argv) {
+  const auto ours = rankwise::init_process_group({.backend = "gloo"});
+  auto options = c10d::ProcessGroupGloo::Options::create();
+  options->devices = {c10d::ProcessGroupGloo::createDeviceForInterface("lo")};
+  const auto store = c10::make_intrusive<c10d::FileStore>(argv[1], 2);
+  const auto theirs = c10::make_intrusive<c10d::ProcessGroupGloo>(store, ours.rank(), 2, options);
+  std::vector<at::Tensor> grads = {at::ones({100000})};
+  theirs->allreduce(grads)->wait();
+  ours.all_reduce({grads[0].data_ptr<float>(), 100000});
+  return grads[0].min().item<float>() == 4 && grads[0].max().item<float>() == 4 ? 0 : 1;
+}
+"""
+
+
+def test_a_cpp_trainer_may_link_libtorch(tmp_path):
+    torch = Path(importlib.util.find_spec("torch").origin).parent
+    program = tmp_path / "trainer"
+    compiler = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", "-DUSE_C10D_GLOO"]
+    includes = [f"-I{REPO / 'include'}", f"-I{torch / 'include'}"]
+    paths = [flag for d in (BUILD, torch / "lib") for flag in (f"-L{d}", f"-Wl,-rpath,{d}")]
+    libraries = ["-ltorch_cpu", "-lc10", "-lrankwise"]
+    command = [*compiler, *includes, "-x", "c++", "-", *paths, *libraries, "-o", program]
+    subprocess.run(command, input=_TRAINER, text=True, check=True, timeout=3 * PATIENCE)
+    rankwise("run", "-n", 2, program, tmp_path / "store")

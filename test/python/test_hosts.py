@@ -1,0 +1,239 @@
+"""Jobs on separate hosts: network namespaces with their own names, joined by veth pairs."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rankwise as rw
+from command_line import PATIENCE, REPO, environment, rankwise
+from hosts import Network, may_make_hosts
+from jobs import Job, die, raises
+from reference import assert_same, inputs, reduced
+
+pytestmark = pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
+
+
+class Spread(Job):
+    """`places` has a letter for each rank's host."""
+
+    def __init__(self, network, places, backend="auto", **variables):
+        super().__init__(len(places), backend, **{"MASTER_ADDR": "node-a", **variables})
+        self.hosts = [network.hosts[ord(letter) - ord("a")] for letter in places]
+
+    def enter(self, rank):
+        self.hosts[rank].enter()
+        super().enter(rank)
+
+
+@pytest.fixture
+def network():
+    with Network(2) as made:
+        yield made
+
+
+def bytes_on(interface):
+    """Sent and received by this host."""
+    [row] = re.findall(rf"{interface}:(.*)", Path("/proc/net/dev").read_text())
+    return int(row.split()[0]) + int(row.split()[8])
+
+
+def work_out(group):
+    rank, size = group.rank, group.size
+    for length in (3, 300_001):
+        xs = inputs(size, (size, length))
+        assert_same(group.all_reduce(xs[rank].copy()), reduced(xs))
+        assert_same(group.reduce_scatter(xs[rank]), reduced(xs)[rank])
+        assert_same(group.all_gather(xs[rank]), np.stack(xs))
+        assert_same(group.broadcast(xs[rank].copy(), size - 1), xs[-1])
+        assert_same(group.all_to_all(xs[rank]), np.stack([x[rank] for x in xs]))
+        sends = [group.isend(xs[rank], peer) for peer in range(size)]
+        for peer in range(size):
+            group.recv(got := np.empty_like(xs[0]), peer)
+            assert_same(got, xs[peer])
+        for send in sends:
+            send.wait()
+    return group.backend, group.local_rank
+
+
+@pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6 only"])
+@pytest.mark.parametrize("places", ["aabb", "aaab", "abba"])
+def test_auto_composes_shared_memory_with_gloo(places, ipv6):
+    with Network(2, ipv6=ipv6) as network:
+        expected = [("shm+gloo", places[:rank].count(host)) for rank, host in enumerate(places)]
+        assert Spread(network, places).run(work_out) == expected
+
+
+def test_gloo_alone(network):
+    assert {name for name, _ in Spread(network, "aabb", "gloo").run(work_out)} == {"gloo"}
+
+
+def test_shm_alone_is_refused(network):
+    def body(_):
+        with raises(rw.RendezvousError, "rank 2 cannot share memory", ranks=[2]):
+            rw.init_process_group()
+
+    Spread(network, "aab", "shm").spawn(body)
+
+
+@pytest.mark.parametrize(("places", "ipv6"), [("aabb", False), ("aaab", False), ("aabb", True)])
+def test_digits_learns_as_on_one_host(places, ipv6, tmp_path):
+    script = [REPO / "examples" / "digits.py", "--save"]
+    alone = rankwise("run", "-n", 1, *script, tmp_path / "one").stdout
+    with Network(2, ipv6=ipv6) as network, contextlib.ExitStack() as stack:
+        job = Spread(network, places)
+        ranks = []
+        for rank, host in enumerate(job.hosts):
+            command = [*host.prefix(), sys.executable, *script, tmp_path / "many"]
+            env = environment(**job.variables(rank), OMP_NUM_THREADS="1")
+            process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+            ranks.append(stack.enter_context(process))
+            stack.callback(process.kill)
+        spread = ranks[0].communicate(timeout=PATIENCE)[0]
+        assert [process.wait(PATIENCE) for process in ranks] == [0] * 4
+    assert spread.splitlines()[-1] == alone.splitlines()[-1]
+    np.testing.assert_allclose(np.load(tmp_path / "many"), np.load(tmp_path / "one"), atol=1e-9)
+
+
+@pytest.mark.parametrize("places", ["aabb", "abab", "aaab"])
+def test_a_hosts_contribution_crosses_once(network, places):
+    x = np.ones(1 << 20, np.float32)
+
+    def body(world):
+        here = world.split(ord(places[world.rank]))
+        assert here.backend == "shm"
+        calls = [
+            lambda: world.all_reduce(x),
+            lambda: world.broadcast(x, 3),
+            lambda: world.all_gather(x),
+            lambda: world.reduce_scatter(x),
+            lambda: here.all_reduce(x),
+        ]
+        crossings = []
+        for call in calls:
+            before = bytes_on("eth0")
+            world.barrier()
+            call()
+            world.barrier()
+            crossings.append(round((bytes_on("eth0") - before) / x.nbytes))
+        return crossings
+
+    assert Spread(network, places).run(body)[0] == [2, 1, 4, 1, 0]
+
+
+@pytest.mark.parametrize("own_name", ["127.0.1.1", None])
+@pytest.mark.parametrize("backend", ["auto", "gloo"])
+def test_a_host_need_not_know_its_own_address(network, own_name, backend):
+    a, b = network.hosts
+    a.know({"node-a": own_name} if own_name else {})
+    b.know({"node-a": a.address} | ({"node-b": own_name} if own_name else {}))
+    for host in (a, b):  # An interface that leads nowhere, and comes first by name.
+        host.ip("link add dead0 type bridge", "address add 10.1.1.1/24 dev dead0")
+        host.ip("link set dead0 up")
+    Spread(network, "aabb", backend).run(work_out)
+
+
+def test_gloo_socket_ifname_chooses_the_interface(network):
+    for number, host in enumerate(network.hosts, 1):
+        host.run("sysctl", "-q", "net.ipv4.conf.all.arp_ignore=1")
+        host.plug(network.switch, "eth1", f"10.78.0.{number}")
+
+    def body(group):
+        group.all_reduce(np.ones(1 << 20))
+        group.barrier()
+        return bytes_on("eth0") < 1 << 20 < bytes_on("eth1")
+
+    assert all(Spread(network, "ab", GLOO_SOCKET_IFNAME=" ib0, eth1").run(body))
+
+
+def test_an_unknown_interface_is_named_with_the_choices(network):
+    def body(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "eth7" if rank == 2 else "eth0"
+        parts = ["rank 2 (node-b", 'GLOO_SOCKET_IFNAME="eth7"', "eth0 (10.77.0.2)"]
+        with raises(rw.RendezvousError, *parts, ranks=[2]):
+            rw.init_process_group()
+
+    Spread(network, "aab").spawn(body)
+
+
+@pytest.mark.parametrize("verdict", ["drop", "reject with tcp reset"])
+def test_an_unreachable_peer_is_named_with_the_addresses(network, verdict):
+    job = Spread(network, "aabb")
+    for host in network.hosts:
+        only_the_store = f"iifname eth0 tcp dport != {job.port} tcp flags == syn {verdict}"
+        chain = f"chain c {{ type filter hook input priority 0; {only_the_store}; }}"
+        host.run("nft", f"table inet t {{ {chain}; }}")
+
+    def body(_):
+        parts = ["rank 0 (node-a", "rank 2 (node-b", "cannot connect", "10.77.0.1", "10.77.0.2"]
+        with raises(rw.RendezvousError, *parts, ranks=[0, 2]):
+            rw.init_process_group(timeout=8)
+
+    job.spawn(body)
+
+
+@pytest.mark.parametrize("victim", [1, 2])
+def test_a_death_is_named_with_its_host(network, victim):
+    def body(group):
+        with raises(rw.PeerLostError, f"rank {victim} (node-{'aabb'[victim]}", ranks=[victim]):
+            group.barrier()
+            if group.rank == victim:
+                die()
+            group.all_reduce(np.ones(1 << 20))
+
+    Spread(network, "aabb").run(body, killed=[victim])
+
+
+def test_a_cut_link_is_noticed_on_both_sides(network):
+    def body(group):
+        with raises(rw.PeerLostError) as caught:
+            group.barrier()
+            if group.rank == 3:
+                network.switch.ip("link set eth0-node-b down")
+            while True:
+                group.all_reduce(np.ones(1 << 18))
+        return caught.value.ranks[0] // 2
+
+    assert Spread(network, "aabb", RANKWISE_HEARTBEAT_TIMEOUT="3").run(body) == [1, 1, 0, 0]
+
+
+def test_a_connection_that_is_reset_between_live_ranks_is_named(network):
+    job = Spread(network, "ab")
+
+    def body(group):
+        with raises(rw.PeerLostError, "lost its connection with", "node-a", "node-b", ranks=[0, 1]):
+            group.barrier()
+            rule = f"iifname eth0 tcp sport != {job.port} reject with tcp reset"
+            chain = f"chain c {{ type filter hook input priority 0; {rule}; }}"
+            if group.rank == 1:
+                network.hosts[1].run("nft", f"table inet t {{ {chain}; }}")
+            while True:
+                group.all_reduce(np.ones(10))
+
+    job.run(body)
+
+
+def test_ranks_meet_through_a_store_that_goes_by_name(network):
+    job = Spread(network, "aab")
+    network.hosts[0].know({"node-a": "127.0.1.1"})
+
+    def body(rank):
+        store = rw.TCPStore("node-a", job.port, is_server=rank == 0)
+        with rw.Group(store=store) as group:
+            return group.all_reduce(1), socket.gethostname()
+
+    assert job.spawn(body) == [(3, "node-a"), (3, "node-a"), (3, "node-b")]
+
+
+def test_the_network_benchmark_runs():
+    command = [sys.executable, REPO / "benchmarks" / "network.py", "--layout", "2+1", "--no-mpi"]
+    flags = ["--rounds", "1", "--largest", "32"]
+    text = subprocess.check_output([*command, *flags], env=environment(), text=True)
+    assert "(shm+gloo)" in text
+    assert re.search(r"all cells +torch Gloo [\d.]+", text)
