@@ -33,7 +33,7 @@ class Host:
         os.write(holder.stdin.fileno(), b".")
         if holder.stdout.read(1) != b".":
             raise OSError("cannot make namespaces; this needs root")
-        self._names = Path(stack.enter_context(tempfile.NamedTemporaryFile()).name)
+        self._names = Path(stack.enter_context(tempfile.TemporaryDirectory()), "hosts")
         self.know({})
         self.run("mount", "--bind", str(self._names), "/etc/hosts")
         self.run("hostname", name)
@@ -92,3 +92,6 @@ class Network(contextlib.ExitStack):
                 host.plug(self.switch, "eth0", host.address)
                 host.know({each.name: each.address for each in self.hosts})
             self.push(stack.pop_all())
+
+    def __enter__(self) -> "Network":
+        return self

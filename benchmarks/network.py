@@ -1,7 +1,7 @@
 """Runs the same Python loop over TCP on rankwise, torch.distributed's Gloo and Open MPI, in turns.
 
-With `--layout 2`, two ranks talk over loopback. With `--layout 2+2`, two hosts made of network
-namespaces have two ranks each; that needs root.
+The hosts are network namespaces, so it needs root. With `--layout 2`, two ranks talk over one
+host's loopback. With `--layout 2+2`, two hosts have two ranks each.
 """
 
 import argparse
@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import shlex
-import socket
 import statistics
 import subprocess
 import sys
@@ -71,41 +70,36 @@ def plan(ranks: int, largest: int) -> dict[str, Any]:
 class Cluster:
     def __init__(self, layout: list[int], stack: contextlib.ExitStack) -> None:
         self.layout = layout
-        self.hosts = []
-        if len(layout) > 1:
-            network = hosts.Network(len(layout))
-            stack.enter_context(network)
-            self.hosts = network.hosts
-        self.interface = "eth0" if self.hosts else "lo"
+        self.hosts = stack.enter_context(hosts.Network(len(layout))).hosts
+        self.spread = len(layout) > 1
+        self.interface = "eth0" if self.spread else "lo"
 
     def prefix(self, host: int) -> list[str]:
-        return self.hosts[host].prefix() if self.hosts else []
+        return self.hosts[host].prefix()
 
     def ranks(self, library: str) -> Iterator[tuple[list[str], dict[str, str]]]:
         """A command and its variables for each rank."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
         places = [host for host, count in enumerate(self.layout) for _ in range(count)]
         for rank, host in enumerate(places):
             variables = {
                 "RANK": str(rank),
                 "WORLD_SIZE": str(len(places)),
-                "MASTER_ADDR": self.hosts[0].address if self.hosts else "127.0.0.1",
-                "MASTER_PORT": str(port),
+                "MASTER_ADDR": self.hosts[0].address if self.spread else "127.0.0.1",
+                "MASTER_PORT": "29500",
                 "GLOO_SOCKET_IFNAME": self.interface,
-                "RANKWISE_BACKEND": "auto" if self.hosts else "gloo",
+                "RANKWISE_BACKEND": "auto" if self.spread else "gloo",
             }
             yield [*self.prefix(host), *_SWEEP, library], variables
 
     def mpi_job(self, mpi: peers.Mpi, scratch: Path) -> tuple[list[str], dict[str, str]]:
         ranks = sum(self.layout)
         variables = mpi.environment(ranks, "sm") | {
-            "OMPI_MCA_btl": "self,vader,tcp" if self.hosts else "self,tcp",
+            "OMPI_MCA_btl": "self,vader,tcp" if self.spread else "self,tcp",
             "OMPI_MCA_btl_tcp_if_include": self.interface,
             "PRTE_MCA_if_include": self.interface,
         }
-        if not self.hosts:
-            return [*mpi.launcher(ranks), *_SWEEP, "mpi4py"], variables
+        if not self.spread:
+            return [*self.prefix(0), *mpi.launcher(ranks), *_SWEEP, "mpi4py"], variables
         # Open MPI starts its daemons as ssh would: a host, then a line for its shell.
         agent = scratch / "ssh"
         cases = "".join(f"{h.name}) set -- {shlex.join(h.prefix())};;\n" for h in self.hosts)

@@ -69,7 +69,8 @@ def table(language: str, summary: dict[str, Any]) -> Iterator[str]:
             yield f"{'size':>9}{OURS:>12}{columns}{'ratio':>7}"
         columns = "".join(f"{times[name]:12.3f} {cell['transport'][name]:7}" for name in peers)
         verdict = "  LOSS" if cell["ratio"] < 1 else ""
-        yield f"{size_text(cell['size']):>9}{times[OURS]:12.3f}{columns}{cell['ratio']:7.2f}{verdict}"
+        size = size_text(cell["size"])
+        yield f"{size:>9}{times[OURS]:12.3f}{columns}{cell['ratio']:7.2f}{verdict}"
 
     yield f"\n{language}: geometric mean of the faster MPI's time over rankwise's"
     for name, mean in summary["geometric_means"].items():

@@ -2,6 +2,8 @@
 
 In `join`, simulated ranks do all that forming a shm+gloo group asks of the store. In `keys`, real
 clients of rankwise or torch connect, set a key and add to a counter, one after another.
+
+It runs in a network namespace, and so needs root: torch asks DNS for the name of every client.
 """
 
 import argparse
@@ -18,6 +20,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import hosts
 
 _BUILD = Path(os.environ.get("RANKWISE_BUILD_DIR", Path(__file__).parents[1] / "build" / "release"))
 _CLIENTS_PER_PROCESS = 1000  # A rankwise client has a thread and five descriptors.
@@ -82,6 +86,18 @@ def measure(library: str, task: str, ranks: int) -> tuple[float, float, float]:
         return seconds / ranks * 1e6, (resident_bytes(server) - before) / ranks, downloaded / ranks
 
 
+def report(options: argparse.Namespace) -> None:
+    print(f"For each rank, median of {options.rounds} rounds")
+    print(f"{'':16}{'ranks':>8}{'time (us)':>12}{'server (B)':>12}{'download (B)':>14}")
+    rows = [("rankwise", "join"), ("rankwise", "keys"), ("torch", "keys")]
+    for library, task in rows[:2] if options.no_torch else rows:
+        for ranks in options.ranks:
+            rounds = [measure(library, task, ranks) for _ in range(options.rounds)]
+            micros, memory, download = map(statistics.median, zip(*rounds, strict=True))
+            last = f"{download:14.0f}" if task == "join" else ""
+            print(f"{library:10}{task:6}{ranks:8}{micros:12.1f}{memory:12.0f}{last}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -97,15 +113,10 @@ def main() -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-    print(f"For each rank, median of {options.rounds} rounds")
-    print(f"{'':16}{'ranks':>8}{'time (us)':>12}{'server (B)':>12}{'download (B)':>14}")
-    rows = [("rankwise", "join"), ("rankwise", "keys"), ("torch", "keys")]
-    for library, task in rows[:2] if options.no_torch else rows:
-        for ranks in options.ranks:
-            rounds = [measure(library, task, ranks) for _ in range(options.rounds)]
-            micros, memory, download = map(statistics.median, zip(*rounds, strict=True))
-            last = f"{download:14.0f}" if task == "join" else ""
-            print(f"{library:10}{task:6}{ranks:8}{micros:12.1f}{memory:12.0f}{last}", flush=True)
+    with hosts.Network(1) as network:
+        network.hosts[0].know({"localhost": "::ffff:127.0.0.1"})
+        network.hosts[0].enter()
+        report(options)
 
 
 if __name__ == "__main__":

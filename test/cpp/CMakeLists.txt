@@ -10,6 +10,7 @@ add_executable(rankwise-unit-tests
   group/calls_test.cpp
   group/failure_test.cpp
   init/world_test.cpp
+  kernels/convert_test.cpp
   kernels/copy_test.cpp
   kernels/reduce_test.cpp
   net/connection_test.cpp

@@ -5,7 +5,6 @@ import os
 import runpy
 import shlex
 import subprocess
-import sys
 
 import pytest
 
@@ -186,10 +185,3 @@ def test_hop_admits_batches_at_that_distance(bench):
     [result] = bench("-e", "8", "--pin", "--hop", "0-2000000000")["results"]
     assert result["wrong"] == 0
     assert "--hop needs --pin" in rankwise("bench", "--hop", "0-180", code=2).stderr
-
-
-def test_the_store_benchmark_runs():
-    command = [sys.executable, REPO / "benchmarks" / "store.py", "--ranks", "40", "--rounds", "1"]
-    text = subprocess.check_output(command, env=environment(), text=True, timeout=PATIENCE)
-    rows = [line.split()[:3] for line in text.splitlines()[2:]]
-    assert rows == [["rankwise", "join", "40"], ["rankwise", "keys", "40"], ["torch", "keys", "40"]]

@@ -237,3 +237,10 @@ def test_the_network_benchmark_runs():
     text = subprocess.check_output([*command, *flags], env=environment(), text=True)
     assert "(shm+gloo)" in text
     assert re.search(r"all cells +torch Gloo [\d.]+", text)
+
+
+def test_the_store_benchmark_runs():
+    command = [sys.executable, REPO / "benchmarks" / "store.py", "--ranks", "40", "--rounds", "1"]
+    text = subprocess.check_output(command, env=environment(), text=True, timeout=PATIENCE)
+    rows = [line.split()[:3] for line in text.splitlines()[2:]]
+    assert rows == [["rankwise", "join", "40"], ["rankwise", "keys", "40"], ["torch", "keys", "40"]]

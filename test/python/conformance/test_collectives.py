@@ -7,7 +7,7 @@ import pytest
 
 import rankwise as rw
 from jobs import raises
-from reference import DTYPES, FLOATS, OPERATORS, assert_same, inputs, operators_of, reduced
+from reference import DTYPES, FLOATS, HALVES, OPERATORS, assert_same, inputs, operators_of, reduced
 
 # In bytes: around each size at which some backend changes its scheme or starts another chunk.
 EDGES = [
@@ -181,13 +181,28 @@ def test_nan_wins_in_min_and_max(job):
     job.run(body)
 
 
+def test_16_bit_floats_are_rounded_only_once(job):
+    def body(group):
+        rank, size = group.rank, group.size
+        for dtype, length in itertools.product(HALVES, [1, 100_003]):
+            # Exact in float32 in any order, but not in 16 bits, where float16's sums also overflow.
+            xs = np.random.default_rng(length).integers(1, 60_000, (size, size, length))
+            xs = list(xs.astype(dtype))
+            mean = reduced(xs, "avg")
+            assert np.isfinite(mean.astype(np.float32)).all()
+            assert_same(group.all_reduce(xs[rank].copy(), "avg"), mean)
+            assert_same(group.reduce_scatter(xs[rank], "avg"), mean[rank])
+
+    job.run(body)
+
+
 def test_inexact_sums_have_the_same_bits_everywhere_and_every_time(job):
     def body(group):
         results = []
         for dtype, length in itertools.product(FLOATS, [3, 700, 70_001]):
             xs = list(np.random.default_rng(length).normal(size=(group.size, length)).astype(dtype))
             total = group.all_reduce(xs[group.rank].copy())
-            if group.backend == "shm":
+            if "+" not in group.backend:  # In rank order.
                 assert_same(total, reduced(xs))
             error = total.astype(float) - np.sum(np.array(xs, float), axis=0)
             assert np.abs(error).max() < (0.2 if dtype.itemsize == 2 else 1e-5)
