@@ -47,7 +47,7 @@ transport::MakeTransport* load_gloo() {
 }  // namespace
 
 std::shared_ptr<transport::Transport> start_gloo(const std::string& address) {
-  transport::MakeTransport* make = load_gloo();
+  static transport::MakeTransport* const make = load_gloo();
   std::shared_ptr<transport::Transport> made;
   std::string problem;
   start_thread("rankwise-gloo", [&] {

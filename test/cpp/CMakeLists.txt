@@ -16,7 +16,8 @@ add_executable(rankwise-unit-tests
   net/connection_test.cpp
   store/membership_test.cpp
   store/store_test.cpp
-  store/tcp_store_test.cpp)
+  store/tcp_store_test.cpp
+  tsan_close.cpp)
 target_include_directories(rankwise-unit-tests PRIVATE .)
 target_link_libraries(rankwise-unit-tests PRIVATE rankwise_internals GTest::gtest_main)
 # It holds the library's code, which looks for its modules beside itself.

@@ -54,15 +54,19 @@ int epoll_of(tcp::Loop& loop);
 bool is_done(tcp::Loop& loop);
 void announce_turn(tcp::Loop& loop);
 
-template <auto Loop, auto Epoll, auto Done, auto Turned>
+template <auto Loop, auto Epoll, auto Done, auto Mutex, auto Turned>
 struct Opener {
   friend tcp::Loop& loop_of(tcp::Device& device) { return *(device.*Loop); }
   friend int epoll_of(tcp::Loop& loop) { return loop.*Epoll; }
   friend bool is_done(tcp::Loop& loop) { return loop.*Done; }
   /// Those who have removed a handler wait for this, to know that it is no longer in use.
-  friend void announce_turn(tcp::Loop& loop) { (loop.*Turned).notify_all(); }
+  friend void announce_turn(tcp::Loop& loop) {
+    const std::lock_guard lock(loop.*Mutex);
+    (loop.*Turned).notify_all();
+  }
 };
-template struct Opener<&tcp::Device::loop_, &tcp::Loop::fd_, &tcp::Loop::done_, &tcp::Loop::cv_>;
+template struct Opener<&tcp::Device::loop_, &tcp::Loop::fd_, &tcp::Loop::done_, &tcp::Loop::m_,
+                       &tcp::Loop::cv_>;
 
 }  // namespace
 

@@ -11,7 +11,6 @@
 #include <array>
 #include <atomic>
 #include <csignal>
-#include <regex>
 #include <vector>
 
 #include "backends/gloo/device.h"
@@ -51,6 +50,17 @@ class NoSigpipe {
   sigset_t pipe_;
   bool was_blocked_;
 };
+
+/// Gloo writes "[file:line] action [address]:port: reason", with the bytes of the port swapped.
+std::string reason_in(std::string text) {
+  if (const std::size_t end = text.find("] "); text.starts_with('[') && end != text.npos) {
+    text.erase(0, end + 2);
+  }
+  const std::size_t address = text.find(" [");
+  const std::size_t port = text.find("]:", address);
+  if (port != text.npos) text.erase(address, text.find(':', port + 2) - address);
+  return text;
+}
 
 /// One send or receive on a buffer of its own.
 struct Operation {
@@ -229,16 +239,15 @@ class Wire final : public transport::Wire {
                                     posted ? Request::Pending : Request::Broken);
   }
 
-  /// Keeps the first error, without Gloo's source location and its text of the address.
+  /// Keeps the first error.
   template <class Action>
   bool attempt(Action action) {
     try {
       action();
       return true;
     } catch (const std::exception& error) {
-      static const std::regex kNoise(R"(^\[\S+\] | \[\S+\]:\d+)");
       const std::lock_guard lock(mutex_);
-      if (trouble_.empty()) trouble_ = std::regex_replace(error.what(), kNoise, "");
+      if (trouble_.empty()) trouble_ = reason_in(error.what());
       return false;
     }
   }

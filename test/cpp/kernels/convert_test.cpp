@@ -21,7 +21,7 @@ std::vector<To> converted(const kernels::InstructionSet& set, DType::Code half,
 }
 
 TEST(Convert, EveryHalfComesBackAndTiesGoToEven) {
-  std::vector<std::uint16_t> all(65535);  // Not a whole number of vectors.
+  std::vector<std::uint16_t> all(65539);  // Not a whole number of vectors.
   std::iota(all.begin(), all.end(), 0);
   for (const kernels::InstructionSet& set : kernels::instruction_sets()) {
     for (const auto& [half, one] : {std::pair{DType::Float16, 0x3c00}, {DType::BFloat16, 0x3f80}}) {
