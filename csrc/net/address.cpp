@@ -62,7 +62,9 @@ std::string interface_address(const std::vector<std::string>& names, std::string
   }
   std::vector<std::string> choices;
   choices.reserve(usable.size());
-  for (const auto& [name, address] : usable) choices.push_back(name + " (" + address + ")");
+  for (const auto& [name, address] : usable) {
+    choices.push_back(fmt::format("{} ({})", name, address));
+  }
   throw Error(fmt::format(
       "GLOO_SOCKET_IFNAME=\"{}\" names no interface that is up with an address; there are {}",
       fmt::join(names, ","), fmt::join(choices, ", ")));
