@@ -183,7 +183,8 @@ def table(results: Results, with_link: bool) -> Iterator[str]:
             gains.setdefault(name, {}).setdefault(rival, []).append(theirs / ours)
             line += f"{theirs:12.1f}{theirs / ours:7.2f}{' LOSS' if theirs < ours else '':5}"
         if with_link:
-            line += " / ".join(f"{median(each, key, 'link_bytes') / size:.2f}" for each in results)
+            shares = (f"{median(each, key, 'link_bytes') / size:.2f}" for each in results)
+            line += "  " + " / ".join(shares)
         yield line.rstrip()
 
     yield "\nEach rival's time over rankwise's: geometric mean (worst cell)"
