@@ -3,6 +3,7 @@ project(rankwise VERSION 0.1.0 LANGUAGES CXX)
 
 option(RANKWISE_PYTHON "Build the Python package" OFF)
 option(RANKWISE_GLOO "Build the Gloo backend, which groups on several hosts need" ON)
+set(RANKWISE_NCCL AUTO CACHE STRING "Support GPU buffers: ON, OFF, or AUTO if the headers are there")
 option(RANKWISE_BENCHMARKS "Build the benchmark binary" ${PROJECT_IS_TOP_LEVEL})
 option(RANKWISE_EXAMPLES "Build the C++ examples" OFF)
 option(RANKWISE_TESTS "Build the C++ tests" OFF)
@@ -33,6 +34,7 @@ endif()
 
 include(GNUInstallDirs)
 include(third_party/dependencies.cmake)
+include(third_party/nccl.cmake)
 include(cmake/layers.cmake)
 
 add_subdirectory(csrc)

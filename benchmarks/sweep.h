@@ -6,6 +6,8 @@
 //   max(double), sum(std::uint64_t)   over all ranks, for the bookkeeping
 //   select(cell)                      fixes the type and operator of the calls that follow
 //   one method for each call below    whose `count` is that of one rank's part
+//
+// One that is OnGpu also has copies of the buffers, and a stream.
 
 #include <sched.h>
 
@@ -27,6 +29,15 @@
 #include "report.h"
 
 namespace bench {
+
+template <class Library>
+concept OnGpu = requires(Library library, const Cell& cell, Buffers& buffers) {
+  library.input();
+  library.output();
+  library.upload(cell, buffers);
+  library.download(cell, buffers);
+  library.synchronize();
+};
 
 /// Moves the calling thread to the usable core of that number, counting round if there are fewer.
 inline void pin_to_core(int number) {
@@ -90,9 +101,14 @@ Result measure_call(Library& library, const Options& options, const Cell& cell, 
       call(root);
       root = root == last_root ? first_root : root + 1;
     }
+    if constexpr (OnGpu<Library>) library.synchronize();
+  };
+  const auto prepare = [&](int root) {
+    buffers.prepare(cell, library.rank(), root);
+    if constexpr (OnGpu<Library>) library.upload(cell, buffers);
   };
 
-  buffers.prepare(cell, library.rank(), first_root);
+  prepare(first_root);
   std::vector<double> times;
   for (bool warm = false; std::ssize(times) < options.batches; warm = true) {
     if (placement.await() || !warm) repeat(cell.warmup);
@@ -108,8 +124,9 @@ Result measure_call(Library& library, const Options& options, const Cell& cell, 
   if (!options.check) return {median, std::nullopt};
 
   const auto check = [&](int root) {
-    buffers.prepare(cell, library.rank(), root);
+    prepare(root);
     call(root);
+    if constexpr (OnGpu<Library>) library.download(cell, buffers);
     return buffers.count_wrong(cell, library.rank(), root);
   };
   std::uint64_t wrong = check(first_root);
@@ -123,8 +140,12 @@ template <class Library>
 Result measure(Library& library, const Options& options, const Cell& cell, Buffers& buffers,
                Placement<Library>& placement) {
   library.select(cell);
-  const void* const in = buffers.input();
-  void* const out = buffers.output();
+  const void* in = buffers.input();
+  void* out = buffers.output();
+  if constexpr (OnGpu<Library>) {
+    in = library.input();
+    out = library.output();
+  }
   const std::size_t count = cell.count;
   const int rank = library.rank();
   const int next = (rank + 1) % cell.ranks;

@@ -17,12 +17,13 @@ foreach(source ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/python/rankwise/_cli)
 endforeach()
 
 set(binaries _native rankwise ${RANKWISE_MODULES})
-if(TARGET rankwise-bench)
-  list(APPEND binaries rankwise-bench)
-  set_target_properties(rankwise-bench PROPERTIES
-    INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
-  file(CREATE_LINK ${PROJECT_BINARY_DIR}/rankwise-bench ${package}/rankwise-bench SYMBOLIC)
-endif()
+foreach(program rankwise-bench rankwise-bench-gpu)
+  if(TARGET ${program})
+    list(APPEND binaries ${program})
+    set_target_properties(${program} PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
+    file(CREATE_LINK ${PROJECT_BINARY_DIR}/${program} ${package}/${program} SYMBOLIC)
+  endif()
+endforeach()
 
 # What setup.py puts into the package.
 install(TARGETS ${binaries} DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)

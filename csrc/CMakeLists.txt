@@ -46,14 +46,27 @@ rankwise_layer(backends/hierarchical
   SOURCES funnel.cpp hierarchical.cpp levels.cpp subset.cpp
   USES rankwise_interface)
 
+if(TARGET rankwise_gpu_headers)
+  rankwise_layer(gpu SOURCES cuda.cpp driver.cpp USES rankwise_base ${CMAKE_DL_LIBS})
+  rankwise_layer(backends/nccl
+    SOURCES backend.cpp library.cpp reductions.cpp USES rankwise_gpu rankwise_interface)
+  target_link_libraries(rankwise_gpu PRIVATE rankwise_gpu_headers)
+  target_link_libraries(rankwise_nccl PRIVATE rankwise_gpu_headers)
+else()
+  rankwise_layer(gpu SOURCES absent.cpp USES rankwise_base)
+  rankwise_layer(backends/nccl SOURCES absent.cpp USES rankwise_gpu rankwise_interface)
+endif()
+
 rankwise_layer(group
-  SOURCES checks.cpp completion.cpp core.cpp dispatch.cpp group.cpp health.cpp letterbox.cpp
-          lifecycle.cpp matcher.cpp messenger.cpp reports.cpp sequencer.cpp
-  USES rankwise_interface rankwise_store)
+  SOURCES checks.cpp comparison.cpp completion.cpp core.cpp dispatch.cpp gpu_calls.cpp gpu_queue.cpp
+          group.cpp health.cpp letterbox.cpp lifecycle.cpp matcher.cpp messenger.cpp reports.cpp
+          sequencer.cpp staged.cpp watchdog.cpp
+  USES rankwise_gpu rankwise_interface rankwise_store)
 
 rankwise_layer(init
   SOURCES assemble.cpp modules.cpp rendezvous.cpp settings.cpp world.cpp
-  USES rankwise_group rankwise_hierarchical rankwise_network rankwise_shm ${CMAKE_DL_LIBS})
+  USES rankwise_group rankwise_hierarchical rankwise_nccl rankwise_network rankwise_shm
+       ${CMAKE_DL_LIBS})
 
 add_library(rankwise SHARED)
 add_library(rankwise::rankwise ALIAS rankwise)

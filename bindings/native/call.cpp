@@ -50,7 +50,7 @@ int peer_of(OpKind kind, py::handle peer) {
 }  // namespace
 
 Call::Call(const Group& group, std::span<PyObject* const> arguments) {
-  enum Place { kKind, kInput, kOutput, kOp, kPeer, kTag, kParts, kRow };
+  enum Place { kKind, kInput, kOutput, kOp, kPeer, kTag, kParts, kRow, kAllocator };
   const auto given = [&](std::size_t place) { return place < arguments.size(); };
   if (!given(kKind)) throw py::type_error("a call needs a kind");
   op_.kind = static_cast<OpKind>(integer<std::uint8_t>(arguments[kKind], "kind"));
@@ -62,6 +62,7 @@ Call::Call(const Group& group, std::span<PyObject* const> arguments) {
   if (given(kPeer)) op_.peer = peer_of(op_.kind, arguments[kPeer]);
   if (given(kTag)) op_.tag = integer<std::int64_t>(arguments[kTag], "tag");
   if (given(kRow)) op_.row = integer<std::size_t>(arguments[kRow], "row");
+  if (given(kAllocator)) allocator_ = py::reinterpret_borrow<py::object>(arguments[kAllocator]);
   if (op_.kind > AllToAll && op_.kind != Send && op_.kind != Recv) op_.inbox = this;
 
   // In place, a broadcast's source is only read, and its other ranks are only written.
@@ -101,6 +102,10 @@ void Call::after() noexcept {
 }
 
 void* Call::allocate(int index, std::size_t bytes) {
+  if (allocator_) {
+    const py::gil_scoped_acquire held;  // This is the caller's thread.
+    return parts_.emplace_back(allocator_(bytes), true).buffer().data;
+  }
   if (std::cmp_less_equal(received_.size(), index)) received_.resize(index + 1);
   received_[index] = {std::make_unique_for_overwrite<std::byte[]>(bytes), bytes};
   return received_[index].data.get();

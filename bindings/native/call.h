@@ -13,8 +13,9 @@ namespace rankwise::python {
 /// An Op with everything that it points to. Only the library's use of it goes without the GIL.
 class Call final : Staging, Inbox {
  public:
-  /// `arguments` are kind, input, output, op, peer, tag, parts and row; all but the first optional.
-  /// To work in place, pass one array as both input and output.
+  /// `arguments` are kind, input, output, op, peer, tag, parts, row and allocator; all but the
+  /// first optional. The allocator turns a number of bytes into a GpuMemory, for an uneven call on
+  /// a GPU. To work in place, pass one array as both input and output.
   Call(const Group& group, std::span<PyObject* const> arguments);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -45,6 +46,7 @@ class Call final : Staging, Inbox {
   std::vector<Operand> parts_;
   std::vector<ConstBuffer> part_buffers_;
   std::vector<Received> received_;
+  py::object allocator_;
 };
 
 }  // namespace rankwise::python

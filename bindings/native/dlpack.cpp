@@ -38,7 +38,9 @@ struct VersionedTensor {
 constexpr std::uint64_t kReadOnly = 1;
 constexpr std::uint64_t kCopied = 2;
 constexpr std::int32_t kCpu = 1;
+constexpr std::int32_t kCuda = 2;
 constexpr std::int32_t kPinnedForCuda = 3;
+constexpr std::int32_t kManagedByCuda = 13;
 
 enum Code : std::uint8_t { Int, UInt, Float, Handle, BFloat, Complex, Bool, FirstFloat8 };
 
@@ -62,25 +64,31 @@ py::dtype dtype_of(const Tensor& tensor) {
                        " bits) is not supported; view it as uint8");
 }
 
-}  // namespace
-
-py::array view_dlpack(const py::capsule& capsule) {
-  const std::string_view name = capsule.name() != nullptr ? capsule.name() : "";
-  const Tensor* tensor = nullptr;
+struct Unpacked {
+  const Tensor* tensor;
   bool writable = true;
-  if (name == "dltensor") {
-    tensor = capsule.get_pointer<Tensor>();
-  } else if (name == "dltensor_versioned" && capsule.get_pointer<VersionedTensor>()->major == 1) {
-    const auto* versioned = capsule.get_pointer<VersionedTensor>();
-    tensor = &versioned->tensor;
-    // A result written to a copy would be lost.
-    writable = (versioned->flags & (kReadOnly | kCopied)) == 0;
-  } else {
+};
+
+Unpacked unpack(const py::capsule& capsule) {
+  const std::string_view name = capsule.name() != nullptr ? capsule.name() : "";
+  if (name == "dltensor") return {capsule.get_pointer<Tensor>()};
+  if (name != "dltensor_versioned" || capsule.get_pointer<VersionedTensor>()->major != 1) {
     throw py::type_error("__dlpack__ did not return an unused capsule of DLPack 0.x or 1.x");
   }
-  if (tensor->device_type != kCpu && tensor->device_type != kPinnedForCuda) {
-    throw py::value_error("the array is not in host memory; move it to the CPU first");
-  }
+  const auto* versioned = capsule.get_pointer<VersionedTensor>();
+  // A result written to a copy would be lost.
+  return {&versioned->tensor, (versioned->flags & (kReadOnly | kCopied)) == 0};
+}
+
+[[noreturn]] void refuse_device() {
+  throw py::value_error("the array is neither in host memory nor on a CUDA GPU; move it first");
+}
+
+/// A NumPy view of the host memory in a capsule. Unlike numpy.from_dlpack it takes bfloat16 and the
+/// 8-bit floats, as stand-in dtypes.
+py::array view_dlpack(const py::capsule& capsule) {
+  const auto [tensor, writable] = unpack(capsule);
+  if (tensor->device_type != kCpu && tensor->device_type != kPinnedForCuda) refuse_device();
 
   const py::dtype dtype = dtype_of(*tensor);
   std::vector<py::ssize_t> shape(tensor->shape, tensor->shape + tensor->ndim);
@@ -94,6 +102,42 @@ py::array view_dlpack(const py::capsule& capsule) {
   if (data == nullptr && view.size() > 0) throw py::value_error("the array has no memory");
   if (!writable) view.attr("setflags")(false);
   return view;
+}
+
+}  // namespace
+
+GpuMemory::GpuMemory(py::capsule exported, std::uintptr_t stream) : capsule(std::move(exported)) {
+  const auto [tensor, may_write] = unpack(capsule);
+  if (tensor->device_type != kCuda && tensor->device_type != kManagedByCuda) refuse_device();
+  writable = may_write;
+  dtype = dtype_of(*tensor);
+  shape = py::tuple(tensor->ndim);
+  std::int64_t count = 1;
+  for (int axis = tensor->ndim - 1; axis >= 0; --axis) {
+    const std::int64_t length = tensor->shape[axis];
+    if (tensor->strides != nullptr && length > 1) {
+      contiguous &= tensor->strides[axis] == count;
+      repeats |= tensor->strides[axis] == 0;
+    }
+    shape[axis] = length;
+    count *= length;
+  }
+  contiguous |= count == 0;
+  buffer = Buffer(count == 0 ? nullptr : tensor->data + tensor->byte_offset, count)
+               .on_gpu(tensor->device_id, reinterpret_cast<void*>(stream));
+}
+
+void bind_dlpack(py::module_& module) {
+  module.def("view_dlpack", view_dlpack);
+  py::class_<GpuMemory>(module, "GpuMemory")
+      .def(py::init<py::capsule, std::uintptr_t>())
+      .def_readonly("shape", &GpuMemory::shape)
+      .def_readonly("dtype", &GpuMemory::dtype)
+      .def_readwrite("writable", &GpuMemory::writable)
+      .def_readonly("contiguous", &GpuMemory::contiguous)
+      .def_readonly("repeats", &GpuMemory::repeats)
+      .def_property_readonly("device",
+                             [](const GpuMemory& self) { return self.buffer.gpu.device; });
 }
 
 }  // namespace rankwise::python

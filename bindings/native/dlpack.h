@@ -1,11 +1,25 @@
 #pragma once
 
 #include <pybind11/numpy.h>
+#include <rankwise/buffer.h>
+
+#include <cstdint>
 
 namespace rankwise::python {
 
-/// A NumPy view of the host memory in a DLPack capsule. Unlike numpy.from_dlpack it takes bfloat16
-/// and the 8-bit floats, as stand-in dtypes.
-pybind11::array view_dlpack(const pybind11::capsule& capsule);
+/// The GPU memory in a DLPack capsule, which it keeps alive.
+struct GpuMemory {
+  GpuMemory(pybind11::capsule exported, std::uintptr_t stream);
+
+  pybind11::capsule capsule;
+  pybind11::tuple shape;
+  pybind11::dtype dtype;
+  Buffer buffer;  ///< Without its dtype. It means nothing unless `contiguous`.
+  bool writable = true;
+  bool contiguous = true;
+  bool repeats = false;  ///< Whether an axis does not advance, as in an expanded view.
+};
+
+void bind_dlpack(pybind11::module_& module);
 
 }  // namespace rankwise::python

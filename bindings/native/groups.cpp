@@ -65,13 +65,14 @@ class Runner {
   const Group& group_;
 };
 
+template <Work (Group::*Start)(const Op&) const>
 std::unique_ptr<Pending> start(const py::object& self, const py::args& arguments) {
   const auto& group = self.cast<const Group&>();
   auto call = std::make_unique<Call>(group, items(arguments));
   std::optional<Work> work;
   {
     const WithoutGil released;
-    work = group.start(call->op());
+    work = (group.*Start)(call->op());
   }
   return std::make_unique<Pending>(self, std::move(call), std::move(*work));
 }
@@ -101,7 +102,7 @@ py::object join(bool as_default, std::string backend, std::optional<int> rank,
                 std::optional<int> world_size, std::optional<std::string> master_addr,
                 std::optional<int> master_port, std::shared_ptr<Store> store,
                 std::optional<std::string> device, std::optional<double> timeout,
-                std::optional<std::string> token) {
+                std::optional<std::string> token, std::string nccl_library) {
   const GroupOptions options{.backend = std::move(backend),
                              .rank = rank,
                              .world_size = world_size,
@@ -110,7 +111,8 @@ py::object join(bool as_default, std::string backend, std::optional<int> rank,
                              .store = std::move(store),
                              .device = std::move(device),
                              .timeout = std::optional<Seconds>(timeout),
-                             .token = std::move(token)};
+                             .token = std::move(token),
+                             .nccl_library = std::move(nccl_library)};
   return made_without_gil(
       [&] { return as_default ? init_process_group(options) : Group(options); });
 }
@@ -125,6 +127,7 @@ void bind_kinds(py::module_& module) {
       {"ALL_GATHER", AllGather},
       {"GATHER", Gather},
       {"SCATTER", LabelledScatter},
+      {"PLAIN_SCATTER", Scatter},
       {"REDUCE_SCATTER", ReduceScatter},
       {"ALL_TO_ALL", AllToAll},
       {"ALL_GATHER_V", AllGatherV},
@@ -151,11 +154,13 @@ void bind_groups(py::module_& module) {
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("local_rank", &Group::local_rank)
       .def_property_readonly("backend", &Group::backend)
+      .def_property_readonly("device", &Group::device)
       .def_property_readonly("id", &Group::id)
       .def_property_readonly("global_ranks", &Group::global_ranks)
       .def("closed", &Group::closed)
       .def("runner", &Runner::of)
-      .def("start", start)
+      .def("start", start<&Group::start>)
+      .def("enqueue", start<&Group::enqueue>)
       .def("start_batch", start_batch)
       .def("split",
            [](const Group& group, Number color, Number key) {

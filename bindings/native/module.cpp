@@ -13,10 +13,10 @@ PYBIND11_MODULE(_native, module) {
   rankwise::set_interrupt_check(run_signal_handlers);
 
   module.def("version", rankwise::version);
-  module.def("view_dlpack", view_dlpack);
   module.def("stand_in", stand_in);
   module.def("is_number", is_number);
   module.def("name_of", name_of);
+  bind_dlpack(module);
   bind_stores(module);
   bind_pending(module);
   bind_groups(module);

@@ -4,6 +4,8 @@
 #include <optional>
 #include <string_view>
 
+#include "dlpack.h"
+
 namespace rankwise::python {
 namespace {
 
@@ -31,6 +33,20 @@ std::optional<DType> number_type(const py::dtype& dtype) {
     default:
       return std::nullopt;
   }
+}
+
+[[noreturn]] void refuse_read_only() {
+  throw py::value_error(
+      "the array is read-only, and the call would write to it; pass a copy, or a writable `out`");
+}
+
+Buffer buffer_of(const GpuMemory& memory, bool written) {
+  if (written && !memory.writable) refuse_read_only();
+  if (!memory.contiguous) throw py::value_error("the GPU array is not contiguous");
+  const std::optional<DType> number = number_type(memory.dtype);
+  Buffer buffer = memory.buffer;
+  buffer.dtype = number ? *number : DType::named(name_of(memory.dtype), memory.dtype.itemsize());
+  return buffer;
 }
 
 }  // namespace
@@ -63,15 +79,15 @@ std::string name_of(const py::dtype& dtype) {
 
 Operand::Operand(py::handle array, bool written) {
   if (array.is_none()) return;
-  if (!py::isinstance<py::array>(array)) throw py::type_error("expected a NumPy array");
-  const auto view = py::reinterpret_borrow<py::array>(array);
-  if (written && !view.writeable()) {
-    throw py::value_error(
-        "the array is read-only, and the call would write to it; pass a copy, or a writable `out`");
+  array_ = py::reinterpret_borrow<py::object>(array);
+  if (!py::isinstance<py::array>(array)) {
+    buffer_ = buffer_of(array.cast<const GpuMemory&>(), written);
+    return;
   }
+  const auto view = py::reinterpret_borrow<py::array>(array);
+  if (written && !view.writeable()) refuse_read_only();
   const py::dtype dtype = view.dtype();
   const std::optional<DType> number = number_type(dtype);
-  array_ = view;
   buffer_ = {const_cast<void*>(view.data()), static_cast<std::size_t>(view.size()),
              number ? *number : DType::named(name_of(dtype), dtype.itemsize())};
 

@@ -9,12 +9,12 @@
 
 namespace rankwise::python {
 
-/// A NumPy array as a buffer of a call. It keeps the array alive.
+/// A NumPy array or a GpuMemory as a buffer of a call. It keeps the array alive.
 class Operand {
  public:
   Operand() = default;
 
-  /// `array` is an ndarray, or None for an empty buffer. Throws if the call cannot use it.
+  /// `array` is one of those, or None for an empty buffer. Throws if the call cannot use it.
   Operand(py::handle array, bool written);
 
   const Buffer& buffer() const { return buffer_; }

@@ -90,6 +90,13 @@ py::object Pending::take_result() {
 void bind_pending(py::module_& module) {
   py::class_<Pending>(module, "Pending")
       .def("wait", &Pending::wait, Unlocked())
+      .def(
+          "wait_on",
+          [](const Pending& pending, std::uintptr_t stream, std::optional<double> timeout) {
+            return pending.work().wait_on(reinterpret_cast<void*>(stream),
+                                          std::optional<Seconds>(timeout));
+          },
+          Unlocked())
       .def("take_result", &Pending::take_result)
       .def("done", [](const Pending& pending) { return pending.work().done(); });
 

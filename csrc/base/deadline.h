@@ -83,4 +83,20 @@ bool poll_until(const Deadline& deadline, Ready ready) {
   return true;
 }
 
+/// Polling for what often takes microseconds, and has its time limit elsewhere. `stalled` runs
+/// before each sleep, and may throw.
+template <class Ready, class Stalled>
+void watch_until(Ready ready, Stalled stalled) {
+  if (ready()) return;
+  for (const auto start = Clock::now(); !ready();) {
+    const Clock::duration waited = Clock::now() - start;
+    if (waited < std::chrono::milliseconds(1)) {
+      std::this_thread::yield();
+    } else {
+      stalled();
+      std::this_thread::sleep_for(std::min<Clock::duration>(waited / 8, kWaitSlice / 5));
+    }
+  }
+}
+
 }  // namespace rankwise

@@ -157,6 +157,31 @@ void check_rank(std::string_view what, int rank, const Identity& group) {
                                           rank, group.id, group.size() - 1));
 }
 
+Gpu check_placement(const Op& op) {
+  using enum OpKind;
+  if (op.kind > AllToAllV && !is_one_of(op.kind, Send, Recv)) {
+    refuse(op, "this call takes host memory only");
+  }
+  if (op.staging != nullptr) refuse(op, "a Staging is for host memory only");
+  const auto name = [](const Gpu& gpu) {
+    return gpu.device < 0 ? "in host memory" : fmt::format("on cuda:{}", gpu.device);
+  };
+  std::optional<Gpu> place;
+  const auto include = [&](const auto& buffer) {
+    if (buffer.data == nullptr && buffer.gpu.device < 0) return;
+    const Gpu first = place.value_or(buffer.gpu);
+    if (first.device != buffer.gpu.device) {
+      refuse(op, "one buffer is {} and another is {}", name(first), name(buffer.gpu));
+    }
+    if (first != buffer.gpu) refuse(op, "the buffers have different streams");
+    place = first;
+  };
+  include(op.input);
+  include(op.output);
+  std::ranges::for_each(op.parts, include);
+  return place.value();
+}
+
 backends::Signature check_collective(const Op& op, const Identity& group) {
   using enum OpKind;
   const bool has_source =

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "backends/interface/signature.h"
 #include "group/health.h"
 #include "rankwise/op.h"
@@ -7,6 +9,14 @@
 namespace rankwise::group {
 
 inline bool is_message(OpKind kind) { return kind >= OpKind::Send; }
+
+inline bool is_on_gpu(const Op& op) {
+  const auto on_gpu = [](const auto& buffer) { return buffer.gpu.device >= 0; };
+  return on_gpu(op.input) || on_gpu(op.output) || std::ranges::any_of(op.parts, on_gpu);
+}
+
+/// For a call that is_on_gpu. Throws std::invalid_argument unless all its buffers lie in one place.
+Gpu check_placement(const Op& op);
 
 /// Throws std::invalid_argument unless this rank may make the call. Returns what the ranks must
 /// agree on, without a sequence number.

@@ -21,10 +21,17 @@ class Completion {
   explicit Completion(std::weak_ptr<Core> core, bool message = false)
       : core_(std::move(core)), message_(message) {}
 
+  virtual ~Completion() = default;
+
   const Origin& origin() const { return origin_; }
   /// Null once the group is being destroyed, which ends the call.
   std::shared_ptr<Core> core() const { return core_.lock(); }
   bool is_message() const { return message_; }
+
+  /// Set for a call that a GPU carries out: the stream of its buffers.
+  virtual std::optional<void*> stream() const { return std::nullopt; }
+  /// Makes a stream wait for such a call. Returns what sender() will.
+  virtual int precede(void* /*stream*/) { return sender_; }
 
   bool done() const { return done_.load(std::memory_order_acquire); }
 

@@ -1,4 +1,4 @@
-// A group's calls. Its making and its end are in lifecycle.cpp.
+// A group's calls. Its making and its end are in lifecycle.cpp, and GPU buffers in gpu_calls.cpp.
 
 #include "group/core.h"
 
@@ -9,42 +9,56 @@
 namespace rankwise::group {
 
 int Core::run(const Op& op) {
+  if (is_on_gpu(op)) [[unlikely]] {
+    const auto call = enqueue(op, false);
+    return !call->stream() ? call->sender() : op.kind == OpKind::Recv ? op.peer : -1;
+  }
   origin_.require_same_process("group");
   require_free_thread();
   if (!is_message(op.kind)) {
-    sequencer_->run(op, check_collective(op, identity()));
+    telling([&] { sequencer_->run(op, check_collective(op, identity())); });
     return -1;
   }
   check_message(op, identity());
   const auto transfer = std::make_shared<Transfer>(std::weak_ptr<Core>(), op);
-  messenger_->post({&transfer, 1}, false);
-  if (!transfer->done()) messenger_->wait(*transfer, Deadline::never());
+  telling([&] {
+    messenger_->post({&transfer, 1}, false);
+    if (!transfer->done()) messenger_->wait(*transfer, Deadline::never());
+  });
   if (transfer->failure()) raise(*transfer->failure());
   return transfer->sender();
 }
 
 std::shared_ptr<Completion> Core::start(const Op& op) {
   if (is_message(op.kind)) return start_messages({&op, 1}).front();
+  if (is_on_gpu(op)) return enqueue(op, true);
   origin_.require_same_process("group");
   auto call = std::make_shared<Completion>(weak_from_this());
-  sequencer_->start(op, check_collective(op, identity()), call);
+  telling([&] { sequencer_->start(op, check_collective(op, identity()), call); });
   return call;
 }
 
-std::vector<TransferPtr> Core::start_messages(std::span<const Op> ops) {
+std::vector<std::shared_ptr<Completion>> Core::start_messages(std::span<const Op> ops) {
   origin_.require_same_process("group");
+  if (std::ranges::any_of(ops, is_on_gpu)) return start_gpu_messages(ops);
   std::vector<TransferPtr> transfers;
   transfers.reserve(ops.size());
   for (const Op& op : ops) {
     check_message(op, identity());
     transfers.push_back(std::make_shared<Transfer>(weak_from_this(), op));
   }
-  messenger_->post(transfers, true);
-  return transfers;
+  telling([&] { messenger_->post(transfers, true); });
+  return {transfers.begin(), transfers.end()};
 }
 
 void Core::await(Completion& call, const Deadline& deadline) {
   if (call.is_message()) return messenger_->wait(static_cast<Transfer&>(call), deadline);
+  if (call.stream()) {
+    return call.wait(deadline, [this] {
+      require_healthy();
+      health_.check_interrupt();
+    });
+  }
   try {
     call.wait(deadline, [this] { health_.check_interrupt(); });
   } catch (...) {
@@ -55,6 +69,7 @@ void Core::await(Completion& call, const Deadline& deadline) {
 
 void Core::raise(const Failure& failure) {
   health_.give_up(failure);
+  told_ = true;
   failure.raise();
 }
 

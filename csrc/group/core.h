@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "group/gpu_queue.h"
 #include "group/health.h"
 #include "group/job.h"
 #include "group/messenger.h"
@@ -13,7 +14,8 @@
 
 namespace rankwise::group {
 
-/// A group: it validates calls, hands them to the Sequencer or the Messenger, and owns their life.
+/// A group: it validates calls, hands them to the Sequencer, the Messenger or the GpuQueue, and
+/// owns their life.
 class Core : public std::enable_shared_from_this<Core> {
  public:
   /// Collective. Makes the first group of a job.
@@ -23,14 +25,24 @@ class Core : public std::enable_shared_from_this<Core> {
   int local_rank() const { return local_rank_; }
   const std::string& backend_name() const { return backend_name_; }
   const Job& job() const { return *family_->job; }
+  std::optional<int> device() const { return gpu_->device(); }
   bool closed() const { return closed_; }
 
   int run(const Op& op);
   std::shared_ptr<Completion> start(const Op& op);
-  std::vector<TransferPtr> start_messages(std::span<const Op> ops);
+  std::vector<std::shared_ptr<Completion>> start_messages(std::span<const Op> ops);
+  /// Runs a call, except that on a GPU it is left to the caller's stream, or with `aside` to the
+  /// group's.
+  std::shared_ptr<Completion> enqueue(const Op& op, bool aside);
 
-  /// Waits for a call of this group until the deadline. After an exception the call is done.
+  /// Waits for a call of this group until the deadline. After an exception the call is done, unless
+  /// it is on a GPU.
   void await(Completion& call, const Deadline& deadline);
+
+  /// Throws the group's error, if it has one.
+  void require_healthy() {
+    telling([this] { health_.require_healthy(); });
+  }
 
   /// Fails the group with the error of a call that was waited for, and throws it.
   [[noreturn]] void raise(const Failure& failure);
@@ -63,6 +75,21 @@ class Core : public std::enable_shared_from_this<Core> {
   void connect();
   void close_alone(bool drain);
 
+  Gpu check_gpu(const Op& op) const;
+  std::shared_ptr<Completion> finished(int sender);
+  std::vector<std::shared_ptr<Completion>> start_gpu_messages(std::span<const Op> ops);
+
+  /// Notes whether the program has been told of the group's error.
+  template <class Action>
+  auto telling(Action action) -> decltype(action()) {
+    try {
+      return action();
+    } catch (...) {
+      if (health_.failed()) told_ = true;
+      throw;
+    }
+  }
+
   Origin origin_;
   std::shared_ptr<Family> family_;
   bool first_ = false;
@@ -72,7 +99,10 @@ class Core : public std::enable_shared_from_this<Core> {
   std::shared_ptr<backends::Backend> backend_;
   std::optional<Sequencer> sequencer_;
   std::optional<Messenger> messenger_;
+  std::optional<GpuQueue> gpu_;
 
+  std::atomic<bool> told_{false};
+  std::atomic<bool> broke_promise_{false};  ///< A GPU call failed after it had returned.
   std::atomic<bool> closed_{false};
   std::mutex closing_;
   bool released_ = false;

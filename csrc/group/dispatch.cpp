@@ -1,7 +1,6 @@
 #include "group/dispatch.h"
 
 #include <algorithm>
-#include <functional>
 #include <memory>
 #include <vector>
 
@@ -68,35 +67,15 @@ class Dispatch {
   };
 
   void even(OpKind kind, const void* input, void* output, std::size_t bytes) const {
-    Collective call{kind,
-                    signature_,
-                    root_,
-                    bytes,
-                    static_cast<const std::byte*>(input),
-                    static_cast<std::byte*>(output),
-                    nullptr,
-                    nullptr,
-                    {signature_.dtype, op_.reduce_op, size_}};
-    if (!overlaps_badly(call)) return backend_.run(call);
-    const std::vector<std::byte> copy(call.input, call.input + input_bytes(call));
+    Collective call = as_collective(op_, signature_, size_);
+    call.kind = kind;
+    call.bytes = bytes;
+    call.input = static_cast<const std::byte*>(input);
+    call.output = static_cast<std::byte*>(output);
+    if (!call.overlaps_badly(rank_, size_)) return backend_.run(call);
+    const std::vector<std::byte> copy(call.input, call.input + call.input_bytes(size_));
     call.input = copy.data();
     backend_.run(call);
-  }
-
-  std::size_t input_bytes(const Collective& call) const {
-    return call.deals() ? call.bytes * size_ : call.bytes;
-  }
-
-  bool overlaps_badly(const Collective& call) const {
-    if (call.bytes == 0 || !call.is_sender(rank_) || !call.is_receiver(rank_)) return false;
-    const bool collects = call.kind == AllGather || call.kind == Gather || call.kind == AllToAll;
-    const std::byte* output_end = call.output + (collects ? call.bytes * size_ : call.bytes);
-    const std::less<> before;
-    if (!before(call.input, output_end) || !before(call.output, call.input + input_bytes(call))) {
-      return false;
-    }
-    const std::byte* own_output = collects ? call.from(rank_).data() : call.output;
-    return call.kind == AllToAll || call.to(rank_).data() != own_output;
   }
 
   void uneven(OpKind kind, const ConstBytes* sends, const Bytes* receives,

@@ -25,7 +25,21 @@ Strings exchange(const Group& group, Op op) {
 }  // namespace
 
 int Work::wait(std::optional<Seconds> timeout) const {
+  return wait_on(state_->stream().value_or(nullptr), timeout);
+}
+
+int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
   const Deadline deadline = timeout ? Deadline(checked_timeout(*timeout)) : Deadline::never();
+  const bool on_gpu = state_->stream().has_value();
+  if (on_gpu) state_->origin().require_same_process("Work");
+  if (on_gpu && !timeout && !state_->done()) {
+    if (const auto core = state_->core()) {
+      core->require_healthy();
+      const int sender = state_->precede(stream);
+      core->require_healthy();  // The watchdog may have looked before the promise was made.
+      return sender;
+    }
+  }
   if (!state_->done()) {
     state_->origin().require_same_process("Work");
     group::require_free_thread();
@@ -43,7 +57,7 @@ int Work::wait(std::optional<Seconds> timeout) const {
     if (const auto core = state_->core(); core && !state_->origin().forked()) core->raise(*failure);
     failure->raise();
   }
-  return state_->sender();
+  return state_->precede(stream);
 }
 
 bool Work::done() const { return state_->done(); }
@@ -59,6 +73,7 @@ int Group::rank() const { return core_->identity().rank; }
 int Group::size() const { return core_->identity().size(); }
 int Group::local_rank() const { return core_->local_rank(); }
 const std::string& Group::backend() const { return core_->backend_name(); }
+std::optional<int> Group::device() const { return core_->device(); }
 const std::string& Group::id() const { return core_->identity().id; }
 const std::vector<int>& Group::global_ranks() const { return core_->identity().global_ranks; }
 const std::string& Group::master_addr() const { return core_->job().master_addr; }
@@ -67,13 +82,14 @@ bool Group::closed() const { return core_->closed(); }
 
 int Group::run(const Op& op) const { return core_->run(op); }
 Work Group::start(const Op& op) const { return Work(core_->start(op)); }
+Work Group::enqueue(const Op& op) const { return Work(core_->enqueue(op, false)); }
 void Group::abort(std::string_view reason) const { core_->abort(reason); }
 void Group::close(bool drain) const { core_->close(drain); }
 
 std::vector<Work> Group::batch_p2p(std::span<const Op> ops) const {
   std::vector<Work> works;
   works.reserve(ops.size());
-  for (auto& transfer : core_->start_messages(ops)) works.push_back(Work(std::move(transfer)));
+  for (auto& call : core_->start_messages(ops)) works.push_back(Work(std::move(call)));
   return works;
 }
 

@@ -72,6 +72,18 @@ void Health::close() {
          std::nullopt);
 }
 
+void Health::spread() {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(failed_for_all_, true) || !membership_) return;
+  Failure failure = failure_;
+  failure.message =
+      fmt::format("{} dropped its GPU calls: {}",
+                  store::describe_rank(identity_.global_ranks[identity_.rank], Process::self()),
+                  failure.message);
+  membership_->publish({Notice::Failed, identity_.id, {}, std::move(failure)});
+  told_peers_ = true;
+}
+
 void Health::leave() {
   std::unique_lock lock(mutex_);
   const auto membership = std::move(membership_);
@@ -204,7 +216,7 @@ void Health::entered(const backends::Signature& call) {
 std::string Health::answer(const std::string& group) const {
   if (group != identity_.id) return {};
   const std::lock_guard lock(mutex_);
-  return encode(entered_);
+  return encode(entered_, reached_on_gpu_.load());
 }
 
 std::vector<backends::Absentee> Health::call_roll(const backends::Signature& call) const {
@@ -220,6 +232,22 @@ std::vector<backends::Absentee> Health::call_roll(const backends::Signature& cal
     const auto last = decode<backends::Signature>(found->second);
     if (static_cast<std::int32_t>(call.sequence - last.sequence) <= 0) continue;
     behind.push_back({rank, last == backends::Signature{} ? std::nullopt : std::optional(last)});
+  }
+  return behind;
+}
+
+std::vector<int> Health::behind_on_gpu(const backends::Signature& call) const {
+  const auto store = membership();
+  const auto answers = store ? store->call_roll(identity_.id) : std::map<int, std::string>{};
+  std::vector<int> behind;
+  for (int rank = 0; rank < identity_.size(); ++rank) {
+    std::uint32_t reached = rank == identity_.rank ? reached_on_gpu_.load() : 0;
+    if (const auto found = answers.find(identity_.global_ranks[rank]); found != answers.end()) {
+      Reader in(found->second);
+      in.get<backends::Signature>();
+      reached = in.get<std::uint32_t>();
+    }
+    if (static_cast<std::int32_t>(call.sequence - reached) > 0) behind.push_back(rank);
   }
   return behind;
 }

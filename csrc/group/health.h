@@ -51,6 +51,8 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   const Failure& abort(std::string_view what);
   /// The peers are not told, until leave().
   void close();
+  /// Makes the peers fail at once after all, if the first error did not.
+  void spread();
 
   /// Says that this rank makes no more calls, and lets go of the store.
   void leave();
@@ -73,6 +75,10 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   /// Warns when a wait has grown long, and throws TimeoutError at the group's timeout. `describe`
   /// says what waits for whom.
   void watch_clock(backends::Stall& stall, const std::function<Failure()>& describe);
+
+  /// Says which collective this rank's GPU has reached, and asks whose has not reached one.
+  void reached_on_gpu(const backends::Signature& call) { reached_on_gpu_ = call.sequence; }
+  std::vector<int> behind_on_gpu(const backends::Signature& call) const;
 
   /// "rank 3 (node-b, pid 4121)", or for many "ranks 0-2, 4-7", in global ranks.
   std::string name(const std::vector<int>& ranks) const;
@@ -105,6 +111,7 @@ class Health final : public backends::Monitor, private store::Membership::Listen
 
   std::atomic<bool> failed_{false};
   std::atomic<bool> anyone_left_{false};
+  std::atomic<std::uint32_t> reached_on_gpu_{0};
   Failure failure_;  ///< Written once, before `failed_`.
 
   mutable std::mutex mutex_;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "backends/interface/backend.h"
+#include "backends/interface/gpu_backend.h"
 #include "group/health.h"
 
 namespace rankwise::group {
@@ -12,6 +13,9 @@ namespace rankwise::group {
 /// concrete backends are known.
 class Job {
  public:
+  /// What becomes of a call on GPU buffers.
+  enum GpuRoute : std::uint8_t { Direct, ThroughHost, NoGpu };
+
   virtual ~Job() = default;
 
   /// Only until leave().
@@ -21,6 +25,10 @@ class Job {
   virtual std::unique_ptr<backends::Backend> make_backend(const Identity& group,
                                                           const backends::Setup& setup) = 0;
 
+  /// For the Direct route. Both throw Error if there is no GPU to use.
+  virtual std::unique_ptr<backends::GpuBackend> make_gpu_backend() = 0;
+  virtual int gpu_index() = 0;
+
   /// A number that is equal for the global ranks of one host.
   virtual int host_of(int rank) const = 0;
 
@@ -29,6 +37,9 @@ class Job {
   virtual void leave(bool failed) = 0;
 
   Seconds timeout{};
+  GpuRoute gpu_route = Direct;
+  /// If set, groups connect their GPUs as they are made, and this is the name of their backend.
+  std::string gpu_backend;
   std::string master_addr;
   int master_port = 0;
 };

@@ -80,6 +80,11 @@ void Core::connect() {
   health_.set_waker([backend = backend_.get()] { backend->wake(); });
   sequencer_.emplace(*backend_, health_);
   messenger_.emplace(backend_, health_);
+  gpu_.emplace(weak_from_this(), *family_->job, health_, *sequencer_, *messenger_);
+  if (!job().gpu_backend.empty()) {
+    gpu_->connect();
+    backend_name_ = job().gpu_backend;
+  }
   log::write(log::Info,
              fmt::format("rank {} of {} joined group \"{}\" on {}, with {} kernels", group.rank,
                          group.size(), group.id, backend_name_, simd_level()));
@@ -107,7 +112,7 @@ std::shared_ptr<Core> Core::split(std::optional<std::int64_t> color, std::int64_
   const auto run_as_split = [&](const Op& op) {
     backends::Signature signature = check_collective(op, parent);
     signature.kind = kind;
-    return sequencer_->run(op, signature);
+    return telling([&] { return sequencer_->run(op, signature); });
   };
 
   // The checksum has a step of its own, because in the next one the count gives the size.
@@ -148,10 +153,17 @@ void Core::close(bool drain) {
     const std::lock_guard lock(family_->mutex);
     subgroups = family_->subgroups;
   }
+  std::optional<Failure> untold;
+  const auto close_one = [&](Core& group) {
+    group.close_alone(drain);
+    if (drain && group.broke_promise_ && !group.told_.exchange(true))
+      untold = group.health_.failure();
+  };
   for (const auto& each : subgroups) {
-    if (const auto subgroup = each.lock()) subgroup->close_alone(drain);
+    if (const auto subgroup = each.lock()) close_one(*subgroup);
   }
-  close_alone(drain);
+  close_one(*this);
+  if (untold) untold->raise();
 }
 
 void Core::close_alone(bool drain) {
@@ -162,6 +174,7 @@ void Core::close_alone(bool drain) {
     return health_.leave();
   }
   if (drain && sequencer_) sequencer_->drain();
+  if (gpu_) gpu_->drain(drain);
 
   std::unique_lock closing(closing_);
   if (released_) return;
@@ -173,6 +186,7 @@ void Core::close_alone(bool drain) {
     sequencer_->drain();
     sequencer_->stop();
     messenger_->stop();
+    broke_promise_ = gpu_->stop();
   }
   std::exception_ptr interrupt;
   try {

@@ -1,5 +1,7 @@
 #include "group/matcher.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 namespace rankwise::group {
@@ -20,10 +22,24 @@ constexpr std::size_t kEarlyOverhead = 128;
 constexpr int kRecordsPerRound = 8;
 
 ConstBytes payload_of(const Transfer& send) {
+  if (send.on_gpu()) return {};
   return {static_cast<const std::byte*>(send.op.input.data), send.op.input.bytes()};
 }
 
+/// GPUs pair their messages in order, whatever the tags.
+bool is_meant_for(const Transfer& receive, const Envelope& sent) {
+  return receive.op.tag == sent.tag || (sent.gpu && receive.on_gpu());
+}
+
 }  // namespace
+
+std::string describe(bool sends, const Envelope& envelope, int peer) {
+  return fmt::format(
+      "{}{}({}{}={}, tag={}){}", sends ? "send" : "recv", envelope.object ? "_object" : "",
+      envelope.object ? "" : fmt::format("{}[{}], ", envelope.dtype.name(), envelope.count),
+      sends ? "dst" : "src", peer == kAnySource ? "any" : std::to_string(peer), envelope.tag,
+      envelope.gpu ? " on the GPU" : "");
+}
 
 Envelope Transfer::envelope() const {
   const bool object = op.kind == OpKind::SendObject || op.kind == OpKind::RecvObject;
@@ -32,8 +48,9 @@ Envelope Transfer::envelope() const {
           .count = object ? data.bytes() : data.count,
           .dtype = object ? DType::UInt8 : data.dtype,
           .transfer = id,
-          .type = data.bytes() <= kMaxWholeBytes ? Envelope::Whole : Envelope::Offer,
-          .object = object};
+          .type = data.bytes() <= kMaxWholeBytes && !on_gpu() ? Envelope::Whole : Envelope::Offer,
+          .object = object,
+          .gpu = on_gpu()};
 }
 
 int& Matcher::expecting(const Transfer& receive) {
@@ -72,8 +89,8 @@ void Matcher::post_receive(const TransferPtr& receive) {
 
 bool Matcher::match_early(const TransferPtr& receive, int sender) {
   std::list<Early>& early = links_[sender].early;
-  const auto found = std::ranges::find(early, receive->op.tag,
-                                       [](const Early& each) { return each.envelope.tag; });
+  const auto found = std::ranges::find_if(
+      early, [&](const Early& each) { return is_meant_for(*receive, each.envelope); });
   if (found == early.end()) return false;
   deliver(receive, sender, {found->envelope, found->payload}, found->own_send);
   early_bytes_ -= found->payload.size() + kEarlyOverhead;
@@ -85,12 +102,12 @@ void Matcher::deliver(const TransferPtr& receive, int sender, const Record& reco
                       const TransferPtr& own_send) {
   const Envelope& sent = record.envelope;
   const Envelope expected = receive->envelope();
-  if (sent.object != expected.object ||
+  if (sent.object != expected.object || sent.gpu != expected.gpu || sent.tag != expected.tag ||
       (!sent.object && (sent.count != expected.count || sent.dtype != expected.dtype))) {
     throw Mismatch{sender, sent, expected};
   }
   const Op& op = receive->op;
-  const std::size_t bytes = sent.count * sent.dtype.size();
+  const std::size_t bytes = sent.gpu ? 0 : sent.count * sent.dtype.size();
   void* room = sent.object ? op.inbox->allocate(0, bytes) : op.output.data;
   receive->landing = {static_cast<std::byte*>(room), bytes};
   receive->peer = sender;
@@ -135,7 +152,7 @@ void Matcher::handle(int peer, const Record& record, const TransferPtr& own_send
     return;
   }
   const auto receive = std::ranges::find_if(unmatched_, [&](const TransferPtr& each) {
-    return each->op.tag == envelope.tag && (each->peer == peer || each->peer == kAnySource);
+    return is_meant_for(*each, envelope) && (each->peer == peer || each->peer == kAnySource);
   });
   if (receive != unmatched_.end()) {
     deliver(*receive, peer, record, own_send);

@@ -4,6 +4,7 @@
 #include <list>
 #include <memory>
 #include <optional>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -19,6 +20,9 @@ struct Transfer : Completion {
 
   bool sends() const { return op.kind == OpKind::Send || op.kind == OpKind::SendObject; }
 
+  /// Whether it only announces a message that passes from GPU to GPU.
+  bool on_gpu() const { return (sends() ? op.input.gpu : op.output.gpu).device >= 0; }
+
   /// What a send says about itself, or what a receive expects.
   backends::Envelope envelope() const;
 
@@ -29,13 +33,20 @@ struct Transfer : Completion {
   std::uint32_t id = 0;  ///< The sender's number for it.
 };
 
+/// "send(float32[4], dst=1, tag=0)"
+std::string describe(bool sends, const backends::Envelope& envelope, int peer);
+inline std::string describe(const Transfer& transfer) {
+  return describe(transfer.sends(), transfer.envelope(), transfer.op.peer);
+}
+
 using TransferPtr = std::shared_ptr<Transfer>;
 
 /// Pairs sends with receives, over a backend's Mail. It never blocks and has no lock.
 ///
 /// A short message is one Whole record. A long one is an Offer; the receiver answers with an Accept
 /// once it has a matching receive, and then Fragments follow. So a message that nobody expects yet
-/// costs little memory, and cannot hold up those with other tags.
+/// costs little memory, and cannot hold up those with other tags. A message between GPUs is an
+/// Offer of no bytes, so that both ends learn that it fits.
 class Matcher {
  public:
   /// Thrown when a message and its receive differ. The receive stays in flight, untouched.

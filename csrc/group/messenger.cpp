@@ -9,18 +9,6 @@
 namespace rankwise::group {
 namespace {
 
-/// "send(float32[4], dst=1, tag=0)"
-std::string describe(bool sends, const backends::Envelope& envelope, int peer) {
-  return fmt::format(
-      "{}{}({}{}={}, tag={})", sends ? "send" : "recv", envelope.object ? "_object" : "",
-      envelope.object ? "" : fmt::format("{}[{}], ", envelope.dtype.name(), envelope.count),
-      sends ? "dst" : "src", peer == kAnySource ? "any" : std::to_string(peer), envelope.tag);
-}
-
-std::string describe(const Transfer& transfer) {
-  return describe(transfer.sends(), transfer.envelope(), transfer.op.peer);
-}
-
 bool all_left(const std::vector<int>& ranks, const Health::Departures& departures) {
   return !ranks.empty() &&
          std::ranges::all_of(ranks, [&](int rank) { return departures.contains(rank); });
@@ -62,8 +50,13 @@ bool Messenger::update(Change change) {
 
   for (const TransferPtr& transfer : succeeded) {
     const bool sends = transfer->sends();
-    if (!sends && transfer->op.staging != nullptr) transfer->op.staging->after();
-    transfer->finish(std::nullopt, sends ? -1 : transfer->peer);
+    std::optional<Failure> failure;
+    try {
+      if (!sends && transfer->op.staging != nullptr) transfer->op.staging->after();
+    } catch (...) {
+      failure = health_.abort("could not store a message: " + Failure::current().message);
+    }
+    transfer->finish(std::move(failure), sends ? -1 : transfer->peer);
   }
   for (const TransferPtr& transfer : failed) transfer->finish(health_.failure());
   // Another thread may be waiting for one of them.
@@ -206,8 +199,12 @@ Failure Messenger::report(const Matcher::Mismatch& mismatch) const {
              {health_.name({me}), describe(false, mismatch.expected, mismatch.sender)}});
   return {Failure::Mismatch,
           fmt::format("a message on group \"{}\" differs from its receive{}\n"
-                      "A receive must have the dtype and the count of the message.",
-                      health_.identity().id, sides),
+                      "A receive must have the dtype and the count of the message.{}",
+                      health_.identity().id, sides,
+                      mismatch.sent.gpu || mismatch.expected.gpu
+                          ? " On GPUs, both ends must be there, and messages arrive in the order "
+                            "sent, whatever their tags."
+                          : ""),
           health_.to_global({std::max(me, mismatch.sender)})};
 }
 

@@ -63,10 +63,13 @@ Failure report_mismatch(const Health& health, std::span<const backends::Signatur
   for (int rank = 0; rank < identity.size(); ++rank) {
     if (!std::ranges::binary_search(majority, rank)) minority.push_back(rank);
   }
+  const bool mixed =
+      std::ranges::any_of(calls, [&](const auto& call) { return call.gpu != calls[0].gpu; });
   return {Failure::Mismatch,
           fmt::format("call #{} on group \"{}\" differs between ranks{}\n"
-                      "Every rank must make the same collective calls in the same order.",
-                      calls[identity.rank].sequence, identity.id, camps.show(health)),
+                      "Every rank must make the same collective calls in the same order.{}",
+                      calls[identity.rank].sequence, identity.id, camps.show(health),
+                      mixed ? " If one gives GPU buffers, all must; in a scatter, as `out`." : ""),
           health.to_global(minority)};
 }
 

@@ -11,6 +11,7 @@ Sequencer::~Sequencer() { stop(); }
 void Sequencer::wait_for_turn(std::uint64_t ticket) {
   // This needs no deadline, because each call ahead has its own.
   const auto ready = [&] { return is_serving(ticket); };
+  hurry();
   try {
     turns_.wait(true, ready, [this] { health_.check_interrupt(); });
   } catch (...) {
@@ -27,6 +28,7 @@ std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
   health_.require_healthy();
   signature.sequence = static_cast<std::uint32_t>(++calls_);
   try {
+    if (last_on_gpu_ && op.kind == OpKind::Barrier) await_gpu();
     dispatch(op, signature, backend_, health_);
   } catch (...) {
     // Whatever it was, this rank is now out of step.
@@ -39,26 +41,89 @@ std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
   return calls_;
 }
 
+void Sequencer::await_gpu() {
+  const auto last = std::move(last_on_gpu_);
+  // The watchdog keeps the time.
+  last->wait(Deadline::never(), [this] {
+    health_.require_healthy();
+    health_.check_interrupt();
+  });
+  if (last->failure()) last->failure()->raise();
+}
+
 std::uint64_t Sequencer::run(const Op& op, backends::Signature signature) {
   return execute(take_ticket(), op, signature);
 }
 
-void Sequencer::start(const Op& op, const backends::Signature& signature,
-                      std::shared_ptr<Completion> end) {
+void Sequencer::push(Task task) {
   const std::lock_guard lock(mutex_);
   health_.require_healthy();
   if (!worker_.joinable()) worker_ = start_thread("rankwise-work", [this] { work(); });
-  tasks_.push_back({0, op, signature, std::move(end)});
+  tasks_.push_back(std::move(task));
   // Last, because a ticket that is lost would block the rest.
   tasks_.back().ticket = take_ticket();
-  queued_.notify_one();
+  if (!polling_ || !tasks_.back().comparison) queued_.notify_one();
+}
+
+void Sequencer::start(const Op& op, const backends::Signature& signature,
+                      std::shared_ptr<Completion> end) {
+  push({0, op, signature, std::move(end)});
+}
+
+void Sequencer::compare(std::shared_ptr<Comparison> call) {
+  push({0, {}, {}, nullptr, std::move(call)});
+}
+
+void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
+  constexpr std::size_t kMostTogether = 256;
+  const std::uint64_t first = tasks_.front().ticket;
+  std::vector<std::shared_ptr<Comparison>> calls;
+  for (const Task& task : tasks_) {
+    if (!task.comparison || task.ticket != first + calls.size()) break;
+    calls.push_back(task.comparison);
+    if (calls.size() == kMostTogether) break;
+  }
+  lock.unlock();
+
+  std::size_t count = calls.size();
+  {
+    const Reentry uninterrupted;
+    Turn turn(*this, first);
+    try {
+      health_.require_healthy();
+      for (std::size_t i = 0; i < count; ++i) {
+        calls[i]->signature.sequence = static_cast<std::uint32_t>(calls_ + 1 + i);
+      }
+      count = group::compare(calls, backend_);
+      calls_ += count;
+      last_on_gpu_ = calls[count - 1];
+      for (std::size_t i = 0; i < count; ++i) calls[i]->agreed = true;
+    } catch (...) {
+      if (!health_.failed())
+        health_.abort("could not compare a call: " + Failure::current().message);
+    }
+    turn.extend(count - 1);
+  }
+  lock.lock();
+  tasks_.erase(tasks_.begin(), tasks_.begin() + count);
 }
 
 void Sequencer::work() {
+  constexpr int kPolls = 100;
+  const auto has_work = [this] { return stopping_ || !tasks_.empty(); };
   for (;;) {
     std::unique_lock lock(mutex_);
-    queued_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
+    for (int polls = polling_ ? kPolls : 0; polls > 0 && !has_work(); --polls) {
+      queued_.wait_for(lock, std::chrono::milliseconds(1));
+    }
+    polling_ &= has_work();
+    queued_.wait(lock, has_work);
     if (tasks_.empty()) return;
+    if (tasks_.front().comparison) {
+      polling_ = true;
+      compare_oldest(lock);
+      continue;
+    }
     Task task = std::move(tasks_.front());
     tasks_.pop_front();
     lock.unlock();

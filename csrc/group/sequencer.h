@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "backends/interface/backend.h"
-#include "group/completion.h"
+#include "group/comparison.h"
 #include "group/health.h"
 
 namespace rankwise::group {
@@ -25,6 +25,11 @@ class Sequencer {
   std::uint64_t run(const Op& op, backends::Signature signature);
   void start(const Op& op, const backends::Signature& signature, std::shared_ptr<Completion> end);
 
+  /// Has the worker compare a GPU call. While such calls keep coming it looks for them every
+  /// millisecond, so that the caller makes no system call. hurry() makes it look now.
+  void compare(std::shared_ptr<Comparison> call);
+  void hurry() { queued_.notify_one(); }
+
   /// Waits for the calls made so far. Once the group has failed, no later one uses the backend.
   void drain();
 
@@ -37,6 +42,7 @@ class Sequencer {
     Op op;
     backends::Signature signature;
     std::shared_ptr<Completion> end;
+    std::shared_ptr<Comparison> comparison{};  ///< In place of the three above.
   };
 
   /// Holds the turn of one ticket.
@@ -48,6 +54,9 @@ class Sequencer {
     ~Turn() { sequencer_.pass(ticket_); }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
+
+    /// Takes over the next tickets too.
+    void extend(std::size_t tickets) { ticket_ += tickets; }
 
    private:
     Sequencer& sequencer_;
@@ -65,19 +74,24 @@ class Sequencer {
   void wait_for_turn(std::uint64_t ticket);
 
   std::uint64_t execute(std::uint64_t ticket, const Op& op, backends::Signature& signature);
+  void push(Task task);
   void work();
+  void compare_oldest(std::unique_lock<std::mutex>& lock);
+  void await_gpu();
 
   backends::Backend& backend_;
   Health& health_;
   std::atomic<std::uint64_t> next_{0};
   std::atomic<std::uint64_t> serving_{0};
   Bell turns_;
-  std::uint64_t calls_ = 0;  ///< Guarded by the turn.
+  std::uint64_t calls_ = 0;  ///< Guarded by the turn, as is the next.
+  std::shared_ptr<Comparison> last_on_gpu_;
 
   std::mutex mutex_;
   std::condition_variable queued_;
   std::deque<Task> tasks_;
   bool stopping_ = false;
+  bool polling_ = false;
   std::thread worker_;
 };
 

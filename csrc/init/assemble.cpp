@@ -7,11 +7,13 @@
 #include <mutex>
 
 #include "backends/hierarchical/hierarchical.h"
+#include "backends/nccl/backend.h"
 #include "backends/network/network.h"
 #include "backends/shm/shm.h"
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "gpu/device.h"
 #include "group/core.h"
 #include "init/modules.h"
 #include "init/rendezvous.h"
@@ -23,7 +25,14 @@ namespace {
 class Job final : public group::Job {
  public:
   explicit Job(const init::Settings& settings)
-      : backend_(settings.backend), seat_(init::rendezvous(settings)) {
+      : backend_(settings.backend),
+        rank_(settings.rank),
+        gpu_(settings.gpu),
+        nccl_library_(settings.nccl_library),
+        seat_(init::rendezvous(settings)) {
+    if (backend_ != "auto" && backend_ != "nccl") gpu_route = ThroughHost;
+    if (settings.cpu_only) gpu_route = NoGpu;
+    if (backend_ == "nccl") gpu_backend = backend_;
     timeout = settings.timeout;
     master_addr = seat_.master.host;
     master_port = seat_.master.port;
@@ -59,6 +68,17 @@ class Job final : public group::Job {
     // No rank goes on, or leaves, while another may still fail to connect.
     setup.meet("connected", {});
     return backend;
+  }
+
+  std::unique_ptr<backends::GpuBackend> make_gpu_backend() override {
+    return backends::nccl::make_backend(nccl_library_);
+  }
+
+  int gpu_index() override {
+    if (gpu_) return *gpu_;
+    const auto before = std::count(hosts_.begin(), hosts_.begin() + rank_, hosts_[rank_]);
+    // A launcher may show each rank only its own GPU.
+    return env::local_rank().value_or(before) % gpu::count_devices();
   }
 
   void leave(bool failed) override {
@@ -104,6 +124,9 @@ class Job final : public group::Job {
 
   mutable std::mutex mutex_;
   std::string backend_;
+  int rank_;
+  std::optional<int> gpu_;
+  std::string nccl_library_;
   init::Seat seat_;
   std::shared_ptr<backends::transport::Transport> transport_;
   std::vector<int> hosts_;  ///< By global rank.

@@ -23,16 +23,30 @@ std::string choose_backend(const std::string& given) {
   const std::string typed = from_variable ? env::backend().value_or(given) : given;
   std::string name = fold(typed);
   std::erase(name, ' ');
-  if (name == "auto" || name == "shm" || name == "gloo" || name == "shm+gloo") return name;
+  if (name == "auto" || name == "shm" || name == "gloo" || name == "shm+gloo" || name == "nccl") {
+    return name;
+  }
   throw std::invalid_argument(fmt::format(
-      "{}=\"{}\" is not a backend of this library, which has auto, shm, gloo and shm+gloo",
+      "{}=\"{}\" is not a backend of this library, which has auto, shm, gloo, shm+gloo and nccl",
       from_variable ? "RANKWISE_BACKEND" : "backend", typed));
 }
 
-void check_device(const std::optional<std::string>& device) {
-  if (!device || fold(*device) == "cpu") return;
-  throw std::invalid_argument(
-      fmt::format("device=\"{}\" is not supported; the only device is \"cpu\"", *device));
+void choose_device(const std::string& typed, Settings& settings) {
+  std::string name = fold(typed);
+  std::erase(name, ' ');
+  if (name == "cpu") {
+    if (settings.backend == "nccl") {
+      throw std::invalid_argument("the backend nccl needs a GPU, and device is \"cpu\"");
+    }
+    settings.cpu_only = true;
+    return;
+  }
+  if (settings.backend == "auto") settings.backend = "nccl";
+  if (name == "cuda") return;
+  settings.gpu = parse_number<int>(name.substr(name.starts_with("cuda:") ? 5 : 0));
+  if (settings.gpu.value_or(-1) >= 0) return;
+  throw std::invalid_argument(fmt::format(
+      "device=\"{}\" is not supported; use \"cpu\", \"cuda\", or a GPU such as \"cuda:0\"", typed));
 }
 
 void require_complete(const Settings& settings, bool has_rank, bool has_size) {
@@ -83,9 +97,10 @@ void check_ranges(Settings& settings, const GroupOptions& options) {
 }  // namespace
 
 Settings Settings::resolve(const GroupOptions& options) {
-  check_device(options.device);
   Settings settings;
   settings.backend = choose_backend(options.backend);
+  if (options.device) choose_device(*options.device, settings);
+  settings.nccl_library = options.nccl_library;
   settings.store = options.store;
   settings.token = options.token.value_or(env::token());
   settings.host_id = options.host_id.value_or(env::host_id());

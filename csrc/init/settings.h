@@ -11,6 +11,9 @@ namespace rankwise::init {
 /// A group's options, completed from the environment and checked.
 struct Settings {
   std::string backend;
+  bool cpu_only = false;
+  std::optional<int> gpu;  ///< If one was named.
+  std::string nccl_library;
   int rank = 0;
   int world_size = 1;
   /// Both are set, unless there is a store or only one rank.

@@ -88,12 +88,21 @@ class RANKWISE_API DType {
   std::uint32_t size_;
 };
 
+/// Where a buffer lies, if that is not in host memory.
+struct Gpu {
+  int device = -1;         ///< As CUDA numbers them, or -1 for the host.
+  void* stream = nullptr;  ///< The cudaStream_t on which the caller uses the buffer.
+
+  friend constexpr bool operator==(const Gpu&, const Gpu&) = default;
+};
+
 /// A view of `count` contiguous elements. A std::span, std::vector or std::array converts to it.
 template <class Void>
 struct BasicBuffer {
   Void* data = nullptr;
   std::size_t count = 0;
   DType dtype;
+  Gpu gpu{};
 
   constexpr BasicBuffer() = default;
   constexpr BasicBuffer(Void* first, std::size_t elements, DType type)
@@ -110,7 +119,14 @@ struct BasicBuffer {
       : BasicBuffer(std::ranges::data(range), std::ranges::size(range)) {}
 
   constexpr operator BasicBuffer<const void>() const requires(!std::is_const_v<Void>) {
-    return {data, count, dtype};
+    return BasicBuffer<const void>(data, count, dtype).on_gpu(gpu.device, gpu.stream);
+  }
+
+  /// The same view, of a GPU's memory. A call on it takes its place in the stream's order.
+  constexpr BasicBuffer on_gpu(int device, void* stream) const {
+    BasicBuffer placed = *this;
+    placed.gpu = {device, stream};
+    return placed;
   }
 
   constexpr std::size_t bytes() const { return count * dtype.size(); }

@@ -29,10 +29,11 @@ struct GroupOptions {
   std::optional<std::string> master_addr{};  ///< MASTER_ADDR
   std::optional<int> master_port{};          ///< MASTER_PORT
   std::shared_ptr<Store> store{};            ///< Where to meet, in place of an address and a port.
-  std::optional<std::string> device{};       ///< "cpu" is the only one.
+  std::optional<std::string> device{};       ///< "cuda:N", "cuda" for the local rank's, or "cpu".
   std::optional<Seconds> timeout{};          ///< RANKWISE_TIMEOUT, else 600 s. Limits each wait.
   std::optional<std::string> token{};        ///< RANKWISE_TOKEN
   std::optional<std::string> host_id{};      ///< RANKWISE_HOST_ID
+  std::string nccl_library{};  ///< The NCCL to load if the process has none; else the system's.
 };
 
 /// Processes that communicate. Copies are handles to the same group, and any thread may use one.
@@ -40,6 +41,9 @@ struct GroupOptions {
 /// Every rank must make the same collective calls in the same order. Ranks given as arguments are
 /// ranks in this group. Inputs and outputs may overlap. After an Error the group has failed, and
 /// every later call throws that error again.
+///
+/// On NCCL, a call returns once it is on its buffers' stream, and they must live until the stream
+/// has passed it. A mismatch or a lost rank then shows in a later call, at the latest in barrier().
 class RANKWISE_API Group {
  public:
   /// Meets the other ranks. With no rank or size given or set, the group has one rank.
@@ -50,6 +54,8 @@ class RANKWISE_API Group {
   /// This process's number among the ranks of its host.
   int local_rank() const;
   const std::string& backend() const;
+  /// The GPU that the group uses with NCCL, from its start or its first GPU call on.
+  std::optional<int> device() const;
   /// The same on all its ranks: "world", and for subgroups names such as "world/1.0".
   const std::string& id() const;
   /// For each rank, its rank in the group that this one was first split from.
@@ -62,9 +68,14 @@ class RANKWISE_API Group {
   /// Makes a call and returns when it has finished. Returns the sender of a receive, else -1.
   int run(const Op& op) const;
 
-  /// Starts a call and returns at once. A collective keeps its place among the blocking ones.
+  /// Starts a call and returns at once. A collective keeps its place among the blocking ones. On
+  /// NCCL it runs on a stream of the group's, after what the buffers' stream has now.
   Work start(const Op& op) const;
 
+  /// As run(), but the Work says when a GPU has finished the call too.
+  Work enqueue(const Op& op) const;
+
+  /// Waits for all ranks, and for their GPUs to finish the group's earlier collectives.
   void barrier() const { run(Op::barrier()); }
   void broadcast(Buffer x, int src = 0) const { run(Op::broadcast(x, src)); }
   void all_reduce(Buffer x, ReduceOp op = ReduceOp::Sum) const { run(Op::all_reduce(x, op)); }
@@ -146,6 +157,7 @@ class RANKWISE_API Group {
   /// Leaves the group; closing the first group of a job also closes those split from it. Started
   /// collectives finish first if `drain` is set, and whatever else is in flight ends with
   /// AbortedError. Dropping the last handle closes this group alone, without draining.
+  /// With `drain`, it throws the error of a GPU call that has returned, unless another call has.
   void close(bool drain = true) const;
 
  private:

@@ -53,6 +53,7 @@ class RANKWISE_API Inbox {
 
   /// Returns room for part `index`: the sender's rank, or 0 in a call with one sender.
   /// The room must stay where it is until the call has finished. This may run on a library thread.
+  /// In a call on GPU buffers it runs on the caller's, and the room is memory of that GPU.
   virtual void* allocate(int index, std::size_t bytes) = 0;
 };
 
@@ -78,16 +79,17 @@ class Parts final : public Inbox {
 };
 
 /// Lets data that is not contiguous pass through buffers that are, at the call's place in the
-/// group's order. Both methods may run on a library thread.
+/// group's order. Both methods may run on a library thread, and an exception fails the call.
+/// It is for host memory only.
 class RANKWISE_API Staging {
  public:
   virtual ~Staging() = default;
 
   /// Fills the call's inputs.
-  virtual void before() noexcept = 0;
+  virtual void before() = 0;
 
   /// Takes the call's output. It runs only after success.
-  virtual void after() noexcept = 0;
+  virtual void after() = 0;
 };
 
 /// Describes one call, for Group::run or Group::start. It owns nothing: what it points to must

@@ -21,7 +21,13 @@ class RANKWISE_API Work {
   /// Blocks until the call has finished, and throws its error if it failed. When `timeout` passes
   /// first, throws TimeoutError and leaves the call running and the group usable.
   /// Returns the sender's rank for a receive, else -1.
+  ///
+  /// For a call on NCCL it makes the buffers' stream wait, and blocks only if there is a timeout.
+  /// When it throws, the GPU may go on using the buffers until done().
   int wait(std::optional<Seconds> timeout = std::nullopt) const;
+
+  /// As wait(), but for a call on NCCL it is this cudaStream_t that waits.
+  int wait_on(void* stream, std::optional<Seconds> timeout = std::nullopt) const;
 
   /// Whether the call has finished, by success or failure.
   bool done() const;

@@ -32,3 +32,15 @@ set_source_files_properties(kernels/reduce_test.cpp PROPERTIES
 
 gtest_discover_tests(rankwise-unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                      PROPERTIES TIMEOUT 300)
+
+# A program of its own, because it has the doubles in place of CUDA and NCCL.
+if(TARGET rankwise_gpu_headers)
+  add_subdirectory(../double double)
+  add_executable(rankwise-gpu-tests group/gpu_test.cpp tsan_close.cpp)
+  target_include_directories(rankwise-gpu-tests PRIVATE .)
+  target_link_libraries(rankwise-gpu-tests PRIVATE rankwise::rankwise double-nccl GTest::gtest_main)
+  target_link_options(rankwise-gpu-tests PRIVATE LINKER:--no-as-needed)
+  target_compile_options(rankwise-gpu-tests PRIVATE -O0)
+  gtest_discover_tests(rankwise-gpu-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
+                       PROPERTIES TIMEOUT 300)
+endif()

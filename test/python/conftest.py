@@ -11,9 +11,13 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 for name in [name for name in os.environ if name.startswith(LAUNCH_VARIABLES)]:
     del os.environ[name]
 sys.path.insert(0, str(BUILD / "python"))
-pytest.register_assert_rewrite("jobs", "reference")
+pytest.register_assert_rewrite("checks", "jobs", "reference")
 
 from jobs import BACKENDS, Job  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use real GPUs in place of the doubles")
 
 
 @pytest.fixture(params=BACKENDS)

@@ -8,20 +8,7 @@ import subprocess
 import pytest
 
 from command_line import BUILD, PATIENCE, REPO, rankwise
-
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
-
-
-def examples(language):
-    found = [
-        pytest.param(source, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, source in enumerate(
-            re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-        )
-    ]
-    assert found
-    return found
+from manual import PAGES, examples
 
 
 @pytest.mark.parametrize("source", examples("python"))

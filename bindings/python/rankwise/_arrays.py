@@ -1,17 +1,19 @@
-"""Every kind of array as a NumPy view, and results as the caller's kind again."""
+"""Every kind of array as a NumPy view or a GpuView, and results as the caller's kind again."""
 
 import functools
 import importlib
 import json
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from rankwise import _native
+from rankwise import _gpu_arrays, _native
+from rankwise._gpu_arrays import GpuView
 
 Array = np.ndarray[Any, np.dtype[Any]]
+View = Array | GpuView
 
 NUMPY, TORCH, JAX, NUMBER, SCALAR = "numpy", "torch", "jax", "number", "scalar"
 
@@ -21,7 +23,7 @@ IMMUTABLE = frozenset({JAX, NUMBER, SCALAR})
 _NUMBER_TYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
-def view(x: Any) -> tuple[Array, str]:
+def view(x: Any) -> tuple[View, str]:
     """Returns an array over the memory of `x`, and the kind of `x`."""
     if type(x) is np.ndarray:
         return x, NUMPY
@@ -29,15 +31,21 @@ def view(x: Any) -> tuple[Array, str]:
     return _viewer_for(cls)(x)
 
 
-def view_output(x: Any, name: str) -> Array:
+def view_output(x: Any, name: str) -> View:
     array, kind = view(x)
     if kind in IMMUTABLE:
         raise TypeError(f"{name} is a {type(x).__name__}, which cannot be written to")
     return array
 
 
-def restore(array: Array, kind: str) -> Any:
+def empty(shape: tuple[int, ...], like: View) -> View:
+    return like.new(shape) if isinstance(like, GpuView) else np.empty(shape, like.dtype)
+
+
+def restore(array: View, kind: str) -> Any:
     """Turns a new result into that kind."""
+    if isinstance(array, GpuView):
+        return array.array
     if kind == TORCH:
         torch = importlib.import_module("torch")
         if array.dtype.names is None:
@@ -77,7 +85,7 @@ def _registered(name: str) -> np.dtype[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _viewer_for(cls: type) -> Callable[[Any], tuple[Array, str]]:
+def _viewer_for(cls: type) -> Callable[[Any], tuple[View, str]]:
     def derives_from(module: str, name: str) -> bool:
         # An instance can exist only once its library is imported.
         return issubclass(cls, getattr(sys.modules.get(module), name, ()))
@@ -92,6 +100,8 @@ def _viewer_for(cls: type) -> Callable[[Any], tuple[Array, str]]:
         return _view_number
     if derives_from("torch", "Tensor"):
         return _view_tensor
+    if derives_from("cupy", "ndarray"):
+        return lambda x: (GpuView(x, _gpu_arrays.CUPY), NUMPY)
     return _view_other
 
 
@@ -103,25 +113,34 @@ def _view_number(x: complex) -> tuple[Array, str]:
         raise ValueError(f"{x} does not fit in 64 bits; use a float, or an object call") from None
 
 
-def _view_tensor(x: Any) -> tuple[Array, str]:
+def _view_tensor(x: Any) -> tuple[View, str]:
     torch = sys.modules["torch"]
-    if not x.is_cpu:
-        raise ValueError(f"the tensor is on {x.device}; move it to the CPU first")
+    if not x.is_cpu and not x.is_cuda:
+        raise ValueError(f"the tensor is on {x.device}; move it to the CPU or a CUDA GPU first")
     if x.is_conj() or x.is_neg():
         raise ValueError(
             "the tensor is a lazily conjugated or negated view, whose memory holds other values; "
             "call resolve_conj() and resolve_neg() first"
         )
     try:
+        if x.is_cuda:
+            return GpuView(x, _gpu_arrays.TORCH), TORCH
         # Unlike __dlpack__, this takes parameters as they are, and is several times faster.
         return _native.view_dlpack(torch.utils.dlpack.to_dlpack(x)), TORCH
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"only a plain dense tensor can be sent: {error}") from None
 
 
-def _view_other(x: Any) -> tuple[Array, str]:
+def _view_other(x: Any) -> tuple[View, str]:
     if isinstance(x, getattr(sys.modules.get("jax"), "Array", ())):
-        return np.asarray(x), JAX
+        devices = cast(Any, x).devices()
+        if all(device.platform != "gpu" for device in devices):
+            return np.asarray(x), JAX
+        if len(devices) > 1:
+            raise ValueError("the array is spread over several GPUs; pass this rank's shard")
+        return GpuView(x, _gpu_arrays.JAX), JAX
+    if hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _gpu_arrays.CUDA_MEMORY:
+        return GpuView(x, _gpu_arrays.OTHER), NUMPY
     try:
         return np.asarray(memoryview(x)), NUMPY
     except TypeError:

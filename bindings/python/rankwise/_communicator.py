@@ -7,6 +7,7 @@ from numpy import ndarray
 
 from rankwise import _native, _plans
 from rankwise._arguments import listed
+from rankwise._gpu_calls import GpuCall, is_on_gpu
 from rankwise._native import ALL_GATHER, ALL_REDUCE, BARRIER, BROADCAST, RECV, SEND
 from rankwise._work import Work
 
@@ -32,16 +33,31 @@ class Communicator:
         self._size = handle.size
 
     def _perform(self, plan: _plans.Plan, async_op: bool = False) -> Any:
-        arguments, finish = plan
         if async_op:
-            return Work(self._handle.start(*arguments), finish)
+            return self._start(plan)
+        arguments, finish = plan
+        if is_on_gpu(arguments):
+            return GpuCall(plan, self._rank, False).run(self._handle)
         return finish(self._run(*arguments))
+
+    def _start(self, plan: _plans.Plan) -> Work:
+        arguments, make_work = self._prepare(plan)
+        return make_work(self._handle.start(*arguments))
+
+    def _prepare(
+        self, plan: _plans.Plan
+    ) -> tuple[tuple[Any, ...], Callable[[_native.Pending], Work]]:
+        arguments, finish = plan
+        if not is_on_gpu(arguments):
+            return arguments, lambda pending: Work(pending, finish)
+        call = GpuCall(plan, self._rank, True)
+        return call.arguments, call.work
 
     def _even(self, kind: int, x: Any, out: Any, op: str, root: int, async_op: bool) -> Any:
         return self._perform(_plans.even(kind, x, out, op, root, self._rank, self._size), async_op)
 
     def barrier(self, *, async_op: bool = False) -> Any:
-        """Waits until every rank has called it."""
+        """Waits until every rank has called it, and the GPUs have finished earlier collectives."""
         return self._perform(_plans.barrier(), True) if async_op else self._run(BARRIER)
 
     def broadcast(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
@@ -87,8 +103,8 @@ class Communicator:
     ) -> Any:
         """Returns this rank's part of the `x` of `src`. The other ranks may pass None.
 
-        If `x` has one row for each rank, rank r gets `x[r]`. If it has a multiple of that, rank r
-        gets the r-th block of rows.
+        On a GPU they need `x` or `out`. If `x` has one row for each rank, rank r gets `x[r]`. If it
+        has a multiple of that, rank r gets the r-th block of rows.
         """
         return self._perform(_plans.scatter(x, out, src, self._rank, self._size), async_op)
 
@@ -136,13 +152,11 @@ class Communicator:
 
     def isend(self, x: Any, dst: int, tag: int = 0) -> Work:
         """Starts a send, which goes on while the caller computes."""
-        arguments, finish = _plans.send(x, dst, tag)
-        return Work(self._handle.start(*arguments), finish)
+        return self._start(_plans.send(x, dst, tag))
 
     def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Work:
         """Starts a receive, which goes on while the caller computes. `wait` returns the sender."""
-        arguments, finish = _plans.recv(x, src, tag)
-        return Work(self._handle.start(*arguments), finish)
+        return self._start(_plans.recv(x, src, tag))
 
     def batch_p2p(self, ops: Iterable[P2POp | tuple[Any, ...]]) -> list[Work]:
         """Starts sends and receives together, and returns a Work for each.
@@ -150,9 +164,9 @@ class Communicator:
         Each is a P2POp, or a tuple such as `("send", x, peer)` or `("recv", x, peer, tag)`. If one
         has a bad argument, none starts.
         """
-        plans = [_plan_message(op) for op in listed(ops, "ops")]
-        started = self._handle.start_batch([arguments for arguments, _ in plans])
-        return [Work(each, finish) for each, (_, finish) in zip(started, plans, strict=True)]
+        calls = [self._prepare(_plan_message(op)) for op in listed(ops, "ops")]
+        started = self._handle.start_batch([arguments for arguments, _ in calls])
+        return [make_work(each) for each, (_, make_work) in zip(started, calls, strict=True)]
 
     def broadcast_object(self, obj: Any = None, src: int = 0, *, async_op: bool = False) -> Any:
         """Returns the `obj` of `src` on every rank. Objects travel pickled."""

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import os
+import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -72,6 +74,12 @@ class Group(Communicator):
     def backend(self) -> str:
         """The backend that was chosen, such as "shm"."""
         return self._handle.backend
+
+    @property
+    def device(self) -> str:
+        """The GPU that the group uses with NCCL, such as "cuda:0", or "cpu" if it has none yet."""
+        index = self._handle.device
+        return "cpu" if index is None else f"cuda:{index}"
 
     @property
     def id(self) -> str:
@@ -156,7 +164,17 @@ def join(
         None if device is None else str(device),
         optional_seconds(timeout),
         optional_text(token, "token"),
+        os.fsencode(nccl_of_wheel()),
     )
+
+
+def nccl_of_wheel() -> str:
+    """The library of the nvidia-nccl wheel, or "".
+
+    It goes before the system's, because a framework that is imported later expects this one.
+    """
+    paths = (os.path.join(entry, "nvidia", "nccl", "lib", "libnccl.so.2") for entry in sys.path)
+    return next((os.path.abspath(path) for path in paths if os.path.isfile(path)), "")
 
 
 @atexit.register

@@ -9,11 +9,12 @@ import numpy as np
 
 from rankwise import _arrays, _native
 from rankwise._arguments import integer, listed
-from rankwise._arrays import Array
+from rankwise._arrays import Array, View
+from rankwise._gpu_arrays import GpuView
 
 Finish = Callable[[Any], Any]
 Plan = tuple[tuple[Any, ...], Finish]
-"""The arguments are kind, input, output, op, peer, tag, parts and row."""
+"""The arguments are kind, input, output, op, peer, tag, parts, row and allocator."""
 
 _IN_PLACE = (_native.BROADCAST, _native.ALL_REDUCE, _native.REDUCE)
 _ONE_RECEIVER = (_native.REDUCE, _native.GATHER)
@@ -25,7 +26,7 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
         x = out
     source, family = _arrays.view(x)
     if family == _arrays.NUMBER and source.dtype.kind in "bi" and _is_average(op):
-        source = source.astype(np.float64)
+        source = np.asarray(source, np.float64)
 
     if kind in _ONE_RECEIVER and integer(root, "dst") != rank:
         return (kind, source, None, op, root), lambda _: None
@@ -44,7 +45,7 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
         shape = _share_of(shape, size, "reduce_scatter")
     elif kind == _native.ALL_TO_ALL:
         _share_of(shape, size, "all_to_all")
-    result = np.empty(shape, source.dtype)
+    result = _arrays.empty(shape, source)
     return (kind, source, result, op, root), lambda _: _arrays.restore(result, family)
 
 
@@ -59,19 +60,23 @@ def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Plan:
     if out is not None:
         result = _output(out)
     elif source is not None:
-        result = np.empty(shape, source.dtype)
+        result = _arrays.empty(shape, source)
 
     def finish(received: list[Array]) -> Any:
         if result is None:
             return _arrays.unlabel(*received)
         return _arrays.restore(result, family) if out is None else out
 
-    return (_native.SCATTER, source if is_source else None, result, None, src, 0, labels), finish
+    sent = source if is_source else None
+    if isinstance(result, GpuView) or isinstance(sent, GpuView):
+        # A label would make the host wait.
+        return (_native.PLAIN_SCATTER, sent, result, None, src), finish
+    return (_native.SCATTER, sent, result, None, src, 0, labels), finish
 
 
 def all_gather_v(x: Any) -> Plan:
     rows = _Rows(*_arrays.view(x), "all_gather_v")
-    return (_native.ALL_GATHER_V, rows.sent, None, None, 0, 0, (), rows.length), rows.restore
+    return (_native.ALL_GATHER_V, rows.sent, None, None, 0, 0, (), *rows.details), rows.restore
 
 
 def all_to_all_v(parts: Iterable[Any], size: int) -> Plan:
@@ -86,7 +91,7 @@ def all_to_all_v(parts: Iterable[Any], size: int) -> Plan:
                 f"of shape {first.shape} and another of {rows.shape}"
             )
     sent = [rows.sent for rows in each]
-    return (_native.ALL_TO_ALL_V, None, None, None, 0, 0, sent, first.length), first.restore
+    return (_native.ALL_TO_ALL_V, None, None, None, 0, 0, sent, *first.details), first.restore
 
 
 def send(x: Any, dst: int, tag: int) -> Plan:
@@ -133,33 +138,49 @@ def recv_object(src: int | None, tag: int) -> Plan:
 class _Rows:
     """An array whose first dimension may differ between ranks."""
 
-    def __init__(self, array: Array, family: str, call: str) -> None:
+    def __init__(self, array: View, family: str, call: str) -> None:
         if array.ndim == 0:
             raise ValueError(f"{call}: an array needs at least one dimension")
         self.shape = array.shape[1:]
-        self.length = math.prod(self.shape) or 1
+        self._length = math.prod(self.shape) or 1
+        self._like = array
         self._family = family
         self._dtype = _arrays.as_sent(array.dtype)
         self._hollow = 0 in self.shape
+        self._on_gpu: list[View] = []
         self.sent = array
         if self._hollow:  # A byte stands for each row, so that their number arrives.
             name = f"empty rows of {_native.name_of(array.dtype)}"
             self.sent = np.zeros(len(array), _native.stand_in(name, 1))
 
+    @property
+    def details(self) -> tuple[Any, ...]:
+        """The call's row and allocator."""
+        return (self._length, self._allocate) if isinstance(self.sent, GpuView) else (self._length,)
+
     def restore(self, received: list[Array]) -> list[Any]:
-        return [_arrays.restore(self._shaped(data), self._family) for data in received]
+        parts = self._on_gpu or [self._shaped(data) for data in received]
+        return [_arrays.restore(part, self._family) for part in parts]
 
-    def _shaped(self, data: Array) -> Array:
-        if self._hollow:
-            return np.empty((len(data), *self.shape), self._dtype)
-        return data.view(self._dtype).reshape(-1, *self.shape)
+    def _allocate(self, size: int) -> _native.GpuMemory:
+        assert isinstance(self._like, GpuView)
+        part = self._like.new((size // self._dtype.itemsize // self._length, *self.shape))
+        self._on_gpu.append(part)
+        return part.memory
+
+    def _shaped(self, data: Array) -> View:
+        if not self._hollow:
+            return data.view(self._dtype).reshape(-1, *self.shape)
+        shape = (len(data), *self.shape)
+        like = self._like
+        return like.new(shape) if isinstance(like, GpuView) else np.empty(shape, self._dtype)
 
 
-def _output(out: Any) -> Array:
+def _output(out: Any) -> View:
     return _arrays.view_output(out, "out")
 
 
-def _require_alike(source: Array, target: Array) -> None:
+def _require_alike(source: View, target: View) -> None:
     if source.size != target.size:
         raise ValueError(f"broadcast: x has {source.size} elements and out has {target.size}")
 

@@ -32,6 +32,7 @@ class Work:
         """Returns what the blocking call would have, or raises its error.
 
         If `timeout` passes first, raises TimeoutError, and the call and the group carry on.
+        On NCCL it makes the current stream wait for the call, and blocks only if given a timeout.
         """
         self._pending.wait(optional_seconds(timeout))
         with self._lock:

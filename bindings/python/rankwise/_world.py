@@ -35,7 +35,8 @@ def init_process_group(
     What is not given comes from RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT, RANKWISE_BACKEND,
     RANKWISE_TIMEOUT and RANKWISE_TOKEN. With none of the first four, the group has one rank.
     `store` is a place to meet instead of an address and a port. `timeout` limits the meeting and
-    each later wait, by default to 600 seconds.
+    each later wait, by default to 600 seconds. `device` is the GPU for NCCL, such as "cuda:1", or
+    "cuda" for that of the local rank.
     """
     global _default
     options = (backend, rank, world_size, master_addr, master_port, store, device, timeout, token)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstddef>
+#include <functional>
 #include <span>
 
 #include "backends/interface/signature.h"
@@ -84,6 +85,19 @@ struct Collective {
   Bytes from(int rank) const {
     const std::size_t index = one_sender() ? 0 : rank;
     return receives != nullptr ? receives[index] : Bytes{output + index * bytes, bytes};
+  }
+
+  std::size_t input_bytes(int size) const { return deals() ? bytes * size : bytes; }
+
+  /// Whether input and output overlap in a way that a backend does not take. For even parts.
+  bool overlaps_badly(int rank, int size) const {
+    using enum OpKind;
+    if (bytes == 0 || !is_sender(rank) || !is_receiver(rank)) return false;
+    const bool collects = kind == AllGather || kind == Gather || kind == AllToAll;
+    const std::byte* output_end = output + (collects ? bytes * size : bytes);
+    const std::less<> before;
+    if (!before(input, output_end) || !before(output, input + input_bytes(size))) return false;
+    return kind == AllToAll || to(rank).data() != (collects ? from(rank).data() : output);
   }
 };
 

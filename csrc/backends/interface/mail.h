@@ -18,6 +18,7 @@ struct Envelope {
   std::uint32_t transfer = 0;  ///< Ties an Accept and the Fragments to their Offer.
   Type type = Whole;
   bool object = false;
+  bool gpu = false;  ///< The payload passes from GPU to GPU, and the records carry none.
 };
 
 struct Record {

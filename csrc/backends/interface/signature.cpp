@@ -20,6 +20,11 @@ Signature Signature::read(Reader& in) {
 }
 
 std::string Signature::describe() const {
+  if (gpu != 0) {
+    Signature plain = *this;
+    plain.gpu = 0;
+    return plain.describe() + " on the GPU";
+  }
   if (kind == kSetUp) return "the set-up";
   if (kind == kSplit) return "split()";
   if (kind == kNewGroup) return fmt::format("new_group(a list with checksum {:x})", count);

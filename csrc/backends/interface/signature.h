@@ -22,7 +22,8 @@ struct Signature {
   std::uint32_t sequence = 0;  ///< The call's number in its group, from 1. It may wrap.
   std::uint32_t root : 20 = 0;
   std::uint32_t kind : 6 = 0;
-  std::uint32_t op : 6 = 0;
+  std::uint32_t op : 5 = 0;
+  std::uint32_t gpu : 1 = 0;  ///< Whether the payload passes from GPU to GPU.
 
   /// "all_reduce(float32[1024], sum)"
   std::string describe() const;

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rankwise._cli.common import NOT_FOUND, CommandError, rank_count
 from rankwise._cli.launcher import launch
+from rankwise._group import nccl_of_wheel
 
 SUMMARY = "measure the collectives on this host"
 
@@ -15,17 +16,23 @@ _DEFAULT_RANKS = 2
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="rankwise bench", add_help=False, allow_abbrev=False)
     parser.add_argument("--ranks", metavar="N", type=rank_count)
+    parser.add_argument("--gpu", action="store_true")
     options, flags = parser.parse_known_args(arguments)
 
-    binary = Path(__file__).parents[1] / "rankwise-bench"
+    binary = Path(__file__).parents[1] / ("rankwise-bench-gpu" if options.gpu else "rankwise-bench")
     if not binary.is_file():
-        raise CommandError(f"{binary} is missing. Build with -DRANKWISE_BENCHMARKS=ON", NOT_FOUND)
+        option = "RANKWISE_NCCL" if options.gpu else "RANKWISE_BENCHMARKS"
+        raise CommandError(f"{binary} is missing. Build with -D{option}=ON", NOT_FOUND)
+    if options.gpu and (library := nccl_of_wheel()):
+        folders = [os.environ.get("LD_LIBRARY_PATH"), os.path.dirname(library)]
+        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     command = [str(binary), *flags]
 
     if "-h" in flags or "--help" in flags:
         print(
-            "usage: rankwise bench [--ranks N] [FLAGS]\n\n"
-            f"Runs rankwise-bench as N ranks on this host (default: {_DEFAULT_RANKS}).\n",
+            "usage: rankwise bench [--ranks N] [--gpu] [FLAGS]\n\n"
+            f"Runs rankwise-bench as N ranks on this host (default: {_DEFAULT_RANKS}).\n"
+            "With --gpu the buffers are on GPUs, and plain NCCL calls are measured too.\n",
             flush=True,
         )
         os.execv(binary, command)

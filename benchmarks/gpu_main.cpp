@@ -1,0 +1,105 @@
+// The benchmark on GPU buffers: each cell on rankwise, then on NCCL as most programs call it, then
+// on NCCL in the non-blocking mode that rankwise needs.
+
+#include <fmt/os.h>
+
+#include "on_gpu.h"
+#include "sweep.h"
+
+namespace bench {
+namespace {
+
+constexpr std::string_view kColumns =
+    "{}{:>14} {:>11} {:>9} {:>6} {:>11} {:>11} {:>13} {:>9} {:>8} {:>8} {:>7}\n";
+
+struct Row {
+  Cell cell;
+  double rankwise, blocking, non_blocking;  ///< Microseconds.
+  std::optional<std::uint64_t> wrong;
+
+  std::string_view op() const { return cell.collective.reduces ? cell.op.name : "none"; }
+  double busbw() const { return cell.bytes() * cell.bus_factor() / rankwise / 1e3; }
+
+  void print() const {
+    const auto fixed = [](double value) { return fmt::format("{:.2f}", value); };
+    fmt::print(kColumns, " ", cell.collective.name, cell.bytes(), cell.type.name, op(),
+               fixed(rankwise), fixed(blocking), fixed(non_blocking), fixed(rankwise - blocking),
+               fmt::format("{:.3f}", blocking / rankwise), fixed(busbw()),
+               wrong ? std::to_string(*wrong) : "N/A");
+    std::fflush(stdout);
+  }
+
+  std::string json() const {
+    return fmt::format(
+        R"(  {{"collective": "{}", "size": {}, "type": "{}", "redop": "{}", "time_us": {:.6g}, )"
+        R"("nccl_us": {:.6g}, "nccl_non_blocking_us": {:.6g}, "busbw": {:.6g}, "wrong": {}}})",
+        cell.collective.name, cell.bytes(), cell.type.name, op(), rankwise, blocking, non_blocking,
+        busbw(), wrong ? std::to_string(*wrong) : "null");
+  }
+};
+
+std::vector<Cell> plan_for_nccl(const Options& options, int ranks) {
+  std::vector<Cell> cells = plan(options, ranks);
+  std::erase_if(cells, [](const Cell& cell) {
+    const rankwise::backends::Arithmetic arithmetic{
+        rankwise::DType::named(cell.type.name, cell.type.size),
+        rankwise::parse_reduce_op(cell.op.name)};
+    return cell.collective.kind == Kind::Barrier ||
+           (cell.collective.reduces && !rankwise::backends::nccl::translate(arithmetic));
+  });
+  if (cells.empty()) throw UsageError("NCCL has none of these calls");
+  return cells;
+}
+
+int compare(const Options& options) {
+  const rankwise::Group group({.backend = "nccl"});
+  const std::vector<Cell> cells = plan_for_nccl(options, group.size());
+  const std::size_t bytes = std::ranges::max(cells, {}, &Cell::bytes).bytes();
+  Buffers buffers(bytes);
+  const Workbench bench(group, bytes);
+  RankwiseOnGpu ours(group, bench);
+  PlainNccl blocking(group, bench, true);
+  PlainNccl non_blocking(group, bench, false);
+  if (options.pin) pin_to_core(group.local_rank());
+
+  const bool reports = group.rank() == 0;
+  std::optional<fmt::ostream> file;
+  if (reports && !options.json.empty()) file.emplace(fmt::output_file(options.json));
+  if (reports) {
+    fmt::print("# {} and {}, {} ranks\n", ours.description(), blocking.description(), group.size());
+    fmt::print(
+        "# Times are in microseconds, of one call on the slowest rank, in the median of {} "
+        "batches.\n",
+        options.batches);
+    fmt::print(kColumns, "#", "call", "size", "type", "redop", "rankwise", "NCCL", "non-blocking",
+               "added", "ratio", "busbw", "#wrong");
+  }
+
+  std::uint64_t wrong = 0;
+  std::vector<std::string> rows;
+  for (const Cell& cell : cells) {
+    const std::uint64_t wrong_before = wrong;
+    const auto time = [&](auto& library) {
+      Placement placement(library, options);
+      const Result result = measure(library, options, cell, buffers, placement);
+      wrong += result.wrong.value_or(0);
+      return result.seconds * 1e6;
+    };
+    Row row{cell, time(ours), time(blocking), time(non_blocking), {}};
+    if (options.check) row.wrong = wrong - wrong_before;
+    if (reports) row.print();
+    rows.push_back(row.json());
+  }
+  if (file) file->print("[\n{}\n]\n", fmt::join(rows, ",\n"));
+  file.reset();
+  group.barrier();
+  blocking.close();
+  non_blocking.close();
+  group.close();
+  return wrong == 0 ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace bench
+
+int main(int argc, char** argv) { return bench::main_on_rankwise(argc, argv, bench::compare); }

@@ -1,0 +1,13 @@
+// Stands in for the backend in a build without NCCL's headers.
+
+#include "backends/nccl/backend.h"
+#include "gpu/device.h"
+
+namespace rankwise::backends::nccl {
+
+std::unique_ptr<GpuBackend> make_backend(const std::string& /*path*/) {
+  gpu::count_devices();  // It throws, being absent too.
+  return nullptr;
+}
+
+}  // namespace rankwise::backends::nccl

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <nccl.h>
+
+#include <string>
+
+#include "gpu/symbols.h"
+
+namespace rankwise::backends::nccl {
+
+/// NCCL's functions.
+struct Library {
+  /// Loads it once, from where make_backend says. Throws Error if it is missing or too old.
+  static const Library& get(const std::string& path);
+
+  /// "NCCL 2.28.9 (/usr/lib/libnccl.so.2)"
+  std::string describe() const;
+
+  /// Returns whether the result is a success, and not still in progress. Throws Error for the rest.
+  bool check(ncclResult_t result) const;
+
+  void* library;
+  RANKWISE_FUNCTION(ncclGetVersion);
+  RANKWISE_FUNCTION(ncclGetErrorString);
+  RANKWISE_FUNCTION(ncclGetLastError);
+  RANKWISE_FUNCTION(ncclGetUniqueId);
+  RANKWISE_FUNCTION(ncclCommInitRankConfig);
+  RANKWISE_FUNCTION(ncclCommGetAsyncError);
+  RANKWISE_FUNCTION(ncclCommFinalize);
+  RANKWISE_FUNCTION(ncclCommDestroy);
+  RANKWISE_FUNCTION(ncclCommAbort);
+  RANKWISE_FUNCTION(ncclGroupStart);
+  RANKWISE_FUNCTION(ncclGroupEnd);
+  RANKWISE_FUNCTION(ncclAllReduce);
+  RANKWISE_FUNCTION(ncclReduce);
+  RANKWISE_FUNCTION(ncclReduceScatter);
+  RANKWISE_FUNCTION(ncclBroadcast);
+  RANKWISE_FUNCTION(ncclAllGather);
+  RANKWISE_FUNCTION(ncclSend);
+  RANKWISE_FUNCTION(ncclRecv);
+};
+
+}  // namespace rankwise::backends::nccl

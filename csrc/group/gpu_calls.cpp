@@ -1,0 +1,83 @@
+// A group's calls on GPU buffers: they go to its GpuQueue, or through host memory.
+
+#include <fmt/core.h>
+
+#include "group/checks.h"
+#include "group/core.h"
+#include "group/staged.h"
+
+namespace rankwise::group {
+
+Gpu Core::check_gpu(const Op& op) const {
+  is_message(op.kind) ? check_message(op, identity()) : void(check_collective(op, identity()));
+  if (job().gpu_route == Job::NoGpu) {
+    throw std::invalid_argument(
+        fmt::format("{}: the buffers are on a GPU, and the group was made with device=\"cpu\"",
+                    to_string(op.kind)));
+  }
+  return check_placement(op);
+}
+
+std::shared_ptr<Completion> Core::finished(int sender) {
+  auto call = std::make_shared<Completion>(weak_from_this());
+  call->finish(std::nullopt, sender);
+  return call;
+}
+
+std::shared_ptr<Completion> Core::enqueue(const Op& op, bool aside) {
+  if (!is_on_gpu(op)) return finished(run(op));
+  origin_.require_same_process("group");
+  require_free_thread();
+  const Gpu where = check_gpu(op);
+  return telling([&] {
+    if (job().gpu_route == Job::Direct) {
+      if (is_message(op.kind)) return gpu_->messages({&op, 1}, where, aside).front();
+      return gpu_->collective(op, check_collective(op, identity()), where, aside);
+    }
+    const auto staged = std::make_shared<Staged>(op, where, health_);
+    const bool uneven = op.kind == OpKind::AllGatherV || op.kind == OpKind::AllToAllV;
+    if (!aside || uneven) return finished(run(staged->op()));
+    auto call = start(staged->op());
+    call->add_done_callback([staged] {});
+    return call;
+  });
+}
+
+std::vector<std::shared_ptr<Completion>> Core::start_gpu_messages(std::span<const Op> ops) {
+  require_free_thread();
+  std::vector<Op> on_gpu;
+  std::vector<Op> on_host;
+  std::vector<std::shared_ptr<Staged>> staged(ops.size());
+  std::optional<Gpu> shared;
+  const bool direct = job().gpu_route == Job::Direct;
+  for (std::size_t i = 0; i < ops.size(); ++i) {
+    const Op& op = ops[i];
+    check_message(op, identity());
+    if (!is_on_gpu(op)) {
+      on_host.push_back(op);
+    } else if (const Gpu where = check_gpu(op); !direct) {
+      staged[i] = std::make_shared<Staged>(op, where, health_);
+      on_host.push_back(staged[i]->op());
+    } else if (shared.value_or(where) == where) {
+      shared = where;
+      on_gpu.push_back(op);
+    } else {
+      throw std::invalid_argument("batch_p2p: the GPU buffers differ in their device or stream");
+    }
+  }
+
+  // The GPU's go first, because only they can still be refused.
+  std::vector<std::shared_ptr<Completion>> legs;
+  if (shared) legs = telling([&] { return gpu_->messages(on_gpu, *shared, true); });
+  const auto transfers = start_messages(on_host);
+  std::vector<std::shared_ptr<Completion>> calls;
+  auto leg = legs.begin();
+  auto transfer = transfers.begin();
+  for (std::size_t i = 0; i < ops.size(); ++i) {
+    calls.push_back(direct && is_on_gpu(ops[i]) ? *leg++ : *transfer++);
+    if (staged[i]) calls.back()->add_done_callback([kept = staged[i]] {});
+  }
+  return calls;
+}
+
+}  // namespace rankwise::group

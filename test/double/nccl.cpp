@@ -1,0 +1,380 @@
+// The part of NCCL that the library uses, holding its callers to the documented rules.
+//
+// Besides a function's name, double_inject takes "init", "launch" and "kernel", for an error that
+// shows only later, and "version".
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+
+#include <nccl.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <future>
+#include <list>
+#include <optional>
+#include <random>
+#include <type_traits>
+#include <utility>
+
+#include "fabric.h"
+#include "machine.h"
+
+using fake::require;
+
+struct ncclComm {
+  int rank = 0;
+  int size = 0;
+  int device = 0;
+  bool blocking = true;
+  fake::Fabric fabric;
+  std::atomic<ncclResult_t> state{ncclSuccess};
+  std::atomic<ncclResult_t> kernel_error{ncclSuccess};
+  std::atomic<int> callers{0};
+  std::atomic<bool> ended{false};
+  bool finalized = false;
+  std::thread helper;
+  std::shared_future<void> last_kernel;
+  std::shared_ptr<int> graph_references = std::make_shared<int>();
+};
+
+namespace {
+
+using Bytes = std::vector<std::byte>;
+using Move = fake::Fabric::Move;
+using Kernel = std::function<bool()>;
+
+void pause_briefly() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
+
+/// One call on a communicator.
+class Use {
+ public:
+  explicit Use(ncclComm_t comm, bool needs_idle = true) : comm_(comm) {
+    require(++comm->callers == 1, "one thread at a time uses a communicator, also to abort it");
+    require(!comm->ended, "a communicator is not used after its end");
+    require(!needs_idle || comm->state != ncclInProgress,
+            "a call in progress is polled to its end");
+    std::this_thread::yield();
+  }
+  ~Use() { --comm_->callers; }
+  Use(const Use&) = delete;
+  Use& operator=(const Use&) = delete;
+
+ private:
+  ncclComm_t comm_;
+};
+
+/// A non-blocking communicator does its work later, on another thread.
+ncclResult_t perform(ncclComm_t comm, const std::function<ncclResult_t()>& work) {
+  if (comm->blocking) return work();
+  if (comm->helper.joinable()) comm->helper.join();
+  comm->state = ncclInProgress;
+  comm->helper = std::thread([comm, work] {
+    pause_briefly();
+    comm->state = work();
+  });
+  return ncclInProgress;
+}
+
+ncclResult_t launch(ncclComm_t comm, cudaStream_t handle, const Kernel& kernel) {
+  require(fake::current_device() == comm->device, "the communicator's GPU is current");
+  require(!comm->finalized, "nothing is launched after ncclCommFinalize");
+  return perform(comm, [=] {
+    if (const int error = fake::injected("launch")) return static_cast<ncclResult_t>(error);
+    const auto run = [comm, kernel] {
+      const auto error = static_cast<ncclResult_t>(fake::injected("kernel"));
+      if (error == ncclSuccess && kernel()) return;
+      // The code of "in progress" stands for a kernel that hangs without an error.
+      if (error != ncclInProgress)
+        comm->kernel_error = error == ncclSuccess ? ncclRemoteError : error;
+      while (!comm->fabric.aborted) pause_briefly();
+    };
+    fake::Stream& stream = fake::Stream::of(handle);
+    if (stream.capture) {
+      stream.enqueue([run, held = comm->graph_references] { run(); });
+      return ncclSuccess;
+    }
+    // A communicator's kernels run one after another, whatever their streams.
+    const auto finished = std::make_shared<std::promise<void>>();
+    const auto earlier = std::exchange(comm->last_kernel, finished->get_future());
+    stream.enqueue([=] {
+      if (earlier.valid()) earlier.wait();
+      run();
+      finished->set_value();
+    });
+    return ncclSuccess;
+  });
+}
+
+void await_kernels_and_graphs(ncclComm_t comm) {
+  if (comm->last_kernel.valid()) comm->last_kernel.wait();
+  while (comm->graph_references.use_count() > 1) pause_briefly();
+}
+
+template <class Action>
+auto with_type(ncclDataType_t type, Action action) {
+  switch (type) {
+    case ncclInt8:
+      return action(std::int8_t{});
+    case ncclUint8:
+      return action(std::uint8_t{});
+    case ncclInt32:
+      return action(std::int32_t{});
+    case ncclUint32:
+      return action(std::uint32_t{});
+    case ncclInt64:
+      return action(std::int64_t{});
+    case ncclUint64:
+      return action(std::uint64_t{});
+    case ncclFloat16:
+      return action(__half{});
+    case ncclBfloat16:
+      return action(__nv_bfloat16{});
+    case ncclFloat32:
+      return action(float{});
+    default:
+      require(type == ncclFloat64, "the type exists");
+      return action(double{});
+  }
+}
+
+std::size_t bytes_of(std::size_t count, ncclDataType_t type) {
+  return count * with_type(type, [](auto value) { return sizeof value; });
+}
+
+template <class T>
+T combine(T a, T b, ncclRedOp_t op) {
+  if (op == ncclMin || op == ncclMax) return (a < b) == (op == ncclMin) ? a : b;
+  using Wide = std::conditional_t<std::is_integral_v<T>, std::uint64_t, T>;
+  return op == ncclProd ? Wide(a) * Wide(b) : Wide(a) + Wide(b);
+}
+
+void reduce(const Bytes& parts, std::span<std::byte> out, ncclDataType_t type, ncclRedOp_t op) {
+  const std::size_t ranks = parts.size() / out.size();
+  with_type(type, [&]<class T>(T) {
+    using Sum = std::conditional_t<std::is_class_v<T>, float, T>;
+    const std::size_t count = out.size() / sizeof(T);
+    const auto* values = reinterpret_cast<const T*>(parts.data());
+    for (std::size_t i = 0; i < count; ++i) {
+      Sum total = values[i];  // NOLINT(bugprone-signed-char-misuse)
+      for (std::size_t rank = 1; rank < ranks; ++rank) {
+        total = combine<Sum>(total, values[rank * count + i], op);
+      }
+      reinterpret_cast<T*>(out.data())[i] = op == ncclAvg ? Sum(total / ranks) : total;
+    }
+  });
+}
+
+/// Every collective is: senders give receivers a part each, which these reduce or lay side by side.
+struct Pattern {
+  int only_sender = -1;
+  int only_receiver = -1;
+  bool deals = false;
+  std::optional<ncclRedOp_t> op{};
+};
+
+struct Message {
+  bool sends;
+  int peer;
+  const void* data;
+  std::size_t bytes;
+  ncclComm_t comm;
+  cudaStream_t stream;
+};
+
+thread_local int group_depth = 0;
+thread_local std::vector<Message> grouped;
+
+ncclResult_t collective(const char* name, const Pattern& pattern, const void* in, void* out,
+                        std::size_t count, ncclDataType_t type, ncclComm_t comm,
+                        cudaStream_t stream) {
+  const Use use(comm);
+  require(group_depth == 0, "a group is ended before the next collective");
+  if (const int error = fake::injected(name)) return static_cast<ncclResult_t>(error);
+  const std::size_t part = bytes_of(count, type);
+  if (part == 0) return ncclSuccess;
+
+  const auto is = [](int only, int rank) { return only < 0 || only == rank; };
+  const bool sends = is(pattern.only_sender, comm->rank);
+  const bool receives = is(pattern.only_receiver, comm->rank);
+  const std::size_t landed = pattern.only_sender < 0 ? part * comm->size : part;
+  const std::size_t in_bytes = sends ? part * (pattern.deals ? comm->size : 1) : 0;
+  const std::size_t out_bytes = !receives ? 0 : pattern.op ? part : landed;
+  const auto from = reinterpret_cast<std::uintptr_t>(in);
+  const auto to = reinterpret_cast<std::uintptr_t>(out);
+  const std::size_t own = comm->rank * part;
+  require(!sends || !receives || from + in_bytes <= to || to + out_bytes <= from ||
+              from + (in_bytes > part ? own : 0) == to + (out_bytes > part ? own : 0),
+          "buffers are apart, or exactly in place");
+
+  return launch(comm, stream, [=] {
+    std::byte* const source = fake::resolve(in, in_bytes);
+    Bytes parts(receives ? landed : 0);
+    std::vector<Move> moves;
+    for (int peer = 0; peer < comm->size; ++peer) {
+      if (sends && is(pattern.only_receiver, peer)) {
+        moves.push_back({true, peer, {source + (pattern.deals ? peer * part : 0), part}});
+      }
+      if (receives && is(pattern.only_sender, peer)) {
+        moves.push_back({false, peer, {parts.data() + (landed > part ? peer * part : 0), part}});
+      }
+    }
+    if (!comm->fabric.transfer(moves)) return false;
+    const std::span target(fake::resolve(out, out_bytes), out_bytes);
+    if (receives && pattern.op) reduce(parts, target, type, *pattern.op);
+    if (!pattern.op) std::ranges::copy(parts, target.begin());
+    return true;
+  });
+}
+
+ncclResult_t post(const char* name, const Message& message) {
+  ncclGroupStart();
+  const auto error = static_cast<ncclResult_t>(fake::injected(name));
+  {
+    const Use use(message.comm);
+    require(message.peer >= 0 && message.peer < message.comm->size, "the peer exists");
+    if (error == ncclSuccess) grouped.push_back(message);
+  }
+  const ncclResult_t ended = ncclGroupEnd();
+  return error != ncclSuccess ? error : ended;
+}
+
+ncclResult_t end(ncclComm_t comm) {
+  if (comm->helper.joinable()) comm->helper.join();
+  await_kernels_and_graphs(comm);
+  comm->fabric.close();
+  comm->ended = true;
+  return ncclSuccess;
+}
+
+}  // namespace
+
+ncclResult_t ncclGetVersion(int* version) {
+  static const int chosen = fake::injected("version");
+  *version = chosen != 0 ? chosen : NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclRemoteError ? "a peer of the double has gone" : "an injected error";
+}
+
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  std::random_device random;
+  *id = {};
+  std::snprintf(id->internal, sizeof id->internal, "nccl-double-%x-%x-", random(), random());
+  return static_cast<ncclResult_t>(fake::injected(__func__));
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  require(config->magic == 0xcafebeef, "the configuration starts from NCCL_CONFIG_INITIALIZER");
+  // They stay, so that a use after the end is found out.
+  static std::mutex mutex;
+  static auto* const all = new std::list<ncclComm>();
+  std::unique_lock lock(mutex);
+  ncclComm* const comm = *made = &all->emplace_back();
+  lock.unlock();
+  comm->rank = rank;
+  comm->size = size;
+  comm->device = fake::current_device();
+  comm->blocking = config->blocking != 0;
+  return perform(comm, [=] {
+    if (const int error = fake::injected("init")) return static_cast<ncclResult_t>(error);
+    return comm->fabric.connect(id.internal, rank, size) ? ncclSuccess : ncclInternalError;
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  const Use use(comm, false);
+  *state = comm->kernel_error != ncclSuccess ? comm->kernel_error : comm->state;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  const Use use(comm);
+  comm->finalized = true;
+  return perform(comm, [comm] {
+    await_kernels_and_graphs(comm);
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  const Use use(comm);
+  require(comm->blocking || comm->finalized, "a non-blocking communicator is finalized first");
+  return end(comm);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  const Use use(comm, false);
+  require(!comm->blocking, "only a non-blocking communicator is aborted");
+  comm->fabric.aborted = true;
+  return end(comm);
+}
+
+ncclResult_t ncclGroupStart() {
+  ++group_depth;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() {
+  require(group_depth > 0, "a group is started before it is ended");
+  if (--group_depth > 0 || grouped.empty()) return ncclSuccess;
+  const std::vector<Message> messages = std::exchange(grouped, {});
+  ncclComm* const comm = messages.front().comm;
+  const Use use(comm);
+  int unanswered = 0;
+  for (const Message& message : messages) {
+    if (message.peer == comm->rank) unanswered += message.sends ? 1 : -1;
+  }
+  if (unanswered != 0) return ncclInvalidUsage;
+  return launch(comm, messages.front().stream, [=] {
+    std::vector<Move> moves;
+    moves.reserve(messages.size());
+    for (const Message& each : messages) {
+      moves.push_back({each.sends, each.peer, {fake::resolve(each.data, each.bytes), each.bytes}});
+    }
+    return comm->fabric.transfer(moves);
+  });
+}
+
+ncclResult_t ncclSend(const void* data, std::size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return post(__func__, {true, peer, data, bytes_of(count, type), comm, stream});
+}
+
+ncclResult_t ncclRecv(void* data, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return post(__func__, {false, peer, data, bytes_of(count, type), comm, stream});
+}
+
+ncclResult_t ncclAllReduce(const void* in, void* out, std::size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return collective(__func__, {.op = op}, in, out, count, type, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void* in, void* out, std::size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return collective(__func__, {.only_receiver = root, .op = op}, in, out, count, type, comm,
+                    stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* in, void* out, std::size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return collective(__func__, {.deals = true, .op = op}, in, out, count, type, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* in, void* out, std::size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
+  return collective(__func__, {.only_sender = root}, in, out, count, type, comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void* in, void* out, std::size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return collective(__func__, {}, in, out, count, type, comm, stream);
+}
+
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
