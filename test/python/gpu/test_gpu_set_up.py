@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rankwise as rw
-from command_line import REPO, environment, rankwise
+from command_line import BUILD, REPO, environment, rankwise
 from gpus import DOUBLES, GpuJob, cupy, device_of, inject, only_doubles, up
 from jobs import Job, eventually, raises
 from manual import examples
@@ -61,16 +61,16 @@ def test_one_rank_that_cannot_use_nccl_is_named(what, code, text):
     GpuJob(2).spawn(body)
 
 
-def test_a_build_without_the_headers_says_so(tmp_path):
-    missing = ["-DRANKWISE_NCCL_INCLUDE=OFF", "-DRANKWISE_GLOO=OFF"]
-    configure = ["cmake", "-S", REPO, "-B", tmp_path, "-GNinja", *missing]
+def test_a_build_without_the_headers_says_so():
+    folder = BUILD.parent / "without-gpu"  # Beside the main build, so that ccache has most of it.
+    flags = ["-DRANKWISE_NCCL_INCLUDE=OFF", "-DRANKWISE_GLOO=OFF", "-DRANKWISE_WERROR=ON"]
+    configure = ["cmake", "-S", REPO, "-B", folder, "-GNinja", *flags]
     insisting = subprocess.run([*configure, "-DRANKWISE_NCCL=ON"], capture_output=True, text=True)
     assert "libnccl-dev" in insisting.stderr
     subprocess.run([*configure, "-DRANKWISE_NCCL=AUTO"], check=True)
-    build = ["cmake", "--build", tmp_path, "--target", "rankwise-bench"]
-    subprocess.run(build, check=True, env=environment(CCACHE_BASEDIR=str(tmp_path)))
+    subprocess.run(["cmake", "--build", folder, "--target", "rankwise-bench"], check=True)
     env = environment(RANKWISE_BACKEND="nccl")
-    result = subprocess.run([tmp_path / "rankwise-bench"], env=env, capture_output=True, text=True)
+    result = subprocess.run([folder / "rankwise-bench"], env=env, capture_output=True, text=True)
     assert "built without GPU support" in result.stderr
 
 
