@@ -66,6 +66,14 @@ class Host:
                     raise OSError(ctypes.get_errno(), f"cannot enter host {self.name}")
         os.chdir(directory)
 
+    def cut_off(self) -> None:
+        """Drops every packet to and from other hosts, without a word to either side. Needs nft."""
+        chains = (
+            f"chain {hook}s {{ type filter hook {hook} priority 0; {side}name != lo drop; }};"
+            for hook, side in [("input", "iif"), ("output", "oif")]
+        )
+        self.run("nft", f"table inet partition {{ {' '.join(chains)} }}")
+
     def plug(self, switch: "Host", interface: str, address: str) -> None:
         port = f"{interface}-{self.name}"
         switch.ip(

@@ -1,5 +1,6 @@
 rankwise_layer(base
   SOURCES bell.cpp deadline.cpp environment.cpp failure.cpp log.cpp names.cpp process.cpp text.cpp
+          ticks.cpp
   USES fmt::fmt Threads::Threads)
 target_compile_definitions(rankwise_base PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 
@@ -26,8 +27,9 @@ rankwise_layer(net
   USES rankwise_base rankwise_uv OpenSSL::Crypto)
 
 rankwise_layer(store
-  SOURCES file_store.cpp job.cpp key_service.cpp key_table.cpp lobby.cpp membership.cpp
-          registry.cpp request.cpp server.cpp store.cpp tcp_store.cpp
+  SOURCES file_store.cpp job.cpp key_service.cpp key_table.cpp lobby.cpp membership.cpp messages.cpp
+          musters.cpp registry.cpp request.cpp rolls.cpp server.cpp service.cpp store.cpp survey.cpp
+          tcp_store.cpp trace.cpp
   USES rankwise_net)
 
 rankwise_layer(backends/interface SOURCES signature.cpp USES rankwise_kernels)
@@ -59,12 +61,12 @@ endif()
 
 rankwise_layer(group
   SOURCES checks.cpp comparison.cpp completion.cpp core.cpp dispatch.cpp gpu_calls.cpp gpu_queue.cpp
-          group.cpp health.cpp letterbox.cpp lifecycle.cpp matcher.cpp messenger.cpp reports.cpp
-          sequencer.cpp staged.cpp watchdog.cpp
+          group.cpp health.cpp journal.cpp letterbox.cpp lifecycle.cpp matcher.cpp messenger.cpp
+          reports.cpp sequencer.cpp shrink.cpp staged.cpp watchdog.cpp witness.cpp
   USES rankwise_gpu rankwise_interface rankwise_store)
 
 rankwise_layer(init
-  SOURCES assemble.cpp modules.cpp rendezvous.cpp settings.cpp world.cpp
+  SOURCES assemble.cpp modules.cpp rendezvous.cpp settings.cpp signpost.cpp world.cpp
   USES rankwise_group rankwise_hierarchical rankwise_nccl rankwise_network rankwise_shm
        ${CMAKE_DL_LIBS})
 

@@ -3,7 +3,9 @@
 #include <pybind11/stl.h>
 #include <rankwise/error.h>
 
+#include <cerrno>
 #include <cstring>
+#include <filesystem>
 
 #include "gil.h"
 
@@ -56,6 +58,9 @@ void translate(std::exception_ptr thrown) {
     py::set_error(PyExc_TypeError, text_of(error));
   } catch (const std::invalid_argument& error) {
     py::set_error(PyExc_ValueError, text_of(error));
+  } catch (const std::filesystem::filesystem_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
   } catch (const std::bad_alloc&) {
     PyErr_NoMemory();
   } catch (const std::exception& error) {

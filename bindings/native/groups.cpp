@@ -170,11 +170,22 @@ void bind_groups(py::module_& module) {
            [](const Group& group, const std::vector<int>& ranks) {
              return made_without_gil([&] { return group.new_group(ranks); });
            })
+      .def("shrink",
+           [](const Group& group, std::optional<double> timeout) {
+             return made_without_gil([&] { return group.shrink(std::optional<Seconds>(timeout)); });
+           })
+      .def("history", &Group::history, Unlocked())
+      .def(
+          "export_trace",
+          [](const Group& group, const std::string& path) { group.export_trace(path); }, Unlocked())
       .def("abort", &Group::abort, Unlocked())
       .def("close", &Group::close, Unlocked());
 
   module.def("join", join);
   module.def("default_group", [] { return to_python(default_group()); });
+  module.def("shrink", [](std::optional<double> timeout) {
+    return made_without_gil([&] { return shrink(std::optional<Seconds>(timeout)); });
+  });
   module.def("destroy_process_group", destroy_process_group, Unlocked());
   module.def("is_initialized", is_initialized);
   module.def("is_distributed", is_distributed);

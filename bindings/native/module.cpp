@@ -19,5 +19,6 @@ PYBIND11_MODULE(_native, module) {
   bind_dlpack(module);
   bind_stores(module);
   bind_pending(module);
+  bind_status(module);
   bind_groups(module);
 }

@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -37,6 +38,9 @@ class Writer {
       const std::string_view text = value;
       put_one(std::uint64_t{text.size()});
       bytes_.append(text);
+    } else if constexpr (requires { value.has_value(); }) {
+      put_one(value.has_value());
+      if (value) put_one(*value);
     } else if constexpr (requires { value.write(*this); }) {
       value.write(*this);
     } else {
@@ -68,6 +72,8 @@ class Reader {
       return value;
     } else if constexpr (std::is_convertible_v<T, std::string_view>) {
       return T(take(get<std::uint64_t>()));
+    } else if constexpr (requires(T maybe) { maybe.has_value(); }) {
+      return get<bool>() ? T(get<typename T::value_type>()) : std::nullopt;
     } else if constexpr (requires { T::read(*this); }) {
       return T::read(*this);
     } else {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/interface/backend.h"
+#include "base/ticks.h"
 #include "group/completion.h"
 
 namespace rankwise::group {
@@ -16,7 +17,9 @@ namespace rankwise::group {
 struct Comparison : Completion {
   using Completion::Completion;
 
-  backends::Signature signature;  ///< It gets its sequence number before `agreed` is set.
+  backends::Signature signature;         ///< It gets its sequence number before `agreed` is set.
+  std::atomic<std::uint64_t> number{0};  ///< In the Journal.
+  const std::uint64_t made = ticks();
   /// For an uneven call: the bytes that this rank has for each rank, and those that each has for
   /// it.
   std::vector<std::uint64_t> outgoing;

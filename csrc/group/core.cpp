@@ -1,4 +1,5 @@
-// A group's calls. Its making and its end are in lifecycle.cpp, and GPU buffers in gpu_calls.cpp.
+// A group's calls. Its making and its end are in lifecycle.cpp and shrink.cpp, and GPU buffers in
+// gpu_calls.cpp.
 
 #include "group/core.h"
 
@@ -71,6 +72,15 @@ void Core::raise(const Failure& failure) {
   health_.give_up(failure);
   told_ = true;
   failure.raise();
+}
+
+JobStatus Core::histories() const {
+  origin_.require_same_process("group");
+  const auto membership = closed_ ? nullptr : job().membership();
+  if (membership) return membership->histories();
+  const Process self = Process::self();
+  const int rank = identity().global_ranks[identity().rank];
+  return {{rank, RankStatus::Answered, self.host, self.pid, {witness_.status(false)}}};
 }
 
 void Core::abort(std::string_view reason) {

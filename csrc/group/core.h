@@ -11,6 +11,7 @@
 #include "group/job.h"
 #include "group/messenger.h"
 #include "group/sequencer.h"
+#include "group/witness.h"
 
 namespace rankwise::group {
 
@@ -52,6 +53,13 @@ class Core : public std::enable_shared_from_this<Core> {
   std::shared_ptr<Core> split(std::optional<std::int64_t> color, std::int64_t key,
                               std::uint8_t kind, std::uint64_t checksum);
 
+  /// Collective among the ranks that are left.
+  std::shared_ptr<Core> shrink(std::optional<Seconds> timeout);
+
+  std::vector<CallRecord> history() const { return witness_.status(false).calls; }
+  /// Of the whole job, as far as it can be reached.
+  JobStatus histories() const;
+
   void abort(std::string_view reason);
   void close(bool drain);
 
@@ -60,10 +68,12 @@ class Core : public std::enable_shared_from_this<Core> {
   struct Family {
     std::shared_ptr<Job> job;
     std::mutex mutex;
-    std::vector<std::weak_ptr<Core>> subgroups;
     int open = 0;
     bool failed = false;
   };
+
+  /// The groups that close with a first group. The family's mutex guards them.
+  using Subgroups = std::vector<std::weak_ptr<Core>>;
 
   static std::shared_ptr<Core> create(const std::shared_ptr<Family>& family, Identity identity);
   static void destroy(Core* core);
@@ -73,7 +83,17 @@ class Core : public std::enable_shared_from_this<Core> {
   ~Core() = default;
 
   void connect();
+  void adopt(const std::shared_ptr<Core>& subgroup);
   void close_alone(bool drain);
+  /// Ends the calls, the threads and the backend of a group that has failed. Hold `closing_`.
+  /// Returns an interrupt, if one came.
+  std::exception_ptr release();
+  /// Tells the store not to wait for this rank when the others shrink the group.
+  void excuse();
+
+  void require_open() const;
+  void retire();
+  std::shared_ptr<Core> regroup(store::Membership& membership, Seconds patience);
 
   Gpu check_gpu(const Op& op) const;
   std::shared_ptr<Completion> finished(int sender);
@@ -92,10 +112,14 @@ class Core : public std::enable_shared_from_this<Core> {
 
   Origin origin_;
   std::shared_ptr<Family> family_;
-  bool first_ = false;
+  bool first_ = false;  ///< It was not split from another, nor shrunk from one that was.
+  std::shared_ptr<Subgroups> subgroups_ = std::make_shared<Subgroups>();
   int local_rank_ = 0;
   std::string backend_name_;
+  std::atomic<bool> replaced_{false};
   Health health_;
+  Journal journal_;
+  Witness witness_;
   std::shared_ptr<backends::Backend> backend_;
   std::optional<Sequencer> sequencer_;
   std::optional<Messenger> messenger_;
@@ -106,6 +130,12 @@ class Core : public std::enable_shared_from_this<Core> {
   std::atomic<bool> closed_{false};
   std::mutex closing_;
   bool released_ = false;
+  bool left_family_ = false;
+  std::atomic<bool> excused_{false};
+
+  std::mutex shrinking_;  ///< It guards these two.
+  std::uint32_t rounds_ = 0;
+  std::vector<int> survivors_;
 };
 
 }  // namespace rankwise::group

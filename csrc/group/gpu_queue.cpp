@@ -93,7 +93,7 @@ std::unique_lock<std::mutex> GpuQueue::enter() {
   }
   const std::lock_guard lock(mutex_);
   health_.require_healthy();  // Otherwise stop() may have missed the thread.
-  watchdog_ = Watchdog::start(health_, *device_, backend_);
+  watchdog_ = Watchdog::start(health_, journal_, *device_, backend_);
   index_ = device_->index();
   return queue;
 }

@@ -18,11 +18,12 @@ namespace rankwise::group {
 /// followed. `aside` asks for the group's own stream instead of the caller's.
 class GpuQueue {
  public:
-  GpuQueue(std::weak_ptr<Core> core, Job& job, Health& health, Sequencer& sequencer,
-           Messenger& messenger)
+  GpuQueue(std::weak_ptr<Core> core, Job& job, Health& health, Journal& journal,
+           Sequencer& sequencer, Messenger& messenger)
       : core_(std::move(core)),
         job_(job),
         health_(health),
+        journal_(journal),
         sequencer_(sequencer),
         messenger_(messenger) {}
 
@@ -62,6 +63,7 @@ class GpuQueue {
   std::weak_ptr<Core> core_;
   Job& job_;
   Health& health_;
+  Journal& journal_;
   Sequencer& sequencer_;
   Messenger& messenger_;
 

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <fstream>
 
 #include "base/text.h"
 #include "group/checks.h"
@@ -118,6 +119,17 @@ void Group::send_object(std::string_view object, int dst, std::int64_t tag) cons
 
 std::string Group::recv_object(int src, std::int64_t tag) const {
   return std::move(exchange(*this, {.kind = OpKind::RecvObject, .peer = src, .tag = tag}).front());
+}
+
+Group Group::shrink(std::optional<Seconds> timeout) const { return Group(core_->shrink(timeout)); }
+
+std::vector<CallRecord> Group::history() const { return core_->history(); }
+
+void Group::export_trace(const std::filesystem::path& path) const {
+  const std::string trace = to_trace(core_->histories());
+  if (std::ofstream(path) << trace << std::flush) return;
+  throw std::filesystem::filesystem_error("cannot write the trace", path,
+                                          {errno, std::generic_category()});
 }
 
 std::optional<Group> Group::split(std::optional<std::int64_t> color,

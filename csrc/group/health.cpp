@@ -72,14 +72,24 @@ void Health::close() {
          std::nullopt);
 }
 
-void Health::spread() {
+void Health::retire() {
+  if (failed()) return spread("called shrink()");
+  const int me = identity_.global_ranks[identity_.rank];
+  const std::lock_guard lock(mutex_);
+  settle_locked({Failure::Aborted,
+                 fmt::format("group \"{}\" was given up: {} called shrink()", identity_.id,
+                             store::describe_rank(me, Process::self())),
+                 {me}});
+  parting_ = failure_;
+}
+
+void Health::spread(std::string_view deed) {
   const std::lock_guard lock(mutex_);
   if (std::exchange(failed_for_all_, true) || !membership_) return;
   Failure failure = failure_;
-  failure.message =
-      fmt::format("{} dropped its GPU calls: {}",
-                  store::describe_rank(identity_.global_ranks[identity_.rank], Process::self()),
-                  failure.message);
+  failure.message = fmt::format(
+      "{} {}: {}", store::describe_rank(identity_.global_ranks[identity_.rank], Process::self()),
+      deed, failure.message);
   membership_->publish({Notice::Failed, identity_.id, {}, std::move(failure)});
   told_peers_ = true;
 }
@@ -88,7 +98,7 @@ void Health::leave() {
   std::unique_lock lock(mutex_);
   const auto membership = std::move(membership_);
   if (!membership) return;
-  if (!told_peers_) membership->publish({Notice::Left, identity_.id, {}});
+  if (!told_peers_) membership->publish({Notice::Left, identity_.id, {}, parting_});
   lock.unlock();
   membership->unsubscribe(*this);
 }
@@ -110,7 +120,7 @@ void Health::hear(const Notice& notice) {
     const std::vector<int>& dead = notice.failure->ranks;
     const auto member = dead.empty() ? local_ranks_.end() : local_ranks_.find(dead.front());
     const bool is_member = member != local_ranks_.end();
-    if (is_member ? !departures_.contains(member->second) : notice.ranks.empty()) {
+    if (notice.ranks.empty() || (is_member && !departures_.contains(member->second))) {
       failed_for_all_ = true;
       settle_locked(*notice.failure);
     }
@@ -213,8 +223,8 @@ void Health::entered(const backends::Signature& call) {
   entered_ = call;
 }
 
-std::string Health::answer(const std::string& group) const {
-  if (group != identity_.id) return {};
+std::string Health::answer(store::Question question, const std::string& group) const {
+  if (question != store::Question::Progress || group != identity_.id) return {};
   const std::lock_guard lock(mutex_);
   return encode(entered_, reached_on_gpu_.load());
 }

@@ -51,8 +51,11 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   const Failure& abort(std::string_view what);
   /// The peers are not told, until leave().
   void close();
-  /// Makes the peers fail at once after all, if the first error did not.
-  void spread();
+  /// As close(), for shrink(). If the group has failed, the peers fail at once.
+  void retire();
+  /// Makes the peers fail at once after all, if the first error did not. `deed` is what this rank
+  /// did about the error, such as "dropped its GPU calls".
+  void spread(std::string_view deed);
 
   /// Says that this rank makes no more calls, and lets go of the store.
   void leave();
@@ -98,7 +101,7 @@ class Health final : public backends::Monitor, private store::Membership::Listen
 
  private:
   void hear(const store::Notice& notice) override;
-  std::string answer(const std::string& group) const override;
+  std::string answer(store::Question question, const std::string& group) const override;
   /// The ranks that have not reached the call, as far as they or their silence say.
   std::vector<backends::Absentee> call_roll(const backends::Signature& call) const;
   const Failure& settle(const Failure& failure, std::optional<store::Notice::Kind> tell);
@@ -119,6 +122,7 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   Departures departures_;
   std::function<void()> wake_;
   bool told_peers_ = false;
+  std::optional<Failure> parting_;  ///< For those who need this rank after it has left.
   bool failed_for_all_ = false;
   backends::Signature entered_;
 

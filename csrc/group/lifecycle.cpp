@@ -14,7 +14,8 @@ namespace rankwise::group {
 Core::Core(std::shared_ptr<Family> family, Identity identity,
            std::shared_ptr<store::Membership> membership)
     : family_(std::move(family)),
-      health_(std::move(identity), family_->job->timeout, std::move(membership)) {
+      health_(std::move(identity), family_->job->timeout, membership),
+      witness_(health_, journal_, replaced_, std::move(membership)) {
   const Identity& group = health_.identity();
   const Job& job = *family_->job;
   const int host = job.host_of(group.global_ranks[group.rank]);
@@ -78,9 +79,9 @@ void Core::connect() {
   }
   backend_name_ = backend_->name();
   health_.set_waker([backend = backend_.get()] { backend->wake(); });
-  sequencer_.emplace(*backend_, health_);
-  messenger_.emplace(backend_, health_);
-  gpu_.emplace(weak_from_this(), *family_->job, health_, *sequencer_, *messenger_);
+  sequencer_.emplace(*backend_, health_, journal_);
+  messenger_.emplace(backend_, health_, journal_);
+  gpu_.emplace(weak_from_this(), *family_->job, health_, journal_, *sequencer_, *messenger_);
   if (!job().gpu_backend.empty()) {
     gpu_->connect();
     backend_name_ = job().gpu_backend;
@@ -136,22 +137,33 @@ std::shared_ptr<Core> Core::split(std::optional<std::int64_t> color, std::int64_
     }
     child = create(family_, std::move(group));
   }
-  // After this, all members listen for notices about the new group, so none can miss one.
-  run_as_split(Op::barrier());
+  try {
+    // After this, all members listen for notices about the new group, so none can miss one.
+    run_as_split(Op::barrier());
+  } catch (...) {
+    // The barrier may have passed on other members, who would wait for this one.
+    if (child && health_.failed()) child->health_.fail(health_.failure());
+    throw;
+  }
   if (!child) return nullptr;
   child->connect();
-  const std::lock_guard lock(family_->mutex);
-  std::erase_if(family_->subgroups, [](const auto& subgroup) { return subgroup.expired(); });
-  family_->subgroups.push_back(child);
+  adopt(child);
   return child;
+}
+
+void Core::adopt(const std::shared_ptr<Core>& subgroup) {
+  const std::lock_guard lock(family_->mutex);
+  std::erase_if(*subgroups_, [](const auto& each) { return each.expired(); });
+  subgroups_->push_back(subgroup);
+  subgroup->subgroups_ = subgroups_;
 }
 
 void Core::close(bool drain) {
   if (origin_.forked()) return;
-  std::vector<std::weak_ptr<Core>> subgroups;
+  Subgroups subgroups;
   if (first_) {
     const std::lock_guard lock(family_->mutex);
-    subgroups = family_->subgroups;
+    subgroups = *subgroups_;
   }
   std::optional<Failure> untold;
   const auto close_one = [&](Core& group) {
@@ -171,16 +183,32 @@ void Core::close_alone(bool drain) {
     // This thread may be inside a call, so it cannot wait for the calls. The rest is done later.
     closed_ = true;
     health_.close();
+    excuse();
     return health_.leave();
   }
   if (drain && sequencer_) sequencer_->drain();
   if (gpu_) gpu_->drain(drain);
 
   std::unique_lock closing(closing_);
-  if (released_) return;
-  const bool failed = health_.failed() && !closed_;
+  if (std::exchange(left_family_, true)) return;
+  const bool failed = health_.failed() && !closed_ && !replaced_;
   closed_ = true;
   health_.close();
+  const std::exception_ptr interrupt = release();
+  excuse();
+  witness_.leave();
+  closing.unlock();
+
+  std::unique_lock lock(family_->mutex);
+  family_->failed |= failed;
+  const bool last = --family_->open == 0;
+  lock.unlock();
+  if (last) family_->job->leave(family_->failed || interrupt);
+  if (interrupt) std::rethrow_exception(interrupt);
+}
+
+std::exception_ptr Core::release() {
+  if (std::exchange(released_, true)) return nullptr;
   if (sequencer_) {
     const Reentry uninterrupted;
     sequencer_->drain();
@@ -197,15 +225,13 @@ void Core::close_alone(bool drain) {
   health_.set_waker(nullptr);
   health_.leave();
   backend_.reset();
-  released_ = true;
-  closing.unlock();
+  return interrupt;
+}
 
-  std::unique_lock lock(family_->mutex);
-  family_->failed |= failed;
-  const bool last = --family_->open == 0;
-  lock.unlock();
-  if (last) family_->job->leave(family_->failed || interrupt);
-  if (interrupt) std::rethrow_exception(interrupt);
+void Core::excuse() {
+  const auto membership = job().membership();
+  if (!membership || excused_.exchange(true)) return;
+  membership->publish({store::Notice::Excuse, identity().id, {identity().size()}});
 }
 
 }  // namespace rankwise::group

@@ -30,7 +30,8 @@ struct Transfer : Completion {
   int peer;                   ///< A receive from any source learns it when it is matched.
   backends::Bytes landing{};  ///< Where a matched receive puts the bytes.
   std::size_t moved = 0;
-  std::uint32_t id = 0;  ///< The sender's number for it.
+  std::uint32_t id = 0;     ///< The sender's number for it.
+  std::uint64_t entry = 0;  ///< Its number in the Journal.
 };
 
 /// "send(float32[4], dst=1, tag=0)"

@@ -16,9 +16,11 @@ bool all_left(const std::vector<int>& ranks, const Health::Departures& departure
 
 }  // namespace
 
-Messenger::Messenger(const std::shared_ptr<backends::Backend>& backend, Health& health)
+Messenger::Messenger(const std::shared_ptr<backends::Backend>& backend, Health& health,
+                     Journal& journal)
     : backend_(backend),
       health_(health),
+      journal_(journal),
       matcher_(std::in_place, health.identity().rank, health.identity().size(), backend->mail()) {}
 
 Messenger::~Messenger() { stop(); }
@@ -45,6 +47,8 @@ bool Messenger::update(Change change) {
     matcher_.reset();
     in_flight_ = 0;
   }
+  for (const TransferPtr& transfer : succeeded) journal_.end(*transfer, CallRecord::Done);
+  for (const TransferPtr& transfer : failed) journal_.end(*transfer, CallRecord::Failed);
   unattended_ &= in_flight_ > 0;
   lock.unlock();
 
@@ -88,6 +92,7 @@ void Messenger::post(std::span<const TransferPtr> transfers, bool background) {
     }
     while (posted < transfers.size()) {
       ++in_flight_;
+      journal_.begin(*transfers[posted]);
       matcher.post(transfers[posted++]);
     }
     matcher.advance();
@@ -107,6 +112,7 @@ void Messenger::wait(Transfer& transfer, const Deadline& deadline) {
     health_.check_interrupt();
     std::unique_lock lock(mutex_);
     const std::vector<int> needed = needed_by(transfer);
+    journal_.await(transfer);
     if (std::exchange(moved, transfer.moved) != transfer.moved) stall = {};
     lock.unlock();
     if (transfer.done()) return;
@@ -156,6 +162,7 @@ void Messenger::abandon_deserted() {
       if (!all_left(needed_by(*transfer), left)) continue;
       matcher.withdraw(transfer);
       --in_flight_;
+      journal_.end(*transfer, CallRecord::Failed);
       deserted.push_back(transfer);
     }
     return !deserted.empty();

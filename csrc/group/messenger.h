@@ -9,6 +9,7 @@
 
 #include "backends/interface/backend.h"
 #include "group/health.h"
+#include "group/journal.h"
 #include "group/matcher.h"
 
 namespace rankwise::group {
@@ -17,7 +18,7 @@ namespace rankwise::group {
 /// a transfer advances them all. For the times when nobody waits, there is one background thread.
 class Messenger {
  public:
-  Messenger(const std::shared_ptr<backends::Backend>& backend, Health& health);
+  Messenger(const std::shared_ptr<backends::Backend>& backend, Health& health, Journal& journal);
   /// The group must have failed or closed.
   ~Messenger();
 
@@ -45,6 +46,7 @@ class Messenger {
 
   std::weak_ptr<backends::Backend> backend_;  ///< A waiter holds it, to keep the bell mapped.
   Health& health_;
+  Journal& journal_;  ///< Written under the lock.
 
   std::mutex mutex_;
   std::condition_variable posted_;

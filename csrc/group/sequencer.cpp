@@ -27,10 +27,12 @@ std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
   const Turn turn(*this, ticket);
   health_.require_healthy();
   signature.sequence = static_cast<std::uint32_t>(++calls_);
+  journal_.begin(calls_, signature, ticks());
   try {
     if (last_on_gpu_ && op.kind == OpKind::Barrier) await_gpu();
     dispatch(op, signature, backend_, health_);
   } catch (...) {
+    journal_.end(calls_, CallRecord::Failed, ticks());
     // Whatever it was, this rank is now out of step.
     if (!health_.failed()) {
       health_.abort(
@@ -38,6 +40,7 @@ std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
     }
     throw;
   }
+  journal_.end(calls_, CallRecord::Done, ticks());
   return calls_;
 }
 
@@ -92,15 +95,17 @@ void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
     try {
       health_.require_healthy();
       for (std::size_t i = 0; i < count; ++i) {
-        calls[i]->signature.sequence = static_cast<std::uint32_t>(calls_ + 1 + i);
+        calls[i]->number = calls_ + 1 + i;
+        calls[i]->signature.sequence = static_cast<std::uint32_t>(calls[i]->number);
+        journal_.begin(calls[i]->number, calls[i]->signature, calls[i]->made);
       }
       count = group::compare(calls, backend_);
       calls_ += count;
       last_on_gpu_ = calls[count - 1];
       for (std::size_t i = 0; i < count; ++i) calls[i]->agreed = true;
     } catch (...) {
-      if (!health_.failed())
-        health_.abort("could not compare a call: " + Failure::current().message);
+      health_.abort("could not compare a call: " + Failure::current().message);
+      for (const auto& call : calls) journal_.end(*call, CallRecord::Failed);
     }
     turn.extend(count - 1);
   }

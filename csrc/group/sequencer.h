@@ -10,6 +10,7 @@
 #include "backends/interface/backend.h"
 #include "group/comparison.h"
 #include "group/health.h"
+#include "group/journal.h"
 
 namespace rankwise::group {
 
@@ -17,7 +18,8 @@ namespace rankwise::group {
 /// ticket. A blocking call runs on its caller's thread, and the others on one worker.
 class Sequencer {
  public:
-  Sequencer(backends::Backend& backend, Health& health) : backend_(backend), health_(health) {}
+  Sequencer(backends::Backend& backend, Health& health, Journal& journal)
+      : backend_(backend), health_(health), journal_(journal) {}
   /// The group must have failed or closed.
   ~Sequencer();
 
@@ -81,6 +83,7 @@ class Sequencer {
 
   backends::Backend& backend_;
   Health& health_;
+  Journal& journal_;
   std::atomic<std::uint64_t> next_{0};
   std::atomic<std::uint64_t> serving_{0};
   Bell turns_;

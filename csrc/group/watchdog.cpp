@@ -35,9 +35,9 @@ bool is_agreed(const Flight& flight) {
 
 }  // namespace
 
-std::shared_ptr<Watchdog> Watchdog::start(Health& health, gpu::Device& device,
+std::shared_ptr<Watchdog> Watchdog::start(Health& health, Journal& journal, gpu::Device& device,
                                           std::shared_ptr<backends::GpuBackend> backend) {
-  auto watchdog = std::make_shared<Watchdog>(health, device, std::move(backend));
+  auto watchdog = std::make_shared<Watchdog>(health, journal, device, std::move(backend));
   start_thread("rankwise-gpu", [watchdog] { watchdog->run(); }).detach();
   return watchdog;
 }
@@ -128,6 +128,7 @@ bool Watchdog::advance() {
   for (std::size_t i = 0; i < ended; ++i) {
     const FlightPtr flight = at(0);
     if (flight->envelopes.empty()) health_.reached_on_gpu(flight->signature);
+    journal_.end(*flight, CallRecord::Done);
     flight->finish(std::nullopt);
     const std::lock_guard lock(mutex_);
     flights_.pop_front();
@@ -173,7 +174,8 @@ std::deque<FlightPtr> Watchdog::give_up() {
   std::unique_lock lock(mutex_);
   std::deque<FlightPtr> dropped = std::exchange(flights_, {});
   lock.unlock();
-  if (!dropped.empty()) health_.spread();
+  if (!dropped.empty()) health_.spread("dropped its GPU calls");
+  for (const FlightPtr& flight : dropped) journal_.end(*flight, CallRecord::Failed);
   if (std::ranges::any_of(dropped, [](const auto& flight) { return flight->promised.load(); })) {
     broke_promise_ = true;
     log::write(log::Warning,

@@ -8,6 +8,7 @@
 #include "backends/interface/gpu_backend.h"
 #include "group/flight.h"
 #include "group/health.h"
+#include "group/journal.h"
 
 namespace rankwise::group {
 
@@ -16,14 +17,15 @@ namespace rankwise::group {
 /// backend.
 ///
 /// A GPU can stay busy for ever, so the thread may outlive its group. After await_end() it no
-/// longer uses the Health.
+/// longer uses the Health or the Journal.
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
-  static std::shared_ptr<Watchdog> start(Health& health, gpu::Device& device,
+  static std::shared_ptr<Watchdog> start(Health& health, Journal& journal, gpu::Device& device,
                                          std::shared_ptr<backends::GpuBackend> backend);
 
-  Watchdog(Health& health, gpu::Device& device, std::shared_ptr<backends::GpuBackend> backend)
-      : health_(health), device_(device), backend_(std::move(backend)) {}
+  Watchdog(Health& health, Journal& journal, gpu::Device& device,
+           std::shared_ptr<backends::GpuBackend> backend)
+      : health_(health), journal_(journal), device_(device), backend_(std::move(backend)) {}
 
   /// Throws if the group has failed.
   void add(FlightPtr flight);
@@ -58,6 +60,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void announce(Change change);
 
   Health& health_;
+  Journal& journal_;
   gpu::Device& device_;
   std::shared_ptr<backends::GpuBackend> backend_;
   backends::Stall stall_;  ///< Of the oldest call.

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "base/environment.h"
+#include "init/signpost.h"
 #include "store/dial.h"
 
 namespace rankwise::init {
@@ -102,6 +103,7 @@ class Rendezvous {
   static constexpr const char* kInvitationKey = "rankwise/invitation";
 
   bool join(const net::Endpoint& endpoint, const std::string& token) {
+    seat_.signpost = put_up_signpost(endpoint, token);
     seat_.membership = store::Membership::join(endpoint, token, card_, deadline_, why_);
     return seat_.membership != nullptr;
   }

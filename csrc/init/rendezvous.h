@@ -14,6 +14,7 @@ struct Seat {
   /// Set if this process hosts the store. Its jobs on one port share it.
   std::shared_ptr<store::Server> server;
   std::shared_ptr<store::Membership> membership;
+  Fd signpost{};
 
   /// Says goodbye. The last user of a hosted store then keeps it up, for at most `linger`.
   void leave(Seconds linger);

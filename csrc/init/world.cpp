@@ -65,6 +65,12 @@ void destroy_process_group() {
   if (const auto group = World::get().replace(std::nullopt)) group->close();
 }
 
+Group shrink(std::optional<Seconds> timeout) {
+  Group group = default_group().shrink(timeout);
+  World::get().replace(group);
+  return group;
+}
+
 Group default_group() {
   if (auto group = World::get().group()) return std::move(*group);
   throw Error("there is no default group; call init_process_group() first");

@@ -49,6 +49,7 @@ std::string Connection::local_address() const { return tcp_ ? bound_address(fd_)
 void Connection::establish(std::size_t max_frame, Seconds heartbeat_timeout) {
   decoder_.set_limit(max_frame);
   heartbeat_timeout_ = std::max(heartbeat_timeout, Seconds{0.05});
+  last_tick_ = Clock::now();
   timer_.start(*heartbeat_timeout_ / kTicksPerTimeout);
 }
 
@@ -78,6 +79,7 @@ void Connection::receive(std::string_view bytes) {
       if (!frame || frame->kind == FrameKind::Ping) continue;
       // Also while leaving, or two ends that leave together would each wait for the other to close.
       if (frame->kind == FrameKind::Goodbye) return end({true, "it shut down"});
+      if (frame->kind == FrameKind::Dismissal && heartbeat_timeout_) return end(dismissal());
       if (!leaving_) events_.frame(std::move(*frame));
     }
   } catch (const std::exception& error) {
@@ -125,15 +127,35 @@ void Connection::tick() {
   const auto self = shared_from_this();
   if (leaving_) return end({true, "it was closed here"});
   if (!heartbeat_timeout_) return end({false, "it did not finish the rankwise handshake"});
+  note_pause();
   // While reading is stopped its heartbeats go unheard, so taking our output is its sign of life.
   if (held_ && unsent() < unsent_at_tick_) silent_ticks_ = 0;
   if (++silent_ticks_ > kTicksPerTimeout) {
+    send(FrameKind::Dismissal);  // A stopped process finds it when it wakes.
     return end(
         {false, fmt::format("it sent no heartbeat for {:g} s", heartbeat_timeout_->count())});
   }
   send(FrameKind::Ping);
   unsent_at_tick_ = unsent();
   timer_.start(*heartbeat_timeout_ / kTicksPerTimeout);
+}
+
+void Connection::note_pause() {
+  const auto now = Clock::now();
+  if (now - std::exchange(last_tick_, now) > *heartbeat_timeout_ / 2) {
+    just_woke_ = Deadline(*heartbeat_timeout_);
+  }
+}
+
+Ending Connection::dismissal() {
+  const double limit = heartbeat_timeout_->count();
+  note_pause();
+  // A server that has kept running has the last word on who is lost.
+  if (throttle_ && just_woke_.passed()) {
+    return {false, fmt::format("no heartbeat reached it for {:g} s", limit)};
+  }
+  return {.reason = fmt::format("this process sent no heartbeat for {:g} s", limit),
+          .dismissed = true};
 }
 
 void Connection::end(const Ending& ending) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "base/deadline.h"
 #include "base/process.h"
 #include "net/frame.h"
 #include "net/loop.h"
@@ -13,9 +14,10 @@ namespace rankwise::net {
 
 /// How a connection ended.
 struct Ending {
-  bool goodbye = false;  ///< The other end left on purpose.
-  std::string reason;    ///< A clause such as "its connection closed".
-  bool refused = false;  ///< What it sent was unacceptable, so trying again is no use.
+  bool goodbye = false;    ///< The other end left on purpose.
+  std::string reason;      ///< A clause such as "its connection closed".
+  bool refused = false;    ///< What it sent was unacceptable, so trying again is no use.
+  bool dismissed = false;  ///< It was this end that fell silent, and the other declared it lost.
 };
 
 /// Frames over one socket, with heartbeats. It lives on its loop's thread.
@@ -56,6 +58,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void receive(std::string_view bytes);
   void wrote();
   void tick();
+  Ending dismissal();
+  void note_pause();
   void end(const Ending& ending);
 
   Events events_;
@@ -67,6 +71,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Timer timer_;
   std::optional<Seconds> heartbeat_timeout_;
   int silent_ticks_ = 0;
+  Clock::time_point last_tick_;
+  Deadline just_woke_{Seconds{0}};
   std::size_t unsent_at_tick_ = 0;
   bool leaving_ = false;
 };

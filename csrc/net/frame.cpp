@@ -16,7 +16,7 @@ std::optional<Frame> FrameDecoder::feed(std::string_view& bytes) {
   if (header_bytes_ < sizeof header_) return std::nullopt;
 
   if (header_.size > limit_ || header_.kind < FrameKind::Challenge ||
-      header_.kind > FrameKind::Goodbye) {
+      header_.kind > FrameKind::Dismissal) {
     throw Error("it does not speak the rankwise protocol");
   }
   const std::size_t for_payload = std::min(bytes.size(), header_.size - payload_.size());

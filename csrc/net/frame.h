@@ -19,6 +19,7 @@ enum class FrameKind : std::uint32_t {
   Notice,     ///< A message in either direction that gets no reply.
   Ping,
   Goodbye,
+  Dismissal,  ///< The sender has heard nothing for too long, and is closing the connection.
 };
 
 struct FrameHeader {

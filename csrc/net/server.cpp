@@ -9,20 +9,18 @@
 namespace rankwise::net {
 
 void Peer::reply(std::uint32_t id, Connection::Payload payload) {
-  connection_->send(FrameKind::Reply, id, std::move(payload));
+  send(FrameKind::Reply, id, std::move(payload));
 }
 
 void Peer::reply(std::uint32_t id, std::string payload) {
-  connection_->send(FrameKind::Reply, id, std::move(payload));
+  reply(id, std::make_shared<const std::string>(std::move(payload)));
 }
 
 void Peer::reject(std::uint32_t id, const Failure& failure) {
-  connection_->send(FrameKind::Rejection, id, encode(failure));
+  send(FrameKind::Rejection, id, std::make_shared<const std::string>(encode(failure)));
 }
 
-void Peer::notify(Connection::Payload payload) {
-  connection_->send(FrameKind::Notice, 0, std::move(payload));
-}
+void Peer::notify(Connection::Payload payload) { send(FrameKind::Notice, 0, std::move(payload)); }
 
 // The listener is polled rather than given to libuv, which drops clients without a word when
 // descriptors run out.

@@ -15,9 +15,13 @@ namespace rankwise::net {
 /// A client that has passed the handshake, as a server's Service sees it.
 class Peer {
  public:
+  Peer() = default;
+  explicit Peer(Process process) : process_(std::move(process)) {}
+  virtual ~Peer() = default;
+
   const Process& process() const { return process_; }
   /// The address of this host at which the client reached it.
-  std::string reached_address() const { return connection_->local_address(); }
+  virtual std::string reached_address() const { return connection_->local_address(); }
 
   void reply(std::uint32_t id, Connection::Payload payload);
   void reply(std::uint32_t id, std::string payload = {});
@@ -26,6 +30,10 @@ class Peer {
 
  private:
   friend class Server;
+
+  virtual void send(FrameKind kind, std::uint32_t id, Connection::Payload payload) {
+    connection_->send(kind, id, std::move(payload));
+  }
 
   std::shared_ptr<Connection> connection_;
   std::optional<Handshake> handshake_;  ///< Empty once it has been passed.

@@ -6,16 +6,22 @@
 
 namespace rankwise::store {
 
-Job::Job(net::Loop& loop, std::vector<net::Peer*> members)
-    : loop_(loop),
+Job::Job(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> members, bool rank_0_hosts)
+    : number_(number),
+      rank_0_hosts_(rank_0_hosts),
       members_(std::move(members)),
+      lost_(size()),
       present_(size()),
+      rolls_(loop, members_),
+      musters_(loop, members_),
       flush_timer_(loop, [this] { flush(); }) {
   for (const net::Peer* member : members_) processes_.push_back(member->process());
 }
 
 void Job::relay(int rank, Notice notice) {
-  if (notice.kind == Notice::Answer) return take_answer(rank, std::move(notice));
+  if (notice.kind == Notice::RollCall) throw Error("it sent a notice that only the server may");
+  if (notice.kind == Notice::Excuse) return musters_.excuse(rank, notice.group, notice.ranks[0]);
+  if (notice.kind == Notice::Answer) return rolls_.take_answer(rank, notice.ranks[0], notice.text);
   const std::vector<int> receivers = std::exchange(notice.ranks, {rank});
   if (notice.kind != Notice::Letter) return announce(std::move(notice));
   if (receivers.front() < 0 || !is_present(receivers.front())) return;
@@ -65,32 +71,18 @@ void Job::attend(int rank, std::uint32_t id, Attendance attendance) {
   meetings_.erase(attendance.meeting);
 }
 
-void Job::call_roll(int rank, std::uint32_t id, const std::string& group) {
-  Roll& roll = rolls_[group];
-  roll.askers.emplace_back(rank, id);
-  if (roll.patience) return;
-  roll.patience.emplace(loop_, [this, group] { close_roll(std::string(group)); });
-  roll.patience->start(kRollCallTime);
-  announce({Notice::RollCall, group, {}});
+void Job::muster(int rank, std::uint32_t id, const Muster& muster) {
+  if (host_lost_) woke_too_late(0, processes_[0]).raise();
+  musters_.attend(rank, id, muster);
 }
 
-void Job::take_answer(int rank, Notice answer) {
-  const auto roll = rolls_.find(answer.group);
-  if (roll == rolls_.end()) return;
-  roll->second.answers[rank] = std::move(answer.text);
-  if (std::ssize(roll->second.answers) >= present_) close_roll(answer.group);
-}
-
-void Job::close_roll(const std::string& group) {
-  const auto roll = rolls_.extract(group);
-  Writer answers;
-  for (const auto& [rank, text] : roll.mapped().answers) {
-    if (!text.empty()) answers.put(rank, text);
+Census Job::census() const {
+  Census census{number_, {}};
+  for (int rank = 0; rank < size(); ++rank) {
+    const auto gone = lost_[rank] ? RankStatus::Lost : RankStatus::Left;
+    census.members.push_back({is_present(rank) ? RankStatus::Silent : gone, processes_[rank]});
   }
-  const auto payload = std::make_shared<const std::string>(answers.take());
-  for (const auto& [rank, id] : roll.mapped().askers) {
-    if (is_present(rank)) members_[rank]->reply(id, payload);
-  }
+  return census;
 }
 
 void Job::cancel(int rank, std::uint32_t id) {
@@ -111,10 +103,18 @@ void Job::cancel(int rank, std::uint32_t id) {
 void Job::remove(int rank, const net::Ending& ending) {
   members_[rank] = nullptr;
   --present_;
-  if (ending.goodbye) return;
-  const std::string message =
-      fmt::format("{} was lost: {}", describe_rank(rank, processes_[rank]), ending.reason);
-  relay(rank, {Notice::Died, "", {}, Failure{Failure::PeerLost, message, {rank}}});
+  lost_[rank] = !ending.goodbye;
+  if (ending.dismissed && rank_0_hosts_) {
+    const Failure failure = woke_too_late(0, processes_[0]);
+    if (!std::exchange(host_lost_, true)) relay(0, {Notice::Died, "", {}, failure});
+    musters_.refuse_all(failure);
+  } else if (!ending.goodbye) {
+    const std::string message =
+        fmt::format("{} was lost: {}", describe_rank(rank, processes_[rank]), ending.reason);
+    relay(rank, {Notice::Died, "", {}, Failure{Failure::PeerLost, message, {rank}}});
+  }
+  rolls_.remove(rank);
+  musters_.remove(rank);
 }
 
 }  // namespace rankwise::store

@@ -6,6 +6,8 @@
 
 #include "net/server.h"
 #include "store/messages.h"
+#include "store/musters.h"
+#include "store/rolls.h"
 
 namespace rankwise::store {
 
@@ -13,8 +15,9 @@ namespace rankwise::store {
 /// notices, announces deaths and holds meetings. It stores no keys, so a job leaves none behind.
 class Job {
  public:
-  Job(net::Loop& loop, std::vector<net::Peer*> members);
+  Job(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> members, bool rank_0_hosts);
 
+  std::uint64_t number() const { return number_; }
   int size() const { return static_cast<int>(members_.size()); }
   int present() const { return present_; }
   bool is_present(int rank) const { return rank < size() && members_[rank] != nullptr; }
@@ -22,8 +25,9 @@ class Job {
 
   void relay(int rank, Notice notice);
   void attend(int rank, std::uint32_t id, Attendance attendance);
-  /// Asks all ranks what they are doing in the group. Those who ask meanwhile share the answers.
-  void call_roll(int rank, std::uint32_t id, const std::string& group);
+  void muster(int rank, std::uint32_t id, const Muster& muster);
+  Rolls& rolls() { return rolls_; }
+  Census census() const;
   /// Answers a meeting that the rank gave up on with the indexes of those who had not come.
   void cancel(int rank, std::uint32_t id);
   void remove(int rank, const net::Ending& ending);
@@ -39,23 +43,19 @@ class Job {
     std::map<int, Attendee> attendees;  ///< By index.
   };
 
-  struct Roll {
-    std::vector<std::pair<int, std::uint32_t>> askers;
-    std::map<int, std::string> answers;
-    std::optional<net::Timer> patience;
-  };
-
   void announce(Notice notice);
   void flush();
-  void take_answer(int rank, Notice answer);
-  void close_roll(const std::string& group);
 
-  net::Loop& loop_;
+  std::uint64_t number_;
+  bool rank_0_hosts_;
+  bool host_lost_ = false;  ///< Whether the other ranks have given up on rank 0, and so on this.
   std::vector<net::Peer*> members_;  ///< Null once gone.
   std::vector<Process> processes_;
+  std::vector<bool> lost_;
   int present_;
   std::map<std::string, Meeting> meetings_;
-  std::map<std::string, Roll> rolls_;
+  Rolls rolls_;
+  Musters musters_;
   /// Notices wait a moment and leave together. Otherwise n ranks finishing would cost n² messages.
   std::vector<Notice> outbox_;
   net::Timer flush_timer_;

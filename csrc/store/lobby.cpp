@@ -89,6 +89,15 @@ void Lobby::refuse(const Guest& guest, const Failure& conflict) {
   reject_all(conflict);
 }
 
+Census Lobby::census() const {
+  Census census;
+  for (const auto& [rank, guest] : guests_) {
+    census.members.resize(guest.card.world_size);
+    census.members[rank] = {RankStatus::Joining, guest.peer->process()};
+  }
+  return census;
+}
+
 void Lobby::reject_all(const Failure& failure) {
   for (const auto& [rank, guest] : guests_) guest.peer->reject(guest.id, failure);
   guests_.clear();

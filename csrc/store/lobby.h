@@ -8,6 +8,7 @@
 #include "base/deadline.h"
 #include "net/server.h"
 #include "store/messages.h"
+#include "store/survey.h"
 
 namespace rankwise::store {
 
@@ -29,6 +30,9 @@ class Lobby {
 
   void cancel(net::Peer& peer, std::uint32_t id);
   void forget(net::Peer& peer, const net::Ending& ending);
+
+  /// It has no members if nobody waits.
+  Census census() const;
 
   bool holds(net::Peer& peer) const { return ranks_.contains(&peer); }
 

@@ -6,18 +6,6 @@
 #include "store/dial.h"
 
 namespace rankwise::store {
-namespace {
-
-std::map<int, std::string> decode_notes(std::string_view reply) {
-  std::map<int, std::string> notes;
-  for (Reader in(reply); !in.rest().empty();) {
-    const int index = in.get<int>();
-    notes[index] = in.get<std::string>();
-  }
-  return notes;
-}
-
-}  // namespace
 
 Membership::Membership() : roster_{net::make_secret(), {{0, 1}}, false, Process::self()} {}
 
@@ -30,6 +18,7 @@ std::shared_ptr<Membership> Membership::join(const net::Endpoint& store, const s
                                              std::string& why) {
   auto self = std::make_shared<Membership>();
   self->store_ = store;
+  self->rank_ = card.rank;
   net::Client::Options options = client_options(token);
   options.notice = [member = self.get()](std::string_view payload) {
     for (const Notice& notice : decode<std::vector<Notice>>(payload)) member->hear(notice);
@@ -45,6 +34,7 @@ std::shared_ptr<Membership> Membership::join(const net::Endpoint& store, const s
   } catch (const net::Client::Disconnected& gone) {
     why = gone.what();
     if (gone.ending.goodbye) return nullptr;
+    if (gone.ending.dismissed) woke_too_late(card.rank, Process::self()).raise();
     throw PeerLostError(
         fmt::format("the store at {} was lost before the group had formed: {}. Its host is rank 0, "
                     "unless a launcher started the job.",
@@ -66,23 +56,33 @@ void Membership::store_ended(const net::Ending& ending) {
   if (!joined_ || ending.goodbye) return;
   lock.unlock();
 
-  Failure failure{Failure::PeerLost,
-                  fmt::format("the job's store at {} ({}) was lost: {}", store_.describe(),
-                              roster_.store_process.describe(), ending.reason)};
-  if (roster_.rank_0_hosts) {
-    failure.message = fmt::format("{} was lost: {}. It hosted the job's store.",
-                                  describe_rank(0, roster_.store_process), ending.reason);
-    failure.ranks = {0};
+  hear({Notice::Died, "", {}, loss(ending)});
+}
+
+Failure Membership::loss(const net::Ending& ending) const {
+  if (ending.dismissed) return woke_too_late(rank_, Process::self());
+  if (!roster_.rank_0_hosts) {
+    return {Failure::PeerLost,
+            fmt::format("the job's store at {} ({}) was lost: {}", store_.describe(),
+                        roster_.store_process.describe(), ending.reason)};
   }
-  hear({Notice::Died, "", {}, failure});
+  return {Failure::PeerLost,
+          fmt::format("{} was lost: {}. It hosted the job's store.",
+                      describe_rank(0, roster_.store_process), ending.reason),
+          {0}};
+}
+
+std::string Membership::answer_locked(Question question, const std::string& group) const {
+  std::string text;
+  for (const Listener* listener : listeners_) text += listener->answer(question, group);
+  return text;
 }
 
 void Membership::hear(const Notice& notice) {
   const std::lock_guard lock(mutex_);
   if (notice.kind == Notice::RollCall) {
-    Notice answer{Notice::Answer, notice.group, {}};
-    for (const Listener* listener : listeners_) answer.text += listener->answer(notice.group);
-    return publish(answer);
+    const auto question = decode<Question>(notice.text);
+    return publish({Notice::Answer, "", notice.ranks, {}, answer_locked(question, notice.group)});
   }
   if (listeners_.empty() || notice.kind == Notice::Died) missed_.push_back(notice);
   for (Listener* listener : listeners_) listener->hear(notice);
@@ -123,11 +123,47 @@ std::map<int, std::string> Membership::meet(const Attendance& attendance, const 
   }
 }
 
+Verdict Membership::muster(const Muster& muster, const std::function<void()>& check) {
+  if (!client_) return {{}, {}, muster.trouble};
+  try {
+    // The server keeps the time, and the heartbeats watch the server.
+    return decode<Verdict>(client_->call(encode(Topic::Muster, muster), Deadline::never(), check));
+  } catch (const net::Client::Disconnected& gone) {
+    Failure failure = loss(gone.ending);
+    if (!gone.ending.dismissed) {
+      failure.message += "\nshrink() needs that store.";
+      if (roster_.rank_0_hosts) {
+        failure.message += " To survive the loss of rank 0, start the job with `rankwise run`.";
+      }
+    }
+    failure.raise();
+  }
+}
+
+JobStatus Membership::histories() {
+  const auto ask = [this](const auto&... request) {
+    return client_->call(encode(request...), Deadline(5 * kRollCallTime));
+  };
+  try {
+    if (client_) {
+      const auto answers = decode_notes(ask(Topic::RollCall, Question::History, ""));
+      return combine(decode<std::vector<Census>>(ask(Topic::Census)).at(0), answers);
+    }
+  } catch (const net::Client::Disconnected&) {  // NOLINT(bugprone-empty-catch): as without one.
+  }
+  const std::lock_guard lock(mutex_);
+  JobStatus alone =
+      combine({0, {{{}, Process::self()}}}, {{0, answer_locked(Question::History, "")}});
+  alone.front().rank = rank_;
+  return alone;
+}
+
 std::map<int, std::string> Membership::call_roll(const std::string& group) {
   if (!client_) return {};
   try {
     const Reentry uninterrupted;  // This is part of reporting an error.
-    return decode_notes(client_->call(encode(Topic::RollCall, group), Deadline(2 * kRollCallTime)));
+    return decode_notes(client_->call(encode(Topic::RollCall, Question::Progress, group),
+                                      Deadline(2 * kRollCallTime)));
   } catch (const std::exception&) {
     return {};
   }

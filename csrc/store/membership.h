@@ -9,6 +9,7 @@
 
 #include "net/client.h"
 #include "store/messages.h"
+#include "store/survey.h"
 
 namespace rankwise::store {
 
@@ -21,8 +22,8 @@ class Membership {
    public:
     virtual ~Listener() = default;
     virtual void hear(const Notice& notice) = 0;
-    /// What to say in a roll call of the group. Empty if it is not this listener's.
-    virtual std::string answer(const std::string& /*group*/) const { return {}; }
+    /// Its part of the answer to a roll call, if it has one.
+    virtual std::string answer(Question, const std::string& /*group*/) const { return {}; }
   };
 
   /// The only rank of a job that has no store.
@@ -53,6 +54,12 @@ class Membership {
   std::map<int, std::string> meet(const Attendance& attendance, const Deadline& deadline,
                                   const std::function<void()>& check);
 
+  /// Waits for the store to say who is left of a group. `check` may throw to end the wait.
+  Verdict muster(const Muster& muster, const std::function<void()>& check);
+
+  /// The histories of all the job's ranks, or of this one alone if there is no store to ask.
+  JobStatus histories();
+
   /// What the group's ranks answer, by global rank. Empty if the store does not.
   std::map<int, std::string> call_roll(const std::string& group);
 
@@ -62,9 +69,12 @@ class Membership {
 
  private:
   void hear(const Notice& notice);
+  std::string answer_locked(Question question, const std::string& group) const;
+  Failure loss(const net::Ending& ending) const;
   void store_ended(const net::Ending& ending);
 
   net::Endpoint store_;
+  int rank_ = 0;
   std::mutex mutex_;
   Roster roster_;
   bool joined_ = false;

@@ -3,7 +3,9 @@
 // What ranks and the store's server tell each other about a job.
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -77,8 +79,9 @@ struct Notice {
                ///< who come to need them.
     Letter,    ///< For one rank. `ranks` has the receiver on its way in, and the sender on its way
                ///< out.
-    RollCall,  ///< From the server: what is everyone doing in the group?
-    Answer,    ///< To the server. Its text is empty from those who are not in the group.
+    RollCall,  ///< From the server. `ranks` has the roll's number, and `text` its Question.
+    Answer,    ///< To the server, with that number.
+    Excuse,    ///< To the server: the rank will not shrink the group. `ranks` has the group's size.
   };
 
   Kind kind = Died;
@@ -88,21 +91,49 @@ struct Notice {
   std::optional<Failure> failure{};
   std::string text{};
 
-  void write(Writer& out) const {
-    out.put(kind, group, ranks, text, failure.has_value());
-    if (failure) out.put(*failure);
-  }
-  static Notice read(Reader& in) {
-    Notice notice{in.get<Kind>(), in.get<std::string>(), in.get<std::vector<int>>()};
-    notice.text = in.get<std::string>();
-    if (in.get<bool>()) notice.failure = in.get<Failure>();
-    if (notice.kind > Answer || (notice.kind < Left && !notice.failure) ||
-        (notice.kind == Letter && notice.ranks.size() != 1)) {
-      throw Error("received a malformed notice");
-    }
-    return notice;
+  void write(Writer& out) const { out.put(kind, group, ranks, failure, text); }
+  static Notice read(Reader& in);
+};
+
+/// Ranks in any order. Its size follows the gaps between them.
+struct RankRuns {
+  std::vector<int> bounds;  ///< The first and the last of each run.
+
+  static RankRuns of(std::span<const int> ranks);
+  /// Throws Error unless they are at most `size` ranks, all below `size`.
+  std::vector<int> expand(int size) const;
+};
+
+/// One rank's part in finding out who is left of a group.
+struct Muster {
+  std::string group;
+  std::uint32_t round = 0;  ///< From 1.
+  RankRuns ranks;           ///< Those who were left before.
+  Seconds timeout{};
+  std::optional<Failure> trouble{};  ///< What went wrong since the last round.
+
+  void write(Writer& out) const { out.put(group, round, ranks.bounds, timeout.count(), trouble); }
+  static Muster read(Reader& in);
+};
+
+/// The reply to a Muster, the same for all who attend.
+struct Verdict {
+  std::vector<int> gone;
+  std::vector<int> late;  ///< Alive, but not there by the timeout. Ascending.
+  std::optional<Failure> trouble;
+
+  void write(Writer& out) const { out.put(gone, late, trouble); }
+  static Verdict read(Reader& in) {
+    return {in.get<std::vector<int>>(), in.get<std::vector<int>>(),
+            in.get<std::optional<Failure>>()};
   }
 };
+
+/// The reply to a meeting or a roll call: texts by index or by rank.
+std::map<int, std::string> decode_notes(std::string_view reply);
+
+/// The error of a rank that wakes to find that it was declared lost.
+Failure woke_too_late(int rank, const Process& process);
 
 /// How long the server waits for the answers to a roll call.
 inline constexpr Seconds kRollCallTime{2};

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <sys/resource.h>
 
+#include <algorithm>
+
 #include "base/environment.h"
 #include "net/address.h"
 
@@ -84,7 +86,7 @@ void Registry::start_job(const std::vector<Lobby::Guest>& guests) {
       if (!net::is_loopback(reached)) roster.store_address = std::move(reached);
     }
   }
-  const auto job = jobs_.emplace(jobs_.end(), loop_, std::move(members));
+  const auto job = jobs_.emplace(jobs_.end(), loop_, ++started_, std::move(members), rank_0_hosts_);
   const auto payload = std::make_shared<const std::string>(encode(roster));
   for (const Lobby::Guest& guest : guests) {
     seats_.emplace(guest.peer, Seat{job, guest.card.rank});
@@ -103,9 +105,28 @@ void Registry::attend(net::Peer& peer, std::uint32_t id, Attendance attendance) 
   seat.job->attend(seat.rank, id, std::move(attendance));
 }
 
-void Registry::call_roll(net::Peer& peer, std::uint32_t id, const std::string& group) {
+void Registry::muster(net::Peer& peer, std::uint32_t id, const Muster& muster) {
   const Seat& seat = seat_of(peer);
-  seat.job->call_roll(seat.rank, id, group);
+  seat.job->muster(seat.rank, id, muster);
+}
+
+void Registry::call_roll(net::Peer& peer, std::uint32_t id, Question question,
+                         const std::string& group) {
+  seat_of(peer).job->rolls().ask(peer, id, question, group);
+}
+
+std::vector<Census> Registry::census(net::Peer& peer) const {
+  if (seats_.contains(&peer)) return {seat_of(peer).job->census()};
+  std::vector<Census> all;
+  for (const Job& job : jobs_) all.push_back(job.census());
+  if (Census forming = lobby_.census(); !forming.members.empty()) all.push_back(std::move(forming));
+  return all;
+}
+
+void Registry::survey(net::Peer& peer, std::uint32_t id, std::uint64_t job, Question question) {
+  const auto found = std::ranges::find(jobs_, job, &Job::number);
+  if (found == jobs_.end()) return peer.reply(id);
+  found->rolls().ask(peer, id, question, "");
 }
 
 std::vector<Process> Registry::identify(net::Peer& peer, const std::vector<int>& ranks) const {
@@ -128,6 +149,7 @@ void Registry::cancel(net::Peer& peer, std::uint32_t id) {
 
 void Registry::forget(net::Peer& peer, const net::Ending& ending) {
   lobby_.forget(peer, ending);
+  for (Job& each : jobs_) each.rolls().forget(peer);
   const auto node = seats_.extract(&peer);
   if (!node) return;
   const auto [job, rank] = node.mapped();

@@ -17,7 +17,12 @@ class Registry {
 
   void join(net::Peer& peer, std::uint32_t id, const Card& card);
   void attend(net::Peer& peer, std::uint32_t id, Attendance attendance);
-  void call_roll(net::Peer& peer, std::uint32_t id, const std::string& group);
+  void muster(net::Peer& peer, std::uint32_t id, const Muster& muster);
+  void call_roll(net::Peer& peer, std::uint32_t id, Question question, const std::string& group);
+  /// For a rank, its job. For another client, all jobs, and the one that is forming.
+  std::vector<Census> census(net::Peer& peer) const;
+  /// A roll call for any client. Nobody answers if the job is over.
+  void survey(net::Peer& peer, std::uint32_t id, std::uint64_t job, Question question);
   std::vector<Process> identify(net::Peer& peer, const std::vector<int>& ranks) const;
   void relay(net::Peer& peer, Notice notice);
   void cancel(net::Peer& peer, std::uint32_t id);
@@ -43,6 +48,7 @@ class Registry {
   Process self_ = Process::self();
   Lobby lobby_;
   std::list<Job> jobs_;
+  std::uint64_t started_ = 0;
   std::unordered_map<net::Peer*, Seat> seats_;
 };
 

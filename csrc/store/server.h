@@ -24,11 +24,11 @@ class Server {
   void linger(Seconds limit);
 
  private:
-  class Service;
+  struct State;
 
   int port_;
   net::Loop loop_;
-  std::unique_ptr<Service> service_;
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace rankwise::store

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <ranges>
@@ -12,6 +13,7 @@
 
 #include "rankwise/buffer.h"
 #include "rankwise/op.h"
+#include "rankwise/status.h"
 #include "rankwise/store.h"
 #include "rankwise/work.h"
 
@@ -150,6 +152,22 @@ class RANKWISE_API Group {
 
   /// Collective, with the same list on every rank. The listed ranks form a group, in that order.
   std::optional<Group> new_group(const std::vector<int>& ranks) const;
+
+  /// Collective among the ranks that are left. Returns a group of those, in their old order, and
+  /// the same on all of them. Ranks that died, left or closed this group are not waited for. Those
+  /// that have not called it within `timeout` (by default the group's) are left out and refused.
+  ///
+  /// This group stays failed, or fails now. Closing it does not close the new one. The job's store
+  /// must be alive, so without a launcher rank 0 must be.
+  Group shrink(std::optional<Seconds> timeout = std::nullopt) const;
+
+  /// This rank's last 1024 collectives and 1024 messages on the group, oldest first. Any thread may
+  /// ask at any time, also after a failure or close().
+  std::vector<CallRecord> history() const;
+
+  /// Writes the histories of the open groups of all ranks that are still in the job, as by
+  /// to_trace(). It is not collective: the others answer whatever they are doing.
+  void export_trace(const std::filesystem::path& path) const;
 
   /// Fails the group on every rank with AbortedError, and ends the calls in flight.
   void abort(std::string_view reason = {}) const;

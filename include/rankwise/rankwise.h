@@ -7,6 +7,7 @@
 #include "rankwise/group.h"
 #include "rankwise/op.h"
 #include "rankwise/runtime.h"
+#include "rankwise/status.h"
 #include "rankwise/store.h"
 #include "rankwise/work.h"
 #include "rankwise/world.h"

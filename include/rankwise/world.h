@@ -17,6 +17,9 @@ RANKWISE_API Group init_process_group(const GroupOptions& options = {});
 /// Closes the default group and those split from it. Does nothing if there is none.
 RANKWISE_API void destroy_process_group();
 
+/// Shrinks the default group, and makes the result the default.
+RANKWISE_API Group shrink(std::optional<Seconds> timeout = std::nullopt);
+
 /// Throws Error if there is none.
 RANKWISE_API Group default_group();
 

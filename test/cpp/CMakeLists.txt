@@ -9,6 +9,8 @@ add_executable(rankwise-unit-tests
   base/text_test.cpp
   group/calls_test.cpp
   group/failure_test.cpp
+  group/history_test.cpp
+  group/shrink_test.cpp
   init/world_test.cpp
   kernels/convert_test.cpp
   kernels/copy_test.cpp

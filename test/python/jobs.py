@@ -1,6 +1,7 @@
 """Runs a test's code as the ranks of a job, each a real process."""
 
 import contextlib
+import ctypes
 import faulthandler
 import multiprocessing
 import os
@@ -108,6 +109,26 @@ class Job:
         return [(each.returncode, *texts) for each, texts in zip(processes, streams, strict=True)]
 
 
+class Launched(Job):
+    """Another process hosts the store, as a launcher does."""
+
+    def spawn(self, body, **options):
+        def host():
+            with rw.TCPStore("127.0.0.1", self.port, is_server=True):
+                ready.set()
+                signal.pause()
+
+        ready = context.Event()
+        self.store_process = context.Process(target=host)
+        self.store_process.start()
+        try:
+            assert ready.wait(PATIENCE)
+            return super().spawn(body, **options)
+        finally:
+            self.store_process.kill()
+            self.store_process.join()
+
+
 def _outcome(process, reader):
     outcome = None, None
     with reader, contextlib.suppress(EOFError):
@@ -119,6 +140,14 @@ def _outcome(process, reader):
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
 
 
 def eventually(condition):

@@ -4,6 +4,7 @@ import re
 import subprocess
 
 import numpy as np
+import pytest
 
 from command_line import BUILD, PATIENCE, REPO, environment, rankwise
 
@@ -28,6 +29,19 @@ def check_rank_counts(program, load, directory):
 
 def test_digits(tmp_path):
     check_rank_counts(REPO / "examples" / "digits.py", np.load, tmp_path)
+
+
+@pytest.mark.parametrize(("victims", "rest"), [([0], [1, 2, 3]), ([1, 3], [0, 2])])
+def test_survivors_reach_the_weights_of_a_job_that_lost_nobody(victims, rest, tmp_path):
+    script = [REPO / "examples" / "survivor.py", "--save"]
+    rankwise("run", "-n", 1, *script, tmp_path / "one", "--kill")
+    result = rankwise(
+        "run", "-n", 4, "--min-ranks", 2, *script, tmp_path / "few", "--kill", *victims
+    )
+    assert f"finished by ranks {rest}" in result.stdout
+    assert result.stderr.count("killed by SIGKILL; the job goes on") == len(victims)
+    assert accuracy(result.stdout) > 95
+    np.testing.assert_allclose(np.load(tmp_path / "few"), np.load(tmp_path / "one"), atol=1e-9)
 
 
 def test_cpp_trainer(tmp_path):

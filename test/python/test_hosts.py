@@ -203,6 +203,26 @@ def test_a_cut_link_is_noticed_on_both_sides(network):
     assert Spread(network, "aabb", RANKWISE_HEARTBEAT_TIMEOUT="3").run(body) == [1, 1, 0, 0]
 
 
+@pytest.mark.parametrize("backend", ["auto", "gloo"])
+def test_after_a_partition_only_the_side_with_the_store_goes_on(network, backend):
+    def body(group):
+        with raises(rw.PeerLostError, "no heartbeat"):
+            group.barrier()
+            if group.rank == 3:
+                network.hosts[1].cut_off()
+            while True:
+                group.all_reduce(np.ones(1 << 18))
+        if group.rank >= 2:
+            with raises(rw.PeerLostError, "shrink() needs that store", ranks=[0]):
+                group.shrink()
+            return None
+        with group.shrink() as rest:
+            return rest.all_gather_object(group.rank)
+
+    job = Spread(network, "aabb", backend, RANKWISE_HEARTBEAT_TIMEOUT="2")
+    assert job.run(body) == [[0, 1], [0, 1], None, None]
+
+
 def test_a_connection_that_is_reset_between_live_ranks_is_named(network):
     job = Spread(network, "ab")
 
@@ -237,6 +257,16 @@ def test_the_network_benchmark_runs():
     text = subprocess.check_output([*command, *flags], env=environment(), text=True)
     assert "(shm+gloo)" in text
     assert re.search(r"all cells +torch Gloo [\d.]+", text)
+
+
+def test_the_fault_benchmark_finds_nothing_wrong():
+    command = [sys.executable, REPO / "benchmarks" / "faults.py", "--rounds", "1", "--trials", "30"]
+    flags = ["--backends", "shm+gloo", "--patience", "2"]
+    text = subprocess.check_output([*command, *flags], env=environment(), text=True)
+    assert re.search(r"^SIGKILL +torch Gloo", text, re.MULTILINE)
+    assert re.search(r"^partition +rankwise shm\+gloo +\d", text, re.MULTILINE)
+    assert "30 trials" in text
+    assert "0 went wrong" in text
 
 
 def test_the_store_benchmark_runs():

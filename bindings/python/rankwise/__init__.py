@@ -45,6 +45,7 @@ from rankwise._functions import (
     split,
 )
 from rankwise._group import Group
+from rankwise._history import CallRecord
 from rankwise._stores import FileStore, PrefixStore, Store, TCPStore
 from rankwise._work import Work
 from rankwise._world import (
@@ -61,6 +62,7 @@ from rankwise._world import (
     is_distributed,
     is_initialized,
     main_first,
+    shrink,
     synchronized,
 )
 
@@ -68,6 +70,7 @@ __version__: str = _native.version()
 
 __all__ = [
     "AbortedError",
+    "CallRecord",
     "Error",
     "FileStore",
     "Group",
@@ -116,6 +119,7 @@ __all__ = [
     "scatter_object",
     "send",
     "send_object",
+    "shrink",
     "split",
     "synchronized",
 ]

@@ -19,6 +19,7 @@ from rankwise._arguments import (
     text,
 )
 from rankwise._communicator import Communicator
+from rankwise._history import CallRecord, record_of
 from rankwise._stores import Store, native_store
 
 _handles: "weakref.WeakSet[_native.Handle]" = weakref.WeakSet()
@@ -109,6 +110,31 @@ class Group(Communicator):
         members = [integer(rank, "a rank for new_group") for rank in listed(ranks, "ranks")]
         handle = self._handle.new_group(members)
         return None if handle is None else adopt(handle)
+
+    def shrink(self, timeout: Time | None = None) -> "Group":
+        """Collective among the ranks that are left. Returns a group of those, in their old order.
+
+        All get the same group, even if another rank dies meanwhile. Ranks that died, left or closed
+        this group are not waited for. Those that have not called it within `timeout`, by default
+        the group's, are left out and refused. This group stays failed, or fails now.
+
+        The job's store must be alive, so without a launcher rank 0 must be.
+        """
+        return adopt(self._handle.shrink(optional_seconds(timeout)))
+
+    def history(self) -> list[CallRecord]:
+        """This rank's last 1024 collectives and 1024 messages on the group, oldest first.
+
+        Any thread may ask at any time, also after a failure or close().
+        """
+        return [record_of(call) for call in self._handle.history()]
+
+    def export_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the histories of all ranks that are still in the job, for Perfetto or Chrome.
+
+        It is not collective: the other ranks answer whatever they are doing.
+        """
+        self._handle.export_trace(os.fsencode(path))
 
     def abort(self, reason: str = "") -> None:
         """Fails the group on every rank with AbortedError, and ends the calls in flight."""

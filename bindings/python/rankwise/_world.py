@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
 from rankwise import _native
-from rankwise._arguments import Time, integer
+from rankwise._arguments import Time, integer, optional_seconds
 from rankwise._group import Group, adopt, join
 from rankwise._stores import Store
 
@@ -49,6 +49,15 @@ def destroy_process_group() -> None:
     global _default
     _default = None
     _native.destroy_process_group()
+
+
+def shrink(timeout: Time | None = None, *, group: Group | None = None) -> Group:
+    """As Group.shrink. Without `group` it shrinks the default group, and the result replaces that."""
+    global _default
+    if group is not None:
+        return chosen(group).shrink(timeout)
+    _default = adopt(_native.shrink(optional_seconds(timeout)))
+    return _default
 
 
 def chosen(group: Group | None) -> Group:

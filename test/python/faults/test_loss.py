@@ -45,6 +45,67 @@ def test_sigkill_at_any_point(backend, loop, victim):
     Job(3, backend).run(body, killed=[victim])
 
 
+@pytest.mark.parametrize("delay", [0, 0.002, 0.005, 0.01, 0.02])
+def test_sigkill_while_the_group_forms(backend, delay):
+    arrived = context.Barrier(3)
+
+    def body(rank):
+        arrived.wait(60)
+        if rank == 1:
+            threading.Timer(delay, die).start()
+        with raises((rw.PeerLostError, rw.RendezvousError), "rank 1", ranks=[1]):
+            group = rw.init_process_group(timeout=3)
+            while True:
+                group.barrier()
+
+    Job(3, backend).spawn(body, killed=[1])
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_sigkill_while_the_others_close_is_quiet(backend, victim):
+    source = f"""
+        import contextlib
+        rw.init_process_group()
+        with contextlib.suppress(rw.PeerLostError):
+            rw.all_reduce(np.ones(99_999))
+        if rw.get_rank() == {victim}:
+            os.kill(os.getpid(), 9)
+        rw.destroy_process_group()
+    """
+    expected = [(-9 * (rank == victim), "", "") for rank in range(3)]
+    assert Job(3, backend).scripts(source) == expected
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(backend):
+    noticed = context.Event()
+
+    def body(group):
+        with raises(rw.PeerLostError, "connection closed", ranks=[1]):
+            group.barrier()
+            if group.rank == 1:
+                if os.fork() == 0:
+                    noticed.wait(60)
+                    os._exit(0)
+                die()
+            group.barrier()
+        noticed.set()
+
+    Job(2, backend).run(body, killed=[1])
+
+
+def test_a_rank_that_drops_its_group_has_left_it(backend):
+    def body(world):
+        group = world.split(0)
+        if world.rank == 1:
+            del group
+        else:
+            with raises(rw.PeerLostError, "rank 1 (", "left group", ranks=[1]):
+                group.barrier()
+        assert world.all_reduce(1) == 3
+
+    Job(3, backend).run(body)
+
+
 def test_a_death_ends_work_in_flight(backend):
     def body(group):
         group.barrier()

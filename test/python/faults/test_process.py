@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import rankwise as rw
-from command_line import PATIENCE, RANKWISE, environment
+from command_line import PATIENCE, RANKWISE, REPO, environment
 from jobs import Job, context, eventually, raises
 
 WAITS = {
@@ -74,6 +74,22 @@ def test_a_handler_that_returns_leaves_the_call_running(backend):
         assert group.all_reduce(1) == 2
 
     Job(2, backend).run(body)
+
+
+def test_a_storm_of_signals_changes_nothing(backend):
+    def body(rank):
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
+        for _ in range(3):
+            with rw.init_process_group() as world, world.split(0).shrink() as group:
+                for length in (1, 300_000):
+                    work = group.irecv(np.zeros(length), (rank - 1) % 3)
+                    group.send(np.zeros(length), (rank + 1) % 3)
+                    assert work.wait() == (rank - 1) % 3
+                    assert (group.all_reduce(np.ones(length)) == 3).all()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+    Job(3, backend).spawn(body)
 
 
 @pytest.mark.parametrize("wait", ["collective", "work", "recv", "irecv"])
@@ -155,6 +171,14 @@ def test_init_and_destroy_cycles_leave_nothing(backend):
         assert resources()[2] == 0
 
     Job(3, backend).spawn(body)
+
+
+def test_a_soak_shows_flat_memory_descriptors_and_threads():
+    source = [sys.executable, REPO / "benchmarks" / "soak.py", "--cycles", "150", "--calls"]
+    for backend, calls in [("shm", "200000"), ("shm+gloo", "3000")]:
+        command = [*source, calls, "--backend", backend]
+        text = subprocess.check_output(command, env=environment(), text=True, timeout=PATIENCE)
+        assert text.endswith("Nothing grew.\n")
 
 
 def test_shared_memory_stays_under_8_mib_a_rank():

@@ -251,3 +251,21 @@ def test_a_failed_copy_through_the_host_fails_the_group(call):
             group.all_reduce(x)
 
     GpuJob(2, "gloo").run(body)
+
+
+def test_the_survivors_shrink_and_go_on():
+    def body(world):
+        x = connected(world)
+        with raises(rw.PeerLostError, ranks=[1]):
+            if world.rank == 1:
+                die()
+            while True:
+                world.all_reduce(x, "max")
+                world.barrier()
+        with world.shrink() as rest:
+            total = rest.all_reduce(up(np.full(1000, world.rank + 1.0)))
+            assert (total.get() == 4).all()
+            rest.barrier()
+            assert rest.history()[0].call == "all_reduce(float64[1000], sum) on the GPU"
+
+    GpuJob(3).run(body, killed=[1])

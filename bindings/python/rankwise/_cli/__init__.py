@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 
 import rankwise
-from rankwise._cli import bench, run
+from rankwise._cli import bench, run, status
 from rankwise._cli.common import CommandError, say
 
 # Each module has SUMMARY and main(arguments).
-_COMMANDS = {"run": run, "bench": bench}
+_COMMANDS = {"run": run, "status": status, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+from collections.abc import Sequence
 
 # The codes that shells use.
 NOT_EXECUTABLE = 126
@@ -34,3 +35,15 @@ def rank_count(text: str) -> int:
     raise argparse.ArgumentTypeError(
         f"the number of ranks must be a whole number from 1 to {_MAX_RANKS_PER_HOST}, not {text!r}"
     )
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """Such as "rank 3" or "ranks 0-2, 4"."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    listing = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+    return f"rank {listing}" if len(ranks) == 1 else f"ranks {listing}"

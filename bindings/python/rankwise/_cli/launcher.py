@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 import rankwise
-from rankwise._cli.common import CommandError, say
+from rankwise._cli.common import CommandError, name_ranks, say
 from rankwise._cli.ranks import Exit, Ranks
 from rankwise._cli.signals import SignalQueue
 
@@ -27,8 +27,8 @@ _PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 _UNCAUGHT_ERROR = (1, -signal.SIGABRT)
 
 
-def launch(command: Sequence[str], size: int, grace: float = DEFAULT_GRACE) -> int:
-    """Runs `command` as `size` ranks, and returns the job's exit code."""
+def launch(command: Sequence[str], size: int, grace: float = DEFAULT_GRACE, spare: int = 0) -> int:
+    """Runs `command` as `size` ranks, of which `spare` may fail, and returns the job's exit code."""
     token = secrets.token_hex(32)
     try:
         store = rankwise.TCPStore(_ADDRESS, 0, is_server=True, token=token)
@@ -51,7 +51,7 @@ def launch(command: Sequence[str], size: int, grace: float = DEFAULT_GRACE) -> i
             for rank in range(size):
                 environment = {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
                 ranks.start(rank, command, environment, with_stdin=rank == 0)
-            return _Supervisor(ranks, signals, grace).run()
+            return _Supervisor(ranks, signals, grace, spare).run()
     finally:
         store.close(linger=0)
 
@@ -66,11 +66,13 @@ def first_cause(failures: Sequence[Exit]) -> Exit:
 
 
 class _Supervisor:
-    def __init__(self, ranks: Ranks, signals: SignalQueue, grace: float) -> None:
+    def __init__(self, ranks: Ranks, signals: SignalQueue, grace: float, spare: int) -> None:
         self._ranks = ranks
         self._signals = signals
         self._grace = grace
+        self._spare = spare
         self._failures: list[Exit] = []
+        self._successes = 0
         self._ended_by: signal.Signals | None = None
         self._ended_at = 0.0
         self._insisted = False
@@ -79,7 +81,7 @@ class _Supervisor:
         def over() -> bool:
             return not self._ranks.running or self._ended_by is not None
 
-        self._wait(lambda: over() or bool(self._failures))
+        self._wait(lambda: over() or len(self._failures) > self._spare)
         self._wait(over, _REPORT_SECONDS)
         # Whatever fails from here on was told to stop.
         failures = list(self._failures)
@@ -88,14 +90,14 @@ class _Supervisor:
         if ended_by is not None:
             say(f"got {ended_by.name}; stopping the job")
         elif self._ranks.running:
-            say(f"{first_cause(failures)}; stopping {_name_ranks(self._ranks.running)}")
+            say(f"{first_cause(failures)}; stopping {name_ranks(self._ranks.running)}")
         self._stop(ended_by or signal.SIGTERM)
 
-        if not failures:
+        if len(failures) <= self._spare:
             return 0 if ended_by is None else 128 + ended_by
         cause = first_cause(failures)
         if others := [each.rank for each in failures if each is not cause]:
-            say(f"{_name_ranks(others)} also failed")
+            say(f"{name_ranks(others)} also failed")
         say(f"the job failed: {cause}")
         return cause.code
 
@@ -106,7 +108,7 @@ class _Supervisor:
         self._ranks.send(signal.SIGCONT)
         self._wait(lambda: self._ranks.all_gone or self._insisted, self._grace)
         if self._ranks.running:
-            say(f"killing {_name_ranks(self._ranks.running)}, still running after {number.name}")
+            say(f"killing {name_ranks(self._ranks.running)}, still running after {number.name}")
         self._ranks.send(signal.SIGKILL)
         self._wait(lambda: self._ranks.all_gone, _KILL_SECONDS)
 
@@ -117,7 +119,20 @@ class _Supervisor:
                 self._handle(number)
             exits = self._ranks.reap()
             if self._ended_by is None:
-                self._failures += [each for each in exits if each.status != 0]
+                self._count(exits)
+
+    def _count(self, exits: Sequence[Exit]) -> None:
+        for each in exits:
+            if each.status == 0:
+                self._successes += 1
+                continue
+            self._failures.append(each)
+            if len(self._failures) <= self._spare:
+                say(f"{each}; the job goes on without it")
+        # Survivors that have finished without a stopped rank have nothing more for it to do.
+        spare = self._spare - len(self._failures)
+        if self._successes and 0 < len(self._ranks.running) <= spare and self._ranks.all_stopped:
+            self._ranks.send(signal.SIGKILL)
 
     def _handle(self, number: signal.Signals) -> None:
         if number in _PASSED_ON:
@@ -130,15 +145,3 @@ class _Supervisor:
             self._ended_by, self._ended_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._ended_at > _ECHO_SECONDS:
             self._insisted = True
-
-
-def _name_ranks(ranks: Sequence[int]) -> str:
-    """Such as "rank 3" or "ranks 0-2, 4"."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    listing = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
-    return f"rank {listing}" if len(ranks) == 1 else f"ranks {listing}"

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 
 from rankwise._cli import guard
 from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
+from rankwise._cli.local_jobs import stat_fields
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -81,6 +82,11 @@ class Ranks:
     def all_gone(self) -> bool:
         """Whether the ranks have ended, and the processes that they started too."""
         return not self._running and not self._groups
+
+    @property
+    def all_stopped(self) -> bool:
+        """Whether all ranks that have not ended are stopped, as by SIGSTOP."""
+        return all(stat_fields(pid)[0] == b"T" for pid in self._running)
 
     def start(
         self, rank: int, command: Sequence[str], environment: Mapping[str, str], *, with_stdin: bool

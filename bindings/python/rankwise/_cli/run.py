@@ -15,7 +15,7 @@ SUMMARY = "run a program as several ranks on this host"
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="rankwise run",
-        usage="%(prog)s -n N [--grace SECONDS] [-m] PROGRAM [ARGS ...]",
+        usage="%(prog)s -n N [OPTIONS] [-m] PROGRAM [ARGS ...]",
         description="Runs N copies of a program as the ranks of one job. If one fails, stops the "
         "others and exits with its code.",
         allow_abbrev=False,
@@ -25,6 +25,12 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument(
         "-m", "--module", action="store_true", help="PROGRAM is a module, as in `python -m`"
+    )
+    parser.add_argument(
+        "--min-ranks",
+        metavar="M",
+        type=rank_count,
+        help="let the job go on, and succeed, while M ranks have not failed (default: N)",
     )
     parser.add_argument(
         "--grace",
@@ -43,8 +49,11 @@ def main(arguments: list[str]) -> int:
     words = options.words[1:] if options.words[:1] == ["--"] else options.words
     if not words:
         parser.error("give a PROGRAM to run")
+    spare = options.ranks - (options.min_ranks or options.ranks)
+    if spare < 0:
+        parser.error(f"--min-ranks is {options.min_ranks}, and there are {options.ranks} ranks")
     start = [sys.executable, "-m", words[0]] if options.module else _resolve(words[0])
-    return launch([*start, *words[1:]], options.ranks, options.grace)
+    return launch([*start, *words[1:]], options.ranks, options.grace, spare)
 
 
 def _seconds(text: str) -> float:

@@ -1,0 +1,53 @@
+#include <pybind11/stl.h>
+#include <rankwise/status.h>
+
+#include <array>
+
+#include "bind.h"
+
+namespace rankwise::python {
+namespace {
+
+/// Host names and the reasons for an abort may hold any bytes.
+py::object readable(const std::string& text) {
+  return py::bytes(text).attr("decode")("utf-8", "backslashreplace");
+}
+
+}  // namespace
+
+void bind_status(py::module_& module) {
+  static constexpr std::array kCallStates = {"running", "done", "failed"};
+  static constexpr std::array kRankStates = {"answered", "silent",  "left",
+                                             "lost",     "joining", "missing"};
+  py::class_<CallRecord>(module, "CallRecord")
+      .def_readonly("number", &CallRecord::number)
+      .def_readonly("call", &CallRecord::call)
+      .def_readonly("awaited", &CallRecord::awaited)
+      .def_readonly("peer", &CallRecord::peer)
+      .def_property_readonly("state", [](const CallRecord& it) { return kCallStates[it.state]; })
+      .def_property_readonly(
+          "start",
+          [](const CallRecord& it) { return Seconds(it.start.time_since_epoch()).count(); })
+      .def_property_readonly("duration", [](const CallRecord& it) { return it.duration.count(); });
+  py::class_<GroupStatus>(module, "GroupStatus")
+      .def_readonly("id", &GroupStatus::id)
+      .def_readonly("replaced", &GroupStatus::replaced)
+      .def_readonly("calls", &GroupStatus::calls)
+      .def_property_readonly("error", [](const GroupStatus& it) { return readable(it.error); });
+  py::class_<RankStatus>(module, "RankStatus")
+      .def_readonly("rank", &RankStatus::rank)
+      .def_readonly("pid", &RankStatus::pid)
+      .def_readonly("groups", &RankStatus::groups)
+      .def_property_readonly("host", [](const RankStatus& it) { return readable(it.host); })
+      .def_property_readonly("state", [](const RankStatus& it) { return kRankStates[it.state]; });
+
+  module.def(
+      "inspect",
+      [](const std::string& host, int port, std::optional<std::string> token, bool history) {
+        return inspect(host, port, {std::move(token), history});
+      },
+      Unlocked());
+  module.def("to_trace", [](const JobStatus& ranks) { return to_trace(ranks); });
+}
+
+}  // namespace rankwise::python

@@ -1,0 +1,106 @@
+"""`rankwise status`: asks a job's ranks what they are doing."""
+
+import argparse
+import dataclasses
+import json
+import os
+import time
+from pathlib import Path
+
+from rankwise import Error, _native
+from rankwise._cli.common import CommandError, say
+from rankwise._cli.diagnosis import Diagnosis, Row
+from rankwise._cli.local_jobs import Address, find_stores
+
+SUMMARY = "show what a running or hung job's ranks are doing"
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="rankwise status",
+        description="Shows each rank's current call, and who holds the job up. Without JOB it "
+        "takes MASTER_ADDR and MASTER_PORT, or else every job of yours on this host.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "job",
+        metavar="JOB",
+        nargs="?",
+        help="the pid of a rank or of its launcher, or HOST:PORT of the job's store, for which "
+        "RANKWISE_TOKEN must be the job's",
+    )
+    parser.add_argument("--json", action="store_true", help="print a list of jobs as JSON")
+    parser.add_argument(
+        "--trace", metavar="FILE", type=Path, help="also write the ranks' histories for Perfetto"
+    )
+    options = parser.parse_args(arguments)
+
+    jobs, code = [], 0
+    for address in _stores(options.job):
+        try:
+            host = os.fsencode(address.host)
+            found = _native.inspect(host, address.port, address.token, options.trace is not None)
+        except (Error, ValueError) as error:
+            say(f"{error}. Its process is the launcher, or else rank 0; check that it is running.")
+            code = 1
+            continue
+        jobs += [(address, ranks, Diagnosis(ranks, time.time())) for ranks in found]
+        if not found:
+            say(f"the store at {address} has no job")
+            code = 1
+
+    if options.json:
+        print(json.dumps([_as_json(address, seen) for address, _, seen in jobs], indent=1))
+    elif jobs:
+        print("\n\n".join(_as_text(address, seen) for address, _, seen in jobs))
+    if options.trace is not None and jobs:
+        if len(jobs) > 1:
+            raise CommandError(f"a trace is of one job, and there are {len(jobs)}; give JOB")
+        try:
+            options.trace.write_text(_native.to_trace(jobs[0][1]))
+        except OSError as error:
+            raise CommandError(f"cannot write {options.trace}: {error.strerror}") from error
+    return code
+
+
+def _stores(job: str | None) -> list[Address]:
+    if job is None and os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
+        job = f"{os.environ['MASTER_ADDR'].strip()}:{os.environ['MASTER_PORT']}"
+    host, colon, number = (part.strip() for part in (job or "").rpartition(":"))
+    if job is not None and not (
+        number.isdecimal() and len(number) < 9 and bool(host) == bool(colon)
+    ):
+        raise CommandError(f"{job!r} is neither a pid nor HOST:PORT", 2)
+    if host:
+        return [Address(host.strip("[]"), int(number), None)]
+    # Ranks of one job may know its store by different names.
+    stores = {(each.port, each.token): each for each in find_stores(int(number) if job else None)}
+    if not stores:
+        where = f"in process {number} or those that it started" if job else "of yours on this host"
+        raise CommandError(f"there is no job with several ranks {where}")
+    return list(stores.values())
+
+
+def _as_json(store: Address, diagnosis: Diagnosis) -> dict[str, object]:
+    return {
+        "store": str(store),
+        "verdict": diagnosis.verdict,
+        "culprits": diagnosis.culprits,
+        "ranks": [dataclasses.asdict(row) for row in diagnosis.rows],
+    }
+
+
+def _as_text(store: Address, diagnosis: Diagnosis) -> str:
+    table = [["RANK", "HOST", "PID", "STATE", "FOR", "GROUP", "CALL"], *map(_cells, diagnosis.rows)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+    return "\n".join([f"Job at {store}", *lines, f"Verdict: {diagnosis.verdict}"])
+
+
+def _cells(row: Row) -> list[str]:
+    call = f"#{row.number} {row.call}" if row.number else row.call
+    if call and row.state != "waiting":
+        call = f"after {call}"
+    seconds = None if row.seconds is None else f"{row.seconds:.1f} s"
+    cells = [row.rank, row.host, row.pid, row.state, seconds, row.group, call]
+    return ["-" if cell is None else str(cell) for cell in cells]

@@ -1,0 +1,110 @@
+#include "group/journal.h"
+
+#include <algorithm>
+
+#include "group/comparison.h"
+#include "group/matcher.h"
+
+namespace rankwise::group {
+namespace {
+
+struct Message {
+  std::int64_t tag;
+  std::uint64_t count;
+  DType dtype;
+  std::int32_t peer;
+  bool sends, object, gpu, unused;
+
+  std::string describe() const {
+    return group::describe(
+        sends, {.tag = tag, .count = count, .dtype = dtype, .object = object, .gpu = gpu}, peer);
+  }
+};
+
+bool has_ended(std::uint64_t state) {
+  return state == CallRecord::Done || state == CallRecord::Failed;
+}
+
+}  // namespace
+
+std::uint64_t Journal::Ring::Slot::state(std::uint64_t of) const {
+  const std::uint64_t word = outcome.load(std::memory_order_acquire);
+  return word / 4 == of ? word % 4 : std::uint64_t{CallRecord::Running};
+}
+
+bool Journal::Ring::is_busy(std::uint64_t id) const {
+  const std::uint64_t held = at(id).id.load(std::memory_order_relaxed);
+  return held != 0 && !has_ended(at(id).state(held));
+}
+
+std::vector<Journal::Entry> Journal::Ring::read() const {
+  std::vector<Entry> entries;
+  for (const Slot& slot : *slots_) {
+    Entry entry{};
+    entry.id = slot.id.load(std::memory_order_acquire);
+    entry.state = slot.state(entry.id);
+    std::ranges::copy(slot.words, entry.words.begin());
+    entry.start = slot.start;
+    entry.end = slot.end;
+    if (entry.id != 0 && slot.id == entry.id) entries.push_back(entry);
+  }
+  std::ranges::sort(entries, {}, &Entry::id);
+  return entries;
+}
+
+void Journal::end(const Comparison& call, CallRecord::State state) {
+  if (const std::uint64_t number = call.number) end(number, state, ticks());
+}
+
+void Journal::begin(Transfer& message) {
+  // A message that hangs is the one to keep, however many pass it.
+  constexpr int kMostSkipped = 16;
+  ++last_message_;
+  for (int left = kMostSkipped; left > 0 && messages_.is_busy(last_message_); --left) {
+    ++last_message_;
+  }
+  const backends::Envelope about = message.envelope();
+  const Message fields{about.tag,       about.count,  about.dtype, message.op.peer,
+                       message.sends(), about.object, about.gpu,   false};
+  message.entry = last_message_;
+  messages_.begin(message.entry, std::bit_cast<Words>(fields), ticks());
+}
+
+void Journal::await(const Transfer& message) {
+  if (messages_.is_busy(message.entry)) messages_.end(message.entry, kAwaited, 0);
+}
+
+void Journal::end(const Transfer& message, CallRecord::State state) {
+  messages_.end(message.entry, state, ticks());
+}
+
+std::vector<CallRecord> Journal::read(std::span<const int> global_ranks, bool brief) const {
+  const std::array rings = {collectives_.read(), messages_.read()};
+  const TickScale scale;
+  std::vector<CallRecord> records;
+  for (const std::vector<Entry>& ring : rings) {
+    for (const Entry& entry : ring) {
+      const bool ended = has_ended(entry.state);
+      if (brief && ended && &entry != &ring.back()) continue;
+      CallRecord& record = records.emplace_back();
+      record.state = ended ? static_cast<CallRecord::State>(entry.state) : CallRecord::Running;
+      record.start = scale.time(entry.start);
+      record.duration = scale.between(entry.start, ended ? entry.end : scale.now());
+      if (&ring == &rings.front()) {
+        const std::array words = {entry.words[0], entry.words[1], entry.words[2]};
+        record.number = entry.id;
+        record.call = std::bit_cast<backends::Signature>(words).describe();
+        record.awaited = true;
+      } else {
+        const auto message = std::bit_cast<Message>(entry.words);
+        record.call = message.describe();
+        record.awaited = entry.state != CallRecord::Running;
+        if (message.peer != kAnySource) record.peer = global_ranks[message.peer];
+      }
+    }
+  }
+  std::ranges::stable_sort(records, {}, &CallRecord::start);
+  return records;
+}
+
+}  // namespace rankwise::group

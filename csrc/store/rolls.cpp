@@ -1,0 +1,61 @@
+#include "store/rolls.h"
+
+#include "store/messages.h"
+
+namespace rankwise::store {
+
+void Rolls::ask(net::Peer& asker, std::uint32_t id, Question question, const std::string& group) {
+  if (question > Question::History) throw Error("received a malformed question");
+  for (auto& [number, roll] : rolls_) {
+    // Only Progress is asked by every rank at once. The others must not get answers from before.
+    if (question == Question::Progress && roll.question == question && roll.group == group) {
+      roll.askers.emplace_back(&asker, id);
+      return;
+    }
+  }
+  const int number = static_cast<int>(++opened_);
+  Roll& roll = rolls_[number];
+  roll.question = question;
+  roll.group = group;
+  roll.askers.emplace_back(&asker, id);
+  roll.patience.emplace(loop_, [this, number] { close(number); });
+  roll.patience->start(kRollCallTime);
+  const Notice call{Notice::RollCall, group, {number}, {}, encode(question)};
+  const auto payload = std::make_shared<const std::string>(encode(std::vector{call}));
+  for (int rank = 0; rank < std::ssize(members_); ++rank) {
+    if (members_[rank] == nullptr) continue;
+    roll.awaited.insert(rank);
+    members_[rank]->notify(payload);
+  }
+}
+
+void Rolls::take_answer(int rank, int roll, std::string_view answer) {
+  const auto found = rolls_.find(roll);
+  if (found == rolls_.end() || found->second.awaited.erase(rank) == 0) return;
+  Roll& open = found->second;
+  if (!answer.empty() || open.question != Question::Progress) open.answers.put(rank, answer);
+  if (open.awaited.empty()) close(roll);
+}
+
+void Rolls::remove(int rank) {
+  std::vector<int> complete;
+  for (auto& [number, roll] : rolls_) {
+    roll.awaited.erase(rank);
+    if (roll.awaited.empty()) complete.push_back(number);
+  }
+  for (const int number : complete) close(number);
+}
+
+void Rolls::forget(net::Peer& asker) {
+  for (auto& [number, roll] : rolls_) {
+    std::erase_if(roll.askers, [&](const auto& each) { return each.first == &asker; });
+  }
+}
+
+void Rolls::close(int roll) {
+  const auto node = rolls_.extract(roll);
+  const auto payload = std::make_shared<const std::string>(node.mapped().answers.take());
+  for (const auto& [asker, id] : node.mapped().askers) asker->reply(id, payload);
+}
+
+}  // namespace rankwise::store

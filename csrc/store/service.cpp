@@ -1,0 +1,59 @@
+#include "store/service.h"
+
+#include <algorithm>
+
+namespace rankwise::store {
+
+bool Service::in_use() const {
+  return registry_.in_use() || std::ranges::any_of(outsiders_, [this](net::Peer* peer) {
+           return !registry_.is_joining(*peer);
+         });
+}
+
+void Service::arrived(net::Peer& peer) {
+  if (peer.process() != self_) outsiders_.insert(&peer);
+}
+
+void Service::request(net::Peer& peer, std::uint32_t id, std::string_view payload) {
+  Reader in(payload);
+  switch (in.get<Topic>()) {
+    case Topic::Keys:
+      return keys_.request(peer, id, in.get<Request>());
+    case Topic::Join:
+      return registry_.join(peer, id, in.get<Card>());
+    case Topic::Meet:
+      return registry_.attend(peer, id, in.get<Attendance>());
+    case Topic::Muster:
+      return registry_.muster(peer, id, in.get<Muster>());
+    case Topic::RollCall: {
+      const auto question = in.get<Question>();
+      return registry_.call_roll(peer, id, question, in.get<std::string>());
+    }
+    case Topic::Identify:
+      return peer.reply(id, encode(registry_.identify(peer, in.get<std::vector<int>>())));
+    case Topic::Census:
+      return peer.reply(id, encode(registry_.census(peer)));
+    case Topic::Survey: {
+      const auto job = in.get<std::uint64_t>();
+      return registry_.survey(peer, id, job, in.get<Question>());
+    }
+  }
+  throw Error("the store's server does not know this request; it may be an older version");
+}
+
+void Service::cancel(net::Peer& peer, std::uint32_t id) {
+  keys_.cancel(peer, id);
+  registry_.cancel(peer, id);
+}
+
+void Service::notice(net::Peer& peer, std::string_view payload) {
+  registry_.relay(peer, decode<Notice>(payload));
+}
+
+void Service::gone(net::Peer& peer, const net::Ending& ending) {
+  keys_.forget(peer);
+  registry_.forget(peer, ending);
+  outsiders_.erase(&peer);
+}
+
+}  // namespace rankwise::store

@@ -1,0 +1,72 @@
+#pragma once
+
+// What a job's ranks are doing, and what they have done.
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "rankwise/export.h"
+#include "rankwise/runtime.h"
+
+namespace rankwise {
+
+/// One call of one rank.
+struct CallRecord {
+  enum State : std::uint8_t { Running, Done, Failed };
+
+  std::uint64_t number = 0;  ///< A collective's number in its group, from 1. 0 for a message.
+  std::string call;          ///< "all_reduce(float32[1024], sum)"
+  State state = Running;
+  bool awaited = false;  ///< False for a message that runs while nobody has waited for it.
+  int peer = -1;         ///< The global rank that a message names, if any.
+  std::chrono::system_clock::time_point start;
+  Seconds duration{};  ///< So far, if it is running.
+};
+
+struct GroupStatus {
+  std::string id;
+  std::string error;      ///< Empty unless it has failed.
+  bool replaced = false;  ///< Whether shrink() was called on it.
+  /// Oldest first: the history, or else the running calls, the last collective and the last
+  /// message.
+  std::vector<CallRecord> calls;
+};
+
+struct RankStatus {
+  enum State : std::uint8_t {
+    Answered,
+    Silent,   ///< It is connected, and did not answer in time.
+    Left,     ///< It closed its groups or exited.
+    Lost,     ///< It died, or its heartbeats ended.
+    Joining,  ///< It waits for the others to join.
+    Missing,  ///< It has not joined.
+  };
+
+  int rank = 0;
+  State state = Missing;
+  std::string host;
+  int pid = 0;
+  std::vector<GroupStatus> groups;  ///< Its open groups, if it answered.
+};
+
+/// A job's ranks, in order.
+using JobStatus = std::vector<RankStatus>;
+
+struct InspectOptions {
+  std::optional<std::string> token{};  ///< Default: RANKWISE_TOKEN, or none.
+  bool history = false;
+};
+
+/// Asks the jobs of the store at that address, from any process. Ranks answer on a thread of the
+/// library, whatever their program is doing. It takes up to 2 s for each job with a silent rank.
+RANKWISE_API std::vector<JobStatus> inspect(const std::string& host, int port,
+                                            const InspectOptions& options = {});
+
+/// The calls as JSON in the Trace Event Format, which Perfetto and chrome://tracing open.
+RANKWISE_API std::string to_trace(std::span<const RankStatus> ranks);
+
+}  // namespace rankwise

@@ -1,0 +1,229 @@
+// A libFuzzer target for all that reads bytes from a store connection. An input's first byte picks
+// the part. Errors of ours are the right answer to bad bytes, and anything else is a finding.
+
+#include <array>
+#include <cstdlib>
+#include <memory>
+#include <stdexcept>
+
+#include "net/frame.h"
+#include "net/handshake.h"
+#include "store/service.h"
+
+namespace rankwise {
+namespace {
+
+void require(bool condition) {
+  if (!condition) std::abort();
+}
+
+/// Whether `action` accepted its bytes.
+template <class Action>
+bool accepts(Action action) {
+  try {
+    action();
+    return true;
+  } catch (const Error&) {
+    return false;
+  } catch (const std::invalid_argument&) {
+    return false;
+  }
+}
+
+/// How a stream is cut into reads must not change its frames.
+void frames(std::string_view stream) {
+  constexpr std::size_t kLimit = 200;
+  const auto transcript = [&](std::size_t read_size) {
+    net::FrameDecoder decoder(kLimit);
+    Writer seen;
+    const bool whole = accepts([&] {
+      for (std::size_t at = 0; at < stream.size(); at += read_size) {
+        for (std::string_view bytes = stream.substr(at, read_size); !bytes.empty();) {
+          const auto frame = decoder.feed(bytes);
+          if (!frame) continue;
+          require(frame->payload.size() <= kLimit);
+          seen.put(frame->kind, frame->id, frame->payload);
+        }
+      }
+    });
+    return seen.put(whole).take();
+  };
+  const std::string expected = transcript(stream.size());
+  require(transcript(1) == expected && transcript(7) == expected);
+}
+
+/// The nonces are fresh, so no input holds a proof. What follows one is reached with a real one.
+void handshake(std::string_view bytes) {
+  const net::Introduction nobody{{}, Seconds{1}};
+  net::Handshake server("token");
+  net::Handshake client("token");
+  const std::string challenge = server.challenge();
+  require(!accepts([&] { server.accept_hello(bytes); }));
+  accepts([&] { client.hello(bytes, nobody); });
+  require(!accepts([&] { client.accept_welcome(bytes); }));
+
+  std::string hello = client.hello(challenge, nobody);
+  hello.resize(hello.size() - encode(nobody.process, 1.0).size());
+  accepts([&] { require(server.accept_hello(hello.append(bytes)).heartbeat_timeout.count() > 0); });
+}
+
+/// What was decoded must survive another trip.
+template <class Message>
+void message(std::string_view bytes) {
+  std::string again;
+  if (!accepts([&] { again = encode(decode<Message>(bytes)); })) return;
+  require(encode(decode<Message>(again)) == again);
+}
+
+void status(std::string_view bytes) {
+  accepts([&] { store::decode_notes(bytes); });
+  accepts([&] { store::combine({1, {{}}}, {{0, std::string(bytes)}}); });
+}
+
+/// A connection that must get at most one answer to each request.
+class Client final : public net::Peer {
+ public:
+  explicit Client(int pid) : Peer(Process{.host = "host", .pid = pid}) {}
+
+  std::string reached_address() const override { return "127.0.0.1"; }
+
+  void request(net::Service& service, std::string_view payload) {
+    const auto id = static_cast<std::uint32_t>(answered_.size());
+    answered_.push_back(false);
+    try {
+      service.request(*this, id, payload);
+    } catch (const std::exception&) {
+      reject(id, Failure::current());
+    }
+  }
+
+ private:
+  void send(net::FrameKind kind, std::uint32_t id, net::Connection::Payload) override {
+    if (kind == net::FrameKind::Notice) return;
+    require(id < answered_.size() && !answered_[id]);
+    answered_[id] = true;
+  }
+
+  std::vector<bool> answered_;
+};
+
+/// Bytes become well-formed messages with small values, which reach deeper than raw ones.
+class Script {
+ public:
+  explicit Script(std::string_view bytes) : rest_(bytes) {}
+
+  bool over() const { return rest_.empty(); }
+  int below(int limit) { return over() ? 0 : static_cast<unsigned char>(take(1)[0]) % limit; }
+  std::string_view raw() { return take(below(256)); }
+
+  std::string request() {
+    using store::Topic;
+    const auto topic = static_cast<Topic>(below(8));
+    Writer out;
+    out.put(topic);
+    if (topic == Topic::Keys) {
+      out.put(store::Request{static_cast<store::Request::Verb>(below(8)),
+                             std::vector(below(3), name()), std::vector(below(3), take(below(3)))});
+    } else if (topic == Topic::Join) {
+      out.put(store::Card{"1", number(), number(), "auto", name()});
+    } else if (topic == Topic::Meet) {
+      out.put(store::Attendance{name(), number(), number(), name()});
+    } else if (topic == Topic::Muster) {
+      out.put(store::Muster{name(), static_cast<std::uint32_t>(number()), {ranks()}, Seconds{9}});
+    } else if (topic == Topic::RollCall) {
+      out.put(static_cast<store::Question>(below(4)), name());
+    } else if (topic == Topic::Survey) {
+      out.put(std::uint64_t{1}, static_cast<store::Question>(below(4)));
+    } else {
+      out.put(ranks());
+    }
+    return out.take();
+  }
+
+  std::string notice() {
+    return encode(store::Notice{static_cast<store::Notice::Kind>(below(8)), name(), ranks(),
+                                below(2) == 0 ? std::nullopt : std::optional(Failure{}), name()});
+  }
+
+ private:
+  std::string_view take(std::size_t size) {
+    const std::string_view taken = rest_.substr(0, size);
+    rest_.remove_prefix(taken.size());
+    return taken;
+  }
+  int number() { return below(6) - 1; }
+  std::string name() { return std::string(below(2), 'a'); }
+  std::vector<int> ranks() {
+    std::vector<int> ranks(below(5));
+    for (int& rank : ranks) rank = number();
+    return ranks;
+  }
+
+  std::string_view rest_;
+};
+
+/// Clients come, talk and go. A client that has gone is freed, so any later use of it is seen.
+void converse(net::Loop& loop, Script script) {
+  const bool rank_0_hosts = script.below(2) == 1;
+  store::Service service(loop, rank_0_hosts);
+  std::array<std::unique_ptr<Client>, 5> clients;
+  const auto reach = [&](int index) -> Client& {
+    auto& client = clients.at(index);
+    if (!client) service.arrived(*(client = std::make_unique<Client>(index)));
+    return *client;
+  };
+  const auto drop = [&](int index, int how) {
+    service.gone(reach(index), {.goodbye = how == 0, .reason = "", .dismissed = how == 1});
+    clients.at(index).reset();
+  };
+
+  const int size = script.below(4);
+  for (int rank = 0; rank < size; ++rank) {
+    reach(rank).request(service,
+                        encode(store::Topic::Join, store::Card{"1", rank, size, "auto", ""}));
+  }
+  while (!script.over()) {
+    const int index = script.below(clients.size());
+    Client& client = reach(index);
+    const int deed = script.below(8);
+    if (deed < 4) {
+      client.request(service, deed == 0 ? std::string(script.raw()) : script.request());
+    } else if (deed < 6) {
+      const std::string notice = deed == 4 ? std::string(script.raw()) : script.notice();
+      if (!accepts([&] { service.notice(client, notice); })) drop(index, 2);
+    } else if (deed == 6) {
+      service.cancel(client, script.below(4));
+    } else {
+      drop(index, script.below(3));
+    }
+  }
+  for (int index = 0; index < std::ssize(clients); ++index) drop(index, 0);
+}
+
+void server(std::string_view bytes) {
+  static net::Loop loop;
+  loop.call([&] { converse(loop, Script(bytes)); });
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(readability-identifier-naming)
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+  constexpr std::array kParts = {frames,
+                                 handshake,
+                                 server,
+                                 status,
+                                 message<store::Request>,
+                                 message<store::Card>,
+                                 message<store::Roster>,
+                                 message<store::Attendance>,
+                                 message<store::Notice>,
+                                 message<store::Muster>,
+                                 message<store::Verdict>,
+                                 message<store::Census>};
+  if (size > 0)
+    kParts.at(static_cast<unsigned char>(data[0]) % kParts.size())({data + 1, size - 1});
+  return 0;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,71 @@
+"""Other programs' bytes on the sockets of a job that this test has started."""
+
+import contextlib
+import os
+import random
+import signal
+import socket
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rankwise as rw
+from jobs import Job, Launched, eventually, freeze
+
+NOISE = {
+    "http": b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 4,
+    "random": random.Random(1).randbytes(4000),
+    "huge": (1 << 60).to_bytes(8, "little") * 8,
+    "silent": b"",
+}
+
+
+def own_ports():
+    """Those that this process listens on."""
+    files = set()
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            files.add(os.readlink(link))
+    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
+    return [int(r[1][-4:], 16) for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in files]
+
+
+def test_a_running_job_listens_only_on_its_store_and_shrugs_them_off(backend):
+    job = Job(3, backend)
+
+    def body(group):
+        group.barrier()
+        assert own_ports() == ([job.port] if group.rank == 0 else [])
+        with contextlib.ExitStack() as stack:
+            for noise in NOISE.values():
+                stack.enter_context(socket.create_connection(("127.0.0.1", job.port))).send(noise)
+            with group.split(0) as other:
+                assert (other.all_reduce(np.ones(100_000)) == 3).all()
+
+    job.run(body)
+
+
+@pytest.mark.parametrize("noise", ["http", "random"])
+def test_one_that_takes_gloos_port_gives_no_crash_and_no_wrong_result(noise):
+    """Gloo takes the first caller, so this may fail the job. It depends on which end listens."""
+
+    def body(group):
+        pid = group.broadcast(os.getpid(), 1)
+        x = np.arange(100_000.0)
+        with contextlib.suppress(rw.Error):
+            if group.rank == 1:
+                freeze()
+                y = np.zeros_like(x)
+                group.recv(y, 0)
+                assert (y == x).all()
+                return
+            eventually(lambda: Path(f"/proc/{pid}/stat").read_text().split()[2] == "T")
+            work = group.isend(x, 1)
+            eventually(own_ports)
+            with socket.create_connection(("127.0.0.1", own_ports()[0])) as stranger:
+                stranger.send(NOISE[noise])
+            os.kill(pid, signal.SIGCONT)
+            work.wait()
+
+    Launched(2, "gloo").run(body, timeout=3)

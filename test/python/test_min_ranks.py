@@ -1,0 +1,48 @@
+"""`rankwise run --min-ranks`, with real processes."""
+
+import textwrap
+
+import pytest
+
+from command_line import environment, rankwise
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Four ranks, of which the first `victims` send themselves a signal."""
+
+    def start(victims, fate, least, code):
+        script = tmp_path / "program.py"
+        script.write_text(
+            textwrap.dedent(f"""
+                import os, signal, rankwise as rw
+                group = rw.init_process_group()
+                if group.rank < {victims}:
+                    os.kill(os.getpid(), signal.{fate})
+                group = rw.shrink()
+                if group.rank == 0:
+                    print(group.global_ranks, flush=True)
+                rw.barrier()
+            """)
+        )
+        env = environment(RANKWISE_HEARTBEAT_TIMEOUT="2")
+        return rankwise("run", "-n", 4, "--min-ranks", least, script, code=code, env=env)
+
+    return start
+
+
+@pytest.mark.parametrize("fate", ["SIGKILL", "SIGSTOP"])
+def test_the_job_succeeds_without_rank_0(run, fate):
+    result = run(victims=1, fate=fate, least=3, code=0)
+    assert result.stdout == "[1, 2, 3]\n"
+    assert "rank 0 (pid" in result.stderr
+    assert "the job goes on without it" in result.stderr
+
+
+def test_one_loss_too_many_fails_the_job(run):
+    assert "the job failed: rank" in run(victims=2, fate="SIGKILL", least=3, code=137).stderr
+
+
+@pytest.mark.parametrize("least", [0, 5, "some"])
+def test_a_bad_count_is_refused(run, least):
+    assert "--min-ranks" in run(victims=0, fate="SIGKILL", least=least, code=2).stderr
