@@ -1,4 +1,4 @@
-"""A job of forked processes that can be watched and harmed, for the fault benchmark and the soak."""
+"""A job of forked processes to watch and harm, for the fault benchmark and the soak."""
 
 import contextlib
 import ctypes

@@ -6,6 +6,7 @@ The hosts are network namespaces, so it needs root.
 import argparse
 import collections
 import importlib
+import os
 import statistics
 import sys
 
@@ -55,6 +56,7 @@ def run_trials(options: argparse.Namespace) -> int:
 
 
 def report_times(options: argparse.Namespace) -> None:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # The ranks of both libraries get it, since a larger process takes longer to die.
     importlib.import_module("torch.distributed")
     print(f"Milliseconds from the fault for the slowest survivor, over {options.rounds} rounds")

@@ -51,7 +51,7 @@ class _Torch:
         self._store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         self._join(rank, RANKS)
         dist.barrier()
-        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=patience))
+        dist.set_timeout(datetime.timedelta(seconds=patience))
 
     @staticmethod
     def serve(address: str) -> Any:

@@ -67,11 +67,12 @@ class Trial:
         # libuv keeps one pipe for the life of the process.
         rw.TCPStore("127.0.0.1", 0, is_server=True).close()
         before = usage()
+        expected = rw.MismatchError if self.fault == "mismatch" else rw.PeerLostError
         with rw.Group() as world:
             pipe.send(None)
             try:
                 self._work(world)
-            except rw.MismatchError if self.fault == "mismatch" else rw.PeerLostError as error:
+            except expected as error:
                 self._require_blame(error)
             if self.fault == "stop" and rank == self.victim:
                 self._be_refused(world)

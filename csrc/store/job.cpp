@@ -66,7 +66,8 @@ void Job::attend(int rank, std::uint32_t id, Attendance attendance) {
   }
   const auto payload = std::make_shared<const std::string>(notes.take());
   for (const auto& [index, attendee] : meeting.attendees) {
-    if (is_present(attendee.rank)) members_[attendee.rank]->reply(attendee.id, payload);
+    if (attendee.id && is_present(attendee.rank))
+      members_[attendee.rank]->reply(*attendee.id, payload);
   }
   meetings_.erase(attendance.meeting);
 }
@@ -86,12 +87,12 @@ Census Job::census() const {
 }
 
 void Job::cancel(int rank, std::uint32_t id) {
-  for (const auto& [name, meeting] : meetings_) {
-    if (std::ranges::none_of(meeting.attendees, [&](const auto& entry) {
-          return entry.second.rank == rank && entry.second.id == id;
-        })) {
-      continue;
-    }
+  for (auto& [name, meeting] : meetings_) {
+    const auto tired = std::ranges::find_if(meeting.attendees, [&](const auto& entry) {
+      return entry.second.rank == rank && entry.second.id == id;
+    });
+    if (tired == meeting.attendees.end()) continue;
+    tired->second.id.reset();
     Failure failure{Failure::Timeout, name};
     for (int index = 0; index < meeting.count; ++index) {
       if (!meeting.attendees.contains(index)) failure.ranks.push_back(index);

@@ -35,7 +35,7 @@ class Job {
  private:
   struct Attendee {
     int rank;
-    std::uint32_t id;
+    std::optional<std::uint32_t> id;  ///< Empty once it has tired of waiting. It is not absent.
     std::string note;
   };
   struct Meeting {

@@ -21,9 +21,9 @@ void Musters::attend(int rank, std::uint32_t id, const Muster& muster) {
   round.attendees[rank] = id;
   if (!round.verdict.trouble) round.verdict.trouble = muster.trouble;
   if (round.awaited.empty()) return decide(standing);
-  if (muster.timeout < round.deadline.left()) {
+  if (!round.deadline || muster.timeout < round.deadline->left()) {
     round.deadline = Deadline(muster.timeout);
-    round.timer->start(round.deadline.left());
+    round.timer->start(round.deadline->left());
   }
 }
 

@@ -30,7 +30,7 @@ class Musters {
     std::set<int> awaited;
     std::map<int, std::uint32_t> attendees;
     Verdict verdict;
-    Deadline deadline = Deadline::never();
+    std::optional<Deadline> deadline;
     std::optional<net::Timer> timer;
   };
 

@@ -52,7 +52,7 @@ def destroy_process_group() -> None:
 
 
 def shrink(timeout: Time | None = None, *, group: Group | None = None) -> Group:
-    """As Group.shrink. Without `group` it shrinks the default group, and the result replaces that."""
+    """As Group.shrink. Without `group`, the result replaces the default group."""
     global _default
     if group is not None:
         return chosen(group).shrink(timeout)

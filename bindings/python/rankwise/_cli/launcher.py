@@ -28,7 +28,7 @@ _UNCAUGHT_ERROR = (1, -signal.SIGABRT)
 
 
 def launch(command: Sequence[str], size: int, grace: float = DEFAULT_GRACE, spare: int = 0) -> int:
-    """Runs `command` as `size` ranks, of which `spare` may fail, and returns the job's exit code."""
+    """Runs `command` as `size` ranks, of which `spare` may fail, and returns the exit code."""
     token = secrets.token_hex(32)
     try:
         store = rankwise.TCPStore(_ADDRESS, 0, is_server=True, token=token)
