@@ -26,6 +26,7 @@ struct Symbol {
 /// A member of a function table that has a `library`. The detour expands the macros by which a
 /// header picks a version, as from cuMemAlloc to cuMemAlloc_v2.
 #define RANKWISE_FUNCTION(name) RANKWISE_EXPANDED_FUNCTION(name)
-// NOLINTNEXTLINE(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses)
 #define RANKWISE_EXPANDED_FUNCTION(name) \
   decltype(&::name) name = gpu::Symbol { library, #name }
+// NOLINTEND(bugprone-macro-parentheses)

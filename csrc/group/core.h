@@ -94,6 +94,10 @@ class Core : public std::enable_shared_from_this<Core> {
   void require_open() const;
   void retire();
   std::shared_ptr<Core> regroup(store::Membership& membership, Seconds patience);
+  /// These return whether all the survivors are still there.
+  bool establish(Core& successor, store::Membership& membership);
+  bool muster(store::Membership& membership, Seconds patience,
+              const std::optional<Failure>& trouble);
 
   Gpu check_gpu(const Op& op) const;
   std::shared_ptr<Completion> finished(int sender);

@@ -1,7 +1,9 @@
 // How the ranks that are left of a group make a new one.
 //
-// They muster at the store, which says who is left. They set up a group of those, and muster again.
-// If nobody has gone since, the group stands; otherwise they start over. So all return the same.
+// They muster at the store, which says who is left. Each listens for notices about a group of
+// those, and they muster again. They connect that group, and muster a third time. Whenever somebody
+// has gone they start over, so all return the same group, and none waits for a rank that has given
+// up.
 
 #include <fmt/core.h>
 
@@ -58,41 +60,52 @@ void Core::retire() {
   if (const std::exception_ptr interrupt = release()) std::rethrow_exception(interrupt);
 }
 
+bool Core::muster(store::Membership& membership, Seconds patience,
+                  const std::optional<Failure>& trouble) {
+  const Identity& old = identity();
+  const store::Verdict verdict =
+      membership.muster({old.id, rounds_ + 1, store::RankRuns::of(survivors_), patience, trouble},
+                        [this] { require_open(); });
+  ++rounds_;
+  std::set<int> absent(verdict.gone.begin(), verdict.gone.end());
+  absent.insert(verdict.late.begin(), verdict.late.end());
+  std::erase_if(survivors_, [&](int rank) { return absent.contains(rank); });
+  if (!verdict.late.empty() && survivors_.front() == old.global_ranks[old.rank]) {
+    log::write(log::Warning,
+               fmt::format("group \"{}\" goes on without {}, for not calling shrink() in time",
+                           old.id, format_ranks(verdict.late)));
+  }
+  if (absent.empty() && verdict.trouble) verdict.trouble->raise();
+  return absent.empty();
+}
+
+bool Core::establish(Core& successor, store::Membership& membership) {
+  if (!muster(membership, health_.timeout(), std::nullopt)) return false;
+  std::optional<Failure> trouble;
+  try {
+    successor.connect();
+  } catch (const Error&) {
+    trouble = successor.health_.fail(Failure::current());
+  }
+  return muster(membership, health_.timeout(), trouble);
+}
+
 std::shared_ptr<Core> Core::regroup(store::Membership& membership, Seconds patience) {
   const Identity& old = identity();
+  const int me = old.global_ranks[old.rank];
   if (rounds_ == 0) survivors_ = old.global_ranks;
+  muster(membership, patience, std::nullopt);
   std::shared_ptr<Core> successor;
-  std::optional<Failure> trouble;
-  for (bool first = true;; first = false) {
-    const store::Verdict verdict =
-        membership.muster({old.id, rounds_ + 1, store::RankRuns::of(survivors_),
-                           first ? patience : health_.timeout(), trouble},
-                          [this] { require_open(); });
-    ++rounds_;
-    if (!first && verdict.gone.empty() && verdict.late.empty()) {
-      if (verdict.trouble) verdict.trouble->raise();
-      break;
-    }
-    std::set<int> absent(verdict.gone.begin(), verdict.gone.end());
-    absent.insert(verdict.late.begin(), verdict.late.end());
-    std::erase_if(survivors_, [&](int rank) { return absent.contains(rank); });
-    const auto me = std::ranges::find(survivors_, old.global_ranks[old.rank]);
-    if (!verdict.late.empty() && me == survivors_.begin()) {
-      log::write(log::Warning,
-                 fmt::format("group \"{}\" goes on without {}, for not calling shrink() in time",
-                             old.id, format_ranks(verdict.late)));
-    }
-
-    if (successor) successor->replaced_ = true;
-    successor = create(family_, {fmt::format("{}/shrunk{}", old.id, rounds_),
-                                 static_cast<int>(me - survivors_.begin()), survivors_});
-    trouble.reset();
+  for (bool stands = false; !stands; successor->replaced_ = !stands) {
+    const auto rank = static_cast<int>(std::ranges::find(survivors_, me) - survivors_.begin());
+    successor = create(family_, {fmt::format("{}/shrunk{}", old.id, rounds_), rank, survivors_});
     try {
-      // After this, all members listen for notices about the new group, so none can miss one.
-      successor->health_.meet("listening", {});
-      successor->connect();
-    } catch (const Error&) {
-      trouble = successor->health_.fail(Failure::current());
+      stands = establish(*successor, membership);
+    } catch (...) {
+      // The store may have counted this rank in, just before it gave up.
+      const std::string who = store::describe_rank(me, Process::self());
+      successor->health_.fail({Failure::PeerLost, who + " did not finish shrink()", {me}});
+      throw;
     }
   }
   if (first_) {

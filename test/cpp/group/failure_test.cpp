@@ -70,6 +70,24 @@ TEST_P(Failures, AnAbortAtAnyMomentReleasesEveryBuffer) {
   }
 }
 
+// A split may end well on one member of a new group, and fail on another.
+TEST_P(Failures, AnAbortAtAnyMomentOfASplitReachesTheNewGroups) {
+  std::mt19937 random(4);
+  for (int trial = 0; trial < 20; ++trial) {
+    const std::chrono::microseconds delay(random() % 5000);
+    on_ranks(4, GetParam(), [&](const Group& group) {
+      const std::jthread aborter([&] {
+        std::this_thread::sleep_for(delay);
+        if (group.rank() == 1) group.abort();
+      });
+      const auto split_forever = [&] {
+        for (;;) group.split(group.rank() % 2).value().barrier();
+      };
+      EXPECT_EQ(thrown<AbortedError>(split_forever).ranks(), std::vector{1});
+    });
+  }
+}
+
 TEST_P(Failures, DroppingTheLastHandleEndsWorkInFlight) {
   const Venue venue;
   std::latch dropped(1);

@@ -35,9 +35,10 @@ TEST_P(Shrinking, EndsTheCallsOfOtherThreads) {
 
 TEST_P(Shrinking, LeavesOutARankThatClosesAtAnyMoment) {
   std::mt19937 random(5);
-  for (int trial = 0; trial < 8; ++trial) {
-    const std::chrono::microseconds delay(random() % 20'000);
+  for (int trial = 0; trial < 12; ++trial) {
+    const std::chrono::microseconds delay(random() % (8 << trial));
     on_ranks(3, GetParam(), [&](const Group& world) {
+      const auto start = std::chrono::steady_clock::now();
       if (world.rank() == 1) {
         const std::jthread closer([&] {
           std::this_thread::sleep_for(delay);
@@ -52,6 +53,7 @@ TEST_P(Shrinking, LeavesOutARankThatClosesAtAnyMoment) {
       }
       Group rest = world.shrink();
       if (rest.size() == 3) rest = rest.shrink();
+      EXPECT_LT(std::chrono::steady_clock::now() - start, kPatience) << "a wait timed out";
       expect_works(rest, {0, 2});
       rest.close();
     });
