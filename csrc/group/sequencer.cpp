@@ -27,11 +27,16 @@ std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
   const Turn turn(*this, ticket);
   health_.require_healthy();
   signature.sequence = static_cast<std::uint32_t>(++calls_);
-  journal_.begin(calls_, signature, ticks());
+  running_ = &signature;
+  constexpr std::size_t kSmall = 8192;
+  const bool lapped = stopwatch_ != nullptr && op.input.bytes() <= kSmall &&
+                      op.output.bytes() <= kSmall && op.staging == nullptr && !last_on_gpu_;
+  lapped ? stopwatch_->arm(*this) : began(ticks());
   try {
     if (last_on_gpu_ && op.kind == OpKind::Barrier) await_gpu();
     dispatch(op, signature, backend_, health_);
   } catch (...) {
+    if (lapped) stopwatch_->stop();
     journal_.end(calls_, CallRecord::Failed, ticks());
     // Whatever it was, this rank is now out of step.
     if (!health_.failed()) {
@@ -40,7 +45,7 @@ std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
     }
     throw;
   }
-  journal_.end(calls_, CallRecord::Done, ticks());
+  journal_.end(calls_, CallRecord::Done, lapped ? stopwatch_->stop() : ticks());
   return calls_;
 }
 

@@ -16,10 +16,10 @@ namespace rankwise::group {
 
 /// Runs a group's collectives one at a time, in the order in which they were called. Each takes a
 /// ticket. A blocking call runs on its caller's thread, and the others on one worker.
-class Sequencer {
+class Sequencer final : private backends::Stopwatch::Listener {
  public:
   Sequencer(backends::Backend& backend, Health& health, Journal& journal)
-      : backend_(backend), health_(health), journal_(journal) {}
+      : backend_(backend), stopwatch_(backend.stopwatch()), health_(health), journal_(journal) {}
   /// The group must have failed or closed.
   ~Sequencer();
 
@@ -76,18 +76,21 @@ class Sequencer {
   void wait_for_turn(std::uint64_t ticket);
 
   std::uint64_t execute(std::uint64_t ticket, const Op& op, backends::Signature& signature);
+  void began(std::uint64_t when) override { journal_.begin(calls_, *running_, when); }
   void push(Task task);
   void work();
   void compare_oldest(std::unique_lock<std::mutex>& lock);
   void await_gpu();
 
   backends::Backend& backend_;
+  backends::Stopwatch* stopwatch_;
   Health& health_;
   Journal& journal_;
   std::atomic<std::uint64_t> next_{0};
   std::atomic<std::uint64_t> serving_{0};
   Bell turns_;
-  std::uint64_t calls_ = 0;  ///< Guarded by the turn, as is the next.
+  std::uint64_t calls_ = 0;  ///< Guarded by the turn, as are the next two.
+  const backends::Signature* running_ = nullptr;
   std::shared_ptr<Comparison> last_on_gpu_;
 
   std::mutex mutex_;

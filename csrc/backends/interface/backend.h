@@ -10,6 +10,7 @@
 
 #include "backends/interface/collective.h"
 #include "backends/interface/mail.h"
+#include "backends/interface/stopwatch.h"
 #include "base/failure.h"
 
 namespace rankwise::backends {
@@ -33,6 +34,9 @@ class Backend {
 
   /// Whether this host has more ranks than cores, so that a spinning waiter would delay the others.
   virtual bool crowded() const = 0;
+
+  /// One that run() laps as each wait begins, and while it lasts. Null if it does not.
+  virtual Stopwatch* stopwatch() { return nullptr; }
 
   /// The last call, before the peers hear that this rank has left. Delivers what finished calls
   /// have sent, to those who may still need it. An interrupt cuts that short.

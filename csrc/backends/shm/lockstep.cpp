@@ -3,8 +3,10 @@
 namespace rankwise::backends::shm {
 
 void Lockstep::wait_for(int peer, const Signature& call) {
+  int quick_looks = crowded_ ? 1 : 16;  // A lap would delay these.
   // It waits for the later ranks too, so that the timeout covers the whole step.
   const auto all_arrived = [&] {
+    if (--quick_looks < 0) stopwatch_.lap();
     while (peer < size_ && arrived(peer)) ++peer;
     return peer == size_;
   };

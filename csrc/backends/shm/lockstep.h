@@ -55,6 +55,7 @@ class Lockstep {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  Stopwatch& stopwatch() { return stopwatch_; }
 
   /// Room for `bytes` on each rank, to fill before the next step. All ranks must claim alike.
   ///
@@ -87,6 +88,7 @@ class Lockstep {
   }
 
   void await(const Signature& call) {
+    stopwatch_.lap();
     bool agreed = true;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
@@ -117,6 +119,7 @@ class Lockstep {
   std::array<Area, 2> buffers_;
   Bell& bell_;
   Monitor& monitor_;
+  Stopwatch stopwatch_;
 };
 
 }  // namespace rankwise::backends::shm

@@ -54,6 +54,7 @@ class Shm final : public Backend {
   std::string name() const override { return "shm"; }
   Mail& mail() override { return mailboxes_; }
   bool crowded() const override { return crowded_; }
+  Stopwatch* stopwatch() override { return &steps_.stopwatch(); }
 
   void wake() override {
     commons_.bell.ring();
