@@ -45,8 +45,9 @@ void Job::announce(Notice notice) {
 void Job::flush() {
   if (outbox_.empty()) return;
   const auto payload = std::make_shared<const std::string>(encode(std::exchange(outbox_, {})));
-  for (net::Peer* member : members_) {
-    if (member != nullptr) member->notify(payload);
+  // Rank 0 hears last. It may host this store, and die of the news before the others have it.
+  for (int rank = size() - 1; rank >= 0; --rank) {
+    if (members_[rank] != nullptr) members_[rank]->notify(payload);
   }
 }
 

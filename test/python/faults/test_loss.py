@@ -61,6 +61,26 @@ def test_sigkill_while_the_group_forms(backend, delay):
     Job(3, backend).spawn(body, killed=[1])
 
 
+def test_the_first_loss_is_named_though_rank_0_dies_of_the_news(backend):
+    def body(group):
+        # The store's thread then gives way to its own rank as soon as that has heard.
+        if group.rank == 0:
+            for thread in {*map(int, os.listdir("/proc/self/task"))}:
+                os.sched_setaffinity(thread, {min(os.sched_getaffinity(0))})
+                if thread != os.getpid():
+                    os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        with raises(rw.PeerLostError, ranks=[1]):
+            group.barrier()
+            if group.rank == 1:
+                time.sleep(0.05)
+                die()
+            group.barrier()
+        if group.rank == 0:
+            die()
+
+    Job(6, backend).run(body, killed=[0, 1])
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 def test_sigkill_while_the_others_close_is_quiet(backend, victim):
     source = f"""
