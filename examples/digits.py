@@ -55,6 +55,17 @@ class Network:
     def count_correct(self, images: Floats, labels: Labels) -> int:
         return int((self.forward(images)[1].argmax(axis=1) == labels).sum())
 
+    def save(self, path: str) -> None:
+        with open(path, "wb") as file:
+            np.save(file, self.weights)
+
+
+def load(shuffler: np.random.Generator) -> tuple[Floats, Labels, Labels, Labels]:
+    """Returns the images, their labels, and the indexes of those to test on and to train on."""
+    images, labels = load_digits(return_X_y=True)
+    test, train = np.split(shuffler.permutation(len(labels)), [len(labels) // 5])
+    return images / 16, labels, test, train
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a small network on handwritten digits.")
@@ -68,10 +79,8 @@ def main() -> None:
     rank, size = rw.get_rank(), rw.get_world_size()
     mine = slice(rank, None, size)
 
-    images, labels = load_digits(return_X_y=True)
-    images = images / 16
     shuffler = np.random.default_rng(0)  # The same on every rank.
-    test, train = np.split(shuffler.permutation(len(labels)), [len(labels) // 5])
+    images, labels, test, train = load(shuffler)
 
     network = Network()
     if rank == 0:
@@ -101,8 +110,7 @@ def main() -> None:
     if rank == 0:
         print(f"Test accuracy: {accuracy:.1%} of {len(test)} unseen digits")
         if options.save:
-            with open(options.save, "wb") as file:
-                np.save(file, network.weights)
+            network.save(options.save)
     rw.destroy_process_group()
 
 

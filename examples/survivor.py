@@ -13,8 +13,7 @@ import threading
 from dataclasses import dataclass
 
 import numpy as np
-from digits import BATCH, LEARNING_RATE, MOMENTUM, Floats, Labels, Network
-from sklearn.datasets import load_digits
+from digits import BATCH, LEARNING_RATE, MOMENTUM, Floats, Labels, Network, load
 
 import rankwise as rw
 
@@ -58,9 +57,7 @@ def main() -> None:
     parser.add_argument("--save", metavar="FILE", help="write the weights there, in .npy format")
     options = parser.parse_args()
 
-    images, labels = load_digits(return_X_y=True)
-    images = images / 16
-    test, train = np.split(np.random.default_rng(0).permutation(len(labels)), [len(labels) // 5])
+    images, labels, test, train = load(np.random.default_rng(0))
     data = images[train], labels[train]
     network = Network()
     network.randomise(np.random.default_rng(1))
@@ -88,8 +85,7 @@ def main() -> None:
         accuracy = network.count_correct(images[test], labels[test]) / len(test)
         print(f"Test accuracy: {accuracy:.1%}, finished by ranks {group.global_ranks}")
         if options.save:
-            with open(options.save, "wb") as file:
-                np.save(file, network.weights)
+            network.save(options.save)
     rw.destroy_process_group()
 
 

@@ -4,22 +4,14 @@
 #include <rankwise/error.h>
 
 #include <cerrno>
-#include <cstring>
 #include <filesystem>
-
-#include "gil.h"
 
 namespace rankwise::python {
 namespace {
 
 py::handle errors;  // The module, never released.
 
-/// A message may quote a user's bytes.
-py::object text_of(const std::exception& error) {
-  const char* message = error.what();
-  return py::reinterpret_steal<py::object>(
-      PyUnicode_DecodeUTF8(message, std::strlen(message), "backslashreplace"));
-}
+py::object text_of(const std::exception& error) { return readable(error.what()); }
 
 void raise(const char* name, const Error& error) {
   const py::object type = errors.attr(name);
@@ -27,6 +19,11 @@ void raise(const char* name, const Error& error) {
 }
 
 }  // namespace
+
+py::object readable(std::string_view text) {
+  return py::reinterpret_steal<py::object>(
+      PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
+}
 
 void register_errors() {
   errors = py::module_::import("rankwise._errors").release();

@@ -4,16 +4,9 @@
 #include <array>
 
 #include "bind.h"
+#include "errors.h"
 
 namespace rankwise::python {
-namespace {
-
-/// Host names and the reasons for an abort may hold any bytes.
-py::object readable(const std::string& text) {
-  return py::bytes(text).attr("decode")("utf-8", "backslashreplace");
-}
-
-}  // namespace
 
 void bind_status(py::module_& module) {
   static constexpr std::array kCallStates = {"running", "done", "failed"};
