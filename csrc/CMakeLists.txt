@@ -66,9 +66,12 @@ rankwise_layer(group
   USES rankwise_gpu rankwise_interface rankwise_store)
 
 rankwise_layer(init
-  SOURCES assemble.cpp modules.cpp rendezvous.cpp settings.cpp signpost.cpp world.cpp
+  SOURCES agent_board.cpp assemble.cpp examine.cpp host_board.cpp hosting.cpp launch.cpp modules.cpp
+          node_list.cpp rendezvous.cpp settings.cpp signpost.cpp store_board.cpp world.cpp
   USES rankwise_group rankwise_hierarchical rankwise_nccl rankwise_network rankwise_shm
        ${CMAKE_DL_LIBS})
+
+rankwise_layer(mesh SOURCES mesh.cpp shape.cpp USES rankwise_base)
 
 add_library(rankwise SHARED)
 add_library(rankwise::rankwise ALIAS rankwise)

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <rankwise/group.h>
+
+#include <optional>
+
 #include "gil.h"
 
 namespace rankwise::python {
@@ -7,5 +11,9 @@ namespace rankwise::python {
 void bind_stores(py::module_& module);
 void bind_status(py::module_& module);
 void bind_groups(py::module_& module);
+void bind_meshes(py::module_& module);
+
+/// A Handle, or None.
+py::object to_python(std::optional<Group> group);
 
 }  // namespace rankwise::python

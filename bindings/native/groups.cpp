@@ -10,10 +10,6 @@ namespace {
 
 using Holder = std::unique_ptr<Group, DeleteWithoutGil>;
 
-py::object to_python(std::optional<Group> group) {
-  return group ? py::cast(Holder(new Group(std::move(*group)))) : py::none();
-}
-
 template <class Make>
 py::object made_without_gil(Make make) {
   std::optional<Group> group;
@@ -145,6 +141,10 @@ void bind_kinds(py::module_& module) {
 }
 
 }  // namespace
+
+py::object to_python(std::optional<Group> group) {
+  return group ? py::cast(Holder(new Group(std::move(*group)))) : py::none();
+}
 
 void bind_groups(py::module_& module) {
   using Number = std::optional<std::int64_t>;

@@ -21,4 +21,5 @@ PYBIND11_MODULE(_native, module) {
   bind_pending(module);
   bind_status(module);
   bind_groups(module);
+  bind_meshes(module);
 }

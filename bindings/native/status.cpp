@@ -1,4 +1,5 @@
 #include <pybind11/stl.h>
+#include <rankwise/examine.h>
 #include <rankwise/status.h>
 
 #include <array>
@@ -40,6 +41,15 @@ void bind_status(py::module_& module) {
         return inspect(host, port, {std::move(token), history});
       },
       Unlocked());
+  py::class_<Finding>(module, "Finding")
+      .def_readonly("topic", &Finding::topic)
+      .def_readonly("ok", &Finding::ok)
+      .def_property_readonly("text", [](const Finding& it) { return readable(it.text); });
+  module.def(
+      "examine",
+      [](std::string nccl_library) { return examine({.nccl_library = std::move(nccl_library)}); },
+      Unlocked());
+  module.def("count_gpus", count_gpus, Unlocked());
   module.def("to_trace", [](const JobStatus& ranks) { return to_trace(ranks); });
 }
 

@@ -21,7 +21,16 @@ std::optional<std::string> raw(const char* name) {
   throw std::invalid_argument(fmt::format("{}=\"{}\" is not {}", name, value, wanted));
 }
 
-/// For settings that have a default, where scripts commonly write `NAME=` to mean unset.
+Seconds seconds(const char* name, double fallback) {
+  const auto text = setting(name);
+  if (!text) return Seconds{fallback};
+  const auto value = parse_number<double>(*text);
+  if (!value || !(*value > 0)) reject(name, *text, "a positive number of seconds");
+  return Seconds{*value};
+}
+
+}  // namespace
+
 std::optional<std::string> setting(const char* name) {
   const std::string value(trim(raw(name).value_or("")));
   if (value.empty()) return std::nullopt;
@@ -37,16 +46,6 @@ std::optional<int> integer(const char* name, int least, int most) {
   }
   return value;
 }
-
-Seconds seconds(const char* name, double fallback) {
-  const auto text = setting(name);
-  if (!text) return Seconds{fallback};
-  const auto value = parse_number<double>(*text);
-  if (!value || !(*value > 0)) reject(name, *text, "a positive number of seconds");
-  return Seconds{*value};
-}
-
-}  // namespace
 
 std::optional<int> rank() { return integer("RANK", 0, kMaxWorldSize - 1); }
 std::optional<int> world_size() { return integer("WORLD_SIZE", 1, kMaxWorldSize); }
@@ -64,6 +63,7 @@ std::string token() { return setting("RANKWISE_TOKEN").value_or(""); }
 Seconds timeout() { return seconds("RANKWISE_TIMEOUT", 600); }
 Seconds heartbeat_timeout() { return seconds("RANKWISE_HEARTBEAT_TIMEOUT", 60); }
 std::optional<std::string> log_level() { return setting("RANKWISE_LOG"); }
+std::optional<std::string> mesh() { return setting("RANKWISE_MESH"); }
 std::string host_id() { return setting("RANKWISE_HOST_ID").value_or(""); }
 
 std::vector<std::string> socket_interfaces() {
@@ -73,6 +73,20 @@ std::vector<std::string> socket_interfaces() {
     if (!trim(name).empty()) names.emplace_back(trim(name));
   }
   return names;
+}
+
+bool torchrun_holds_port() {
+  return fold(setting("TORCHELASTIC_USE_AGENT_STORE").value_or("")) == "true";
+}
+
+std::optional<LauncherStore> launcher_store() {
+  const auto text = setting("RANKWISE_STORE");
+  if (!text) return std::nullopt;
+  LauncherStore store;
+  if (!(std::istringstream(*text) >> store.host >> store.master_port >> store.port)) {
+    reject("RANKWISE_STORE", *text, "what `rankwise run` sets");
+  }
+  return store;
 }
 
 std::string job_id() {

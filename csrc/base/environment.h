@@ -13,6 +13,10 @@ namespace rankwise::env {
 
 inline constexpr int kMaxWorldSize = 1 << 20;
 
+/// Unset if it is empty, since scripts commonly write `NAME=` to mean that.
+std::optional<std::string> setting(const char* name);
+std::optional<int> integer(const char* name, int least, int most);
+
 std::optional<int> rank();                     ///< RANK
 std::optional<int> world_size();               ///< WORLD_SIZE
 std::optional<int> local_rank();               ///< LOCAL_RANK
@@ -25,6 +29,19 @@ Seconds heartbeat_timeout();                   ///< RANKWISE_HEARTBEAT_TIMEOUT, 
 std::optional<std::string> log_level();        ///< RANKWISE_LOG
 std::string host_id();                         ///< RANKWISE_HOST_ID, or empty
 std::vector<std::string> socket_interfaces();  ///< GLOO_SOCKET_IFNAME, a list with commas
+std::optional<std::string> mesh();             ///< RANKWISE_MESH
+
+/// Whether torchrun's agent has a store of its own on MASTER_PORT.
+bool torchrun_holds_port();
+
+/// `rankwise run` keeps MASTER_PORT free for torch.distributed, whose rank 0 must listen there. The
+/// store that it hosts in that port's name is on another.
+struct LauncherStore {
+  std::string host;
+  int master_port = 0;
+  int port = 0;
+};
+std::optional<LauncherStore> launcher_store();  ///< RANKWISE_STORE
 
 /// The variable by which a launcher names this job, such as "SLURM_JOB_ID=812", or empty.
 std::string job_id();

@@ -1,13 +1,15 @@
 #include "init/rendezvous.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <fstream>
-#include <map>
-#include <mutex>
 
 #include "base/environment.h"
+#include "base/text.h"
+#include "init/board.h"
+#include "init/hosting.h"
 #include "init/signpost.h"
 #include "store/dial.h"
 
@@ -30,31 +32,15 @@ std::string host_key(const std::string& host_id) {
   return encode(boot, network.st_ino, host_id);
 }
 
-/// The store that this process hosts on the endpoint. Null if something else has the port.
-std::shared_ptr<store::Server> host_store(const net::Endpoint& endpoint, const std::string& token,
-                                          net::Endpoint& reachable_at) {
-  struct Hosted {
-    Origin origin;
-    std::weak_ptr<store::Server> server;
-    net::Endpoint own;
-  };
-  static std::mutex mutex;
-  static auto& hosted = *new std::map<int, Hosted>();  // Never destroyed: groups may end after it.
-
-  const std::lock_guard lock(mutex);
-  std::erase_if(hosted, [](const auto& entry) {
-    return entry.second.origin.forked() || entry.second.server.expired();
-  });
-  if (const auto found = hosted.find(endpoint.port); found != hosted.end()) {
-    reachable_at = found->second.own;
-    return found->second.server.lock();
+/// Ports that every rank of a job arrives at alone. They lie below those that the kernel hands out.
+std::vector<int> ports_of(const std::string& job) {
+  constexpr int kFirst = 20000;
+  constexpr int kSpan = 9000;
+  std::vector<int> ports(8);
+  for (std::size_t i = 0; i < ports.size(); ++i) {
+    ports[i] = kFirst + fingerprint(encode(i, job)) % kSpan;
   }
-  Fd listener = net::listen_on(endpoint);
-  if (!listener) return nullptr;
-  reachable_at = net::own_endpoint(listener);
-  auto server = make_fork_safe<store::Server>(std::move(listener), token, true);
-  hosted[server->port()] = {{}, server, reachable_at};
-  return server;
+  return ports;
 }
 
 /// Whether a store that accepts the token answers there.
@@ -76,11 +62,12 @@ class Rendezvous {
         card_{std::string(version()),     settings.rank,
               settings.world_size,        settings.backend,
               host_key(settings.host_id), settings.token.empty() ? env::job_id() : ""},
+        job_(settings.launch ? settings.launch->job : ""),
         deadline_(settings.timeout) {}
 
   Seat run() {
     try {
-      settings_.store ? meet_through(*settings_.store) : meet_at_master();
+      meet();
     } catch (const Error&) {
       seat_.leave(kFailureLinger);
       throw;
@@ -89,18 +76,16 @@ class Rendezvous {
   }
 
  private:
-  /// What rank 0 leaves in a caller's store: where the job's own store is.
+  /// What rank 0 leaves on a board: where the job's own store is.
   struct Invitation {
     net::Endpoint endpoint;
-    std::string token;
+    std::string secret;
 
-    void write(Writer& out) const { out.put(endpoint.host, endpoint.port, token); }
+    void write(Writer& out) const { out.put(endpoint.host, endpoint.port, secret); }
     static Invitation read(Reader& in) {
       return {{in.get<std::string>(), in.get<int>()}, in.get<std::string>()};
     }
   };
-
-  static constexpr const char* kInvitationKey = "rankwise/invitation";
 
   bool join(const net::Endpoint& endpoint, const std::string& token) {
     seat_.signpost = put_up_signpost(endpoint, token);
@@ -108,25 +93,49 @@ class Rendezvous {
     return seat_.membership != nullptr;
   }
 
+  void meet() {
+    switch (settings_.meeting) {
+      case Settings::AtMaster:
+      case Settings::ThroughAgent:
+        return meet_at_master();
+      case Settings::ThroughStore:
+        return meet_through(*store_board(settings_.store), settings_.master_addr);
+      case Settings::OnThisHost:
+        return meet_through(*host_board(job_), "127.0.0.1");
+      case Settings::AtJobPort:
+        return meet_at_job_port();
+    }
+  }
+
   void meet_at_master() {
-    seat_.master = {settings_.master_addr.value_or("127.0.0.1"), *settings_.master_port};
-    const auto attempt = [this] {
+    seat_.master = {settings_.master_addr.value_or("127.0.0.1"), settings_.master_port.value_or(0)};
+    const auto hosted = store::launcher_store(seat_.master);
+    const auto attempt = [&] {
+      if (hosted) return join(*hosted, settings_.token);
+      // A script that has set a MASTER_PORT of its own finds no agent there.
+      if (settings_.meeting == Settings::ThroughAgent) {
+        if (const auto board = agent_board(seat_.master, deadline_)) {
+          meet_through(*board, settings_.one_host ? std::optional("127.0.0.1") : std::nullopt);
+          return true;
+        }
+      }
       return join(settings_.rank == 0 ? claim_port() : seat_.master, settings_.token);
     };
-    if (!poll_until(deadline_, attempt)) {
-      throw RendezvousError(store::unreachable(seat_.master, deadline_, why_) +
-                                ". Rank 0 hosts it: check that rank 0 was started, and "
-                                "MASTER_ADDR and MASTER_PORT.",
-                            {0});
-    }
+    if (poll_until(deadline_, attempt)) return;
+    const std::string problem = store::unreachable(hosted.value_or(seat_.master), deadline_, why_);
+    if (hosted) throw RendezvousError(problem + ". `rankwise run` hosts it, on node 0.");
+    throw RendezvousError(
+        problem +
+            ". Rank 0 hosts it: check that rank 0 was started, and MASTER_ADDR and MASTER_PORT.",
+        {0});
   }
 
   /// Rank 0 hosts the store, unless a launcher already does. Returns where to reach it.
   net::Endpoint claim_port() {
-    net::Endpoint target = seat_.master;
+    Hosted hosted;
     if (!poll_until(Deadline(kPortPatience), [&] {
-          seat_.server = host_store(seat_.master, settings_.token, target);
-          return seat_.server || answers(seat_.master, settings_.token, why_);
+          hosted = host_store(seat_.master, settings_.token);
+          return hosted.server || answers(seat_.master, settings_.token, why_);
         })) {
       throw RendezvousError(
           fmt::format("MASTER_PORT={} is in use on {}, and not by this job's store ({}). Choose "
@@ -134,52 +143,94 @@ class Rendezvous {
                       seat_.master.port, seat_.master.host, why_),
           {0});
     }
-    seat_.master.port = target.port;
-    return target;
+    seat_.server = hosted.server;
+    if (!hosted.server) return seat_.master;
+    seat_.master.port = hosted.own.port;
+    return hosted.own;
   }
 
-  void meet_through(Store& store) {
-    if (settings_.rank == 0) return invite(store);
-    // The key may be left from a rank 0 that died, until the new one replaces it.
-    const auto attempt = [&] {
-      const auto [endpoint, token] =
-          decode<Invitation>(store.get(kInvitationKey, deadline_.left()));
-      seat_.master = endpoint;
-      return answers(endpoint, token, why_) && join(endpoint, token);
+  /// Rank 0 takes the first of the job's ports that is free. The others know it by the token, which
+  /// no other job has.
+  void meet_at_job_port() {
+    const std::string token = net::sign(settings_.token, job_);
+    const std::string host = settings_.master_addr.value_or("");
+    std::vector<int> ports = ports_of(job_);
+    // The others would find the store of an earlier group, even if a better port is free by now.
+    std::ranges::stable_partition(ports, hosts_store);
+    const auto try_port = [&](int port) {
+      seat_.master = {host, port};
+      if (settings_.rank != 0)
+        return answers(seat_.master, token, why_) && join(seat_.master, token);
+      const Hosted hosted = host_store(seat_.master, token);
+      seat_.server = hosted.server;
+      why_ = "they are in use";
+      return hosted.server && join(hosted.own, token);
     };
-    try {
-      if (poll_until(deadline_, attempt)) return;
-    } catch (const TimeoutError&) {
-      why_ = "it wrote nothing to the store";
-    }
+    if (poll_until(deadline_, [&] { return std::ranges::any_of(ports, try_port); })) return;
+    throw RendezvousError(
+        fmt::format("rank 0 did not appear within {:g} s on {}, at any of the ports {}: {}. "
+                    "MASTER_ADDR and MASTER_PORT choose another place.",
+                    deadline_.timeout().count(), host, fmt::join(ports, ", "), why_),
+        {0});
+  }
+
+  void meet_through(Board& board, const std::optional<std::string>& host) {
+    if (settings_.rank == 0) return invite(board, host ? *host : board.local_address());
+    // The note may be left from a rank 0 that died, until the new one replaces it.
+    const auto attempt = [&] {
+      const std::string note = board.read(deadline_);
+      if (note.empty()) return false;
+      const auto invitation = decode<Invitation>(note);
+      seat_.master = invitation.endpoint;
+      return accept(invitation);
+    };
+    why_ = "it has not said where its store is";
+    if (poll_until(deadline_, attempt)) return;
     throw RendezvousError(
         fmt::format("rank 0 did not appear within {:g} s: {}", deadline_.timeout().count(), why_),
         {0});
   }
 
-  void invite(Store& store) {
-    const std::string own_address = store.local_address();
-    const std::string host =
-        settings_.master_addr.value_or(own_address.empty() ? "127.0.0.1" : own_address);
-    const std::string token = net::make_secret();
-    net::Endpoint own;
-    seat_.server = host_store({host, 0}, token, own);
-    seat_.master = {host, own.port};
+  void invite(Board& board, const std::string& host) {
+    Invitation invitation;
+    invitation.endpoint.host = host;
+    invitation.secret = net::make_secret();
+    const std::string token = token_for(invitation);
+    const Hosted hosted = host_store(invitation.endpoint, token);
+    seat_.server = hosted.server;
+    invitation.endpoint.port = hosted.own.port;
+    seat_.master = invitation.endpoint;
 
-    const std::string mine = encode(Invitation{seat_.master, token});
-    for (std::string seen; (seen = store.compare_set(kInvitationKey, seen, mine)) != mine;) {
-      if (seen.empty()) continue;
-      // If that rank 0 is alive, its store refuses us and names both.
-      const Invitation rival = decode<Invitation>(seen);
-      if (answers(rival.endpoint, rival.token, why_)) join(rival.endpoint, rival.token);
-    }
-    const bool joined = join(own, token);
-    store.delete_key(kInvitationKey);
-    if (!joined) throw RendezvousError(store::unreachable(own, deadline_, why_), {0});
+    const std::string mine = encode(invitation);
+    std::string seen;
+    const bool joined = poll_until(deadline_,
+                                   [&] {
+                                     seen = board.replace(seen, mine);
+                                     // If another rank 0 is alive, its store refuses us and names
+                                     // both.
+                                     if (seen != mine && !seen.empty())
+                                       accept(decode<Invitation>(seen));
+                                     return seen == mine;
+                                   }) &&
+                        join(hosted.own, token);
+    board.clear();
+    if (!joined) throw RendezvousError(store::unreachable(hosted.own, deadline_, why_), {0});
+  }
+
+  bool accept(const Invitation& invitation) {
+    const std::string token = token_for(invitation);
+    return answers(invitation.endpoint, token, why_) && join(invitation.endpoint, token);
+  }
+
+  /// Anyone can read torchrun's store, so there the note alone must not let a stranger in.
+  std::string token_for(const Invitation& invitation) const {
+    if (settings_.meeting != Settings::ThroughAgent) return invitation.secret;
+    return net::sign(settings_.token, invitation.secret);
   }
 
   const Settings& settings_;
   store::Card card_;
+  std::string job_;
   Deadline deadline_;
   Seat seat_;
   std::string why_;

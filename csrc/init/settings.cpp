@@ -49,11 +49,53 @@ void choose_device(const std::string& typed, Settings& settings) {
       "device=\"{}\" is not supported; use \"cpu\", \"cuda\", or a GPU such as \"cuda:0\"", typed));
 }
 
+/// Takes what is missing from the launcher that started this process, if one did.
+void complete(Settings& settings, std::optional<int>& rank, std::optional<int>& size) {
+  const bool placed = settings.store || (settings.master_addr && settings.master_port);
+  if (rank && size && (placed || size == 1)) return;
+  const auto launch = Launch::find();
+  if (!launch) return;
+  if (!launch->fits(rank, size)) {
+    if (rank && size) return;
+    throw std::invalid_argument(
+        fmt::format("{} is given as {}, but {} says {}={} and {}={}. Give both RANK and "
+                    "WORLD_SIZE, or neither.",
+                    rank ? "RANK" : "WORLD_SIZE", rank.value_or(size.value_or(0)), launch->launcher,
+                    launch->rank_variable, launch->rank, launch->size_variable, launch->size));
+  }
+  rank = launch->rank;
+  size = launch->size;
+  settings.launch = launch;
+  settings.one_host = launch->one_host;
+  if (placed || size == 1) return;
+
+  if (!settings.master_addr && launch->rank == 0 && launch->first_host && !launch->on_first_host) {
+    throw std::invalid_argument(fmt::format(
+        "rank 0 is not on the step's first node, {}, where the others will look for it. Set "
+        "MASTER_ADDR to its node.",
+        *launch->first_host));
+  }
+  if (!settings.master_addr) {
+    settings.master_addr = launch->one_host ? "127.0.0.1" : launch->first_host;
+  }
+  const bool has_port = settings.master_port || !launch->job.empty();
+  if (!settings.master_addr || !has_port) {
+    throw std::invalid_argument(
+        fmt::format("{} does not say where rank 0 of this job is. Set {}{}{} for every rank.",
+                    launch->launcher, settings.master_addr ? "" : "MASTER_ADDR to rank 0's host",
+                    settings.master_addr || has_port ? "" : " and ",
+                    has_port ? "" : "MASTER_PORT to a free port"));
+  }
+  if (!settings.master_port) {
+    settings.meeting = launch->one_host ? Settings::OnThisHost : Settings::AtJobPort;
+  }
+}
+
 void require_complete(const Settings& settings, bool has_rank, bool has_size) {
   std::vector<std::string_view> missing;
   if (!has_rank) missing.emplace_back("RANK");
   if (!has_size) missing.emplace_back("WORLD_SIZE");
-  if (!settings.store && (!has_size || settings.world_size > 1)) {
+  if (settings.meeting == Settings::AtMaster && (!has_size || settings.world_size > 1)) {
     if (!settings.master_addr) missing.emplace_back("MASTER_ADDR");
     if (!settings.master_port) missing.emplace_back("MASTER_PORT");
   }
@@ -114,9 +156,10 @@ Settings Settings::resolve(const GroupOptions& options) {
       addressed ? given_or(options.master_addr, env::master_addr) : options.master_addr;
   settings.master_port =
       addressed ? given_or(options.master_port, env::master_port) : options.master_port;
-  const std::optional<int> size = given_or(options.world_size, env::world_size);
-  const std::optional<int> rank =
-      alone ? options.rank.value_or(0) : given_or(options.rank, env::rank);
+  std::optional<int> size = given_or(options.world_size, env::world_size);
+  std::optional<int> rank = alone ? options.rank.value_or(0) : given_or(options.rank, env::rank);
+  if (settings.store) settings.meeting = ThroughStore;
+  complete(settings, rank, size);
   settings.rank = rank.value_or(0);
   settings.world_size = size.value_or(1);
 
@@ -124,6 +167,11 @@ Settings Settings::resolve(const GroupOptions& options) {
     require_complete(settings, rank.has_value(), size.has_value());
   }
   check_ranges(settings, options);
+  if (addressed && settings.world_size > 1 && settings.meeting == AtMaster &&
+      env::torchrun_holds_port() && settings.master_port == env::master_port()) {
+    settings.meeting = ThroughAgent;
+    settings.one_host = env::setting("GROUP_WORLD_SIZE") == "1";
+  }
   return settings;
 }
 

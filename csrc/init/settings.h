@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "init/launch.h"
 #include "rankwise/group.h"
 
 namespace rankwise::init {
@@ -16,10 +17,21 @@ struct Settings {
   std::string nccl_library;
   int rank = 0;
   int world_size = 1;
-  /// Both are set, unless there is a store or only one rank.
+
+  enum Meeting : std::uint8_t {
+    AtMaster,      ///< At the address and the port. Both are set, unless there is only one rank.
+    ThroughStore,  ///< The caller's.
+    ThroughAgent,  ///< torchrun's agent has the address and the port.
+    OnThisHost,    ///< By the job's name alone.
+    AtJobPort,     ///< At the address, on a port that follows from the job's name.
+  };
+  Meeting meeting = AtMaster;
+  std::optional<Launch> launch;  ///< If it supplied anything.
+  bool one_host = false;         ///< If the launcher says so.
   std::optional<std::string> master_addr;
   std::optional<int> master_port;
   std::shared_ptr<Store> store;
+
   Seconds timeout{};
   std::string token;
   std::string host_id;

@@ -7,6 +7,7 @@
 
 #include "base/environment.h"
 #include "base/process.h"
+#include "init/launch.h"
 #include "rankwise/error.h"
 
 namespace rankwise {
@@ -40,6 +41,12 @@ class World {
   std::optional<Group> group_;
   Origin origin_;
 };
+
+/// What Open MPI, MPICH or Slurm says, unless RANK or WORLD_SIZE says otherwise.
+std::optional<init::Launch> launch() {
+  const auto found = init::Launch::find();
+  return found && found->fits(env::rank(), env::world_size()) ? found : std::nullopt;
+}
 
 void close_at_exit() {
   try {
@@ -84,23 +91,30 @@ bool is_distributed() {
 }
 
 int get_rank() {
-  const auto group = World::get().group();
-  return group ? group->rank() : env::rank().value_or(0);
+  if (const auto group = World::get().group()) return group->rank();
+  const auto launched = launch();
+  return launched ? launched->rank : env::rank().value_or(0);
 }
 
 int get_world_size() {
-  const auto group = World::get().group();
-  return group ? group->size() : env::world_size().value_or(1);
+  if (const auto group = World::get().group()) return group->size();
+  const auto launched = launch();
+  return launched ? launched->size : env::world_size().value_or(1);
 }
 
 int get_local_rank() {
-  const auto group = World::get().group();
-  return env::local_rank().value_or(group ? group->local_rank() : 0);
+  if (const auto local_rank = env::local_rank()) return *local_rank;
+  if (const auto group = World::get().group()) return group->local_rank();
+  const auto launched = launch();
+  return launched ? launched->local_rank : 0;
 }
 
 std::optional<std::string> get_master_addr() {
   const auto group = World::get().group();
-  if (!group) return env::master_addr();
+  if (!group) {
+    const auto launched = env::master_addr() ? std::nullopt : launch();
+    return launched ? launched->first_host : env::master_addr();
+  }
   return group->master_addr().empty() ? std::nullopt : std::optional(group->master_addr());
 }
 

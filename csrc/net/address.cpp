@@ -31,6 +31,23 @@ std::string text_of(const sockaddr* address) {
 
 bool is_ipv6(std::string_view address) { return address.find(':') != std::string_view::npos; }
 
+/// An address of each, in the family of `like` if it has one.
+std::map<std::string, std::string> usable_interfaces(std::string_view like) {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) throw_errno("list the network interfaces");
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
+  std::map<std::string, std::string> usable;
+  for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
+    const std::string address = text_of(each->ifa_addr);
+    if (address.empty() || (each->ifa_flags & IFF_UP) == 0) continue;
+    std::string& best = usable[each->ifa_name];
+    if (best.empty() || (is_ipv6(best) != is_ipv6(like) && is_ipv6(address) == is_ipv6(like))) {
+      best = address;
+    }
+  }
+  return usable;
+}
+
 }  // namespace
 
 std::string bound_address(int socket) {
@@ -44,30 +61,22 @@ bool is_loopback(std::string_view address) {
   return address.starts_with("127.") || address == "::1";
 }
 
+std::string describe_interfaces() {
+  std::vector<std::string> texts;
+  for (const auto& [name, address] : usable_interfaces("")) {
+    texts.push_back(fmt::format("{} ({})", name, address));
+  }
+  return fmt::format("{}", fmt::join(texts, ", "));
+}
+
 std::string interface_address(const std::vector<std::string>& names, std::string_view like) {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) throw_errno("list the network interfaces");
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(first, freeifaddrs);
-  std::map<std::string, std::string> usable;
-  for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
-    const std::string address = text_of(each->ifa_addr);
-    if (address.empty() || (each->ifa_flags & IFF_UP) == 0) continue;
-    std::string& best = usable[each->ifa_name];
-    if (best.empty() || (is_ipv6(best) != is_ipv6(like) && is_ipv6(address) == is_ipv6(like))) {
-      best = address;
-    }
-  }
+  const auto usable = usable_interfaces(like);
   for (const std::string& name : names) {
-    if (usable.contains(name)) return usable[name];
-  }
-  std::vector<std::string> choices;
-  choices.reserve(usable.size());
-  for (const auto& [name, address] : usable) {
-    choices.push_back(fmt::format("{} ({})", name, address));
+    if (usable.contains(name)) return usable.at(name);
   }
   throw Error(fmt::format(
       "GLOO_SOCKET_IFNAME=\"{}\" names no interface that is up with an address; there are {}",
-      fmt::join(names, ","), fmt::join(choices, ", ")));
+      fmt::join(names, ","), describe_interfaces()));
 }
 
 }  // namespace rankwise::net

@@ -13,6 +13,9 @@ std::string bound_address(int socket);
 
 bool is_loopback(std::string_view address);
 
+/// The interfaces that are up, such as "eth0 (10.0.0.5), lo (127.0.0.1)".
+std::string describe_interfaces();
+
 /// An address of the first of the interfaces in GLOO_SOCKET_IFNAME that has one, in the family of
 /// `like` if it can be. Throws Error, which lists the usable interfaces, if none has.
 std::string interface_address(const std::vector<std::string>& names, std::string_view like);

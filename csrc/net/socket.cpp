@@ -15,6 +15,7 @@
 
 #include "base/failure.h"
 #include "base/text.h"
+#include "net/address.h"
 #include "rankwise/error.h"
 
 namespace rankwise::net {
@@ -98,6 +99,13 @@ std::string literal_host(const Endpoint& endpoint) {
   return fold(endpoint.host) == "localhost" ? "127.0.0.1" : endpoint.host;
 }
 
+Addresses resolve_peer(const Endpoint& endpoint, std::string& why) {
+  Addresses addresses = resolve(literal_host(endpoint), endpoint.port, 0, why);
+  // A host need not know its own name. A store that goes by a name listens on loopback too.
+  if (addresses || fold(endpoint.host) != fold(Process::self().host)) return addresses;
+  return resolve("127.0.0.1", endpoint.port, AI_NUMERICHOST, why);
+}
+
 }  // namespace
 
 Endpoint Endpoint::checked(std::string_view host, int port) {
@@ -114,6 +122,8 @@ Endpoint Endpoint::checked(std::string_view host, int port) {
   }
   return {std::string(host), port};
 }
+
+bool Endpoint::is_loopback() const { return net::is_loopback(literal_host(*this)); }
 
 std::string Endpoint::describe() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
@@ -135,16 +145,42 @@ Fd listen_on(const Endpoint& endpoint) {
 }
 
 Fd connect_to(const Endpoint& endpoint, const Deadline& deadline, std::string& why) {
-  Addresses addresses = resolve(literal_host(endpoint), endpoint.port, 0, why);
-  // A host need not know its own name. A store that goes by a name listens on loopback too.
-  if (!addresses && fold(endpoint.host) == fold(Process::self().host)) {
-    addresses = resolve("127.0.0.1", endpoint.port, AI_NUMERICHOST, why);
-  }
+  const Addresses addresses = resolve_peer(endpoint, why);
   for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
     Fd socket;
     const int error = try_connect(*address, deadline, socket);
     if (error == 0) return socket;
     why = std::generic_category().message(error);
+  }
+  return {};
+}
+
+std::string receive(const Fd& socket, std::size_t bytes, const Deadline& deadline) {
+  std::string text(bytes, '\0');
+  std::size_t filled = 0;
+  pollfd watched{socket.get(), POLLIN, 0};
+  while (filled < bytes) {
+    if (poll(&watched, 1, static_cast<int>(kWaitSlice.count())) > 0) {
+      const ssize_t got = recv(socket.get(), &text[filled], bytes - filled, 0);
+      if (got <= 0) break;
+      filled += got;
+    } else {
+      if (deadline.passed()) break;
+      check_interrupt();
+    }
+  }
+  text.resize(filled);
+  return text;
+}
+
+std::string address_towards(const std::string& host, std::string& why) {
+  const Addresses addresses = resolve_peer({host, 1}, why);
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    const Fd socket(::socket(address->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+    if (socket && connect(socket.get(), address->ai_addr, address->ai_addrlen) == 0) {
+      return local_endpoint(socket).host;
+    }
+    why = std::generic_category().message(errno);
   }
   return {};
 }

@@ -17,6 +17,9 @@ struct Endpoint {
   /// Drops spaces and IPv6 brackets. Throws std::invalid_argument for an empty host or a bad port.
   static Endpoint checked(std::string_view host, int port);
 
+  /// Whether it is this host by a name that no other host could use for it.
+  bool is_loopback() const;
+
   /// "node:29500" or "[::1]:29500"
   std::string describe() const;
 };
@@ -28,6 +31,13 @@ Fd listen_on(const Endpoint& endpoint);
 
 /// Tries each of the host's addresses once. On failure returns no descriptor, and sets `why`.
 Fd connect_to(const Endpoint& endpoint, const Deadline& deadline, std::string& why);
+
+/// Reads that many bytes, or fewer if the stream ends or the deadline passes.
+std::string receive(const Fd& socket, std::size_t bytes, const Deadline& deadline);
+
+/// This host's address on the route to that one. It sends nothing. On failure returns no address,
+/// and sets `why`.
+std::string address_towards(const std::string& host, std::string& why);
 
 /// Binds a port that is free on every interface, without listening on it.
 Fd reserve_port();

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/environment.h"
+#include "base/text.h"
 #include "net/client.h"
 #include "store/request.h"
 
@@ -14,6 +15,17 @@ namespace rankwise::store {
 
 inline net::Client::Options client_options(std::string token) {
   return {std::move(token), {Process::self(), env::heartbeat_timeout()}, kMaxFrameBytes};
+}
+
+/// Where the store really is, if the endpoint names the one that `rankwise run` hosts for this job.
+inline std::optional<net::Endpoint> launcher_store(const net::Endpoint& named) {
+  const auto store = env::launcher_store();
+  if (!store || named.port != store->master_port) return std::nullopt;
+  const net::Endpoint real{store->host, store->port};
+  if (fold(named.host) == fold(real.host) || (named.is_loopback() && real.is_loopback())) {
+    return real;
+  }
+  return std::nullopt;
 }
 
 inline std::string unreachable(const net::Endpoint& store, const Deadline& deadline,

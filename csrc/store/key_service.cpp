@@ -1,6 +1,25 @@
 #include "store/key_service.h"
 
+#include <fmt/core.h>
+
+#include <stdexcept>
+
+#include "base/log.h"
+
 namespace rankwise::store {
+namespace {
+
+void check_entry(const Request& entry) {
+  constexpr std::size_t kNumberBytes = 21;
+  if (entry.verb != Request::Set || entry.keys.size() != 1)
+    throw Error("received a malformed post");
+  if (entry.keys.front().size() + kNumberBytes <= Store::kMaxKeyBytes) return;
+  throw std::invalid_argument(fmt::format("a log's name has {} bytes; the limit is {}",
+                                          entry.keys.front().size(),
+                                          Store::kMaxKeyBytes - kNumberBytes));
+}
+
+}  // namespace
 
 void KeyService::request(net::Peer& peer, std::uint32_t id, Request request) {
   if (request.waits()) {
@@ -9,13 +28,29 @@ void KeyService::request(net::Peer& peer, std::uint32_t id, Request request) {
   }
   peer.reply(id, encode(table_.apply(request)));
   if (!request.changes()) return;
-  for (const std::string& key : request.keys) {
-    while (table_.find(key) != nullptr) {
-      const auto watcher = watchers_.lower_bound({key, {}});
-      if (watcher == watchers_.end() || watcher->first != key) break;
-      const Caller caller = watcher->second;
-      advance(caller, remove(waiters_.find(caller)));
-    }
+  for (const std::string& key : request.keys) release(key);
+}
+
+void KeyService::post(const Request& entry) {
+  check_entry(entry);
+  const std::string& log = entry.keys.front();
+  const std::string key = log + "/" + table_.apply({Request::Add, {log}, {"1"}}).front();
+  table_.apply({Request::Set, {key}, entry.values});
+  release(key);
+  release(log);
+}
+
+void KeyService::keep_will(net::Peer& peer, const Request& entry) {
+  check_entry(entry);
+  wills_[&peer] = {entry.keys.front(), std::string(entry.values.front())};
+}
+
+void KeyService::release(const std::string& key) {
+  while (table_.find(key) != nullptr) {
+    const auto watcher = watchers_.lower_bound({key, {}});
+    if (watcher == watchers_.end() || watcher->first != key) break;
+    const Caller caller = watcher->second;
+    advance(caller, remove(waiters_.find(caller)));
   }
 }
 
@@ -51,6 +86,14 @@ void KeyService::cancel(net::Peer& peer, std::uint32_t id) {
 void KeyService::forget(net::Peer& peer) {
   auto waiter = waiters_.lower_bound({&peer, 0});
   while (waiter != waiters_.end() && waiter->first.first == &peer) remove(waiter++);
+  const auto will = wills_.extract(&peer);
+  if (!will) return;
+  try {
+    post({Request::Set, {will.mapped().first}, {will.mapped().second}});
+  } catch (const std::invalid_argument& error) {
+    log::write(log::Warning, fmt::format("the last entry of ({}) is lost: {}",
+                                         peer.process().describe(), error.what()));
+  }
 }
 
 }  // namespace rankwise::store

@@ -18,6 +18,10 @@ class KeyService {
   void cancel(net::Peer& peer, std::uint32_t id);
   void forget(net::Peer& peer);
 
+  /// These take a request to set one key, which names the log.
+  void post(const Request& entry);
+  void keep_will(net::Peer& peer, const Request& entry);
+
  private:
   using Caller = std::pair<net::Peer*, std::uint32_t>;
 
@@ -28,12 +32,14 @@ class KeyService {
   };
   using Waiters = std::map<Caller, Waiter>;
 
+  void release(const std::string& key);
   void advance(Caller caller, Waiter waiter);
   Waiter remove(Waiters::iterator waiter);
 
   KeyTable table_;
   Waiters waiters_;
   std::set<std::pair<std::string, Caller>> watchers_;
+  std::map<net::Peer*, std::pair<std::string, std::string>> wills_;
 };
 
 }  // namespace rankwise::store

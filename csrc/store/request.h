@@ -11,7 +11,18 @@
 namespace rankwise::store {
 
 /// The first byte of a request to the store's server: which part of it is asked.
-enum class Topic : std::uint8_t { Keys, Join, Meet, Identify, RollCall, Muster, Census, Survey };
+enum class Topic : std::uint8_t {
+  Keys,
+  Join,
+  Meet,
+  Identify,
+  RollCall,
+  Muster,
+  Census,
+  Survey,
+  Post,
+  Will
+};
 
 /// The largest frame on a store connection.
 inline constexpr std::size_t kMaxFrameBytes = Store::kMaxCallBytes + 1024;

@@ -19,6 +19,12 @@ void Service::request(net::Peer& peer, std::uint32_t id, std::string_view payloa
   switch (in.get<Topic>()) {
     case Topic::Keys:
       return keys_.request(peer, id, in.get<Request>());
+    case Topic::Post:
+      keys_.post(in.get<Request>());
+      return peer.reply(id);
+    case Topic::Will:
+      keys_.keep_will(peer, in.get<Request>());
+      return peer.reply(id);
     case Topic::Join:
       return registry_.join(peer, id, in.get<Card>());
     case Topic::Meet:

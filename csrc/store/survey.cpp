@@ -68,7 +68,7 @@ std::vector<JobStatus> inspect(const std::string& host, int port, const InspectO
   const Deadline deadline(store::kRollCallTime);
   std::string why;
   const auto client = net::Client::connect(
-      std::make_shared<net::Loop>(), endpoint,
+      std::make_shared<net::Loop>(), store::launcher_store(endpoint).value_or(endpoint),
       store::client_options(options.token.value_or(env::token())), deadline, why);
   if (!client) throw RendezvousError(store::unreachable(endpoint, deadline, why));
   const auto ask = [&](const auto&... request) {

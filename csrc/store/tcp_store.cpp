@@ -18,6 +18,17 @@ struct TCPStore::State {
   std::mutex closing;
   std::unique_ptr<store::Server> server;
   std::unique_ptr<net::Client> client;
+
+  std::string call(store::Topic topic, const store::Request& request, Seconds timeout) const {
+    origin.require_same_process("TCPStore");
+    request.validate();
+    try {
+      return client->call(encode(topic, request), Deadline(timeout));
+    } catch (const net::Client::Disconnected& gone) {
+      throw PeerLostError(
+          fmt::format("the store at {} is gone: {}", endpoint.describe(), gone.what()));
+    }
+  }
 };
 
 TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& options)
@@ -25,7 +36,9 @@ TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& opt
   net::Endpoint& endpoint = state_->endpoint = net::Endpoint::checked(host, port);
   const std::string token = options.token.value_or(env::token());
   net::Endpoint target = endpoint;
-  if (options.is_server) {
+  if (const auto hosted = store::launcher_store(endpoint)) {
+    target = *hosted;
+  } else if (options.is_server) {
     Fd listener = net::listen_on(endpoint);
     if (!listener) {
       throw RendezvousError(
@@ -77,17 +90,16 @@ void TCPStore::close(Seconds linger) {
   if (server) server->linger(linger);
 }
 
+void TCPStore::post(const std::string& log, std::string_view entry) {
+  state_->call(store::Topic::Post, {store::Request::Set, {log}, {entry}}, timeout());
+}
+
+void TCPStore::post_on_disconnect(const std::string& log, std::string_view entry) {
+  state_->call(store::Topic::Will, {store::Request::Set, {log}, {entry}}, timeout());
+}
+
 Store::Strings TCPStore::execute(store::Request request, Seconds timeout) {
-  state_->origin.require_same_process("TCPStore");
-  request.validate();
-  try {
-    const std::string reply =
-        state_->client->call(encode(store::Topic::Keys, request), Deadline(timeout));
-    return decode<Strings>(reply);
-  } catch (const net::Client::Disconnected& gone) {
-    throw PeerLostError(
-        fmt::format("the store at {} is gone: {}", state_->endpoint.describe(), gone.what()));
-  }
+  return decode<Strings>(state_->call(store::Topic::Keys, request, timeout));
 }
 
 }  // namespace rankwise

@@ -4,7 +4,9 @@
 
 #include "rankwise/buffer.h"
 #include "rankwise/error.h"
+#include "rankwise/examine.h"
 #include "rankwise/group.h"
+#include "rankwise/mesh.h"
 #include "rankwise/op.h"
 #include "rankwise/runtime.h"
 #include "rankwise/status.h"

@@ -94,6 +94,14 @@ class RANKWISE_API TCPStore final : public Store {
   int port() const;
   std::string local_address() const override;
 
+  /// Raises the counter `log` and sets the key `log/N` to the entry, as one step. So readers of
+  /// `log/1`, `log/2` and so on see the same entries in the same order, with no gap.
+  void post(const std::string& log, std::string_view entry);
+
+  /// Has the server post the entry when this connection ends, whether by close(), a death or a
+  /// silence. It replaces the entry of an earlier call.
+  void post_on_disconnect(const std::string& log, std::string_view entry);
+
   /// Disconnects. A server first waits, at most `linger`, for other processes to disconnect.
   /// The destructor does the same.
   void close(Seconds linger = Seconds{30});

@@ -11,10 +11,12 @@ add_executable(rankwise-unit-tests
   group/failure_test.cpp
   group/history_test.cpp
   group/shrink_test.cpp
+  init/node_list_test.cpp
   init/world_test.cpp
   kernels/convert_test.cpp
   kernels/copy_test.cpp
   kernels/reduce_test.cpp
+  mesh/mesh_test.cpp
   net/connection_test.cpp
   store/membership_test.cpp
   store/store_test.cpp

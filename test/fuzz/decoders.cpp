@@ -118,10 +118,10 @@ class Script {
 
   std::string request() {
     using store::Topic;
-    const auto topic = static_cast<Topic>(below(8));
+    const auto topic = static_cast<Topic>(below(11));
     Writer out;
     out.put(topic);
-    if (topic == Topic::Keys) {
+    if (topic == Topic::Keys || topic == Topic::Post || topic == Topic::Will) {
       out.put(store::Request{static_cast<store::Request::Verb>(below(8)),
                              std::vector(below(3), name()), std::vector(below(3), take(below(3)))});
     } else if (topic == Topic::Join) {

@@ -46,6 +46,7 @@ from rankwise._functions import (
 )
 from rankwise._group import Group
 from rankwise._history import CallRecord
+from rankwise._mesh import Mesh
 from rankwise._stores import FileStore, PrefixStore, Store, TCPStore
 from rankwise._work import Work
 from rankwise._world import (
@@ -74,6 +75,7 @@ __all__ = [
     "Error",
     "FileStore",
     "Group",
+    "Mesh",
     "MismatchError",
     "P2POp",
     "PeerLostError",

@@ -137,6 +137,20 @@ class TCPStore(Store):
         """The server's port, also when it was picked."""
         return self._store.port
 
+    def post(self, log: Text, entry: Text) -> None:
+        """Raises the counter `log` and sets the key `log/N` to the entry, as one step.
+
+        So readers of `log/1`, `log/2` and so on see the same entries in the same order.
+        """
+        self._store.post(text(log, "log"), text(entry, "entry"))
+
+    def post_on_disconnect(self, log: Text, entry: Text) -> None:
+        """Has the server post the entry when this connection ends, however it does.
+
+        It replaces the entry of an earlier call.
+        """
+        self._store.post_on_disconnect(text(log, "log"), text(entry, "entry"))
+
     def close(self, linger: Time = 30) -> None:
         """Disconnects. A server first waits, at most `linger`, for other processes to do so."""
         self._store.close(seconds(linger, "linger"))

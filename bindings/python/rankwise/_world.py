@@ -33,7 +33,8 @@ def init_process_group(
     """Meets the other ranks, and makes and returns the default group.
 
     What is not given comes from RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT, RANKWISE_BACKEND,
-    RANKWISE_TIMEOUT and RANKWISE_TOKEN. With none of the first four, the group has one rank.
+    RANKWISE_TIMEOUT and RANKWISE_TOKEN, or from what torchrun, srun or an MPI launcher has set.
+    With no launcher and none of the first four, the group has one rank.
     `store` is a place to meet instead of an address and a port. `timeout` limits the meeting and
     each later wait, by default to 600 seconds. `device` is the GPU for NCCL, such as "cuda:1", or
     "cuda" for that of the local rank.
@@ -83,12 +84,12 @@ def is_distributed() -> bool:
 
 
 def get_rank(group: Group | None = None) -> int:
-    """This process's rank. Without any group: RANK, or 0."""
+    """This process's rank. Without any group: the launcher's word for it, or 0."""
     return _native.get_rank() if group is None else chosen(group).rank
 
 
 def get_world_size(group: Group | None = None) -> int:
-    """The number of ranks. Without any group: WORLD_SIZE, or 1."""
+    """The number of ranks. Without any group: the launcher's word for it, or 1."""
     return _native.get_world_size() if group is None else chosen(group).size
 
 

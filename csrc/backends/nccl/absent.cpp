@@ -10,4 +10,9 @@ std::unique_ptr<GpuBackend> make_backend(const std::string& /*path*/) {
   return nullptr;
 }
 
+std::string describe(const std::string& path) {
+  make_backend(path);
+  return {};
+}
+
 }  // namespace rankwise::backends::nccl

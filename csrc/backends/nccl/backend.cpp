@@ -170,4 +170,9 @@ std::unique_ptr<GpuBackend> make_backend(const std::string& path) {
   return std::make_unique<Nccl>(nccl);
 }
 
+std::string describe(const std::string& path) {
+  make_backend(path);
+  return Library::get(path).describe();
+}
+
 }  // namespace rankwise::backends::nccl

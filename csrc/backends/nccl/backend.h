@@ -11,4 +11,7 @@ namespace rankwise::backends::nccl {
 /// the system's. Throws Error, saying what is missing, if NCCL or a GPU is.
 std::unique_ptr<GpuBackend> make_backend(const std::string& path);
 
+/// Such as "NCCL 2.28.9 (/usr/lib/libnccl.so.2)". It loads NCCL, and throws, as make_backend does.
+std::string describe(const std::string& path);
+
 }  // namespace rankwise::backends::nccl

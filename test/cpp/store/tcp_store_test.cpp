@@ -149,5 +149,23 @@ TEST(TCPStore, AClientThatDiesWaitingIsForgotten) {
   EXPECT_EQ(server.get("key"), "value");
 }
 
+TEST(TCPStore, PostsTakeTurnsAndAWillIsPostedLast) {
+  TCPStore server = serve();
+  TCPStore client = dial(server.port());
+  client.post_on_disconnect("log", "replaced");
+  client.post_on_disconnect("log", "gone");
+  client.post("log", "first");
+  server.post("log", "second");
+  EXPECT_EQ(server.get("log"), "2");
+  const std::jthread leaver([&] { client.close(); });
+  EXPECT_EQ(server.multi_get({"log/1", "log/2", "log/3"}),
+            (Store::Strings{"first", "second", "gone"}));
+
+  server.set("text", "no counter");
+  EXPECT_TRUE(fails<std::invalid_argument>([&] { server.post("text", ""); }, {"not a 64-bit"}));
+  const std::string longest(Store::kMaxKeyBytes, 'k');
+  EXPECT_TRUE(fails<std::invalid_argument>([&] { server.post(longest, ""); }, {"limit"}));
+}
+
 }  // namespace
 }  // namespace rankwise::test

@@ -1,0 +1,24 @@
+#pragma once
+
+// The stores that this process hosts, as rank 0 of its jobs.
+
+#include <memory>
+#include <string>
+
+#include "net/socket.h"
+#include "store/server.h"
+
+namespace rankwise::init {
+
+struct Hosted {
+  std::shared_ptr<store::Server> server;
+  net::Endpoint own;  ///< Where this host reaches it.
+};
+
+/// The store on that endpoint, which jobs on one port share. It has no server if something else has
+/// the port.
+Hosted host_store(const net::Endpoint& endpoint, const std::string& token);
+
+bool hosts_store(int port);
+
+}  // namespace rankwise::init

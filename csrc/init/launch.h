@@ -1,0 +1,35 @@
+#pragma once
+
+// What Open MPI, MPICH and Slurm tell a process that they started. torchrun and `rankwise run` use
+// RANK and WORLD_SIZE themselves.
+
+#include <optional>
+#include <string>
+
+namespace rankwise::init {
+
+struct Launch {
+  const char* launcher;  ///< Such as "Open MPI".
+  const char* rank_variable;
+  const char* size_variable;
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;
+  bool one_host = false;
+  /// The same for the job's ranks and for no other job's. Empty if there is nothing to go by.
+  std::string job{};
+  /// The first of several hosts, if the launcher names it, and whether this process is on it.
+  std::optional<std::string> first_host{};
+  bool on_first_host = false;
+
+  /// That of the innermost launcher. A bad variable throws std::invalid_argument.
+  static std::optional<Launch> find();
+
+  /// Whether it describes a process with that rank and size, where they are known. One launched
+  /// process may start ranks of its own, which inherit its variables.
+  bool fits(std::optional<int> known_rank, std::optional<int> known_size) const {
+    return known_rank.value_or(rank) == rank && known_size.value_or(size) == size;
+  }
+};
+
+}  // namespace rankwise::init
