@@ -39,10 +39,10 @@ std::string try_backend(const std::string& backend) {
       problems[rank] = error.what();
     }
   };
-  const Reentry uninterrupted;  // The other thread must be joined.
-  std::thread other = start_thread("rankwise-trial", [&] { take_part(1); });
-  take_part(0);
-  other.join();
+  // Neither is the caller, whom an interrupt would take away before the other had ended.
+  std::array threads{start_thread("rankwise-trial", [&] { take_part(0); }),
+                     start_thread("rankwise-trial", [&] { take_part(1); })};
+  for (std::thread& thread : threads) thread.join();
   for (const std::string& problem : problems) {
     if (!problem.empty()) throw Error(problem);
   }

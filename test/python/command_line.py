@@ -13,7 +13,10 @@ BUILD = Path(os.environ.get("RANKWISE_BUILD_DIR", REPO / "build" / "release")).r
 RANKWISE = [sys.executable, "-m", "rankwise"]
 PATIENCE = 120  # Seconds. Only a hang should reach it.
 
-LAUNCH_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMP_NUM_THREADS")
+LAUNCH_VARIABLES = (
+    *("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMP_NUM_THREADS", "NODE_RANK", "GROUP_"),
+    *("JOB_COMPLETION_INDEX", "MPI_LOCAL", "OMPI_", "PMI", "SLURM_", "TORCHELASTIC_"),
+)
 
 
 def environment(**extra: str) -> dict[str, str]:

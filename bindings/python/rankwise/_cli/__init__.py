@@ -1,15 +1,16 @@
 """The `rankwise` command."""
 
 import argparse
+import signal
 import sys
 from collections.abc import Sequence
 
 import rankwise
-from rankwise._cli import bench, run, status
+from rankwise._cli import bench, doctor, run, status
 from rankwise._cli.common import CommandError, say
 
 # Each module has SUMMARY and main(arguments).
-_COMMANDS = {"run": run, "status": status, "bench": bench}
+_COMMANDS = {"run": run, "doctor": doctor, "status": status, "bench": bench}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -31,4 +32,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except CommandError as error:
         say(str(error))
         return error.code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     return code

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from rankwise._cli.common import NOT_FOUND, CommandError, rank_count
-from rankwise._cli.launcher import launch
+from rankwise._cli.launcher import Job, launch
 from rankwise._group import nccl_of_wheel
 
 SUMMARY = "measure the collectives on this host"
@@ -39,4 +39,4 @@ def main(arguments: list[str]) -> int:
     if options.ranks is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         # A launcher has already made this process one rank of a job.
         os.execv(binary, command)
-    return launch(command, options.ranks or _DEFAULT_RANKS)
+    return launch(Job(command, options.ranks or _DEFAULT_RANKS))

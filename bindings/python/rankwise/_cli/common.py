@@ -37,7 +37,21 @@ def rank_count(text: str) -> int:
     )
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
+def seconds(text: str) -> float:
+    """The argparse type of a time."""
+    with contextlib.suppress(ValueError):
+        if (value := float(text)) >= 0:
+            return value
+    raise argparse.ArgumentTypeError(f"expected a number of seconds, not {text!r}")
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of cells in aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows)
+
+
+def name_ranks(ranks: Sequence[int], noun: str = "rank") -> str:
     """Such as "rank 3" or "ranks 0-2, 4"."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
@@ -46,4 +60,4 @@ def name_ranks(ranks: Sequence[int]) -> str:
         else:
             runs.append([rank, rank])
     listing = ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
-    return f"rank {listing}" if len(ranks) == 1 else f"ranks {listing}"
+    return f"{noun} {listing}" if len(ranks) == 1 else f"{noun}s {listing}"

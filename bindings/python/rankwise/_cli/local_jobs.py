@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,17 @@ def find_stores(ancestor: int | None = None) -> list[Address]:
         if ancestor is None or line[-1] == ancestor:
             found += _signposts(pid)
     return found
+
+
+def adopt_launcher_store(master_port: int) -> None:
+    """`rankwise run` tells only its ranks where the store behind a master port is. We ask them."""
+    setting = re.compile(rb"(?:^|\0)RANKWISE_STORE=(\S+ %d \d+)" % master_port)
+    for pid in _parents():
+        with contextlib.suppress(OSError):
+            found = setting.search(Path(f"/proc/{pid}/environ").read_bytes())
+            if found and _signposts(pid):
+                os.environb[b"RANKWISE_STORE"] = found[1]
+                return
 
 
 def _parents() -> dict[int, int]:

@@ -1,66 +1,81 @@
 """`rankwise run`: turns its command line into a job."""
 
-import argparse
-import contextlib
+import dataclasses
 import os
+import shlex
 import shutil
 import sys
+import zlib
 
-from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError, rank_count
-from rankwise._cli.launcher import DEFAULT_GRACE, launch
+import rankwise
+from rankwise._cli import hand_over, run_flags
+from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
+from rankwise._cli.launcher import Job, Showing, launch
 
-SUMMARY = "run a program as several ranks on this host"
+SUMMARY = "run a program as several ranks, on one node or more"
+
+_USUAL_PORT = 29500
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="rankwise run",
-        usage="%(prog)s -n N [OPTIONS] [-m] PROGRAM [ARGS ...]",
-        description="Runs N copies of a program as the ranks of one job. If one fails, stops the "
-        "others and exits with its code.",
-        allow_abbrev=False,
-    )
-    parser.add_argument(
-        "-n", "--ranks", metavar="N", type=rank_count, required=True, help="the number of ranks"
-    )
-    parser.add_argument(
-        "-m", "--module", action="store_true", help="PROGRAM is a module, as in `python -m`"
-    )
-    parser.add_argument(
-        "--min-ranks",
-        metavar="M",
-        type=rank_count,
-        help="let the job go on, and succeed, while M ranks have not failed (default: N)",
-    )
-    parser.add_argument(
-        "--grace",
-        metavar="SECONDS",
-        type=_seconds,
-        default=DEFAULT_GRACE,
-        help="how long a rank that is told to stop has before SIGKILL (default: %(default)g)",
-    )
-    parser.add_argument(
-        "words",
-        metavar="PROGRAM [ARGS ...]",
-        nargs=argparse.REMAINDER,
-        help="a Python script or any executable, and its arguments",
-    )
-    options = parser.parse_args(arguments)
-    words = options.words[1:] if options.words[:1] == ["--"] else options.words
-    if not words:
-        parser.error("give a PROGRAM to run")
-    spare = options.ranks - (options.min_ranks or options.ranks)
-    if spare < 0:
-        parser.error(f"--min-ranks is {options.min_ranks}, and there are {options.ranks} ranks")
-    start = [sys.executable, "-m", words[0]] if options.module else _resolve(words[0])
-    return launch([*start, *words[1:]], options.ranks, options.grace, spare)
+    options = run_flags.parse(arguments)
+    program, *words = options.words
+    start = [sys.executable, "-m", program] if options.module else _resolve(program)
+    # A flag's name is that of its field.
+    names = {field.name for field in dataclasses.fields(Job)}
+    given = {name: value for name, value in vars(options).items() if name in names}
+    job = Job([*start, *words], **given)
+    if options.launcher in ("local", "torchrun"):
+        job = _placed(job, "node" in given)
+
+    if options.launcher != "local":
+        return hand_over.run(options.launcher, job, options.flags, options.dry_run)
+    if options.dry_run:
+        variables = job.variables(job.nodes * job.ranks)
+        print(shlex.join([*map("=".join, variables.items()), *job.command]))
+        return 0
+    showing = Showing(options.prefix, options.show_ranks, options.local_ranks, options.log_dir)
+    # A lone rank needs no merging, and keeps the real terminal.
+    return launch(job, None if job.nodes == job.ranks == 1 and showing == Showing() else showing)
 
 
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if (seconds := float(text)) >= 0:
-            return seconds
-    raise argparse.ArgumentTypeError(f"expected a number of seconds, not {text!r}")
+def _placed(job: Job, has_node: bool) -> Job:
+    """Takes what the flags leave open from whatever started one launcher on each node."""
+    if job.nodes > 1:
+        try:
+            job = dataclasses.replace(
+                job,
+                node=job.node if has_node else _node_rank(job.nodes),
+                master_addr=job.master_addr or rankwise.get_master_addr(),
+                master_port=job.master_port or rankwise.get_master_port() or _default_port(),
+            )
+        except ValueError as error:
+            raise CommandError(str(error), 2) from error
+        if job.master_addr is None:
+            raise CommandError("with --nnodes, give --master-addr: the address of node 0", 2)
+    if job.node >= job.nodes:
+        raise CommandError(
+            f"--node-rank is {job.node}, and with --nnodes {job.nodes} the last is {job.nodes - 1}",
+            2,
+        )
+    return job
+
+
+def _node_rank(nodes: int) -> int:
+    for name in ("NODE_RANK", "JOB_COMPLETION_INDEX"):
+        if text := os.environ.get(name, "").strip():
+            if not text.isdecimal():
+                raise ValueError(f"{name}={text!r} is not a node's number")
+            return int(text)
+    if rankwise.get_world_size() == nodes:
+        return rankwise.get_rank()
+    raise ValueError(f"with --nnodes {nodes}, give each node its --node-rank, 0 to {nodes - 1}")
+
+
+def _default_port() -> int:
+    """Slurm jobs may share a node, so each step has its own, below those that the kernel picks."""
+    step = ".".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    return _USUAL_PORT if step == "." else 20000 + zlib.crc32(os.fsencode(step)) % 9000
 
 
 def _resolve(program: str) -> list[str]:

@@ -8,9 +8,9 @@ import time
 from pathlib import Path
 
 from rankwise import Error, _native
-from rankwise._cli.common import CommandError, say
+from rankwise._cli.common import CommandError, say, table
 from rankwise._cli.diagnosis import Diagnosis, Row
-from rankwise._cli.local_jobs import Address, find_stores
+from rankwise._cli.local_jobs import Address, adopt_launcher_store, find_stores
 
 SUMMARY = "show what a running or hung job's ranks are doing"
 
@@ -72,6 +72,7 @@ def _stores(job: str | None) -> list[Address]:
     ):
         raise CommandError(f"{job!r} is neither a pid nor HOST:PORT", 2)
     if host:
+        adopt_launcher_store(int(number))
         return [Address(host.strip("[]"), int(number), None)]
     # Ranks of one job may know its store by different names.
     stores = {(each.port, each.token): each for each in find_stores(int(number) if job else None)}
@@ -91,10 +92,8 @@ def _as_json(store: Address, diagnosis: Diagnosis) -> dict[str, object]:
 
 
 def _as_text(store: Address, diagnosis: Diagnosis) -> str:
-    table = [["RANK", "HOST", "PID", "STATE", "FOR", "GROUP", "CALL"], *map(_cells, diagnosis.rows)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-    return "\n".join([f"Job at {store}", *lines, f"Verdict: {diagnosis.verdict}"])
+    rows = [["RANK", "HOST", "PID", "STATE", "FOR", "GROUP", "CALL"], *map(_cells, diagnosis.rows)]
+    return f"Job at {store}\n{table(rows)}\nVerdict: {diagnosis.verdict}"
 
 
 def _cells(row: Row) -> list[str]:

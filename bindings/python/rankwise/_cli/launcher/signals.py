@@ -19,6 +19,8 @@ class SignalQueue:
         if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
             self._numbers.discard(signal.SIGHUP)
         self._undo = contextlib.ExitStack()
+        # Never closed, since a thread may ring it at any time.
+        self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
 
     def __enter__(self) -> "SignalQueue":
         self._reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -35,10 +37,20 @@ class SignalQueue:
     def __exit__(self, *_: object) -> None:
         self._undo.close()
 
-    def take(self, timeout: float) -> list[signal.Signals]:
-        """Returns the signals that have arrived, after waiting at most `timeout` for the first."""
+    def wake(self) -> None:
+        """Ends the present or the next take(). Any thread may call it."""
+        os.eventfd_write(self._bell, 1)
+
+    def take(self, timeout: float, others: Iterable[int]) -> list[signal.Signals]:
+        """Returns the signals that have arrived.
+
+        It waits at most `timeout`, for the first or until one of `others` is readable.
+        """
         poll = select.poll()
-        poll.register(self._reader, select.POLLIN)
-        if not poll.poll(1000 * min(timeout, _LONGEST_POLL_SECONDS)):
-            return []
-        return [signal.Signals(number) for number in os.read(self._reader, 4096)]
+        for descriptor in (self._reader, self._bell, *others):
+            poll.register(descriptor, select.POLLIN)
+        ready = dict(poll.poll(1000 * min(timeout, _LONGEST_POLL_SECONDS)))
+        if self._bell in ready:
+            os.eventfd_read(self._bell)
+        numbers = os.read(self._reader, 4096) if self._reader in ready else b""
+        return [signal.Signals(number) for number in numbers]

@@ -1,7 +1,6 @@
 """`rankwise run`, with real processes."""
 
 import fcntl
-import json
 import os
 import pty
 import select
@@ -9,82 +8,12 @@ import signal
 import subprocess
 import sys
 import termios
-import textwrap
 import time
-from collections.abc import Callable
-from pathlib import Path
 
 import pytest
 
 from command_line import PATIENCE, environment, rankwise, started
-
-_PRELUDE = """
-import json, os, pathlib, signal, subprocess, sys, time
-RANK = int(os.environ["RANK"])
-HERE = pathlib.Path(__file__).parent
-
-def note(name, value=None):
-    draft = HERE / f"draft{RANK}"
-    draft.write_text(json.dumps(value))
-    draft.rename(HERE / f"{name}.{RANK}")
-
-def await_file(name):
-    while not (HERE / name).exists():
-        time.sleep(0.01)
-"""
-
-_SLEEP_WITH_CHILD = """
-child = subprocess.Popen(["sleep", "300"])
-note("pids", [os.getpid(), child.pid])
-time.sleep(300)
-"""
-
-
-class Program:
-    """A script whose ranks leave notes for the test, and can wait for files."""
-
-    def __init__(self, directory: Path) -> None:
-        self.directory = directory
-
-    def write(self, *bodies: str) -> Path:
-        path = self.directory / "program.py"
-        path.write_text(_PRELUDE + "".join(map(textwrap.dedent, bodies)))
-        return path
-
-    def notes(self, name: str, ranks: int) -> list:
-        paths = [self.directory / f"{name}.{rank}" for rank in range(ranks)]
-        wait_until(lambda: all(path.exists() for path in paths))
-        return [json.loads(path.read_text()) for path in paths]
-
-    def pids(self, ranks: int) -> list[int]:
-        return [pid for pids in self.notes("pids", ranks) for pid in pids]
-
-    def touch(self, name: str) -> None:
-        (self.directory / name).touch()
-
-
-@pytest.fixture
-def program(tmp_path):
-    return Program(tmp_path)
-
-
-def wait_until(condition: Callable[[], bool], seconds: float = PATIENCE) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def state(pid: int) -> str:
-    """The kernel's letter for a process, and "Z" also for one that is gone altogether."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
-    except (FileNotFoundError, ProcessLookupError):
-        return "Z"
-
-
-def all_in_state(pids: list[int], letter: str) -> bool:
-    return all(state(pid) == letter for pid in pids)
+from programs import SLEEP_WITH_CHILD, Program, all_in_state, state, wait_until
 
 
 def test_version():
@@ -189,7 +118,7 @@ def test_bad_command_line(tmp_path, arguments, code, message):
     ("ending", "code", "how"),
     [
         ("sys.exit(7)", 7, "exited with code 7"),
-        ("raise KeyError", 1, "exited with code 1"),
+        ("raise KeyError(5)", 1, "exited with code 1\nrankwise:   KeyError: 5"),
         ("signal.raise_signal(signal.SIGKILL)", 137, "was killed by SIGKILL"),
     ],
 )
@@ -204,7 +133,7 @@ def test_failure_stops_the_others_and_their_children(program, ending, code, how)
         time.sleep(300)
     """)
     stderr = rankwise("run", "-n", 3, script, code=code).stderr
-    assert stderr.splitlines()[-1].endswith(f"rank 1 (pid {program.notes('pids', 3)[1][0]}) {how}")
+    assert stderr.endswith(f"job failed: rank 1 (pid {program.notes('pids', 3)[1][0]}) {how}\n")
     assert "stopping ranks 0, 2" in stderr
     assert all_in_state(program.pids(3), "Z")
 
@@ -330,7 +259,7 @@ def test_nohup_job_survives_a_hangup(program):
 
 
 def test_killed_launcher_leaves_no_process(program):
-    with started("run", "-n", 3, program.write(_SLEEP_WITH_CHILD)) as launcher:
+    with started("run", "-n", 3, program.write(SLEEP_WITH_CHILD)) as launcher:
         pids = program.pids(3)
         # Once it has passed on a signal, it has finished starting the ranks.
         launcher.send_signal(signal.SIGTSTP)

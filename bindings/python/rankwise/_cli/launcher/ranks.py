@@ -9,16 +9,18 @@ import ctypes
 import errno
 import fcntl
 import os
+import resource
+import secrets
 import select
 import signal
 import subprocess
 import sys
 import termios
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from rankwise._cli import guard
 from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
+from rankwise._cli.launcher import guard
 from rankwise._cli.local_jobs import stat_fields
 
 _PR_SET_PDEATHSIG = 1
@@ -27,8 +29,7 @@ _prctl = ctypes.CDLL(None).prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
-@dataclass(frozen=True)
-class Exit:
+class Exit(NamedTuple):
     """How a rank ended."""
 
     rank: int
@@ -36,28 +37,20 @@ class Exit:
     status: int
     """The exit code, or minus the signal."""
 
-    @property
-    def code(self) -> int:
-        """The status as a shell reports it."""
-        return self.status if self.status >= 0 else 128 - self.status
-
-    def __str__(self) -> str:
-        who = f"rank {self.rank} (pid {self.pid})"
-        if self.status >= 0:
-            return f"{who} exited with code {self.status}"
-        names = {number.value: number.name for number in signal.Signals}
-        return f"{who} was killed by {names.get(-self.status, f'signal {-self.status}')}"
-
 
 class Ranks:
     """While entered, owns every child of this process. None of the ranks outlives it."""
 
-    def __enter__(self) -> "Ranks":
+    def __init__(self) -> None:
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
         self._groups: set[int] = set()
+
+    def __enter__(self) -> "Ranks":
         self._order = _ExitOrder()
+        # In the name, so that the ranks of a launcher that a rank starts have both marks.
+        self._mark = f"RANKWISE_LAUNCH_{secrets.token_hex(8).upper()}"
         self._guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", guard.__file__],
+            [sys.executable, "-I", "-S", guard.__file__, self._mark],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -65,12 +58,18 @@ class Ranks:
         )
         # Orphans of the ranks become our children, so we learn when a process group has emptied.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        # Each rank takes a few of our descriptors.
+        self._files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._files[1], self._files[1]))
         return self
 
     def __exit__(self, *_: object) -> None:
         self.send(signal.SIGKILL)
         self._guard.communicate()
         self._order.close()
+        self._running.clear()
+        self._groups.clear()
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._files)
         _prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
     @property
@@ -89,17 +88,25 @@ class Ranks:
         return all(stat_fields(pid)[0] == b"T" for pid in self._running)
 
     def start(
-        self, rank: int, command: Sequence[str], environment: Mapping[str, str], *, with_stdin: bool
+        self,
+        rank: int,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        streams: tuple[int | None, int | None],
+        cpus: Sequence[int],
     ) -> None:
+        """With no `cpus`, it may use all of ours."""
         launcher = os.getpid()
         try:
             process = subprocess.Popen(
                 command,
-                env=environment,
-                stdin=None if with_stdin else subprocess.DEVNULL,
+                env={**environment, self._mark: "1"},
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdout=streams[0],
+                stderr=streams[1],
                 # Only what we inherited is inheritable, such as the /dev/fd/63 of a shell's <(...).
                 close_fds=False,
-                preexec_fn=lambda: _prepare_rank(launcher),
+                preexec_fn=lambda: _prepare_rank(launcher, self._files, cpus),
             )
         except OSError as error:
             raise _cannot_start(rank, command[0], error) from error
@@ -114,8 +121,14 @@ class Ranks:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(group, number)
 
+    def leave_daemons(self) -> None:
+        """Lets the processes that have left their rank's group live on."""
+        self._tell_guard(0)
+
     def reap(self) -> list[Exit]:
         """Returns the ranks that have ended since the last call, earliest first."""
+        if self.all_gone:
+            return []
         exits = {}
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0] != 0:
@@ -166,15 +179,18 @@ class _ExitOrder:
         self._epoll.close()
 
 
-def _prepare_rank(launcher: int) -> None:
+def _prepare_rank(launcher: int, files: tuple[int, int], cpus: Sequence[int]) -> None:
     """Runs between fork and exec."""
     os.setpgid(0, 0)
+    if cpus:
+        os.sched_setaffinity(0, cpus)
     # A background process group is stopped when it reads its controlling terminal, but may read
     # any other. setsid would drop the terminal too, but where the kernel schedules by session, a
     # rank that yields its core would no longer yield it to a peer.
     with contextlib.suppress(OSError):
         terminal = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
+    resource.setrlimit(resource.RLIMIT_NOFILE, files)
     # This covers the moment before the guard knows the rank, and a guard that is killed with us.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != launcher:

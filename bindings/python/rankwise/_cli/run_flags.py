@@ -1,0 +1,180 @@
+"""The command line of `rankwise run`."""
+
+import argparse
+import contextlib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rankwise import _native
+from rankwise._cli import hand_over
+from rankwise._cli.common import rank_count, seconds
+from rankwise._cli.launcher import cpus
+from rankwise._cli.launcher.job import DEFAULT_GRACE, DEFAULT_JOIN_TIMEOUT
+
+_MOST_RANKS = 1 << 20
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    """What sets a field of Job is absent unless given. `flags` has the given ones by name."""
+    parser = argparse.ArgumentParser(
+        prog="rankwise run",
+        usage="%(prog)s -n N [OPTIONS] [-m] PROGRAM [ARGS ...]",
+        description="Runs N copies of a program as the ranks of one job. If one fails, stops the "
+        "others and exits with its code. A flag may have underscores for its inner hyphens.",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    flags: dict[str, str] = {}
+
+    def section(title: str) -> Callable[..., None]:
+        group = parser.add_argument_group(title)
+
+        def add(*names: str, **details: Any) -> None:
+            flags[group.add_argument(*names, **details).dest] = names[0]
+
+        return add
+
+    _describe(section)
+    parser.add_argument(
+        "words",
+        metavar="PROGRAM [ARGS ...]",
+        nargs=argparse.REMAINDER,
+        default=[],
+        help="a Python script or any executable, and its arguments",
+    )
+    # The program's own words are taken from the untouched list.
+    options, unknown = parser.parse_known_args([_respelled(word) for word in arguments])
+    if any(word.startswith("--rdzv") for word in unknown):
+        parser.error("there is no --rdzv-*; give --master-addr, --master-port and --node-rank")
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    words = arguments[len(arguments) - len(options.words) :]
+    options.words = words[1:] if words[:1] == ["--"] else words
+    if not options.words:
+        parser.error("give a PROGRAM to run")
+    given = {name: value for name, value in vars(options).items() if name in flags}
+    options.flags = {flags[name]: value for name, value in given.items() if value is not None}
+    return options
+
+
+def _respelled(word: str) -> str:
+    if re.match(r"-\d+\s*,", word):  # A mesh such as -4,2, which argparse would take for a flag.
+        return f" {word}"
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word
+
+
+def _describe(section: Callable[[str], Callable[..., None]]) -> None:
+    add = section("the job")
+    add(
+        *("-n", "--ranks", "--nproc-per-node"),
+        metavar="N",
+        type=_ranks,
+        required=True,
+        help="the ranks on each node: a number, or one per `cpu`, per `gpu`, or `auto` for either",
+    )
+    add("-m", "--module", action="store_true", default=False, help="PROGRAM is a Python module")
+    add("--mesh", help="the shape that rw.Mesh() gets, such as dp=4,pp=2 or 2,-4")
+    add("--bind", action="store_true", help="pin each rank to its share of the allowed CPUs")
+    add(
+        "--launcher",
+        type=lambda text: text.strip().lower(),
+        choices=["local", *hand_over.TOOLS],
+        default="local",
+        help="what starts the ranks (default: local, this command itself)",
+    )
+    add("--dry-run", action="store_true", default=False, help="only print the command")
+    add("--standalone", "--no-python", action="store_true", help=argparse.SUPPRESS)
+
+    add = section("several nodes, each of which runs this command")
+    add("--nnodes", dest="nodes", metavar="K", type=_nodes, help="their number")
+    add("--node-rank", dest="node", metavar="I", type=_whole(0), help="this one's, 0 to K-1")
+    add("--master-addr", metavar="HOST", type=_host, help="node 0's name or address")
+    add("--master-port", metavar="PORT", type=_whole(0, 65535), help="a free port on node 0")
+    add(
+        "--join-timeout",
+        metavar="SECONDS",
+        type=seconds,
+        help=f"how long the nodes wait for each other (default: {DEFAULT_JOIN_TIMEOUT:g})",
+    )
+
+    add = section("failures")
+    add("--max-restarts", metavar="R", type=_whole(0), help="start a failed job up to R times more")
+    add(
+        "--min-ranks",
+        metavar="M",
+        type=_whole(1),
+        help="let the job go on, and succeed, while M ranks have not failed (default: all)",
+    )
+    add(
+        "--grace",
+        metavar="SECONDS",
+        type=seconds,
+        help=f"how long a rank has to stop before SIGKILL (default: {DEFAULT_GRACE:g})",
+    )
+
+    add = section("output")
+    add(
+        "--prefix",
+        action=argparse.BooleanOptionalAction,
+        default=None,
+        help="put the rank before each line (default: not on a standard output that is a pipe or "
+        "file of its own)",
+    )
+    ranks = {"metavar": "LIST", "type": _RankList, "default": None}
+    add("--show-ranks", **ranks, help="show only these ranks' output, such as 0,4-7")
+    add("--local-ranks-filter", dest="local_ranks", **ranks, help="the same by local rank")
+    add("--log-dir", metavar="DIR", type=Path, default=None, help="also append to DIR/rank-N.log")
+
+
+def _whole(least: int, most: int = _MOST_RANKS) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        with contextlib.suppress(ValueError):
+            if least <= (number := int(text)) <= most:
+                return number
+        raise argparse.ArgumentTypeError(
+            f"expected a whole number from {least} to {most}, not {text!r}"
+        )
+
+    return convert
+
+
+def _ranks(text: str) -> int:
+    kind = text.strip().lower()
+    if kind not in ("auto", "cpu", "gpu"):
+        return rank_count(text)
+    gpus = 0 if kind == "cpu" else _native.count_gpus()
+    if kind == "gpu" and gpus == 0:
+        raise argparse.ArgumentTypeError("there is no usable GPU; `rankwise doctor` says why")
+    return gpus or cpus.usable()
+
+
+def _nodes(text: str) -> int:
+    least, colon, most = text.partition(":")
+    if colon and least.strip() != most.strip():
+        raise argparse.ArgumentTypeError(
+            f"the number of nodes is fixed, so not {text!r}; --min-ranks lets a job lose some"
+        )
+    return _whole(1)(least)
+
+
+def _host(text: str) -> str:
+    host = text.strip().strip("[]")
+    if len(host.split()) != 1 or host.count(":") == 1:
+        raise argparse.ArgumentTypeError(f"expected a name or address with no port, not {text!r}")
+    return host
+
+
+class _RankList:
+    def __init__(self, text: str) -> None:
+        self._runs = []
+        for part in text.strip().strip(",").split(","):
+            run = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)
+            if run is None or int(run[1]) > int(run[2] or run[1]):
+                raise argparse.ArgumentTypeError(f"expected ranks such as 0,4-7, not {text!r}")
+            self._runs.append(range(int(run[1]), int(run[2] or run[1]) + 1))
+
+    def __contains__(self, rank: object) -> bool:
+        return any(rank in run for run in self._runs)
