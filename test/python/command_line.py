@@ -44,5 +44,5 @@ def rankwise(
     """Runs `rankwise ARGUMENTS`, which must exit with `code`."""
     with started(*arguments, **options) as process:
         stdout, stderr = process.communicate(text_in, timeout=PATIENCE)
-    assert process.returncode == code, stdout + stderr
+    assert process.returncode == code, f"{stdout}{stderr}"
     return subprocess.CompletedProcess(process.args, code, stdout, stderr)

@@ -44,6 +44,20 @@ def test_survivors_reach_the_weights_of_a_job_that_lost_nobody(victims, rest, tm
     np.testing.assert_allclose(np.load(tmp_path / "few"), np.load(tmp_path / "one"), atol=1e-9)
 
 
+def test_a_pipeline_with_data_parallelism_matches_one_process(tmp_path):
+    def train(*flags):
+        path = tmp_path / "weights"
+        stdout = rankwise("run", *flags, REPO / "examples" / "pipeline.py", "--save", path).stdout
+        assert accuracy(stdout) > 95
+        return stdout, np.load(path)
+
+    _, alone = train("-n", 1)
+    for ranks, mesh, shape in [(4, "2,-2", {"pp": 2, "dp": 2}), (3, "pp=3", {"dp": 1, "pp": 3})]:
+        stdout, weights = train("-n", ranks, "--mesh", mesh)
+        assert str(shape) in stdout
+        np.testing.assert_allclose(weights, alone, rtol=0, atol=1e-9, equal_nan=False)
+
+
 def test_cpp_trainer(tmp_path):
     check_rank_counts(BUILD / "examples" / "rankwise-trainer", np.loadtxt, tmp_path)
 

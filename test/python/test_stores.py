@@ -67,3 +67,11 @@ def test_a_server_that_exits_first_waits_for_its_clients():
             print(store.add("late", 1))
     """
     assert Job(2).scripts(source) == [(0, "", ""), (0, "1\n", "")]
+
+
+def test_a_log_ends_with_the_entry_of_a_client_that_left():
+    with rw.TCPStore("127.0.0.1", 0, is_server=True) as server:
+        with rw.TCPStore("127.0.0.1", server.port) as client:
+            client.post_on_disconnect("news", "gone")
+            client.post("news", b"here")
+        assert server.multi_get(["news/1", "news/2", "news"]) == [b"here", b"gone", b"2"]

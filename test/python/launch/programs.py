@@ -1,16 +1,18 @@
 """Scripts for launchers to start, and ways to watch their processes."""
 
+import contextlib
 import json
+import subprocess
 import textwrap
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from command_line import PATIENCE
+from command_line import PATIENCE, environment
 
 _PRELUDE = """
 import json, os, pathlib, signal, subprocess, sys, time
-RANK = int(os.environ["RANK"])
+RANK = int(os.environ.get("RANK", -1))
 HERE = pathlib.Path(__file__).parent
 
 def note(name, value=None):
@@ -70,3 +72,26 @@ def state(pid: int) -> str:
 
 def all_in_state(pids: list[int], letter: str) -> bool:
     return all(state(pid) == letter for pid in pids)
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    """Starts any command with its output on one pipe, and ends it on the way out."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    options = {"env": environment(), "text": True, **streams, **options}
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            yield process
+        finally:
+            # Other launchers take their ranks along only if they get the chance.
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()
+
+
+def ended(launchers, *codes):
+    """Waits for their exit codes, and returns what each wrote."""
+    texts = [launcher.communicate(timeout=PATIENCE)[0] for launcher in launchers]
+    assert [launcher.returncode for launcher in launchers] == list(codes), "\n".join(texts)
+    return texts

@@ -90,7 +90,7 @@ class Cluster(contextlib.ExitStack):
             "LD_LIBRARY_PATH": f"{plugins}:{plugins.parent}",
             "PATH": f"{self._root / 'usr/bin'}:{environment()['PATH']}",
         }
-        log = stack.enter_context(open(scratch / "log", "w+"))
+        log = stack.enter_context((scratch / "log").open("w"))
         daemons = []
 
         def start(host, program, *arguments):

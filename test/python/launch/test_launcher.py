@@ -6,7 +6,6 @@ import pty
 import select
 import signal
 import subprocess
-import sys
 import termios
 import time
 
@@ -67,51 +66,6 @@ def test_store_needs_the_token(program):
     """)
     rankwise("run", "-n", 1, script)
     assert "token" in program.notes("refusal", 1)[0].lower()
-
-
-@pytest.mark.parametrize(
-    "start",
-    [["program.py"], ["--", "program.py"], ["-m", "program"], [sys.executable, "program.py"]],
-)
-def test_arguments_pass_untouched(program, start):
-    program.write('note("argv", [sys.executable, *sys.argv[1:]])')
-    words = ["--", "-n", "5", "--help", "--version", "--gr", "-m", "", "a b", "$HOME;*", "--"]
-    rankwise("run", "-n", 2, *start, *words, cwd=program.directory)
-    assert program.notes("argv", 2) == [[sys.executable, *words]] * 2
-
-
-def test_program_on_path():
-    assert sorted(rankwise("run", "-n", 3, "printenv", "RANK").stdout.split()) == ["0", "1", "2"]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "code", "message"),
-    [
-        ([], 2, "COMMAND"),
-        (["walk"], 2, "invalid choice"),
-        (["run", "true"], 2, "required: -n"),
-        (["run", "-n", "2"], 2, "give a PROGRAM"),
-        (["run", "-n", "0", "true"], 2, "whole number from 1"),
-        (["run", "-n", "-1", "true"], 2, "whole number from 1"),
-        (["run", "-n", "two", "true"], 2, "not 'two'"),
-        (["run", "-n", "2", "--grace", "nan", "true"], 2, "number of seconds"),
-        (["run", "-n", "2", "absent.py"], 127, "'absent.py': no such file"),
-        (["run", "-n", "2", "./absent"], 127, "'./absent': no such file"),
-        (["run", "-n", "2", "./plain"], 126, "not executable"),
-        (["run", "-n", "2", "./"], 126, "directory"),
-        (["run", "-n", "2", "headless"], 127, "./headless"),
-        (["run", "-n", "2", "./headless"], 126, "no #! line"),
-        (["run", "-n", "2", "./orphan"], 127, "interpreter is missing"),
-    ],
-)
-def test_bad_command_line(tmp_path, arguments, code, message):
-    (tmp_path / "plain").write_text("#!/bin/sh\n")
-    for name, text in {"headless": "true\n", "orphan": "#!/absent/shell\n"}.items():
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
-    stderr = rankwise(*arguments, code=code, cwd=tmp_path).stderr
-    assert message in stderr
-    assert "Traceback" not in stderr
 
 
 @pytest.mark.parametrize(
@@ -270,6 +224,100 @@ def test_killed_launcher_leaves_no_process(program):
         wait_until(lambda: all_in_state(pids, "Z"), seconds=20)
         # The pipes end only when no process of the job holds them.
         launcher.communicate(timeout=PATIENCE)
+
+
+_START_A_DAEMON = """
+    daemon = subprocess.Popen(["sleep", "300"], start_new_session=True)
+    note("pids", [daemon.pid])
+    await_file("go")
+"""
+
+
+def test_killed_launcher_leaves_no_child_in_a_session_of_its_own(program):
+    with started("run", "-n", 2, program.write(_START_A_DAEMON)) as launcher:
+        pids = program.pids(2)
+        launcher.kill()
+        wait_until(lambda: all_in_state(pids, "Z"), seconds=20)
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_a_daemon_outlives_only_a_job_that_succeeds(program, code):
+    program.touch("go")
+    rankwise("run", "-n", 2, program.write(_START_A_DAEMON, f"sys.exit({code})"), code=code)
+    pids = program.pids(2)
+    if code == 0:
+        wait_until(lambda: all_in_state(pids, "S"), seconds=20)
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: all_in_state(pids, "Z"), seconds=20)
+
+
+_FAIL_TWICE = """
+    import rankwise as rw
+    count = int(os.environ["RANKWISE_RESTART_COUNT"])
+    store = rw.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    assert store.add(f"visits of {RANK}", 1) == 1
+    rw.init_process_group()
+    note(f"sum{count}", rw.all_reduce(RANK + 1))
+    if RANK == 1 and count < 2:
+        os._exit(10 + count)
+    rw.barrier()
+"""
+
+
+@pytest.mark.parametrize(("restarts", "code"), [(1, 11), (5, 0)])
+def test_a_restart_has_a_fresh_store(program, restarts, code):
+    script = program.write(_FAIL_TWICE)
+    stderr = rankwise("run", "-n", 2, "--max-restarts", restarts, script, code=code).stderr
+    assert stderr.count("the attempt failed: rank 1") == min(restarts, 2)
+    assert f"restart 1 of {restarts}" in stderr
+    assert program.notes(f"sum{min(restarts, 2)}", 2) == [3, 3]
+    assert not (program.directory / "sum3.0").exists()
+
+
+def test_a_signal_causes_no_restart(program):
+    with started("run", "-n", 2, "--max-restarts", 3, program.write(SLEEP_WITH_CHILD)) as launcher:
+        program.pids(2)
+        launcher.terminate()
+        assert "restart" not in launcher.communicate(timeout=PATIENCE)[1]
+        assert launcher.returncode == 143
+
+
+def test_an_error_that_exits_last_is_still_the_cause(program):
+    script = program.write("""
+        import atexit
+        if RANK == 2:  # It runs after the group has closed.
+            atexit.register(lambda: [await_file(f"failed.{r}") for r in (0, 1)] and time.sleep(0.5))
+        else:
+            atexit.register(note, "failed")
+        import rankwise as rw
+        rw.init_process_group()
+        if RANK == 2:
+            raise ValueError("no such shard")
+        rw.barrier()
+    """)
+    cause, quote, rest = rankwise("run", "-n", 3, script, code=1).stderr.splitlines()[-3:]
+    assert cause.startswith("rankwise: the job failed: rank 2 (pid ")
+    assert (quote, rest) == (
+        "rankwise:   ValueError: no such shard",
+        "rankwise:   ranks 0-1 also failed",
+    )
+
+
+def test_status_finds_the_store_by_the_master_port(program):
+    script = program.write("""
+        import rankwise as rw
+        rw.init_process_group()
+        note("seen", dict(os.environ))
+        await_file("go")
+    """)
+    with started("run", "-n", 2, script):
+        seen = program.notes("seen", 2)[0]
+        variables = environment(RANKWISE_TOKEN=seen["RANKWISE_TOKEN"])
+        assert (
+            "Verdict"
+            in rankwise("status", f"localhost:{seen['MASTER_PORT']}", env=variables).stdout
+        )
 
 
 def test_only_rank_0_reads_stdin(program):

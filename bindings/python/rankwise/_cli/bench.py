@@ -8,8 +8,6 @@ from rankwise._cli.common import NOT_FOUND, CommandError, rank_count
 from rankwise._cli.launcher import Job, launch
 from rankwise._group import nccl_of_wheel
 
-SUMMARY = "measure the collectives on this host"
-
 _DEFAULT_RANKS = 2
 
 

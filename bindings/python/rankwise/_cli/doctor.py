@@ -13,8 +13,6 @@ from rankwise import _native
 from rankwise._cli.common import CommandError, name_ranks, seconds, table
 from rankwise._group import nccl_of_wheel
 
-SUMMARY = "show what works on this host; under a launcher, check that all ranks reach each other"
-
 _BACKENDS = ("shm", "gloo", "nccl")
 # Large enough to need full-size packets, which a link with a wrong MTU drops.
 _PROBE_BYTES = 1 << 16

@@ -12,8 +12,6 @@ from rankwise._cli import hand_over, run_flags
 from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
 from rankwise._cli.launcher import Job, Showing, launch
 
-SUMMARY = "run a program as several ranks, on one node or more"
-
 _USUAL_PORT = 29500
 
 

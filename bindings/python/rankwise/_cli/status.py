@@ -12,8 +12,6 @@ from rankwise._cli.common import CommandError, say, table
 from rankwise._cli.diagnosis import Diagnosis, Row
 from rankwise._cli.local_jobs import Address, adopt_launcher_store, find_stores
 
-SUMMARY = "show what a running or hung job's ranks are doing"
-
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(

@@ -124,7 +124,7 @@ class Relay(Output):
         with contextlib.ExitStack() as stack:
             ends = []
             for sink in self._sinks:
-                terminal = sink.terminal and shown and local_rank < _MOST_TERMINALS
+                terminal = sink.terminal and local_rank < _MOST_TERMINALS
                 ours, theirs = os.openpty() if terminal else os.pipe()
                 stack.callback(os.close, theirs)
                 if terminal:
