@@ -78,7 +78,8 @@ class Job final : public group::Job {
     if (gpu_) return *gpu_;
     const auto before = std::count(hosts_.begin(), hosts_.begin() + rank_, hosts_[rank_]);
     // A launcher may show each rank only its own GPU.
-    return env::local_rank().value_or(before) % gpu::count_devices();
+    const auto given = init::given_local_rank(rank_, static_cast<int>(hosts_.size()));
+    return given.value_or(before) % gpu::count_devices();
   }
 
   void leave(bool failed) override {

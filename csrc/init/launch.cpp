@@ -111,4 +111,11 @@ std::optional<Launch> Launch::find() {
   return std::nullopt;
 }
 
+std::optional<int> given_local_rank(std::optional<int> rank, std::optional<int> size) {
+  if (const auto local_rank = env::local_rank()) return local_rank;
+  const auto launch = Launch::find();
+  if (!launch || !launch->fits(rank, size)) return std::nullopt;
+  return launch->local_rank;
+}
+
 }  // namespace rankwise::init

@@ -32,4 +32,8 @@ struct Launch {
   }
 };
 
+/// LOCAL_RANK, or else the launcher's word for it if it started that rank of a job of that size. It
+/// need not follow the order of the ranks.
+std::optional<int> given_local_rank(std::optional<int> rank, std::optional<int> size);
+
 }  // namespace rankwise::init

@@ -103,10 +103,9 @@ int get_world_size() {
 }
 
 int get_local_rank() {
-  if (const auto local_rank = env::local_rank()) return *local_rank;
-  if (const auto group = World::get().group()) return group->local_rank();
-  const auto launched = launch();
-  return launched ? launched->local_rank : 0;
+  const auto group = World::get().group();
+  if (!group) return init::given_local_rank(env::rank(), env::world_size()).value_or(0);
+  return init::given_local_rank(group->rank(), group->size()).value_or(group->local_rank());
 }
 
 std::optional<std::string> get_master_addr() {

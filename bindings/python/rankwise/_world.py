@@ -94,7 +94,7 @@ def get_world_size(group: Group | None = None) -> int:
 
 
 def get_local_rank() -> int:
-    """LOCAL_RANK, or else this process's number among the default group's ranks on its host."""
+    """This process's number on its host: the launcher's word for it, or the default group's."""
     return _native.get_local_rank()
 
 

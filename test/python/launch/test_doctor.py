@@ -21,7 +21,7 @@ def test_alone():
     assert rows["rankwise"].startswith(rw.__version__)
     assert rows["shm"].startswith("usable") and rows["gloo"].startswith("usable")
     assert re.match(r"not usable: .*(driver|GPU)", rows["nccl"])
-    assert rows["simd"] in ("scalar", "avx2", "avx512", "neon")
+    assert rows["simd"] in ("sse2", "avx2", "avx512", "neon")
     assert rows["launcher"].startswith("none")
     assert rows["address"].startswith("127.0.0.1")
 
