@@ -64,6 +64,12 @@ def test_program_on_path():
         (["run", "-n", "2", "--log-dir", "plain", "true"], 1, "--log-dir: cannot write plain/"),
         (["run", "-n", "2", "--mesh", "2,-4", "true"], 2, 'dp=4" needs 8 ranks, and there are 2'),
         (["run", "-n", "2", "--launcher", "slurm", "--grace", "1", "true"], 2, "cannot do --grace"),
+        (["run", "-n", "2", "--mesh", "\udcff=2", "true"], 2, "--mesh"),
+        (
+            ["run", "-n", "2", "--launcher", "mpirun", "--dry-run", "echo", ":"],
+            2,
+            "another program",
+        ),
         (["run", "-n", "2", "absent.py"], 127, "'absent.py': no such file"),
         (["run", "-n", "2", "./absent"], 127, "'./absent': no such file"),
         (["run", "-n", "2", "./plain"], 126, "not executable"),

@@ -293,6 +293,7 @@ def test_an_error_that_exits_last_is_still_the_cause(program):
         import rankwise as rw
         rw.init_process_group()
         if RANK == 2:
+            sys.stderr.write("last time it was a PeerLostError\\n\\r 20%|##   |")
             raise ValueError("no such shard")
         rw.barrier()
     """)

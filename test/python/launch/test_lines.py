@@ -1,5 +1,6 @@
 """How the launcher merges output, on a clock of the test's own."""
 
+import itertools
 import random
 
 import pytest
@@ -43,10 +44,11 @@ def test_lines_stay_whole_however_they_are_cut(kind):
 @pytest.mark.parametrize(
     ("steps", "expected"),
     [
-        ([(1, b"a"), 99, (2, b"b\r\n\n"), (1, b"c")], b"[2] b\n[2] \n[1] ac\n"),
+        ([(1, b"a"), 99, (2, b"b\r\n\n"), 1, (1, b"c")], b"[2] b\n[2] \n[1] ac\n"),
         ([(1, b"\r1%"), (1, b"\r2%"), 10, 10, (1, b"\r3%\r4%\n")], b"[1] 2%\n[1] 4%\n"),
         ([(1, b"1%\r"), (1, b"2%\r")], b"[1] 2%\n"),
         ([(1, b"\r50%\r   \r"), (1, b"note\n")], b"[1] note\n"),
+        ([(1, b"\r1%\n"), 1, (2, b"b\n\n"), 1, (0, b"c\n")], b"[1] 1%\n[2] b\n[2] \n[0] c\n"),
         ([(0, b"name? "), 1, (0, b"ok\n")], b"[0] name? ok\n"),
         ([(0, b"a"), 1, (1, b"b\n"), (0, b"c\n")], b"[0] a\n[1] b\n[0] ac\n"),
     ],
@@ -59,6 +61,14 @@ def test_on_a_terminal_one_bar_stays_below_the_lines():
     steps = [(1, b"\r1%"), 1, (2, b"\r7%"), 1, (1, b"\r2%"), (0, b"hi\n"), (1, b"\r3%\n")]
     screens = merged(steps, terminal=True).split(b"\r\x1b[K")
     assert screens == [b"[1] 1%", b"[1] 2%", b"[0] hi\n[1] 2%", b"[1] 3%\n[2] 7%\n"]
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 100])
+def test_nested_bars_share_a_line(size):
+    updates = [[b"\n", b"\n", b"\r%d%%" % n, b"\x1b[A" * 2] for n in range(3)]
+    writes = [b"start\n", b"\repoch 1", *itertools.chain(*updates), b"\repoch 2", b"\n", b"end\n"]
+    steps = [(1, b"".join(writes[at : at + size])) for at in range(0, len(writes), size)]
+    assert merged(steps) == b"[1] start\n[1] epoch 2\n[1] end\n"
 
 
 def test_exact_changes_no_byte():

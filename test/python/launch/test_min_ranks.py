@@ -39,6 +39,19 @@ def test_the_job_succeeds_without_rank_0(run, fate):
     assert "the job goes on without it" in result.stderr
 
 
+def test_a_lost_rank_shows_its_error_and_takes_its_children_along(program):
+    script = program.write("""
+        if RANK == 1:
+            note("pids", subprocess.Popen(["sleep", "300"]).pid)
+            raise KeyError(7)
+        await_file("pids.1")
+        while os.path.exists("/proc/" + (HERE / "pids.1").read_text()):
+            time.sleep(0.01)
+    """)
+    stderr = rankwise("run", "-n", 2, "--min-ranks", 1, "--show-ranks", 0, script).stderr
+    assert stderr.endswith("goes on without it\nrankwise:   KeyError: 7\n")
+
+
 def test_one_loss_too_many_fails_the_job(run):
     assert "the job failed: rank" in run(victims=2, fate="SIGKILL", least=3, code=137).stderr
 

@@ -72,6 +72,16 @@ def test_a_failure_on_one_node_ends_the_other(start, program, culprit):
     assert all_in_state(pids, "Z")
 
 
+def test_no_daemon_outlives_a_job_that_fails_on_another_node(start, program):
+    script = program.write("""
+        note("pids", [subprocess.Popen(["sleep", "300"], start_new_session=True).pid])
+        time.sleep(RANK)
+        sys.exit(RANK)
+    """)
+    ended([start(node, script, ranks=1) for node in (0, 1)], 1, 1)
+    wait_until(lambda: all_in_state(program.pids(2), "Z"), seconds=20)
+
+
 @pytest.mark.parametrize("node", [0, 1])
 def test_a_killed_launcher_ends_the_job(start, program, node):
     launchers = [start(each, program.write(SLEEP_WITH_CHILD)) for each in (0, 1)]

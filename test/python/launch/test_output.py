@@ -8,6 +8,7 @@ import resource
 import struct
 import subprocess
 import termios
+from pathlib import Path
 
 import pytest
 
@@ -87,10 +88,11 @@ def test_ranks_on_a_terminal_have_one_that_fits(program):
 
 
 def test_a_reader_that_leaves_ends_the_job():
-    with started("run", "-n", 2, "yes") as launcher:
+    with started("run", "-n", 2, "--max-restarts", 1, "yes") as launcher:
         assert launcher.stdout.readline() == "y\n"
         launcher.stdout.close()
         assert launcher.wait(PATIENCE) == 141
+        assert "restart" not in launcher.stderr.read()
 
 
 def test_a_reader_that_stalls_holds_up_neither_memory_nor_signals(program):
@@ -109,6 +111,28 @@ def test_a_reader_that_stalls_holds_up_neither_memory_nor_signals(program):
         launcher.terminate()
         assert launcher.wait(PATIENCE) == 143
     wait_until(lambda: all_in_state(program.pids(2), "Z"))
+
+
+def test_output_that_a_signal_cuts_short_is_no_success(program):
+    script = program.write('print("x" * 200_000); note("pids", [os.getpid()])')
+    with started("run", "-n", 2, script) as launcher:
+        pids = program.pids(2)
+        wait_until(lambda: all_in_state(pids, "Z"))
+        children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children")
+        wait_until(lambda: not children.read_text())
+        launcher.terminate()
+        assert launcher.wait(PATIENCE) == 143
+
+
+def test_the_terminal_gets_its_echo_back(program):
+    script = program.write("import tty; tty.setraw(0) if RANK == 0 else None; os._exit(3)")
+    screen, terminal = pty.openpty()
+    before = termios.tcgetattr(terminal)
+    own = {"start_new_session": True, "preexec_fn": lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0)}
+    rankwise("run", "-n", 2, script, code=3, stdin=terminal, stdout=terminal, **own)
+    assert termios.tcgetattr(terminal) == before
+    os.close(terminal)
+    os.close(screen)
 
 
 def test_output_that_cannot_be_written_fails_the_job():

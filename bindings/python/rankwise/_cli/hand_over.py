@@ -52,6 +52,8 @@ def _mpirun(request: _Request) -> list[str]:
     job = request.job
     if job.nodes > 1 and not set(_MASTER.values()) <= {*request.variables}:
         raise CommandError("on several nodes, mpirun needs --master-addr and --master-port", 2)
+    if ":" in job.command:
+        raise CommandError('mpirun would take the argument ":" for the start of another program', 2)
     words = ["-n", str(job.nodes * job.ranks)]
     if _is_mpich(request.program):
         words += ["-ppn", str(job.ranks), "-bind-to", "core" if job.bind else "none"]

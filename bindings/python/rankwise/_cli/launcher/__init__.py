@@ -1,6 +1,7 @@
 """Runs a job's ranks on this node, together with the launchers of its other nodes."""
 
 import os
+import signal
 
 from rankwise._cli.launcher.job import Job
 from rankwise._cli.launcher.nodes import assemble
@@ -17,6 +18,10 @@ def launch(job: Job, showing: Showing | None = None) -> int:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
     os.close(spare)
+
+    # While the nodes gather, there is no rank to pass these on to.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
 
     with assemble(job) as team, SignalQueue(WATCHED) as signals:
         job.variables(sum(node.ranks for node in team.nodes))  # So that all nodes refuse alike.

@@ -10,12 +10,13 @@ from rankwise._cli.common import name_ranks
 # How a Python and a C++ program end when they do not catch an error.
 _UNCAUGHT_CODES = (1, 128 + signal.SIGABRT)
 _ERROR_LINE = re.compile(
-    r"^Traceback \(most recent call last\):\n(?: .*\n)+(.+)|^  what\(\):  (.+)", re.MULTILINE
+    r"Traceback \(most recent call last\):\n(?: .*\n)+(.+)|^  what\(\):  (.+)", re.MULTILINE
 )
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ", re.MULTILINE)
 # Our errors, and those of torch.distributed's Gloo.
-_LOST_A_PEER = re.compile(r"PeerLostError|AbortedError|Connection (closed|reset) by peer")
+_LOST_A_PEER = re.compile(r"PeerLostError|AbortedError|gloo.*Connection (closed|reset) by peer")
 _LONGEST_QUOTE = 300
+_LAST_LINES = 3
 
 
 class Failure(NamedTuple):
@@ -39,9 +40,11 @@ def of_rank(rank: int, who: str, status: int, last_words: bytes) -> Failure:
         names = {number.value: number.name for number in signal.Signals}
         code, how = 128 - status, f"was killed by {names.get(-status, f'signal {-status}')}"
     text = _TORCH_PREFIX.sub("", last_words.decode(errors="replace"))
-    errors = _ERROR_LINE.findall(text) if code in _UNCAUGHT_CODES else []
-    quote = "".join(errors[-1])[:_LONGEST_QUOTE] if errors else ""
-    follows = (status > 0 or code in _UNCAUGHT_CODES) and bool(_LOST_A_PEER.search(text))
+    errors = ["".join(each) for each in _ERROR_LINE.findall(text) if code in _UNCAUGHT_CODES]
+    quote = errors[-1][:_LONGEST_QUOTE] if errors else ""
+    # Its error may wrap an earlier one, or it may have caught and printed it.
+    reasons = errors or text.splitlines()[-_LAST_LINES:] * (status > 0)
+    follows = any(map(_LOST_A_PEER.search, reasons))
     return Failure([rank], f"rank {rank} ({who}) {how}", code, quote, follows)
 
 

@@ -39,10 +39,10 @@ class Job:
         if self.mesh is None:
             return {}
         try:
-            shape = _native.MeshShape(os.fsencode(self.mesh), world_size)
+            shape = _native.MeshShape(os.fsencode(self.mesh), world_size).describe()
         except ValueError as error:
             raise CommandError(f"--mesh: {error}", 2) from error
-        return {"RANKWISE_MESH": shape.describe()}
+        return {"RANKWISE_MESH": shape}
 
 
 def inherited_variables() -> dict[str, str]:

@@ -42,6 +42,12 @@ class Ledger:
         return self._doomed or self.spare < 0
 
     @property
+    def has_finishers(self) -> bool:
+        """Whether a node is done on which some rank has succeeded."""
+        finished = (self.ranks_of(node) for node in self.done - self.left)
+        return any(not self._failed_ranks.issuperset(ranks) for ranks in finished)
+
+    @property
     def complete(self) -> bool:
         """Whether all has been heard. Without node 0 there is no log."""
         return 0 in self._lost or len(self.done | self._lost) == len(self._nodes)

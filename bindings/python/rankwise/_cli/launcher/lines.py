@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from rankwise._cli.launcher.bars import flatten, visible
+
 LONGEST_LINE = 1 << 20
 
 # How long an unfinished line is held back.
 _TERMINAL_SECONDS = 0.05
 _PROMPT_SECONDS = 1.0
 _BAR_SECONDS = 10.0
+_DETOUR_SECONDS = 0.25
 
 _ERASE = b"\r\x1b[K"
 
@@ -20,15 +23,12 @@ class Writer:
     prompts: bool = False
     """Whether it reads the input, so that an unfinished line may be a question."""
     unfinished: bytes = b""
+    doubtful: bytes = b""
+    """What follows that, and may be a nested bar on its way."""
 
     @property
     def draws_bar(self) -> bool:
         return b"\r" in self.unfinished
-
-
-def _visible(line: bytes) -> bytes:
-    """The last state of a line that is drawn again after each carriage return."""
-    return line.rstrip(b"\r").rpartition(b"\r")[2]
 
 
 class Lines:
@@ -43,6 +43,7 @@ class Lines:
         self._terminal = terminal
         self._exact = exact
         self._due: dict[Writer, float] = {}
+        self._doubts: dict[Writer, float] = {}
         # The unfinished line with which the output ends.
         self._holder: Writer | None = None
         self._held = b""
@@ -50,15 +51,32 @@ class Lines:
     @property
     def next_due(self) -> float:
         """When tick() has something to do."""
-        return min(self._due.values(), default=math.inf)
+        return min([*self._due.values(), *self._doubts.values()], default=math.inf)
 
     def feed(self, writer: Writer, data: bytes, now: float) -> None:
-        whole, newline, rest = (writer.unfinished + data).rpartition(b"\n")
+        text = writer.unfinished + writer.doubtful + data
+        if not self._exact:
+            doubted = writer.doubtful
+            text, writer.doubtful = flatten(text)
+            if not doubted or text != writer.unfinished:
+                self._doubts.pop(writer, None)
+            if writer.doubtful:
+                self._doubts.setdefault(writer, now + _DETOUR_SECONDS)
+        self._take(writer, text, now)
+
+    def _resolve(self, writer: Writer, now: float) -> None:
+        self._doubts.pop(writer, None)
+        doubtful, writer.doubtful = writer.doubtful, b""
+        if doubtful:
+            self._take(writer, writer.unfinished + doubtful, now)
+
+    def _take(self, writer: Writer, text: bytes, now: float) -> None:
+        whole, newline, rest = text.rpartition(b"\n")
         if newline:
             self._finish(writer, whole, newline)
         writer.unfinished = rest
         if writer.draws_bar and not self._exact:
-            writer.unfinished = b"\r" + _visible(rest) + b"\r" * rest.endswith(b"\r")
+            writer.unfinished = b"\r" + visible(rest) + b"\r" * rest.endswith(b"\r")
         if len(writer.unfinished) > LONGEST_LINE:
             self.end(writer)
         elif rest and (delay := self._delay(writer)) is not None:
@@ -66,9 +84,11 @@ class Lines:
 
     def tick(self, now: float) -> None:
         """Shows the unfinished lines that have waited long enough."""
+        for writer in [writer for writer, due in self._doubts.items() if due <= now]:
+            self._resolve(writer, now)
         for writer in [writer for writer, due in self._due.items() if due <= now]:
             del self._due[writer]
-            text = writer.prefix + _visible(writer.unfinished)
+            text = writer.prefix + visible(writer.unfinished)
             if self._exact:
                 self.end(writer)
             elif writer.draws_bar and not self._terminal:
@@ -79,6 +99,7 @@ class Lines:
 
     def end(self, writer: Writer) -> None:
         """Writes what is left."""
+        self._resolve(writer, 0)
         if writer.unfinished:
             self._finish(writer, writer.unfinished, b"")
             writer.unfinished = b""
@@ -93,7 +114,7 @@ class Lines:
     def _may_hold(self, writer: Writer) -> bool:
         """Bars that took turns would flicker, so the first stays, unless there is a question."""
         holder = self._holder
-        if holder is None or holder is writer or not _visible(holder.unfinished).strip():
+        if holder is None or holder is writer or not visible(holder.unfinished).strip():
             return True
         return writer.prompts and not writer.draws_bar
 
@@ -103,7 +124,7 @@ class Lines:
             self._write(lines + ending)
             return
         if b"\r" in lines:
-            lines = b"\n".join(map(_visible, lines.split(b"\n")))
+            lines = b"\n".join(map(visible, lines.split(b"\n")))
         holder, held = self._holder, self._held
         self._put(writer, writer.prefix + lines.replace(b"\n", b"\n" + writer.prefix) + b"\n")
         if self._terminal and holder is not None and holder is not writer and holder.draws_bar:

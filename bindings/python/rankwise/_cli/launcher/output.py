@@ -41,6 +41,8 @@ class Output:
 
     lost = False
     """Whether something could not be written."""
+    deserted = False
+    """Whether the reader has left."""
 
     @contextlib.contextmanager
     def streams(self, rank: int, local_rank: int) -> Iterator[tuple[int | None, int | None]]:
@@ -231,6 +233,7 @@ class Relay(Output):
     def _abandon(self, sink: _Sink, error: OSError) -> None:
         """If the reader has left, as `head` does, the ranks learn it as they would without us."""
         if error.errno == errno.EPIPE:
+            self.deserted = True
             for channel in [each for each in self._channels.values() if each.sink is sink]:
                 self._close(channel)
         elif not sink.terminal:

@@ -44,6 +44,7 @@ class Ranks:
     def __init__(self) -> None:
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
         self._groups: set[int] = set()
+        self._group_of: dict[int, int] = {}
 
     def __enter__(self) -> "Ranks":
         self._order = _ExitOrder()
@@ -112,12 +113,14 @@ class Ranks:
             raise _cannot_start(rank, command[0], error) from error
         self._running[process.pid] = rank, process
         self._groups.add(process.pid)
+        self._group_of[rank] = process.pid
         self._order.watch(process.pid)
         self._tell_guard(process.pid)
 
-    def send(self, number: signal.Signals) -> None:
-        """Signals every rank, and the processes that it started."""
-        for group in self._groups:
+    def send(self, number: signal.Signals, only: Sequence[int] | None = None) -> None:
+        """Signals every rank or some, and the processes that they started."""
+        groups = self._groups if only is None else self._groups & {*map(self._group_of.get, only)}
+        for group in groups:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(group, number)
 

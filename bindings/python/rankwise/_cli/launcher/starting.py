@@ -1,5 +1,10 @@
 """Starts a node's ranks, each with its variables, its CPUs and its streams."""
 
+import contextlib
+import os
+import termios
+from collections.abc import Iterator
+
 from rankwise._cli.common import CommandError
 from rankwise._cli.launcher import cpus
 from rankwise._cli.launcher.job import Job, inherited_variables
@@ -7,6 +12,19 @@ from rankwise._cli.launcher.ledger import Ledger
 from rankwise._cli.launcher.nodes import Team
 from rankwise._cli.launcher.output import Output
 from rankwise._cli.launcher.ranks import Ranks
+
+
+@contextlib.contextmanager
+def terminal_kept() -> Iterator[None]:
+    """A rank that is stopped at a debugger's prompt would leave the terminal without echo."""
+    # If the output goes to a pager, the terminal's modes are the pager's business.
+    modes = termios.tcgetattr(0) if os.isatty(0) and os.isatty(1) else None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError, termios.error):
+            if modes is not None and os.tcgetpgrp(0) == os.getpgrp():
+                termios.tcsetattr(0, termios.TCSANOW, modes)
 
 
 def start_ranks(

@@ -16,7 +16,7 @@ from rankwise._cli.launcher.nodes import Team
 from rankwise._cli.launcher.output import Output
 from rankwise._cli.launcher.ranks import Exit, Ranks
 from rankwise._cli.launcher.signals import SignalQueue
-from rankwise._cli.launcher.starting import start_ranks
+from rankwise._cli.launcher.starting import start_ranks, terminal_kept
 
 # After a failure, how long the other ranks have to print an error of their own.
 _REPORT_SECONDS = 2.0
@@ -54,6 +54,8 @@ class Supervisor:
             self._output.end_attempt()
             self._wait(lambda: self._output.flushed or self._signal is not None)
             self._wait(lambda: self._output.flushed, _REPORT_SECONDS)
+        if self._signal is not None and not self._output.flushed:
+            return code or 128 + self._signal
         return code or int(self._output.lost)
 
     def _attempt(self, restarts: int) -> bool:
@@ -68,8 +70,9 @@ class Supervisor:
                 stack.callback(store.close, 0)
                 log.post(Start(store.port))
             self._wait(lambda: ledger.port is not None or ledger.failed or bool(self._ended_by))
+            stack.enter_context(self._ranks)
             if not ledger.failed and not self._ended_by:
-                with self._ranks:
+                with terminal_kept():
                     start_ranks(job, self._team, ledger, restarts, self._ranks, self._output)
                     self._watch()
             self._output.end_attempt()
@@ -78,6 +81,8 @@ class Supervisor:
             if job.node == 0:  # The others need its stores while they stop.
                 patience = job.grace + _KILL_SECONDS
                 self._wait(lambda: ledger.complete or self._insisted, patience)
+            if not ledger.failed and not self._ended_by:
+                self._ranks.leave_daemons()
         return not ledger.failed
 
     @property
@@ -87,7 +92,7 @@ class Supervisor:
         return self._signal or (signal.Signals(theirs.number) if theirs else None)
 
     def _all_stay(self) -> bool:
-        return not self._ended_by and not self._ledger.left
+        return not self._ended_by and not self._ledger.left and not self._output.deserted
 
     def _watch(self) -> None:
         ledger, ranks = self._ledger, self._ranks
@@ -109,8 +114,6 @@ class Supervisor:
         elif ranks.running:
             cause = failures.first_cause(ledger.failures)
             self._output.say(f"{cause.what}; stopping {name_ranks(ranks.running)}")
-        elif self._succeeded and not ledger.failed:
-            ranks.leave_daemons()
         self._stop(ended_by or signal.SIGTERM)
 
     def _stop(self, number: signal.Signals) -> None:
@@ -157,11 +160,18 @@ class Supervisor:
         while unread and not ledger.complete:
             failure = ledger.enter(unread.popleft())
             if failure and not ledger.failed and not self._signal:
-                self._output.say(f"{failure.what}; the job goes on without it")
+                self._tolerate(failure)
         # Survivors that have finished without a stopped rank have nothing more for it to do.
-        finished = ledger.spare > 0 and (self._succeeded or ledger.done - ledger.left)
+        finished = ledger.spare > 0 and (self._succeeded or ledger.has_finishers)
         if finished and 0 < len(ranks.running) <= ledger.spare and ranks.all_stopped:
             ranks.send(signal.SIGKILL)
+
+    def _tolerate(self, failure: failures.Failure) -> None:
+        self._output.reveal(failure.ranks[0])
+        self._output.say(f"{failure.what}; the job goes on without it")
+        if failure.quote:
+            self._output.say(f"  {failure.quote}")
+        self._ranks.send(signal.SIGKILL, failure.ranks)  # What it started may hold memory.
 
     def _count(self, exits: Sequence[Exit]) -> None:
         where = f"{self._team.nodes[self._job.node].host}, " if self._job.nodes > 1 else ""
