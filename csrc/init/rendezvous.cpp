@@ -156,7 +156,7 @@ class Rendezvous {
     const std::string host = settings_.master_addr.value_or("");
     std::vector<int> ports = ports_of(job_);
     // The others would find the store of an earlier group, even if a better port is free by now.
-    std::ranges::stable_partition(ports, hosts_store);
+    std::stable_partition(ports.begin(), ports.end(), hosts_store);
     const auto try_port = [&](int port) {
       seat_.master = {host, port};
       if (settings_.rank != 0)

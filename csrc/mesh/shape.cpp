@@ -78,7 +78,7 @@ bool is_name(std::string_view name) {
 
 MeshShape::MeshShape(std::string_view text, int ranks) : MeshShape(parse(text), ranks) {}
 
-MeshShape::MeshShape(Dimensions dimensions, int ranks) : ranks_(ranks) {
+MeshShape::MeshShape(const Dimensions& dimensions, int ranks) : ranks_(ranks) {
   const std::string text = text_of(dimensions);
   if (dimensions.empty() || dimensions.size() > kMaxDimensions) {
     refuse(text, fmt::format("must have from 1 to {} dimensions", kMaxDimensions));

@@ -19,7 +19,7 @@ class RANKWISE_API MeshShape {
     int size = 1;  ///< One dimension may be given as -1, for whatever the others leave.
   };
 
-  MeshShape(std::vector<Dimension> dimensions, int ranks);
+  MeshShape(const std::vector<Dimension>& dimensions, int ranks);
 
   /// From "dp=4,pp=2", or from the signed form "2,-4", in which the positive number is pp and the
   /// negative one dp.
