@@ -1,5 +1,7 @@
 #include "call.h"
 
+#include <rankwise/error.h>
+
 #include <string>
 #include <utility>
 
@@ -62,7 +64,11 @@ Call::Call(const Group& group, std::span<PyObject* const> arguments) {
   if (given(kPeer)) op_.peer = peer_of(op_.kind, arguments[kPeer]);
   if (given(kTag)) op_.tag = integer<std::int64_t>(arguments[kTag], "tag");
   if (given(kRow)) op_.row = integer<std::size_t>(arguments[kRow], "row");
-  if (given(kAllocator)) allocator_ = py::reinterpret_borrow<py::object>(arguments[kAllocator]);
+  if (given(kAllocator) && PyList_Check(arguments[kAllocator])) {
+    add_rooms(arguments[kAllocator]);
+  } else if (given(kAllocator)) {
+    allocator_ = py::reinterpret_borrow<py::object>(arguments[kAllocator]);
+  }
   if (op_.kind > AllToAll && op_.kind != Send && op_.kind != Recv) op_.inbox = this;
 
   // In place, a broadcast's source is only read, and its other ranks are only written.
@@ -90,6 +96,12 @@ void Call::add_parts(py::handle parts) {
   op_.parts = part_buffers_;
 }
 
+void Call::add_rooms(py::handle rooms) {
+  for (const py::handle room : rooms) {
+    if (rooms_.emplace_back(room, true).packed() != nullptr) op_.staging = this;
+  }
+}
+
 void Call::before() noexcept {
   if (to_pack_ != nullptr) to_pack_->pack();
   for (const Operand& part : parts_) {
@@ -99,9 +111,17 @@ void Call::before() noexcept {
 
 void Call::after() noexcept {
   if (to_unpack_ != nullptr) to_unpack_->unpack();
+  for (const Operand& room : rooms_) {
+    if (room.packed() != nullptr) room.packed()->unpack();
+  }
 }
 
 void* Call::allocate(int index, std::size_t bytes) {
+  if (!rooms_.empty()) {
+    const Buffer& room = rooms_.at(index).buffer();
+    if (room.bytes() == bytes) return room.data;
+    throw MismatchError("whose output for it has " + std::to_string(room.bytes()));
+  }
   if (allocator_) {
     const py::gil_scoped_acquire held;  // This is the caller's thread.
     return parts_.emplace_back(allocator_(bytes), true).buffer().data;

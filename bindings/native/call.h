@@ -15,7 +15,8 @@ class Call final : Staging, Inbox {
  public:
   /// `arguments` are kind, input, output, op, peer, tag, parts, row and allocator; all but the
   /// first optional. The allocator turns a number of bytes into a GpuMemory, for an uneven call on
-  /// a GPU. To work in place, pass one array as both input and output.
+  /// a GPU. On the host it may be a list with an array to fill from each rank. To work in place,
+  /// pass one array as both input and output.
   Call(const Group& group, std::span<PyObject* const> arguments);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
@@ -33,6 +34,7 @@ class Call final : Staging, Inbox {
   };
 
   void add_parts(py::handle parts);
+  void add_rooms(py::handle rooms);
 
   void before() noexcept override;
   void after() noexcept override;
@@ -45,6 +47,7 @@ class Call final : Staging, Inbox {
   const Packed* to_unpack_ = nullptr;
   std::vector<Operand> parts_;
   std::vector<ConstBuffer> part_buffers_;
+  std::vector<Operand> rooms_;
   std::vector<Received> received_;
   py::object allocator_;
 };

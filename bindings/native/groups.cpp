@@ -157,6 +157,9 @@ void bind_groups(py::module_& module) {
       .def_property_readonly("device", &Group::device)
       .def_property_readonly("id", &Group::id)
       .def_property_readonly("global_ranks", &Group::global_ranks)
+      .def_property(
+          "timeout", [](const Group& group) { return group.timeout().count(); },
+          [](const Group& group, double timeout) { group.set_timeout(Seconds{timeout}); })
       .def("closed", &Group::closed)
       .def("runner", &Runner::of)
       .def("start", start<&Group::start>)
@@ -169,6 +172,11 @@ void bind_groups(py::module_& module) {
       .def("new_group",
            [](const Group& group, const std::vector<int>& ranks) {
              return made_without_gil([&] { return group.new_group(ranks); });
+           })
+      .def("subgroup",
+           [](const Group& group, const std::vector<int>& ranks, std::optional<double> timeout) {
+             return made_without_gil(
+                 [&] { return group.subgroup(ranks, std::optional<Seconds>(timeout)); });
            })
       .def("shrink",
            [](const Group& group, std::optional<double> timeout) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -28,6 +29,8 @@ class Core : public std::enable_shared_from_this<Core> {
   const Job& job() const { return *family_->job; }
   std::optional<int> device() const { return gpu_->device(); }
   bool closed() const { return closed_; }
+  Seconds timeout() const { return health_.timeout(); }
+  void set_timeout(Seconds timeout) { health_.set_timeout(timeout); }
 
   int run(const Op& op);
   std::shared_ptr<Completion> start(const Op& op);
@@ -52,6 +55,9 @@ class Core : public std::enable_shared_from_this<Core> {
   /// into the signature. Null for a rank without a color.
   std::shared_ptr<Core> split(std::optional<std::int64_t> color, std::int64_t key,
                               std::uint8_t kind, std::uint64_t checksum);
+
+  /// Collective among `members`, of whom this rank is one.
+  std::shared_ptr<Core> subgroup(const std::vector<int>& members, Seconds timeout);
 
   /// Collective among the ranks that are left.
   std::shared_ptr<Core> shrink(std::optional<Seconds> timeout);
@@ -118,6 +124,7 @@ class Core : public std::enable_shared_from_this<Core> {
   std::shared_ptr<Family> family_;
   bool first_ = false;  ///< It was not split from another, nor shrunk from one that was.
   std::shared_ptr<Subgroups> subgroups_ = std::make_shared<Subgroups>();
+  std::map<std::string, int> namesakes_;  ///< Subgroups so far. The family's mutex guards it.
   int local_rank_ = 0;
   std::string backend_name_;
   std::atomic<bool> replaced_{false};

@@ -1,5 +1,7 @@
 #include "group/dispatch.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <memory>
 #include <vector>
@@ -84,7 +86,18 @@ class Dispatch {
   }
 
   Bytes allocate(int index, std::size_t bytes) const {
-    return {static_cast<std::byte*>(op_.inbox->allocate(index, bytes)), bytes};
+    try {
+      return {static_cast<std::byte*>(op_.inbox->allocate(index, bytes)), bytes};
+    } catch (const MismatchError& error) {
+      const std::string message = fmt::format(
+          "in {} on group \"{}\", {} sends {} bytes to {}, {}", signature_.describe(),
+          health_.identity().id, health_.name({index}), bytes, health_.name({rank_}), error.what());
+      health_
+          .fail(
+              {Failure::Mismatch, message,
+               health_.to_global(index == rank_ ? std::vector{index} : std::vector{index, rank_})})
+          .raise();
+    }
   }
 
   void gather_uneven(OpKind kind) const {

@@ -23,6 +23,23 @@ Strings exchange(const Group& group, Op op) {
   return received.take();
 }
 
+void check_members(const char* call, const std::vector<int>& ranks, const group::Identity& group) {
+  if (ranks.empty()) throw std::invalid_argument(fmt::format("{} needs at least one rank", call));
+  const std::string role = fmt::format("a rank for {}", call);
+  std::vector<bool> listed(group.size());
+  for (const int member : ranks) {
+    group::check_rank(role.c_str(), member, group);
+    if (listed[member])
+      throw std::invalid_argument(fmt::format("{} has rank {} twice", call, member));
+    listed[member] = true;
+  }
+}
+
+Seconds above_zero(Seconds timeout) {
+  if (timeout.count() > 0) return timeout;
+  throw std::invalid_argument("timeout must be above 0 seconds");
+}
+
 }  // namespace
 
 int Work::wait(std::optional<Seconds> timeout) const {
@@ -72,6 +89,8 @@ Group::Group(std::shared_ptr<group::Core> core) : core_(std::move(core)) {}
 
 int Group::rank() const { return core_->identity().rank; }
 int Group::size() const { return core_->identity().size(); }
+Seconds Group::timeout() const { return core_->timeout(); }
+void Group::set_timeout(Seconds timeout) const { core_->set_timeout(above_zero(timeout)); }
 int Group::local_rank() const { return core_->local_rank(); }
 const std::string& Group::backend() const { return core_->backend_name(); }
 std::optional<int> Group::device() const { return core_->device(); }
@@ -139,20 +158,21 @@ std::optional<Group> Group::split(std::optional<std::int64_t> color,
 }
 
 std::optional<Group> Group::new_group(const std::vector<int>& ranks) const {
-  if (ranks.empty()) throw std::invalid_argument("new_group needs at least one rank");
-  std::vector<bool> listed(size());
-  for (const int member : ranks) {
-    group::check_rank("a rank for new_group", member, core_->identity());
-    if (listed[member]) {
-      throw std::invalid_argument(fmt::format("new_group has rank {} twice", member));
-    }
-    listed[member] = true;
-  }
+  check_members("new_group", ranks, core_->identity());
   const auto place = std::ranges::find(ranks, rank());
-  auto core = core_->split(listed[rank()] ? std::optional<std::int64_t>(0) : std::nullopt,
+  auto core = core_->split(place != ranks.end() ? std::optional<std::int64_t>(0) : std::nullopt,
                            place - ranks.begin(), backends::Signature::kNewGroup,
                            fingerprint(encode(ranks)) | 1);
   return core ? std::optional(Group(std::move(core))) : std::nullopt;
+}
+
+Group Group::subgroup(const std::vector<int>& ranks, std::optional<Seconds> timeout) const {
+  check_members("subgroup", ranks, core_->identity());
+  if (std::ranges::find(ranks, rank()) == ranks.end()) {
+    throw std::invalid_argument(
+        fmt::format("only the listed ranks call subgroup, and rank {} is not one", rank()));
+  }
+  return Group(core_->subgroup(ranks, above_zero(timeout.value_or(core_->timeout()))));
 }
 
 }  // namespace rankwise

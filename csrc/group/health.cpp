@@ -185,14 +185,15 @@ Failure Health::deserted(const Departures& departures, const std::vector<int>& r
 void Health::watch_clock(backends::Stall& stall, const std::function<Failure()>& describe) {
   if (!stall.since) stall.since = Clock::now();
   const Seconds waited = Clock::now() - *stall.since;
-  const bool expired = waited >= timeout_;
+  const Seconds limit = timeout();
+  const bool expired = waited >= limit;
   if (!expired && (stall.warned || waited < kWarnAfter)) return;
 
   stall.warned = true;
   Failure failure = describe();
   failure.message = fmt::format("{} on group \"{}\" has waited {:g} s in {}",
                                 format_ranks(to_global({identity_.rank})), identity_.id,
-                                (expired ? timeout_ : kWarnAfter).count(), failure.message);
+                                (expired ? limit : kWarnAfter).count(), failure.message);
   if (!expired) return log::write(log::Warning, failure.message);
   failure.message += "\nCheck that every rank makes the same calls, or raise the timeout.";
   fail(failure).raise();
@@ -279,21 +280,23 @@ void Health::mismatch(std::span<const backends::Signature> calls) {
   fail(report_mismatch(*this, calls)).raise();
 }
 
-std::map<int, std::string> Health::meet(std::string_view meeting, std::string note) {
-  const auto check = [this] {
+std::map<int, std::string> Health::meet(std::string_view meeting, std::string note,
+                                        const std::function<void()>& stalled) {
+  const auto check = [&] {
     require_healthy();
     check_interrupt();
+    if (stalled) stalled();
   };
   check();
   try {
     return membership()->meet({fmt::format("{}: {}", identity_.id, meeting), identity_.rank,
                                identity_.size(), std::move(note)},
-                              Deadline(timeout_), check);
+                              Deadline(timeout()), check);
   } catch (const TimeoutError& error) {
     require_healthy();
     if (error.ranks().empty()) throw;
     throw TimeoutError(fmt::format("{} did not take part in setting up group \"{}\" within {:g} s",
-                                   name(error.ranks()), identity_.id, timeout_.count()),
+                                   name(error.ranks()), identity_.id, timeout().count()),
                        to_global(error.ranks()));
   }
 }

@@ -33,6 +33,7 @@ class Health final : public backends::Monitor, private store::Membership::Listen
 
   const Identity& identity() const { return identity_; }
   Seconds timeout() const { return timeout_; }
+  void set_timeout(Seconds timeout) { timeout_ = timeout; }
   backends::Courier& courier() { return letterbox_; }
 
   bool failed() const { return failed_.load(std::memory_order_acquire); }
@@ -88,8 +89,9 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   /// Ascending.
   std::vector<int> to_global(const std::vector<int>& ranks) const;
 
-  /// Waits at the store for all the group's ranks.
-  std::map<int, std::string> meet(std::string_view meeting, std::string note);
+  /// Waits at the store for all the group's ranks. `stalled` may throw to end the wait.
+  std::map<int, std::string> meet(std::string_view meeting, std::string note,
+                                  const std::function<void()>& stalled = {});
 
   void stalled(backends::Stall& stall, const backends::Signature& call,
                const std::function<std::vector<backends::Absentee>()>& absent) override;
@@ -109,7 +111,7 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   std::shared_ptr<store::Membership> membership() const;
 
   const Identity identity_;
-  const Seconds timeout_;
+  std::atomic<Seconds> timeout_;
   std::map<int, int> local_ranks_;  ///< By global rank.
 
   std::atomic<bool> failed_{false};

@@ -1,11 +1,12 @@
 // How a group is made, split and closed.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <numeric>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "group/checks.h"
 #include "group/core.h"
 
@@ -146,6 +147,47 @@ std::shared_ptr<Core> Core::split(std::optional<std::int64_t> color, std::int64_
     throw;
   }
   if (!child) return nullptr;
+  child->connect();
+  adopt(child);
+  return child;
+}
+
+std::shared_ptr<Core> Core::subgroup(const std::vector<int>& members, Seconds timeout) {
+  origin_.require_same_process("group");
+  require_free_thread();
+  require_healthy();
+  const Identity& parent = identity();
+  Identity group{parent.id, 0, {}};
+  for (const int rank : members) {
+    if (rank == parent.rank) group.rank = group.size();
+    group.global_ranks.push_back(parent.global_ranks[rank]);
+  }
+  constexpr std::size_t kMostInName = 8;
+  group.id += members.size() <= kMostInName
+                  ? fmt::format("[{}]", fmt::join(members, ","))
+                  : fmt::format("[{},..,{}:{:x}]", members.front(), members.back(),
+                                fingerprint(encode(members)));
+  std::unique_lock lock(family_->mutex);
+  if (const int count = ++namesakes_[group.id]; count > 1) group.id += fmt::format("#{}", count);
+  lock.unlock();
+
+  const auto child = create(family_, std::move(group));
+  child->set_timeout(timeout);
+  // A member that has come cannot leave before this rank has connected too.
+  const auto watch_parent = [&] {
+    require_healthy();
+    const Health::Departures left = health_.departures();
+    std::vector<int> gone;
+    std::ranges::copy_if(members, std::back_inserter(gone),
+                         [&](int rank) { return left.contains(rank); });
+    if (!gone.empty()) health_.deserted(left, gone, "subgroup()").raise();
+  };
+  try {
+    // After this, all members listen for notices about the new group, so none can miss one.
+    child->health_.meet("formed", {}, watch_parent);
+  } catch (const Error&) {
+    child->health_.fail(Failure::current()).raise();
+  }
   child->connect();
   adopt(child);
   return child;

@@ -80,8 +80,8 @@ bool Core::muster(store::Membership& membership, Seconds patience,
 }
 
 bool Core::establish(Core& successor, store::Membership& membership) {
-  if (!muster(membership, health_.timeout(), std::nullopt)) return false;
   std::optional<Failure> trouble;
+  if (!muster(membership, health_.timeout(), trouble)) return false;
   try {
     successor.connect();
   } catch (const Error&) {

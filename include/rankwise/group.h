@@ -66,6 +66,9 @@ class RANKWISE_API Group {
   const std::string& master_addr() const;
   int master_port() const;
   bool closed() const;
+  /// The limit of each wait of this rank on the group. A change also reaches waits in progress.
+  Seconds timeout() const;
+  void set_timeout(Seconds timeout) const;
 
   /// Makes a call and returns when it has finished. Returns the sender of a receive, else -1.
   int run(const Op& op) const;
@@ -152,6 +155,11 @@ class RANKWISE_API Group {
 
   /// Collective, with the same list on every rank. The listed ranks form a group, in that order.
   std::optional<Group> new_group(const std::vector<int>& ranks) const;
+
+  /// As new_group, but only the listed ranks call it, and it is not ordered with other calls.
+  /// `timeout` limits the wait for them and becomes the new group's. The default is this group's.
+  Group subgroup(const std::vector<int>& ranks,
+                 std::optional<Seconds> timeout = std::nullopt) const;
 
   /// Collective among the ranks that are left. Returns a group of those, in their old order, and
   /// the same on all of them. Ranks that died, left or closed this group are not waited for. Those

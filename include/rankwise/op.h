@@ -54,6 +54,7 @@ class RANKWISE_API Inbox {
   /// Returns room for part `index`: the sender's rank, or 0 in a call with one sender.
   /// The room must stay where it is until the call has finished. This may run on a library thread.
   /// In a call on GPU buffers it runs on the caller's, and the room is memory of that GPU.
+  /// In a collective on host memory, a MismatchError from it fails the group as a mismatch.
   virtual void* allocate(int index, std::size_t bytes) = 0;
 };
 

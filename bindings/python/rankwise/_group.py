@@ -16,6 +16,7 @@ from rankwise._arguments import (
     optional_integer,
     optional_seconds,
     optional_text,
+    seconds,
     text,
 )
 from rankwise._communicator import Communicator
@@ -92,6 +93,15 @@ class Group(Communicator):
         """For each rank, its rank in the group that this one was first split from."""
         return self._handle.global_ranks
 
+    @property
+    def timeout(self) -> float:
+        """The seconds that each wait of this rank on the group may last. It can be set."""
+        return self._handle.timeout
+
+    @timeout.setter
+    def timeout(self, timeout: Time) -> None:
+        self._handle.timeout = seconds(timeout)
+
     def split(self, color: int | None, key: int | None = None) -> "Group | None":
         """Collective. Ranks with equal `color` form a group, ordered by `key`, then by rank.
 
@@ -110,6 +120,14 @@ class Group(Communicator):
         members = [integer(rank, "a rank for new_group") for rank in listed(ranks, "ranks")]
         handle = self._handle.new_group(members)
         return None if handle is None else adopt(handle)
+
+    def subgroup(self, ranks: Iterable[int], timeout: Time | None = None) -> "Group":
+        """As new_group, but only the listed ranks call it, and it is not ordered with other calls.
+
+        `timeout` limits the wait for them and becomes the new group's. The default is this group's.
+        """
+        members = [integer(rank, "a rank for subgroup") for rank in listed(ranks, "ranks")]
+        return adopt(self._handle.subgroup(members, optional_seconds(timeout)))
 
     def shrink(self, timeout: Time | None = None) -> "Group":
         """Collective among the ranks that are left. Returns a group of those, in their old order.
@@ -204,7 +222,7 @@ def nccl_of_wheel() -> str:
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     """Says goodbye while the interpreter is whole, and before it frees any array in flight."""
     for handle in list(_handles):
         with contextlib.suppress(KeyboardInterrupt):  # It only cuts the store's lingering short.

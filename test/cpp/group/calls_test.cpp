@@ -129,6 +129,21 @@ TEST_P(Calls, SubgroupsWorkOnThreadsOfTheirOwn) {
   });
 }
 
+TEST_P(Calls, ASubgroupNeedsOnlyItsMembers) {
+  on_all([](const Group& group) {
+    Ints evens;
+    for (int rank = 0; rank < group.size(); rank += 2) evens.insert(evens.begin(), rank);
+    for (int round = 0; round < 2 && group.rank() % 2 == 0; ++round) {
+      const Group subgroup = group.subgroup(evens, kPatience + Seconds{1});
+      EXPECT_EQ(subgroup.timeout(), kPatience + Seconds{1});
+      const int mine = group.rank();
+      Ints members(evens.size());
+      subgroup.all_gather({&mine, 1}, members);
+      EXPECT_EQ(members, evens);
+    }
+  });
+}
+
 TEST_P(Calls, ACallbackMayStartACallButNotWait) {
   on_all([](const Group& group) {
     std::latch ran(1);

@@ -1,4 +1,4 @@
-"""split and new_group."""
+"""split, new_group and subgroup."""
 
 import threading
 
@@ -44,6 +44,50 @@ def test_new_group_keeps_the_order_given(job):
             assert members[work.wait()] == x[0] == members[group.rank - 1]
 
     job.run(body)
+
+
+def test_a_subgroup_needs_only_its_members(job):
+    def body(world):
+        members = list(range(world.rank % 2, world.size, 2))[::-1]
+        with raises(ValueError, "twice"):
+            world.subgroup([0, 0])
+        if world.rank > 0:
+            with raises(ValueError, "is not one"):
+                world.subgroup([0])
+        groups = [world.subgroup(members) for _ in range(1 + world.rank % 2)]
+        assert len({group.id for group in groups}) == len(groups)
+        for group in groups:
+            assert group.all_gather(world.rank).tolist() == group.global_ranks == members
+
+    job.run(body)
+
+
+def test_a_member_that_does_not_come_is_named():
+    def body(world):
+        if world.rank == 0:
+            with raises(rw.TimeoutError, "rank 2", "world[2,0]", "0.2 s"):
+                world.subgroup([2, 0], timeout=0.2)
+        world.barrier()
+        if world.rank == 0:
+            with raises(rw.PeerLostError, "rank 1", "subgroup() needs it"):
+                world.subgroup([0, 1])
+
+    Job(3).run(body)
+
+
+def test_a_timeout_can_be_changed(backend):
+    def body(world):
+        pair = world.subgroup([0, 1], timeout=77)
+        assert (pair.timeout, world.timeout) == (77, 600)
+        with raises(ValueError, "above 0"):
+            pair.timeout = 0
+        if world.rank == 0:
+            pair.timeout = 0.2
+            with raises(rw.TimeoutError, "0.2 s", "rank 1"):
+                pair.barrier()
+        world.barrier()
+
+    Job(2, backend).run(body)
 
 
 def test_groups_run_side_by_side_in_threads(job):
