@@ -51,12 +51,12 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def plan(ranks: int, largest: int) -> dict[str, Any]:
-    """The cells, in the form that rankwise-bench writes: from 8 bytes up, in steps of 4."""
+def plan(ranks: int, largest: int, step: int = 4) -> dict[str, Any]:
+    """The cells, in the form that rankwise-bench writes: from 8 bytes up, in steps of 2 or 4."""
     cells = []
     for name in ("all_reduce", "broadcast", "all_gather"):
         parts = ranks if name == "all_gather" else 1
-        for shift in range(3, largest.bit_length(), 2):
+        for shift in range(3, largest.bit_length(), step // 2):
             count = (1 << shift) // 4 // parts
             calls = ranks * min(max((32 << 20 >> shift) // ranks, 1), 100 // ranks + 1)
             cell = {"collective": name, "type": "float32", "redop": "sum", "root": "rotate"}
@@ -143,6 +143,11 @@ def run_sweep(
     return report
 
 
+def collect(rounds: dict[tuple[str, int], list[dict[str, Any]]], report: dict[str, Any]) -> None:
+    for cell in report["results"]:
+        rounds.setdefault((cell["collective"], cell["size"]), []).append(cell)
+
+
 def take_turns(options: argparse.Namespace, scratch: Path) -> tuple[Results, dict[str, str]]:
     (scratch / "cells.json").write_text(json.dumps(plan(sum(options.layout), options.largest)))
     results: Results = {ratios.OURS: {}, TORCH: {}} | ({} if options.no_mpi else {MPI: {}})
@@ -159,8 +164,7 @@ def take_turns(options: argparse.Namespace, scratch: Path) -> tuple[Results, dic
                     jobs = list(cluster.ranks("torch" if library == TORCH else "rankwise"))
                 report = run_sweep(jobs, scratch, options.timeout)
                 versions[library] = report["library"]
-                for cell in report["results"]:
-                    results[library].setdefault((cell["collective"], cell["size"]), []).append(cell)
+                collect(results[library], report)
     return results, versions
 
 

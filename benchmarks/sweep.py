@@ -81,13 +81,15 @@ class Mpi4py:
 
 
 class Torch:
+    backend = "gloo"
+
     def __init__(self) -> None:
         self._torch = importlib.import_module("torch")
         self._dist = self._torch.distributed
-        self._dist.init_process_group("gloo")
+        self._dist.init_process_group(self.backend)
         self.rank: int = self._dist.get_rank()
         self.size: int = self._dist.get_world_size()
-        self.description = f"torch {self._torch.__version__} (gloo)"
+        self.description = f"torch {self._torch.__version__} ({self.backend})"
         atexit.register(self._dist.destroy_process_group)
 
     def calls(self, x: Array, out: Array) -> dict[str, Call]:
@@ -106,8 +108,17 @@ class Torch:
         return values
 
 
+class TorchOnRankwise(Torch):
+    backend = "rankwise"
+
+
 Library = Rankwise | Mpi4py | Torch
-LIBRARIES: dict[str, type[Library]] = {"rankwise": Rankwise, "mpi4py": Mpi4py, "torch": Torch}
+LIBRARIES: dict[str, type[Library]] = {
+    "rankwise": Rankwise,
+    "mpi4py": Mpi4py,
+    "torch": Torch,
+    "torch-rankwise": TorchOnRankwise,
+}
 
 
 class Placement:

@@ -12,10 +12,17 @@ set(package ${PROJECT_BINARY_DIR}/python/rankwise)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
 file(MAKE_DIRECTORY ${package})
 file(GLOB sources CONFIGURE_DEPENDS python/rankwise/*.py python/rankwise/*.pyi)
-foreach(source ${sources} ${CMAKE_CURRENT_SOURCE_DIR}/python/rankwise/_cli)
+set(python ${CMAKE_CURRENT_SOURCE_DIR}/python)
+foreach(source ${sources} ${python}/rankwise/_cli ${python}/rankwise/_torch)
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()
+
+# torch finds the backend there as it does in an installed package.
+set(metadata ${package}/../rankwise_build_tree-0.dist-info)
+file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: rankwise-build-tree\nVersion: 0\n")
+file(CREATE_LINK ${python}/entry_points.txt ${metadata}/entry_points.txt SYMBOLIC)
+file(CREATE_LINK ${python}/_rankwise_torch.py ${package}/../_rankwise_torch.py SYMBOLIC)
 
 set(binaries _native rankwise ${RANKWISE_MODULES})
 foreach(program rankwise-bench rankwise-bench-gpu)

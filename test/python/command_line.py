@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import pytest
+
 REPO = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("RANKWISE_BUILD_DIR", REPO / "build" / "release")).resolve()
 RANKWISE = [sys.executable, "-m", "rankwise"]
@@ -17,6 +19,16 @@ LAUNCH_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMP_NUM_THREADS", "NODE_RANK", "GROUP_"),
     *("JOB_COMPLETION_INDEX", "MPI_LOCAL", "OMPI_", "PMI", "SLURM_", "TORCHELASTIC_"),
 )
+
+
+def prepare_for_forking() -> None:
+    """For a conftest, before it imports NumPy or the package."""
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    for name in [name for name in os.environ if name.startswith(LAUNCH_VARIABLES)]:
+        del os.environ[name]
+    sys.path.insert(0, str(BUILD / "python"))
+    pytest.register_assert_rewrite("checks", "jobs", "reference")
 
 
 def environment(**extra: str) -> dict[str, str]:

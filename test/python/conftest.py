@@ -1,17 +1,9 @@
-import os
-import sys
-
 import pytest
 
-from command_line import BUILD, LAUNCH_VARIABLES
+from command_line import prepare_for_forking
 
 # Ranks are forked from this process, so it must stay free of threads: no BLAS pool, torch or JAX.
-os.environ["OPENBLAS_NUM_THREADS"] = "1"
-os.environ["JAX_PLATFORMS"] = "cpu"
-for name in [name for name in os.environ if name.startswith(LAUNCH_VARIABLES)]:
-    del os.environ[name]
-sys.path.insert(0, str(BUILD / "python"))
-pytest.register_assert_rewrite("checks", "jobs", "reference")
+prepare_for_forking()
 
 from jobs import BACKENDS, Job  # noqa: E402
 

@@ -16,7 +16,7 @@ def examples(language, *, on_gpus=False):
         for number, source in enumerate(
             re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
         )
-        if ("import cupy" in source) == on_gpus
+        if ("import cupy" in source) == on_gpus and page.stem != "pytorch"  # test/torch has it.
     ]
     assert found
     return found

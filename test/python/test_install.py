@@ -10,12 +10,15 @@ import pytest
 from command_line import PATIENCE, REPO, environment
 
 PROGRAM = """
-import importlib.resources, sys
+import importlib.metadata, importlib.resources, sys
 import rankwise as rw
 
 package = importlib.resources.files("rankwise")
 assert str(package).startswith(sys.prefix)
 assert (package / "py.typed").is_file() and (package / "_native.pyi").is_file()
+for group in ("torch.backends", "torch.distributed.backends"):
+    [entry] = importlib.metadata.entry_points(group=group)
+    assert entry.name == "rankwise" and entry.load()() is None  # Even with no torch.
 rw.init_process_group("gloo")
 sys.stdout.write(f"sum {rw.all_reduce(rw.get_rank() + 1)}\\n")
 """

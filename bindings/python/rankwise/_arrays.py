@@ -99,7 +99,7 @@ def _viewer_for(cls: type) -> Callable[[Any], tuple[View, str]]:
     if issubclass(cls, tuple(_NUMBER_TYPES)):
         return _view_number
     if derives_from("torch", "Tensor"):
-        return _view_tensor
+        return view_tensor
     if derives_from("cupy", "ndarray"):
         return lambda x: (GpuView(x, _gpu_arrays.CUPY), NUMPY)
     return _view_other
@@ -113,7 +113,7 @@ def _view_number(x: complex) -> tuple[Array, str]:
         raise ValueError(f"{x} does not fit in 64 bits; use a float, or an object call") from None
 
 
-def _view_tensor(x: Any) -> tuple[View, str]:
+def view_tensor(x: Any) -> tuple[View, str]:
     torch = sys.modules["torch"]
     if not x.is_cpu and not x.is_cuda:
         raise ValueError(f"the tensor is on {x.device}; move it to the CPU or a CUDA GPU first")

@@ -1,0 +1,140 @@
+"""Each collective of torch's ProcessGroup as an action, and the tensors that it fills."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise import _native
+from rankwise._torch import reductions, uneven
+from rankwise._torch.reductions import reduction
+from rankwise._torch.tensors import Action, Run, fill, in_turn, one_for_each, only, source, view
+
+Tensors = Sequence[Tensor]
+Planned = tuple[Action, Tensors]
+
+
+class Collectives:
+    """The methods have the names and arguments of ProcessGroup's."""
+
+    def __init__(self, rank: int, size: int) -> None:
+        self._rank = rank
+        self._size = size
+
+    def barrier(self, _: Any) -> Planned:
+        return (_native.BARRIER,), []
+
+    def broadcast(self, tensors: Tensors, options: Any) -> Planned:
+        x = view(only(tensors))
+        return (_native.BROADCAST, x, x, None, options.rootRank), tensors
+
+    def allreduce(self, tensors: Tensors, options: Any) -> Planned:
+        return reductions.all_reduce(only(tensors), options.reduceOp, self._size), tensors
+
+    def allreduce_coalesced(self, tensors: Tensors, options: Any) -> Planned:
+        each = [reductions.all_reduce(x, options.reduceOp, self._size) for x in tensors]
+        return in_turn(each), tensors
+
+    def reduce(self, tensors: Tensors, options: Any) -> Planned:
+        return self._reduce(
+            only(tensors), only(tensors), options.reduceOp, options.rootRank
+        ), tensors
+
+    def _reduce(self, x: Tensor, out: Tensor, op: Any, root: int) -> Action:
+        return reduction(
+            _native.REDUCE, x, out if root == self._rank else None, op, self._size, root
+        )
+
+    def allgather(self, lists: Sequence[Tensors], inputs: Tensors, _: Any) -> Planned:
+        x = only(inputs)
+        outputs = one_for_each(only(lists), self._size, x)
+        return uneven.all_gather(outputs, x), outputs
+
+    def allgather_coalesced(self, lists: Sequence[Tensors], inputs: Tensors, _: Any) -> Planned:
+        """There is a list for each rank, with a tensor for each input."""
+        if any(len(each) != len(inputs) for each in lists):
+            raise ValueError(
+                f"each output list must have a tensor for each of {len(inputs)} inputs"
+            )
+        each = [
+            uneven.all_gather(one_for_each([row[i] for row in lists], self._size, x), x)
+            for i, x in enumerate(inputs)
+        ]
+        return in_turn(each), [output for row in lists for output in row]
+
+    def all_gather_single(self, output: Tensor, x: Tensor, _: Any) -> Planned:
+        return (_native.ALL_GATHER, source(x), view(output)), [output]
+
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, _: Any) -> Planned:
+        pairs = zip(outputs, inputs, strict=True)
+        return in_turn([self.all_gather_single(*pair, None)[0] for pair in pairs]), outputs
+
+    def gather(self, lists: Sequence[Tensors], inputs: Tensors, options: Any) -> Planned:
+        x, root = only(inputs), options.rootRank
+        if root != self._rank:
+            return self.gather_single(x, x, options)
+        outputs = self._alike(only(lists), x)
+
+        def through_a_copy(run: Run) -> None:
+            stacked = x.new_empty(self._size, x.numel())
+            run((_native.GATHER, source(x), view(stacked), None, root))
+            for output, part in zip(outputs, stacked, strict=True):
+                fill(output, part)
+
+        return through_a_copy, outputs
+
+    def gather_single(self, output: Tensor, x: Tensor, options: Any) -> Planned:
+        outputs = [output] * (options.rootRank == self._rank)
+        target = view(output) if outputs else None
+        return (_native.GATHER, source(x), target, None, options.rootRank), outputs
+
+    def scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
+        output, root = only(outputs), options.rootRank
+        sent = source(_joined(self._alike(only(lists), output))) if root == self._rank else None
+        return (_native.PLAIN_SCATTER, sent, view(output), None, root), outputs
+
+    def reduce_scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
+        output = only(outputs)
+        inputs = one_for_each(only(lists), self._size, output)
+        if len({x.numel() for x in inputs}) == 1:
+            return self.reduce_scatter_single(output, _joined(inputs), options)
+        each = [self._reduce(x, output, options.reduceOp, root) for root, x in enumerate(inputs)]
+        return in_turn(each), outputs
+
+    def reduce_scatter_single(self, output: Tensor, x: Tensor, options: Any) -> Planned:
+        return reduction(_native.REDUCE_SCATTER, x, output, options.reduceOp, self._size), [output]
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, options: Any
+    ) -> Planned:
+        pairs = zip(outputs, inputs, strict=True)
+        return in_turn([self.reduce_scatter_single(*pair, options)[0] for pair in pairs]), outputs
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, _: Any) -> Planned:
+        like = inputs[0] if inputs else torch.empty(0)
+        checked = (one_for_each(tensors, self._size, like) for tensors in (outputs, inputs))
+        return uneven.all_to_all(*checked), outputs
+
+    def all_to_all_single(
+        self, output: Tensor, x: Tensor, output_rows: list[int], input_rows: list[int], _: Any
+    ) -> Planned:
+        # One rank may give splits where another gives none, so all make the uneven call.
+        outputs = uneven.split_rows(output, output_rows, self._size)
+        inputs = uneven.split_rows(x, input_rows, self._size)
+        if x.is_cuda and not output_rows and not input_rows:  # There it would make the host wait.
+            return (_native.ALL_TO_ALL, source(x), view(output)), [output]
+        return self.alltoall(outputs, inputs, None)[0], [output]
+
+    def _alike(self, tensors: Tensors, like: Tensor) -> Tensors:
+        for tensor in one_for_each(tensors, self._size, like):
+            if tensor.numel() != like.numel():
+                raise ValueError(
+                    f"a tensor of the list has {tensor.numel()} elements, and the other argument "
+                    f"{like.numel()}"
+                )
+        return tensors
+
+
+def _joined(tensors: Tensors) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])

@@ -1,0 +1,79 @@
+"""Tensors as the arguments of native calls."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rankwise import _arrays
+from rankwise._arrays import View
+
+Arguments = tuple[Any, ...]
+"""Of one native call, as in a Plan."""
+Run = Callable[[Arguments], Any]
+Action = Arguments | Callable[[Run], None]
+"""One native call, or a function that makes blocking ones, with copies before and after."""
+
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def view(tensor: Tensor) -> View:
+    """Its own memory, whatever its strides."""
+    try:
+        return _arrays.view_tensor(tensor)[0]
+    except (TypeError, ValueError):
+        # The dispatcher, which our calls do not pass through, would have seen to this.
+        lazy = sys.modules.get("torch.distributed._functional_collectives")
+        if lazy is not None and isinstance(tensor, lazy.AsyncCollectiveTensor):
+            return view(tensor.wait())
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_complex():
+            raise
+        # DLPack has no name for some dtypes, such as bits8.
+        return _arrays.view_tensor(tensor.detach().view(_SAME_SIZE[tensor.element_size()]))[0]
+
+
+def source(tensor: Tensor) -> View:
+    """Of a tensor that is only read."""
+    return view(tensor.resolve_conj().resolve_neg())
+
+
+def only(tensors: Sequence[Any]) -> Any:
+    if len(tensors) != 1:
+        raise ValueError(f"a rank takes part with one tensor or list, not {len(tensors)}")
+    return tensors[0]
+
+
+def one_for_each(tensors: Sequence[Tensor], size: int, like: Tensor) -> Sequence[Tensor]:
+    if len(tensors) != size:
+        raise ValueError(f"the list has {len(tensors)} tensors, and the group {size} ranks")
+    for tensor in tensors:
+        if (tensor.dtype, tensor.device) != (like.dtype, like.device):
+            raise ValueError(
+                f"a tensor of the list is {tensor.dtype} on {tensor.device}, and the other "
+                f"argument {like.dtype} on {like.device}"
+            )
+    return tensors
+
+
+def fill(tensor: Tensor, values: Tensor) -> None:
+    """As a collective does: unseen by autograd."""
+    if tensor.numel() != values.numel():
+        raise ValueError(f"{values.numel()} elements arrived for a tensor of {tensor.numel()}")
+    tensor.data.copy_(values.reshape(tensor.shape))
+
+
+def perform(action: Action, run: Run) -> None:
+    if isinstance(action, tuple):
+        run(action)
+    else:
+        action(run)
+
+
+def in_turn(actions: Sequence[Action]) -> Action:
+    def perform_all(run: Run) -> None:
+        for action in actions:
+            perform(action, run)
+
+    return actions[0] if len(actions) == 1 else perform_all

@@ -1,0 +1,54 @@
+"""Calls whose tensors may differ in size from rank to rank."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from rankwise import _native, _plans
+from rankwise._torch.tensors import Action, Run, fill, source, view
+
+
+def gather_parts(x: Tensor, run: Run) -> list[Tensor]:
+    """Returns every rank's elements."""
+    arguments, finish = _plans.all_gather_v(x.reshape(-1))
+    parts: list[Tensor] = finish(run(arguments))
+    return parts
+
+
+def all_gather(outputs: Sequence[Tensor], x: Tensor) -> Action:
+    if x.is_cpu:
+        return _native.ALL_GATHER_V, source(x), None, None, 0, 0, (), 1, list(map(view, outputs))
+
+    def on_a_gpu(run: Run) -> None:
+        parts: Sequence[Tensor]
+        if all(output.numel() == x.numel() for output in outputs):  # Then the host need not wait.
+            stacked = x.new_empty(len(outputs), x.numel())
+            run((_native.ALL_GATHER, source(x), view(stacked)))
+            parts = stacked.unbind()
+        else:
+            parts = gather_parts(x, run)
+        for output, part in zip(outputs, parts, strict=True):
+            fill(output, part)
+
+    return on_a_gpu
+
+
+def all_to_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Action:
+    if inputs[0].is_cpu:
+        sent, rooms = list(map(source, inputs)), list(map(view, outputs))
+        return _native.ALL_TO_ALL_V, None, None, None, 0, 0, sent, 1, rooms
+
+    def on_a_gpu(run: Run) -> None:
+        arguments, finish = _plans.all_to_all_v([x.reshape(-1) for x in inputs], len(inputs))
+        for output, part in zip(outputs, finish(run(arguments)), strict=True):
+            fill(output, part)
+
+    return on_a_gpu
+
+
+def split_rows(x: Tensor, rows: Sequence[int], size: int) -> Sequence[Tensor]:
+    """Into equal parts if there are no `rows`."""
+    rows = list(rows) or [len(x) // size] * size
+    if len(rows) != size or min(rows) < 0 or sum(rows) != len(x):
+        raise ValueError(f"the splits {rows} do not divide {len(x)} rows among {size} ranks")
+    return list(x.detach().split(rows))

@@ -1,0 +1,27 @@
+"""These tests have a pytest process of their own, because it holds torch for its ranks to inherit.
+
+It must start no threads and run no backward pass, so references are computed in the ranks too.
+"""
+
+import os
+
+import pytest
+
+from command_line import prepare_for_forking
+
+prepare_for_forking()
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+from torch_jobs import TorchJob  # noqa: E402
+
+
+@pytest.fixture
+def pair(tmp_path):
+    return TorchJob(2, tmp_path)
+
+
+@pytest.fixture(params=[(1, "shm"), (2, "shm"), (3, "gloo"), (4, "shm+gloo")], ids=str)
+def job(request, tmp_path):
+    size, backend = request.param
+    return TorchJob(size, tmp_path, backend)

@@ -1,0 +1,189 @@
+"""How groups begin and end, and what happens to calls in flight."""
+
+import os
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import rankwise as rw
+from command_line import PATIENCE
+from jobs import context, die, raises
+from torch_jobs import TorchJob, same
+
+
+def total(rank, group=None):
+    dist.all_reduce(x := torch.tensor([rank]), group=group)
+    return x.item()
+
+
+def test_new_groups(tmp_path):
+    def body(rank, size):
+        halves = [dist.new_group([0, 2]), dist.new_group([1, 3])]
+        assert total(rank, halves[rank % 2]) == [2, 4][rank % 2]
+        dist.broadcast(x := torch.tensor([rank]), 2 + rank % 2, halves[rank % 2])
+        assert x.item() == 2 + rank % 2
+        if rank > 0:
+            assert total(rank, dist.new_group([1, 2, 3], use_local_synchronization=True)) == 6
+        dist.destroy_process_group(halves[rank % 2])
+        assert total(rank) == 6
+
+    TorchJob(4, tmp_path).run(body)
+
+
+@pytest.mark.parametrize("device_id", [None, torch.device("cpu:0")])
+def test_split_group_and_a_bound_device(tmp_path, device_id):
+    if torch.__version__ < "2.16":
+        device_id = None  # Only an accelerator can be bound there.
+
+    def body(rank, _):
+        assert dist.group.WORLD.bound_device_id == device_id
+        assert total(rank, dist.new_group()) == 3
+        if torch.__version__ >= "2.16":
+            part = dist.split_group(split_ranks=[[1, 2]])
+            assert rank == 0 or total(rank, part) == 3
+
+    TorchJob(3, tmp_path).run(body, device_id=device_id)
+
+
+def test_beside_gloo_both_ways(tmp_path):
+    def body(rank):
+        for first, second in [("gloo", "rankwise"), ("rankwise", "gloo"), ("cpu:rankwise", None)]:
+            address = (tmp_path / first).as_uri()
+            dist.init_process_group(first, address, rank=rank, world_size=2)
+            assert total(rank) == total(rank, dist.new_group(backend=second)) == 1
+            dist.destroy_process_group()
+
+    TorchJob(2, tmp_path, GLOO_SOCKET_IFNAME="lo").spawn(body)
+
+
+def test_starting_over_on_one_store_leaks_nothing(tmp_path):
+    def body(rank):
+        store = dist.FileStore(str(tmp_path / "store"), -1)
+        counts = []
+        for round_ in range(12):
+            time.sleep(0.02 * (round_ % 3 == rank))
+            dist.init_process_group("rankwise", store=store, rank=rank, world_size=2)
+            dist.all_reduce(torch.ones(1), async_op=True).get_future().wait()
+            assert total(rank, dist.new_group()) == 1
+            dist.destroy_process_group()
+            counts.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
+        assert all(last <= first + 2 for first, last in zip(counts[1], counts[-1], strict=True))
+
+    TorchJob(2, tmp_path).spawn(body)
+
+
+def test_a_call_goes_on_while_the_caller_does_not_look(pair):
+    started, finished = context.Event(), context.Event()
+
+    def body(rank, _):
+        if rank == 1:
+            assert started.wait(PATIENCE)
+        xs = [torch.ones(300_000) for _ in range(3)]
+        works = [dist.all_reduce(xs[0], async_op=True)]
+        future = works[0].get_future().then(lambda done: done.value()[0] + 1)
+        works += [dist.all_reduce(x, async_op=True) for x in xs[1:]]
+        if rank == 0:
+            assert not future.done() and not any(work.is_completed() for work in works)
+            with raises(rw.TimeoutError, "still running"):
+                works[2].wait(timedelta(milliseconds=10))
+            started.set()
+            assert finished.wait(PATIENCE)
+        assert all(work.wait() for work in works)
+        finished.set()
+        same([*xs, future.wait() - 1], [torch.full([300_000], 2.0)] * 4)
+
+    pair.run(body)
+
+
+def test_calls_from_callbacks_have_one_order(pair):
+    def body(rank, _):
+        def follow_up(_):
+            time.sleep(0.01 * rank)
+            return dist.all_reduce(torch.ones(7), async_op=True).get_future().wait()[0]
+
+        futures = []
+        for size in range(1, 6):
+            futures.append(
+                dist.all_reduce(torch.ones(size), async_op=True).get_future().then(follow_up)
+            )
+            time.sleep(0.02 * (1 - rank))
+        assert total(rank) == 1
+        same(torch.futures.wait_all(futures), [torch.full([7], 2.0)] * 5)
+
+    pair.run(body)
+
+
+def test_a_barrier_completes_calls_whose_work_was_dropped(pair):
+    def body(rank, _):
+        ys = [torch.zeros(1), torch.zeros(1)] if rank == 0 else None
+        dist.gather(torch.ones(1), ys, async_op=True)
+        dist.barrier()
+        assert rank == 1 or torch.cat(ys).tolist() == [1, 1]
+
+    pair.run(body)
+
+
+@pytest.mark.parametrize("way", ["new_group", "set_timeout", "monitored_barrier"])
+def test_a_timeout_names_the_rank_as_the_world_does(tmp_path, way):
+    over = context.Event()
+    short = timedelta(seconds=1)
+
+    def body(rank, _):
+        dist.barrier()
+        group = dist.new_group([1, 2], **{"timeout": short} if way == "new_group" else {})
+        if rank != 1:
+            assert over.wait(PATIENCE)
+            return
+        with raises(rw.TimeoutError, "1 s", "rank 2") as caught:
+            if way == "monitored_barrier":
+                group.monitored_barrier(short)
+            if way == "set_timeout":
+                group.set_timeout(short)
+            dist.barrier(group)
+        assert caught.value.ranks == [2]
+        over.set()
+
+    TorchJob(3, tmp_path).run(body)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_never_comes_is_named(tmp_path, rank):
+    def body(_):
+        with raises(rw.RendezvousError, f"rank {1 - rank}"):
+            address, short = (tmp_path / "store").as_uri(), timedelta(seconds=0.5)
+            dist.init_process_group("rankwise", address, short, world_size=2, rank=rank)
+
+    TorchJob(2, tmp_path).spawn(body, ranks=[rank])
+
+
+def test_a_death_fails_the_work_and_its_future(pair):
+    def body(rank, _):
+        dist.barrier()
+        if rank == 1:
+            time.sleep(0.3)
+            die()
+        work = dist.all_reduce(torch.ones(1), async_op=True)
+        with raises(RuntimeError, "PeerLostError", "rank 1"):
+            work.get_future().wait()
+        with raises(rw.PeerLostError, "rank 1"):
+            work.wait()
+        assert isinstance(work.exception(), rw.PeerLostError) and not work.is_success()
+
+    pair.run(body, killed=[1])
+
+
+def test_an_abort_frees_a_waiting_thread(pair):
+    def body(rank, _):
+        dist.barrier()
+        if rank == 0:
+            threading.Timer(0.2, dist.distributed_c10d._abort_process_group).start()
+        with raises(rw.AbortedError, "rank 0"):
+            dist.recv(torch.ones(1), 1 - rank)
+        while rank == 0 and dist.is_initialized():
+            time.sleep(0.01)
+
+    pair.run(body)

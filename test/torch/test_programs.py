@@ -1,0 +1,128 @@
+"""Whole programs that name only the backend, under each launcher, and the examples."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from command_line import PATIENCE, RANKWISE, REPO, environment
+from hosts import Network, may_make_hosts
+from jobs import Job
+
+EXAMPLES = REPO / "examples"
+
+_PROGRAM = """
+import os, sys, torch, torch.distributed as dist
+
+def main(rank=-1):
+    assert "rankwise" not in sys.modules
+    dist.init_process_group("rankwise", rank=rank, world_size=2 if rank >= 0 else -1)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model(torch.tensor([2.0 * dist.get_rank()])).backward()
+    os.write(1, b"gradient %g\\n" % model.module.weight.grad)
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0" and "crash" in sys.argv:
+        dist.barrier()
+        os._exit(1)
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=2) if "spawn" in sys.argv else main()
+"""
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    if not may_make_hosts():
+        pytest.skip("needs root, to make namespaces")
+    with Network(2) as made:
+        yield made.hosts
+
+
+def start(host, *command, **variables):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = ["timeout", 2 * PATIENCE, *host.prefix(), *command]
+    return subprocess.Popen(list(map(str, command)), env=environment(**variables), **streams)
+
+
+def finish(process):
+    stdout, stderr = process.communicate()
+    assert process.returncode == 0, stdout + stderr
+    return stdout, stderr
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "train.py").write_text(_PROGRAM)
+    return tmp_path / "train.py"
+
+
+def test_mp_spawn(hosts, script):
+    address = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500"}
+    stdout, stderr = finish(start(hosts[0], sys.executable, script, "spawn", **address))
+    assert stdout == "gradient 1\n" * 2
+    assert [line for line in stderr.splitlines() if "[c10d]" not in line] == []
+
+
+def test_torchrun_after_a_restart(hosts, script):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts=1"]
+    stdout, _ = finish(start(hosts[0], *torchrun, "--nproc-per-node=2", script, "crash"))
+    assert stdout == "gradient 1\n" * 4
+
+
+def test_rankwise_run_on_two_nodes(hosts, script):
+    # As on Debian, the first host's own name means loopback there.
+    hosts[0].know({"node-a": "127.0.1.1", "node-b": hosts[1].address})
+    flags = ["run", "-n", 1, "--nnodes", 2, "--master-addr", "node-a", script]
+    nodes = [start(host, *RANKWISE, *flags, NODE_RANK=str(n)) for n, host in enumerate(hosts)]
+    assert [finish(node)[0] for node in nodes] == ["gradient 1\n"] * 2
+
+
+def test_exit_with_calls_in_flight_is_quiet(tmp_path):
+    source = f"""
+        import torch, torch.distributed as dist
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("rankwise", "file://{tmp_path}/store", rank=rank, world_size=2)
+        for group in (dist.new_group(), dist.group.WORLD):
+            work = dist.all_reduce(torch.ones(9), group=group, async_op=True)
+            work.get_future().then(lambda _: [torch.ones(99, 99).sum() for _ in range(3000)])
+        dist.irecv(torch.ones(1), 1 - rank).get_future()
+        if rank == 0:
+            dist.all_reduce(torch.ones(9), async_op=True).get_future()
+    """
+    assert Job(2).scripts(source) == [(0, "", "")] * 2
+
+
+def test_the_manuals_example(hosts, tmp_path):
+    page = (REPO / "docs" / "pytorch.md").read_text()
+    [source] = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    (tmp_path / "example.py").write_text(source)
+    assert "assert " in source
+    finish(start(hosts[0], *RANKWISE, "run", "-n", 2, tmp_path / "example.py"))
+
+
+def test_the_ddp_example_matches_one_process(hosts, tmp_path):
+    for ranks in (1, 2):
+        example = [EXAMPLES / "torch_ddp.py", "--save", tmp_path / str(ranks)]
+        stdout, _ = finish(start(hosts[0], *RANKWISE, "run", "-n", ranks, *example))
+        assert float(re.findall(r"accuracy: ([\d.]+)", stdout)[0]) > 95
+    weights = (torch.load(tmp_path / name) for name in "12")
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
+
+
+def test_the_gpt2_example_generates_the_tokens_of_one_process(hosts):
+    # In another process, because the download starts threads.
+    fetch = [sys.executable, "-c", "import torch_backend; print(torch_backend.fetch_gpt2())"]
+    folder = subprocess.check_output(fetch, cwd=REPO / "benchmarks", text=True).strip()
+    example = [EXAMPLES / "torch_gpt2.py", "--model", folder, "--tokens", 24, "--check"]
+    stdout, _ = finish(start(hosts[0], *RANKWISE, "run", "-n", 2, *example, HF_HUB_OFFLINE="1"))
+    assert "All 24 tokens are those of one process." in stdout
+    assert len(set(stdout.split("Speed")[0].split())) > 15
+
+
+def test_a_sample_of_torchs_own_suite():
+    command = [sys.executable, os.path.join(os.path.dirname(__file__), "suite.py"), "--every=3"]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert int(re.findall(r"^rankwise: (\d+) passed", result.stdout, re.MULTILINE)[0]) >= 15
