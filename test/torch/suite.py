@@ -17,6 +17,8 @@ from pathlib import Path
 
 PASSED, SKIPPED, FAILED = "passed", "skipped", "failed"
 IN_DISGUISE = "rankwise as gloo"
+NO_DISGUISE = 3
+"""The exit status where torch builds Gloo's groups itself, so that nothing can take its place."""
 
 
 def load(backend):
@@ -28,6 +30,8 @@ def load(backend):
     for feature in ("plugin", "ddp", "subgroup"):
         common_distributed.DistTestCases.backend_feature[feature].add("rankwise")
     if backend == IN_DISGUISE:
+        if "GLOO" not in dist.Backend._plugins:
+            sys.exit(NO_DISGUISE)
         dist.Backend._plugins["GLOO"] = dist.Backend._plugins["RANKWISE"]
     from torch.testing._internal.distributed import distributed_test as suite
 
@@ -69,6 +73,8 @@ def outcomes_on(backend, names, options):
         played = subprocess.run(
             command, env=os.environ | variables, cwd=folder, capture_output=True, text=True
         )
+        if played.returncode == NO_DISGUISE:
+            return {}
         if played.returncode != 0:
             sys.exit(f"the suite could not run on {backend}:\n{played.stderr[-4000:]}")
         outcomes = json.loads(path.read_text())

@@ -174,7 +174,7 @@ def test_unusual_tensors(pair):
         dist.gather(weight, gathered := [weight, weight] if rank == 0 else None)
         same([scalar, (gathered or [weight])[0].data], [torch.tensor(4.0), values(0, 3)])
         with torch.inference_mode():
-            dist.all_reduce(x := torch.ones(2, dtype=torch.int32), ReduceOp.AVG)
+            by_work(dist.all_reduce, x := torch.ones(2, dtype=torch.int32), ReduceOp.AVG)
         dist.all_gather_into_tensor(y := torch.zeros(4), torch.ones(1).expand(2)._neg_view())
         same([x, y], [torch.ones(2).int(), -torch.ones(4)])
         dist.all_reduce(lazy := functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD))
@@ -183,6 +183,13 @@ def test_unusual_tensors(pair):
         for sparse_dims in (1, 2):
             dist.all_reduce(sparse := dense[rank].to_sparse(sparse_dims))
             same(sparse.to_dense(), sum(dense))
+        with torch.inference_mode():
+            by_work(dist.all_reduce, sparse := dense[rank].to_sparse())
+            same(sparse.to_dense(), sum(dense))
+        with torch.autocast("cpu"):
+            dist.reduce_scatter(half := torch.zeros(1).half(), [torch.ones(1).half()] * 2)
+            dist.all_reduce(sparse := dense[rank].half().to_sparse())
+        same([half, sparse.to_dense()], [torch.full([1], 2).half(), sum(dense).half()])
 
     pair.run(body)
 
@@ -208,6 +215,10 @@ def test_coalescing_manager(job):
             dist.isend(xs[rank], (rank + 1) % size)
             dist.irecv(y := torch.zeros(size), (rank - 1) % size)
         same(y, xs[rank - 1])
+        with dist._coalescing_manager(device=torch.device("cpu")):
+            dist.isend(-xs[rank], (rank + 1) % size)
+            assert dist.recv(y) == (rank - 1) % size
+            same(y, -xs[rank - 1])
 
     job.run(body)
 
@@ -261,6 +272,10 @@ def test_the_short_forms_of_a_groups_methods(pair):
         world.broadcast(y := torch.tensor([rank]), 1).wait()
         world.allgather(ys := [y * 0, y * 0], y + rank).wait()
         world.barrier().wait()
+        before, options = world._get_sequence_number_for_group(), dist.AllreduceOptions()
+        options.asyncOp = False
+        same(world.allreduce([torch.ones(1)], options).get_future().wait(), [torch.tensor([2.0])])
+        assert world._get_sequence_number_for_group() == before + 1
         assert (x.tolist(), torch.cat(ys).tolist()) == ([2, 2], [1, 2])
         assert (world.name(), dist.get_backend()) == ("rankwise", "rankwise")
 

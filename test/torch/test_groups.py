@@ -99,20 +99,58 @@ def test_a_call_goes_on_while_the_caller_does_not_look(pair):
     pair.run(body)
 
 
-def test_calls_from_callbacks_have_one_order(pair):
+def in_a_backward_pass(function):
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(lambda _: function())
+    x.sum().backward()
+
+
+def future_sum(value, group=None):
+    return dist.all_reduce(torch.tensor([value]), group=group, async_op=True).get_future()
+
+
+def test_calls_from_a_hooks_callbacks_have_one_order(pair):
     def body(rank, _):
+        other, futures = dist.new_group(), []
+
         def follow_up(_):
             time.sleep(0.01 * rank)
-            return dist.all_reduce(torch.ones(7), async_op=True).get_future().wait()[0]
+            return future_sum(0, other).then(lambda _: future_sum(100).wait()[0].item()).wait()
 
-        futures = []
-        for size in range(1, 6):
-            futures.append(
-                dist.all_reduce(torch.ones(size), async_op=True).get_future().then(follow_up)
-            )
-            time.sleep(0.02 * (1 - rank))
-        assert total(rank) == 1
-        same(torch.futures.wait_all(futures), [torch.full([7], 2.0)] * 5)
+        def hook():
+            for value in range(5):
+                futures.append(future_sum(value).then(follow_up))
+                time.sleep(0.02 * (1 - rank))
+
+        in_a_backward_pass(hook)
+        assert total(rank) == 1 and torch.futures.wait_all(futures) == [200] * 5
+
+    pair.run(body)
+
+
+def test_a_callback_does_not_overtake_a_call_that_was_made_before_it(pair):
+    def body(rank, _):
+        time.sleep(0.1 * rank)
+        first, second = future_sum(1), future_sum(10)
+        time.sleep(0.1 * rank)  # Here the first has finished, and on rank 0 it has not.
+        third = first.then(lambda _: future_sum(100).wait())
+        assert [each.wait()[0].item() for each in (first, second, third)] == [2, 20, 200]
+
+    pair.run(body)
+
+
+def test_callbacks_may_wait_for_later_calls_and_other_groups(pair):
+    def body(rank, _):
+        one, other = dist.new_group(), dist.new_group()
+        time.sleep(0.1 * rank)
+        futures = [future_sum(value) for value in range(30)]
+        waiting = [each.then(lambda _: futures[-1].wait()[0].item()) for each in futures]
+        assert torch.futures.wait_all(waiting) == [58] * 30
+        time.sleep(0.1 * rank)
+        firsts = future_sum(1, one), future_sum(1, other)
+        crossed = [firsts[0].then(lambda _: total(2, other))]
+        crossed += [firsts[1].then(lambda _: total(3, one))]
+        assert torch.futures.wait_all(crossed) == [4, 6]
 
     pair.run(body)
 

@@ -9,7 +9,17 @@ from torch import Tensor
 from rankwise import _native
 from rankwise._torch import reductions, uneven
 from rankwise._torch.reductions import reduction
-from rankwise._torch.tensors import Action, Run, fill, in_turn, one_for_each, only, source, view
+from rankwise._torch.tensors import (
+    Action,
+    Run,
+    fill,
+    in_turn,
+    joined,
+    one_for_each,
+    only,
+    source,
+    view,
+)
 
 Tensors = Sequence[Tensor]
 Planned = tuple[Action, Tensors]
@@ -91,14 +101,14 @@ class Collectives:
 
     def scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
         output, root = only(outputs), options.rootRank
-        sent = source(_joined(self._alike(only(lists), output))) if root == self._rank else None
+        sent = source(joined(self._alike(only(lists), output))) if root == self._rank else None
         return (_native.PLAIN_SCATTER, sent, view(output), None, root), outputs
 
     def reduce_scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
         output = only(outputs)
         inputs = one_for_each(only(lists), self._size, output)
         if len({x.numel() for x in inputs}) == 1:
-            return self.reduce_scatter_single(output, _joined(inputs), options)
+            return self.reduce_scatter_single(output, joined(inputs), options)
         each = [self._reduce(x, output, options.reduceOp, root) for root, x in enumerate(inputs)]
         return in_turn(each), outputs
 
@@ -134,7 +144,3 @@ class Collectives:
                     f"{like.numel()}"
                 )
         return tensors
-
-
-def _joined(tensors: Tensors) -> Tensor:
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])

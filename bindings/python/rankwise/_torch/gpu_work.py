@@ -1,6 +1,5 @@
 """Async calls on CUDA tensors, which are in the order of streams and hold no thread up."""
 
-import functools
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -16,21 +15,24 @@ from rankwise._torch.eager import never_compiled
 
 @never_compiled
 class GpuWork(dist.Work):
-    """Has `enqueue` put its work on a side stream, after what the current one has now.
+    """Has `enqueue` put its work on a side stream, after what the current one has now, and return
+    the outputs.
 
     An error comes with a later call, as it does for all of our GPU calls.
     """
 
     def __init__(
-        self, enqueue: Callable[[], object], tensors: Sequence[Tensor], outputs: Sequence[Tensor]
+        self,
+        stream: torch.cuda.Stream,
+        enqueue: Callable[[], Sequence[Tensor]],
+        tensors: Sequence[Tensor],
     ) -> None:
         super().__init__()
         self._device = tensors[0].device
-        self._outputs = list(outputs)
-        self._stream = _side_stream(self._device)
+        self._stream = stream
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
-            enqueue()
+            self._outputs = list(enqueue())
         for tensor in tensors:
             if not tensor.is_sparse:
                 tensor.record_stream(self._stream)
@@ -60,8 +62,3 @@ class GpuWork(dist.Work):
         with torch.cuda.stream(self._stream):
             future.set_result(self._outputs)
         return future
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

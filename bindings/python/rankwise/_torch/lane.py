@@ -1,7 +1,8 @@
-"""A thread for what an async call needs of Python: copies, and its future's callbacks."""
+"""Threads for what an async call needs of Python: copies, and its future's callbacks."""
 
 import atexit
 import collections
+import contextlib
 import os
 import threading
 import weakref
@@ -12,6 +13,8 @@ from rankwise._group import close_all
 
 _lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
 _PARTING_SECONDS = 5.0
+_IDLE_SECONDS = 5.0
+_IN_LINE = "rankwise-torch"
 
 
 class Task:
@@ -21,6 +24,7 @@ class Task:
         self._function: Callable[[], object] | None = function
         self._error: BaseException | None = None
         self._finished = threading.Event()
+        self._callbacks: list[Callable[[Task], object]] = []
 
     def run(self) -> None:
         function, self._function = self._function, None
@@ -32,6 +36,14 @@ class Task:
 
     def finish(self) -> None:
         self._finished.set()
+        with contextlib.suppress(IndexError):
+            while True:
+                self._callbacks.pop()(self)
+
+    def add_done_callback(self, callback: Callable[["Task"], object]) -> None:
+        self._callbacks.append(callback)
+        if self.done():
+            self.finish()
 
     def done(self) -> bool:
         return self._finished.is_set()
@@ -48,11 +60,11 @@ class Task:
 class Lane:
     """Runs tasks in turn. While it has any, a group's other calls line up behind them.
 
-    A callback of a future may make calls itself, as DDP's hooks do. Those run at once, so on every
-    rank they come before the calls that the program has made meanwhile.
+    Calls that a task makes itself run at once, and so come before those.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = _IN_LINE) -> None:
+        self._name = name
         self.tasks: collections.deque[Task] = collections.deque()
         """The first may be running."""
         self._changed = threading.Condition()
@@ -72,9 +84,7 @@ class Lane:
         with self._changed:
             self.tasks.append(task)
             if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._serve, name="rankwise-torch", daemon=True
-                )
+                self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
                 self._thread.start()
                 _lanes.add(self)
             self._changed.notify_all()
@@ -96,7 +106,7 @@ class Lane:
     def _serve(self) -> None:
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self.tasks or self._closed)
+                self._changed.wait_for(lambda: self.tasks or self._closed, _IDLE_SECONDS)
                 if not self.tasks:
                     self._thread = None
                     return
@@ -107,12 +117,43 @@ class Lane:
                 self._changed.notify_all()
 
 
+def holding_a_lane() -> bool:
+    """Whether some group's calls are lined up behind this thread."""
+    return threading.current_thread().name == _IN_LINE
+
+
+class _Crew:
+    """Runs each function on a thread that has nothing else to do, so one may wait for another."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lanes: list[Lane] = []
+        self._dismissed = False
+
+    def run(self, function: Callable[[], object]) -> None:
+        with self._lock:
+            if self._dismissed:
+                return
+            if all(lane.tasks for lane in self._lanes):
+                self._lanes.append(Lane("rankwise-futures"))
+            next(lane for lane in self._lanes if not lane.tasks).add(function)
+
+    def dismiss(self) -> None:
+        with self._lock:
+            self._dismissed = True
+
+
+crew = _Crew()
+
+
 @atexit.register
 def _end_threads() -> None:
     """A thread that is inside torch when the interpreter ends would abort the process."""
+    crew.dismiss()
     close_all()
     for lane in list(_lanes):
         lane.close(_PARTING_SECONDS)
 
 
 os.register_at_fork(after_in_child=_lanes.clear)
+os.register_at_fork(after_in_child=lambda: _Crew.__init__(crew))

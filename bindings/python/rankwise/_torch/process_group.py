@@ -18,14 +18,13 @@ from torch.autograd import profiler
 
 import rankwise
 from rankwise._torch.backend import NAME, Backend
-from rankwise._torch.collectives import Collectives
+from rankwise._torch.collectives import Collectives, Planned
 from rankwise._torch.eager import never_compiled
 from rankwise._torch.gpu_work import GpuWork
 from rankwise._torch.lane import Lane
 from rankwise._torch.tensors import Action, Arguments, only, perform, source, view
 from rankwise._torch.work import Work
 
-_DONE = Work([], [], None)
 _NO_TIME = timedelta()
 
 
@@ -40,15 +39,11 @@ def _collective(name: str, options_class: Any, old_name: str = "") -> Callable[.
         if named or not arguments or type(options := arguments[-1]) is not options_class:
             # torch turns its short forms into this one, and calls back.
             return getattr(dist.ProcessGroup, inherited)(self, *arguments, **named)
-        action, outputs = plan(self._collectives, *arguments)
+        submit = self._start if options.asyncOp else self._make
         if profiler._is_profiler_enabled:
             with profiler.record_function(f"{NAME}:{name}"):
-                return self._submit(action, outputs, arguments)
-        direct = type(action) is tuple and outputs and outputs[0].is_cpu
-        if direct and not options.asyncOp and not self._lane.tasks:
-            self._run(*action)
-            return _DONE
-        return self._submit(action, outputs, arguments)
+                return submit(plan, arguments)
+        return submit(plan, arguments)
 
     return call
 
@@ -61,11 +56,17 @@ def _tensors_in(arguments: Sequence[Any]) -> Iterator[Tensor]:
             yield from _tensors_in(each)
 
 
+def _limit_in(options: Any) -> timedelta | None:
+    return options.timeout if options.timeout > _NO_TIME else None
+
+
 def _may_count_joiners(x: Tensor) -> bool:
     """DDP's join() hands the Work of such a sum to C++, which does not keep its Python half alive,
     and would wait for the other half for ever.
     """
-    return x.shape == (1,) and x._base is None and not x.requires_grad
+    if x.shape != (1,) or x.is_sparse or x.requires_grad:
+        return False
+    return x.untyped_storage().nbytes() == x.element_size()
 
 
 @never_compiled
@@ -77,6 +78,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._run = group._run
         self._collectives = Collectives(group.rank, group.size)
         self._lane = Lane()
+        self._side_stream = functools.cache(torch.cuda.Stream)
         self._name = self._description = ""
         self._batch: list[rankwise.P2POp] | None = None
         self._batched: list[dist.Work] = []
@@ -112,29 +114,44 @@ class ProcessGroup(dist.ProcessGroup):
         "all_to_all_single", c10d.AllToAllOptions, "alltoall_base"
     )
 
-    def _submit(self, action: Action, outputs: Sequence[Tensor], arguments: Sequence[Any]) -> Any:
-        options, lane = arguments[-1], self._lane
-        tensors = list(_tensors_in(arguments))
-        on_gpu = bool(tensors) and tensors[0].is_cuda
-        limit = options.timeout if options.timeout > _NO_TIME else None
-        blocking = functools.partial(self._perform, action, limit)
-        work: dist.Work
-        if on_gpu or not options.asyncOp:
-            lane.drain()
-        if not options.asyncOp:
-            blocking()
-            return _DONE
-        if on_gpu:
-            work = GpuWork(blocking, tensors, outputs)
-        elif isinstance(action, tuple) and not (lane.tasks or limit):
-            work = Work([self._group._handle.start(*action)], outputs, lane)
+    def _make(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> dist.Work:
+        action, outputs = plan(self._collectives, *arguments)
+        if type(action) is tuple and outputs and outputs[0].is_cpu and not self._lane.tasks:
+            self._run(*action)
         else:
-            work = Work([lane.add(blocking)], outputs, lane)
+            self._lane.drain()
+            self._perform(action, _limit_in(arguments[-1]))
+        return Work((), outputs, None)
+
+    def _start(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> dist.Work:
+        options, lane = arguments[-1], self._lane
+        tensors, limit = list(_tensors_in(arguments)), _limit_in(options)
+        work: dist.Work
+        if tensors and tensors[0].is_cuda:
+
+            def enqueue() -> Sequence[Tensor]:
+                action, outputs = plan(self._collectives, *arguments)  # It notes the stream.
+                self._perform(action, limit)
+                return outputs
+
+            work = self._on_side_stream(enqueue, tensors)
+        else:
+            action, outputs = plan(self._collectives, *arguments)
+            if isinstance(action, tuple) and not (lane.tasks or limit):
+                work = Work([self._group._handle.start(*action)], outputs, lane)
+            else:
+                work = Work([lane.add(lambda: self._perform(action, limit))], outputs, lane)
         if self._batch is not None:
             self._batched.append(work)
         if type(options) is c10d.AllreduceOptions and _may_count_joiners(tensors[0]):
             self._kept.append(work)
         return work
+
+    def _on_side_stream(
+        self, enqueue: Callable[[], Sequence[Tensor]], tensors: Sequence[Tensor]
+    ) -> GpuWork:
+        self._lane.drain()
+        return GpuWork(self._side_stream(tensors[0].device), enqueue, tensors)
 
     def _perform(self, action: Action, limit: timedelta | None) -> None:
         if limit is None:
@@ -167,23 +184,26 @@ class ProcessGroup(dist.ProcessGroup):
     recvAnysource = recv_anysource
 
     def _message(self, message: rankwise.P2POp) -> dist.Work:
+        if not message.x.is_cuda:
+            array = (source if message.op == "send" else view)(message.x)
+            work = Work(self._group.batch_p2p([message._replace(x=array)]), [message.x], None)
+            if self._batch is not None:
+                self._batched.append(work)
+            return work
         if self._batch is None:
-            return self._start_messages([message])
+            return self._start_on_gpu([message])
         self._batch.append(message)
-        return _DONE
+        return Work((), [message.x], None)  # As with NCCL, it is the batch that has the real one.
 
-    def _start_messages(self, messages: Sequence[rankwise.P2POp]) -> dist.Work:
+    def _start_on_gpu(self, messages: Sequence[rankwise.P2POp]) -> GpuWork:
         tensors = [message.x for message in messages]
-        if not tensors[0].is_cuda:
-            arrays = [
-                each._replace(x=(source if each.op == "send" else view)(each.x))
-                for each in messages
-            ]
-            return Work(self._group.batch_p2p(arrays), tensors, None)
-        self._lane.drain()
-        return GpuWork(
-            lambda: [w.wait() for w in self._group.batch_p2p(messages)], tensors, tensors
-        )
+
+        def enqueue() -> Sequence[Tensor]:
+            for work in self._group.batch_p2p(messages):
+                work.wait()
+            return tensors
+
+        return self._on_side_stream(enqueue, tensors)
 
     def start_coalescing(self, device: torch.device) -> None:
         self._batch, self._batched = [], []
@@ -192,7 +212,7 @@ class ProcessGroup(dist.ProcessGroup):
         messages, works = self._batch, self._batched
         self._batch, self._batched = None, []
         if messages:
-            works.append(self._start_messages(messages))
+            works.append(self._start_on_gpu(messages))
         if works and all(isinstance(work, GpuWork) for work in works):
             return works[-1]  # They share a stream.
         return Work.of_all(works, self._lane)
@@ -245,6 +265,9 @@ class ProcessGroup(dist.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:
         self._description = description
+
+    def _get_sequence_number_for_group(self) -> int:
+        return max((call.number or 0 for call in self._group.history()), default=0)
 
     def get_group_store(self) -> dist.Store:
         return self._store

@@ -7,18 +7,18 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from rankwise import _native
-from rankwise._torch.tensors import Action, Run, fill, source, view
+from rankwise._torch.tensors import Action, Run, fill, joined, source, view
 from rankwise._torch.uneven import gather_parts
 
 _NAMES = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "band",
-    ReduceOp.BOR: "bor",
-    ReduceOp.BXOR: "bxor",
+    ReduceOp.SUM.value: "sum",
+    ReduceOp.AVG.value: "avg",
+    ReduceOp.PRODUCT.value: "prod",
+    ReduceOp.MIN.value: "min",
+    ReduceOp.MAX.value: "max",
+    ReduceOp.BAND.value: "band",
+    ReduceOp.BOR.value: "bor",
+    ReduceOp.BXOR.value: "bxor",
 }
 _WIDER = {
     dtype: torch.complex64 if dtype.is_complex else torch.float32
@@ -31,7 +31,7 @@ def reduction(
     kind: int, x: Tensor, out: Tensor | None, op: Any, size: int, root: int = 0
 ) -> Action:
     """`out` is `x` to work in place, and None on a rank that gets no result."""
-    name = _NAMES.get(op.op)
+    name = _NAMES.get(op.op.value)
     dtype = x.dtype
     whole_average = name == "avg" and not (dtype.is_floating_point or dtype.is_complex)
     if name is not None and not whole_average and dtype not in _WIDER:
@@ -62,10 +62,10 @@ def sparse_sum(x: Tensor, op: Any, size: int) -> Action:
 
     def add_up(run: Run) -> None:
         mine = x.detach().coalesce()
-        places = torch.cat(gather_parts(mine.indices().t(), run)).view(-1, mine.sparse_dim())
-        values = torch.cat(gather_parts(mine.values(), run)).view(-1, *mine.values().shape[1:])
+        places = joined(gather_parts(mine.indices().t(), run)).view(-1, mine.sparse_dim())
+        values = joined(gather_parts(mine.values(), run)).view(-1, *mine.values().shape[1:])
         total = torch.sparse_coo_tensor(places.t(), values, x.shape, check_invariants=True)
-        with torch.no_grad():
+        with torch.inference_mode(x.is_inference()), torch.no_grad():
             x.copy_((total / size if op.op == ReduceOp.AVG else total).coalesce())
 
     return add_up

@@ -36,7 +36,10 @@ def view(tensor: Tensor) -> View:
 
 def source(tensor: Tensor) -> View:
     """Of a tensor that is only read."""
-    return view(tensor.resolve_conj().resolve_neg())
+    try:
+        return view(tensor)
+    except ValueError:
+        return view(tensor.resolve_conj().resolve_neg())
 
 
 def only(tensors: Sequence[Any]) -> Any:
@@ -61,7 +64,14 @@ def fill(tensor: Tensor, values: Tensor) -> None:
     """As a collective does: unseen by autograd."""
     if tensor.numel() != values.numel():
         raise ValueError(f"{values.numel()} elements arrived for a tensor of {tensor.numel()}")
-    tensor.data.copy_(values.reshape(tensor.shape))
+    with torch.inference_mode():  # The caller may have been in it, on another thread.
+        tensor.data.copy_(values.reshape(tensor.shape))
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Their elements in a row."""
+    flat = [tensor.detach().reshape(-1) for tensor in tensors]
+    return torch.cat(flat, out=flat[0].new_empty(0))  # `out` keeps autocast away.
 
 
 def perform(action: Action, run: Run) -> None:
