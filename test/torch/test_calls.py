@@ -215,6 +215,8 @@ def test_coalescing_manager(job):
             dist.isend(xs[rank], (rank + 1) % size)
             dist.irecv(y := torch.zeros(size), (rank - 1) % size)
         same(y, xs[rank - 1])
+        if size == 1:  # torch refuses a blocking receive from oneself.
+            return
         with dist._coalescing_manager(device=torch.device("cpu")):
             dist.isend(-xs[rank], (rank + 1) % size)
             assert dist.recv(y) == (rank - 1) % size

@@ -28,7 +28,8 @@ def view(tensor: Tensor) -> View:
         lazy = sys.modules.get("torch.distributed._functional_collectives")
         if lazy is not None and isinstance(tensor, lazy.AsyncCollectiveTensor):
             return view(tensor.wait())
-        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_complex():
+        plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_neg())
+        if not plain or tensor.is_complex():
             raise
         # DLPack has no name for some dtypes, such as bits8.
         return _arrays.view_tensor(tensor.detach().view(_SAME_SIZE[tensor.element_size()]))[0]
