@@ -1,6 +1,6 @@
 rankwise_layer(base
-  SOURCES bell.cpp deadline.cpp environment.cpp failure.cpp log.cpp names.cpp process.cpp text.cpp
-          ticks.cpp
+  SOURCES bell.cpp block.cpp deadline.cpp environment.cpp failure.cpp log.cpp names.cpp process.cpp
+          text.cpp ticks.cpp
   USES fmt::fmt Threads::Threads)
 target_compile_definitions(rankwise_base PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 
@@ -72,6 +72,10 @@ rankwise_layer(init
        ${CMAKE_DL_LIBS})
 
 rankwise_layer(mesh SOURCES mesh.cpp shape.cpp USES rankwise_base)
+
+rankwise_layer(rpc
+  SOURCES agent.cpp call.cpp exchange.cpp inbox.cpp node.cpp parcel.cpp rpc.cpp switchboard.cpp
+  USES rankwise_net)
 
 add_library(rankwise SHARED)
 add_library(rankwise::rankwise ALIAS rankwise)

@@ -98,6 +98,7 @@ const std::string& Group::id() const { return core_->identity().id; }
 const std::vector<int>& Group::global_ranks() const { return core_->identity().global_ranks; }
 const std::string& Group::master_addr() const { return core_->job().master_addr; }
 int Group::master_port() const { return core_->job().master_port; }
+std::string Group::address() const { return core_->job().address(); }
 bool Group::closed() const { return core_->closed(); }
 
 int Group::run(const Op& op) const { return core_->run(op); }

@@ -21,6 +21,9 @@ class Job {
   /// Only until leave().
   virtual std::shared_ptr<store::Membership> membership() const = 0;
 
+  /// Where this rank listens. Throws AbortedError after leave().
+  virtual std::string address() const = 0;
+
   /// Collective among the group's ranks.
   virtual std::unique_ptr<backends::Backend> make_backend(const Identity& group,
                                                           const backends::Setup& setup) = 0;

@@ -46,6 +46,14 @@ class Job final : public group::Job {
     return seat_.membership;
   }
 
+  std::string address() const override {
+    const auto joined = membership();
+    if (!joined) throw AbortedError("the group is closed");
+    const std::string address = joined->own_address();
+    const auto names = env::socket_interfaces();
+    return names.empty() ? address : net::interface_address(names, address);
+  }
+
   int host_of(int rank) const override { return hosts_[rank]; }
 
   std::unique_ptr<backends::Backend> make_backend(const group::Identity& group,
@@ -99,14 +107,11 @@ class Job final : public group::Job {
   }
 
   std::shared_ptr<backends::transport::Transport> transport() {
+    const std::string host = address();
     const std::lock_guard lock(mutex_);
     if (!seat_.membership) throw AbortedError("the group was closed while it was being split");
-    if (transport_) return transport_;
-    std::string address = seat_.membership->own_address();
-    if (const auto names = env::socket_interfaces(); !names.empty()) {
-      address = net::interface_address(names, address);
-    }
-    return transport_ = init::start_gloo(address);
+    if (!transport_) transport_ = init::start_gloo(host);
+    return transport_;
   }
 
   void require_one_host(const group::Identity& group) const {

@@ -46,9 +46,10 @@ std::unique_ptr<Client> Client::connect(std::shared_ptr<Loop> loop, const Endpoi
   lock.unlock();
 
   if (established) return client;
-  why = ending ? ending->reason : "it does not answer as a rankwise store would";
+  why = ending ? ending->reason : "it does not answer as rankwise would";
   if (ending && ending->refused) {
-    throw RendezvousError(fmt::format("cannot use the store at {}: {}", server.describe(), why));
+    throw RendezvousError(fmt::format("cannot use {} at {}: {}", client->options_.server_name,
+                                      server.describe(), why));
   }
   return nullptr;
 }
@@ -73,6 +74,7 @@ void Client::receive(Frame&& frame) {
     if (options_.notice) options_.notice(frame.payload);
     return;
   }
+  if (frame.kind == FrameKind::Part && options_.part) return options_.part(std::move(frame.block));
   const std::lock_guard lock(mutex_);
   if (const auto waiter = replies_.find(frame.id); waiter != replies_.end()) {
     waiter->second = std::move(frame);

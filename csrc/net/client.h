@@ -23,9 +23,11 @@ class Client {
     std::string token;
     Introduction introduction;
     std::size_t max_frame = 0;
-    /// These two run on the loop's thread. `ended` is not called after close().
+    /// These three run on the loop's thread. `ended` is not called after close().
     std::function<void(std::string_view)> notice{};
     std::function<void(const Ending&)> ended{};
+    std::function<void(detail::Block)> part{};
+    std::string server_name = "the store";  ///< For errors.
   };
 
   /// Thrown by a request when the connection has ended.
@@ -49,6 +51,11 @@ class Client {
                    const std::function<void()>& check = {});
 
   void notify(std::string notice);
+
+  /// On the loop's thread only.
+  void send_frames(std::shared_ptr<const Frames> frames) { connection_->send(std::move(frames)); }
+  /// On the loop's thread only. It begins what close() waits for.
+  void leave() { connection_->leave(); }
 
   /// Delivers what was sent, and says goodbye.
   void close();

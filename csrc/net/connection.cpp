@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <array>
 #include <vector>
 
 #include "net/address.h"
@@ -18,10 +17,21 @@ constexpr Seconds kGoodbyeTimeout{1};
 /// timer stops too, so nobody is declared dead on waking.
 constexpr int kTicksPerTimeout = 8;
 
-struct Write {
-  uv_write_t request{};
+constexpr std::size_t kScratchBytes = std::size_t{64} << 10;
+
+struct OneFrame final : Frames {
+  OneFrame(FrameKind kind, std::uint32_t id, Connection::Payload bytes)
+      : header{bytes->size(), kind, id}, payload(std::move(bytes)) {
+    pieces = {{reinterpret_cast<const char*>(&header), sizeof header}, *payload};
+  }
+
   FrameHeader header;
   Connection::Payload payload;
+};
+
+struct Write {
+  uv_write_t request{};
+  std::shared_ptr<const Frames> frames;
 };
 
 }  // namespace
@@ -54,10 +64,12 @@ void Connection::establish(std::size_t max_frame, Seconds heartbeat_timeout) {
 }
 
 void Connection::start_reading() {
-  const auto allocate = [](uv_handle_t*, std::size_t, uv_buf_t* buffer) {
+  const auto allocate = [](uv_handle_t* from, std::size_t, uv_buf_t* buffer) {
     // One for all the loop's connections, as each read is consumed before the next.
-    thread_local std::vector<char> scratch(std::size_t{64} << 10);
-    *buffer = {scratch.data(), scratch.size()};
+    thread_local std::vector<char> scratch(kScratchBytes);
+    std::span<char> room = static_cast<Connection*>(from->data)->decoder_.room();
+    if (room.size() < kScratchBytes) room = scratch;
+    *buffer = {room.data(), room.size()};
   };
   uv_read_start(stream(), allocate, [](uv_stream_t* from, ssize_t size, const uv_buf_t* buffer) {
     const auto self = static_cast<Connection*>(from->data)->shared_from_this();
@@ -92,12 +104,18 @@ void Connection::send(FrameKind kind, std::uint32_t id, std::string payload) {
 }
 
 void Connection::send(FrameKind kind, std::uint32_t id, Payload payload) {
+  send(std::make_shared<const OneFrame>(kind, id, std::move(payload)));
+}
+
+void Connection::send(std::shared_ptr<const Frames> frames) {
   if (!tcp_ || leaving_) return;
-  auto* write = new Write{{}, {payload->size(), kind, id}, std::move(payload)};
+  std::vector<uv_buf_t> buffers;
+  buffers.reserve(frames->pieces.size());
+  for (const std::string_view piece : frames->pieces) {
+    if (!piece.empty()) buffers.push_back({const_cast<char*>(piece.data()), piece.size()});
+  }
+  auto* write = new Write{{}, std::move(frames)};
   write->request.data = write;
-  const std::array<uv_buf_t, 2> buffers = {
-      uv_buf_t{reinterpret_cast<char*>(&write->header), sizeof write->header},
-      uv_buf_t{const_cast<char*>(write->payload->data()), write->payload->size()}};
   // A failed write is left for the reading side to find: a goodbye may still be unread.
   const auto done = [](uv_write_t* request, int) {
     auto* self = static_cast<Connection*>(request->handle->data);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/deadline.h"
 #include "base/process.h"
@@ -18,6 +19,13 @@ struct Ending {
   std::string reason;      ///< A clause such as "its connection closed".
   bool refused = false;    ///< What it sent was unacceptable, so trying again is no use.
   bool dismissed = false;  ///< It was this end that fell silent, and the other declared it lost.
+};
+
+/// Whole frames that lie in pieces. It is dropped once they are written, or never will be.
+struct Frames {
+  virtual ~Frames() = default;
+
+  std::vector<std::string_view> pieces;
 };
 
 /// Frames over one socket, with heartbeats. It lives on its loop's thread.
@@ -46,6 +54,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void send(FrameKind kind, std::uint32_t id, Payload payload);
   void send(FrameKind kind, std::uint32_t id = 0, std::string payload = {});
+  void send(std::shared_ptr<const Frames> frames);
 
   /// Says goodbye, and ends once the other side has closed or a short time has passed. Closing at
   /// once could reset the connection, and destroy frames that were not yet delivered.

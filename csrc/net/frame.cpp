@@ -16,8 +16,18 @@ std::optional<Frame> FrameDecoder::feed(std::string_view& bytes) {
   if (header_bytes_ < sizeof header_) return std::nullopt;
 
   if (header_.size > limit_ || header_.kind < FrameKind::Challenge ||
-      header_.kind > FrameKind::Dismissal) {
+      header_.kind > FrameKind::Part) {
     throw Error("it does not speak the rankwise protocol");
+  }
+  if (header_.kind == FrameKind::Part) {
+    if (block_.data() == nullptr) block_ = detail::Block(header_.size);
+    const std::size_t count = std::min(bytes.size(), room().size());
+    if (bytes.data() != room().data()) std::copy_n(bytes.data(), count, room().data());
+    bytes.remove_prefix(count);
+    filled_ += count;
+    if (filled_ < header_.size) return std::nullopt;
+    header_bytes_ = filled_ = 0;
+    return Frame{header_.kind, header_.id, {}, std::move(block_)};
   }
   const std::size_t for_payload = std::min(bytes.size(), header_.size - payload_.size());
   payload_.append(bytes.substr(0, for_payload));

@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
+
+#include "rankwise/detail/block.h"
 
 namespace rankwise::net {
 
@@ -20,6 +23,7 @@ enum class FrameKind : std::uint32_t {
   Ping,
   Goodbye,
   Dismissal,  ///< The sender has heard nothing for too long, and is closing the connection.
+  Part,       ///< Bytes that belong to the next Notice, and get memory of their own.
 };
 
 struct FrameHeader {
@@ -32,10 +36,11 @@ struct Frame {
   FrameKind kind{};
   std::uint32_t id = 0;
   std::string payload;
+  detail::Block block{};  ///< A Part's, in place of `payload`.
 };
 
-/// Cuts a byte stream into frames. Memory grows with the bytes that have arrived, never with the
-/// size that a header claims.
+/// Cuts a byte stream into frames. Memory in use grows with the bytes that have arrived, never with
+/// the size that a header claims.
 class FrameDecoder {
  public:
   explicit FrameDecoder(std::size_t limit) : limit_(limit) {}
@@ -46,11 +51,16 @@ class FrameDecoder {
   /// Throws Error if the stream is not ours, or the frame is over the limit.
   std::optional<Frame> feed(std::string_view& bytes);
 
+  /// What a Part still lacks. Bytes that are read straight into it are fed without a copy.
+  std::span<char> room() const { return {block_.data() + filled_, block_.size() - filled_}; }
+
  private:
   std::size_t limit_;
   FrameHeader header_;
   std::size_t header_bytes_ = 0;
   std::string payload_;
+  detail::Block block_;
+  std::size_t filled_ = 0;
 };
 
 }  // namespace rankwise::net

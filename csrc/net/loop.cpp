@@ -68,6 +68,7 @@ void Timer::start(Seconds delay) {
     const auto copy = static_cast<Timer*>(timer->data)->fire_;
     copy();
   };
+  uv_update_time(handle_.get()->loop);  // A long write may have come since its last look.
   uv_timer_start(handle_.get(), fire, milliseconds, 0);
 }
 

@@ -22,6 +22,10 @@ void Peer::reject(std::uint32_t id, const Failure& failure) {
 
 void Peer::notify(Connection::Payload payload) { send(FrameKind::Notice, 0, std::move(payload)); }
 
+void Service::part(Peer& /*peer*/, detail::Block /*block*/) {
+  throw Error("it sent an unexpected frame");
+}
+
 // The listener is polled rather than given to libuv, which drops clients without a word when
 // descriptors run out.
 Server::Server(Loop& loop, Fd listener, std::string token, std::size_t max_frame, Service& service)
@@ -56,7 +60,7 @@ void Server::accept_all() {
   }
   if (errno != EMFILE && errno != ENFILE) return;
   if (!std::exchange(warned_, true)) {
-    log::write(log::Warning, "the store is out of descriptors, so clients wait; raise ulimit -n");
+    log::write(log::Warning, "a server is out of descriptors, so clients wait; raise ulimit -n");
   }
   uv_poll_stop(poll_->get());
   retry_accept_.start(Seconds{0.1});
@@ -93,10 +97,11 @@ void Server::greet(Peer& peer, const Frame& frame) {
   service_.arrived(peer);
 }
 
-void Server::handle(Peer& peer, const Frame& frame) {
+void Server::handle(Peer& peer, Frame& frame) {
   if (peer.handshake_) return greet(peer, frame);
   if (frame.kind == FrameKind::Cancel) return service_.cancel(peer, frame.id);
   if (frame.kind == FrameKind::Notice) return service_.notice(peer, frame.payload);
+  if (frame.kind == FrameKind::Part) return service_.part(peer, std::move(frame.block));
   if (frame.kind != FrameKind::Request) throw Error("it sent an unexpected frame");
   try {
     service_.request(peer, frame.id, frame.payload);

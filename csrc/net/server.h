@@ -27,6 +27,7 @@ class Peer {
   void reply(std::uint32_t id, std::string payload = {});
   void reject(std::uint32_t id, const Failure& failure);
   void notify(Connection::Payload payload);
+  void send_frames(std::shared_ptr<const Frames> frames) { connection_->send(std::move(frames)); }
 
  private:
   friend class Server;
@@ -51,6 +52,7 @@ class Service {
   /// The client has tired of waiting. The request must now be answered, if it has not been.
   virtual void cancel(Peer& peer, std::uint32_t id) = 0;
   virtual void notice(Peer& peer, std::string_view payload) = 0;
+  virtual void part(Peer& peer, detail::Block block);
   /// The last call with this peer.
   virtual void gone(Peer& peer, const Ending& ending) = 0;
 };
@@ -69,7 +71,7 @@ class Server {
   void watch_listener();
   void accept_all();
   void admit(Fd socket);
-  void handle(Peer& peer, const Frame& frame);
+  void handle(Peer& peer, Frame& frame);
   void greet(Peer& peer, const Frame& frame);
 
   Loop& loop_;

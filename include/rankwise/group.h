@@ -65,6 +65,8 @@ class RANKWISE_API Group {
   /// Where the job's store listens; empty and 0 for one rank that needed none.
   const std::string& master_addr() const;
   int master_port() const;
+  /// This host's IP address for the job's other ranks: loopback if the store listens there.
+  std::string address() const;
   bool closed() const;
   /// The limit of each wait of this rank on the group. A change also reaches waits in progress.
   Seconds timeout() const;

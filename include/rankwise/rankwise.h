@@ -8,6 +8,7 @@
 #include "rankwise/group.h"
 #include "rankwise/mesh.h"
 #include "rankwise/op.h"
+#include "rankwise/rpc.h"
 #include "rankwise/runtime.h"
 #include "rankwise/status.h"
 #include "rankwise/store.h"

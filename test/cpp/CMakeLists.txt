@@ -18,6 +18,7 @@ add_executable(rankwise-unit-tests
   kernels/reduce_test.cpp
   mesh/mesh_test.cpp
   net/connection_test.cpp
+  rpc/rpc_test.cpp
   store/membership_test.cpp
   store/store_test.cpp
   store/tcp_store_test.cpp

@@ -42,7 +42,7 @@ void frames(std::string_view stream) {
           const auto frame = decoder.feed(bytes);
           if (!frame) continue;
           require(frame->payload.size() <= kLimit);
-          seen.put(frame->kind, frame->id, frame->payload);
+          seen.put(frame->kind, frame->id, frame->payload, frame->block.view());
         }
       }
     });

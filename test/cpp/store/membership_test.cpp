@@ -30,7 +30,7 @@ class Remote {
     // The server answers in order, so a reply to the second request shows that it saw the first.
     socket_.send(framed(FrameKind::Request, encode(store::Topic::Join, card), 1) +
                  framed(FrameKind::Request, encode(store::Topic::Keys, store::Request{}), 2));
-    for (net::Frame frame = next(); frame.id != 2; frame = next()) answer_ = frame;
+    for (net::Frame frame = next(); frame.id != 2; frame = next()) answer_ = std::move(frame);
   }
 
   /// Waits for the answer to its request to join.

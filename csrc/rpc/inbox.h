@@ -1,0 +1,44 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <optional>
+
+#include "rankwise/detail/node.h"
+
+namespace rankwise::rpc {
+
+/// The requests that wait for a thread.
+///
+/// Each depth of nesting has its own allowance of running requests. A handler only waits for deeper
+/// calls, and those never wait for its place, so nested calls cannot starve.
+class Inbox {
+ public:
+  explicit Inbox(int most_running) : most_running_(most_running) {}
+
+  void add(detail::Request request);
+  /// As Node::take.
+  std::optional<detail::Request> take();
+  void answered(int depth);
+  void close();
+
+ private:
+  struct Level {
+    std::deque<detail::Request> waiting;
+    int running = 0;
+  };
+
+  /// The deepest that has a request and room for it, or null.
+  Level* ready();
+
+  const int most_running_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<int, Level, std::greater<>> levels_;
+  int takers_ = 0;
+  bool closed_ = false;
+};
+
+}  // namespace rankwise::rpc
