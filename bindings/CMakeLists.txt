@@ -2,8 +2,8 @@ include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
 
 pybind11_add_module(_native NO_EXTRAS
   native/call.cpp native/dlpack.cpp native/errors.cpp native/gil.cpp native/groups.cpp
-  native/meshes.cpp native/module.cpp native/operand.cpp native/packed.cpp native/pending.cpp
-  native/status.cpp native/stores.cpp)
+  native/meshes.cpp native/module.cpp native/nodes.cpp native/operand.cpp native/packed.cpp
+  native/pending.cpp native/status.cpp native/stores.cpp)
 target_link_libraries(_native PRIVATE rankwise::rankwise)
 target_precompile_headers(_native PRIVATE <pybind11/numpy.h> <pybind11/stl.h>)
 
@@ -13,7 +13,9 @@ set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INS
 file(MAKE_DIRECTORY ${package})
 file(GLOB sources CONFIGURE_DEPENDS python/rankwise/*.py python/rankwise/*.pyi)
 set(python ${CMAKE_CURRENT_SOURCE_DIR}/python)
-foreach(source ${sources} ${python}/rankwise/_cli ${python}/rankwise/_torch)
+set(folders _cli _remote _session _torch)
+list(TRANSFORM folders PREPEND ${python}/rankwise/)
+foreach(source ${sources} ${folders})
   cmake_path(GET source FILENAME name)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()

@@ -12,6 +12,7 @@ void bind_stores(py::module_& module);
 void bind_status(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_meshes(py::module_& module);
+void bind_nodes(py::module_& module);
 
 /// A Handle, or None.
 py::object to_python(std::optional<Group> group);

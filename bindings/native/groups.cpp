@@ -160,6 +160,7 @@ void bind_groups(py::module_& module) {
       .def_property(
           "timeout", [](const Group& group) { return group.timeout().count(); },
           [](const Group& group, double timeout) { group.set_timeout(Seconds{timeout}); })
+      .def("address", &Group::address)
       .def("closed", &Group::closed)
       .def("runner", &Runner::of)
       .def("start", start<&Group::start>)

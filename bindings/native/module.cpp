@@ -22,4 +22,5 @@ PYBIND11_MODULE(_native, module) {
   bind_status(module);
   bind_groups(module);
   bind_meshes(module);
+  bind_nodes(module);
 }

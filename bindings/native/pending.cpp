@@ -3,10 +3,10 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
-#include <condition_variable>
-#include <mutex>
 #include <utility>
 #include <vector>
+
+#include "finished.h"
 
 namespace rankwise::python {
 namespace {
@@ -43,30 +43,6 @@ class Orphans {
   std::size_t visits_ = 0;
 };
 
-/// Carries the news of finished calls from the library's threads, which never take the GIL, to a
-/// Python thread.
-class Finished {
- public:
-  void watch(const Pending& pending, std::uint64_t ticket) {
-    pending.work().add_done_callback([this, ticket] {
-      const std::lock_guard lock(mutex_);
-      tickets_.push_back(ticket);
-      changed_.notify_one();
-    });
-  }
-
-  std::vector<std::uint64_t> take() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return !tickets_.empty(); });
-    return std::exchange(tickets_, {});
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::vector<std::uint64_t> tickets_;
-};
-
 }  // namespace
 
 Pending::Pending(py::object group, std::unique_ptr<Call> call, Work work)
@@ -98,12 +74,15 @@ void bind_pending(py::module_& module) {
           },
           Unlocked())
       .def("take_result", &Pending::take_result)
+      .def("report_to",
+           [](const Pending& pending, Finished& finished, std::uint64_t ticket) {
+             pending.work().add_done_callback(finished.reporter(ticket));
+           })
       .def("done", [](const Pending& pending) { return pending.work().done(); });
 
   // Never deleted: a library thread may report to it at any time.
   py::class_<Finished, std::unique_ptr<Finished, py::nodelete>>(module, "Finished")
       .def(py::init())
-      .def("watch", &Finished::watch)
       .def("take", &Finished::take, Unlocked());
 }
 

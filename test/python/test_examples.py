@@ -58,6 +58,15 @@ def test_a_pipeline_with_data_parallelism_matches_one_process(tmp_path):
         np.testing.assert_allclose(weights, alone, rtol=0, atol=1e-9, equal_nan=False)
 
 
+def test_a_parameter_server_reaches_the_same_weights_with_any_number_of_trainers(tmp_path):
+    def train(ranks):
+        script = REPO / "examples" / "parameter_server.py"
+        assert accuracy(rankwise("run", "-n", ranks, script, "--save", tmp_path / "w").stdout) > 95
+        return np.load(tmp_path / "w")
+
+    np.testing.assert_allclose(train(4), train(2), rtol=0, atol=1e-9, equal_nan=False)
+
+
 def test_cpp_trainer(tmp_path):
     check_rank_counts(BUILD / "examples" / "rankwise-trainer", np.loadtxt, tmp_path)
 

@@ -58,7 +58,7 @@ def test_pip_installs_from_git_and_needs_no_sources_afterwards(sources, tmp_path
     shutil.rmtree(sources)
 
     installed = call(programs / "pip", "freeze", cwd=tmp_path).splitlines()
-    assert [line[:5] for line in installed] == ["numpy", "rankw"]
+    assert [line[:5] for line in installed] == ["cloud", "numpy", "rankw"]
     (tmp_path / "program.py").write_text(PROGRAM)
     assert (
         call(programs / "rankwise", "run", "-n", "3", "program.py", cwd=tmp_path) == "sum 6\n" * 3

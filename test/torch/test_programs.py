@@ -111,14 +111,39 @@ def test_the_ddp_example_matches_one_process(hosts, tmp_path):
     torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
 
 
-def test_the_gpt2_example_generates_the_tokens_of_one_process(hosts):
+@pytest.fixture(scope="module")
+def gpt2():
     # In another process, because the download starts threads.
     fetch = [sys.executable, "-c", "import torch_backend; print(torch_backend.fetch_gpt2())"]
-    folder = subprocess.check_output(fetch, cwd=REPO / "benchmarks", text=True).strip()
-    example = [EXAMPLES / "torch_gpt2.py", "--model", folder, "--tokens", 24, "--check"]
+    return subprocess.check_output(fetch, cwd=REPO / "benchmarks", text=True).strip()
+
+
+def test_the_gpt2_example_generates_the_tokens_of_one_process(hosts, gpt2):
+    example = [EXAMPLES / "torch_gpt2.py", "--model", gpt2, "--tokens", 24, "--check"]
     stdout, _ = finish(start(hosts[0], *RANKWISE, "run", "-n", 2, *example, HF_HUB_OFFLINE="1"))
     assert "All 24 tokens are those of one process." in stdout
     assert len(set(stdout.split("Speed")[0].split())) > 15
+
+
+GREEDY = """
+import sys, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+for prompt in sys.argv[2:]:
+    tokens = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=16)
+    print(tokenizer.decode(tokens[0]))
+"""
+
+
+def test_the_session_example_streams_the_text_of_transformers(gpt2):
+    def output(*command, **options):
+        command = [sys.executable, *map(str, command)]
+        return subprocess.check_output(command, env=environment(), text=True, **options)
+
+    prompts = ["The best thing about the sea is", "In Zürich, the café"]
+    example = [EXAMPLES / "sharded_gpt2.py", "--model", gpt2, "--tokens", 16, "-n", 3]
+    served = output(*example, input="\r\n\n".join(prompts))
+    assert served == output("-c", GREEDY, gpt2, *prompts) and len(served.split()) > 25
 
 
 def test_a_sample_of_torchs_own_suite():

@@ -8,6 +8,9 @@
 Start the program with `rankwise run -n 4 program.py`.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from rankwise import _native
 from rankwise._communicator import P2POp
 from rankwise._errors import (
@@ -67,6 +70,23 @@ from rankwise._world import (
     synchronized,
 )
 
+if _typing.TYPE_CHECKING:
+    from rankwise import rpc
+    from rankwise._session.session import Ref, Session
+    from rankwise._session.worker import Worker, worker
+else:
+
+    def __getattr__(name: str) -> object:
+        """These are imported on first use, which spares every other job the time."""
+        if name == "rpc":
+            return _importlib.import_module("rankwise.rpc")
+        if name in ("Ref", "Session", "Worker", "worker"):
+            module = "worker" if name.lower() == "worker" else "session"
+            value = getattr(_importlib.import_module(f"rankwise._session.{module}"), name)
+            return globals().setdefault(name, value)
+        raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
+
+
 __version__: str = _native.version()
 
 __all__ = [
@@ -80,11 +100,14 @@ __all__ = [
     "P2POp",
     "PeerLostError",
     "PrefixStore",
+    "Ref",
     "RendezvousError",
+    "Session",
     "Store",
     "TCPStore",
     "TimeoutError",
     "Work",
+    "Worker",
     "all_gather",
     "all_gather_object",
     "all_gather_v",
@@ -117,6 +140,7 @@ __all__ = [
     "recv_object",
     "reduce",
     "reduce_scatter",
+    "rpc",
     "scatter",
     "scatter_object",
     "send",
@@ -124,4 +148,5 @@ __all__ = [
     "shrink",
     "split",
     "synchronized",
+    "worker",
 ]

@@ -33,6 +33,12 @@ def integer(value: Any, name: str, bits: int = 32) -> int:
     return number
 
 
+def positive(value: Any, name: str, bits: int = 32) -> int:
+    if (number := integer(value, name, bits)) < 1:
+        raise ValueError(f"{name} must be 1 or more, not {number}")
+    return number
+
+
 def optional_integer(value: Any, name: str, bits: int = 32) -> int | None:
     return None if value is None else integer(value, name, bits)
 

@@ -37,6 +37,9 @@ class Group(Communicator):
 
     __module__ = "rankwise"
 
+    _kin: "weakref.WeakSet[Group] | None" = None
+    """If set, it collects the groups that are made from this one."""
+
     def __init__(
         self,
         backend: str = "auto",
@@ -56,6 +59,13 @@ class Group(Communicator):
     def _attach(self, handle: _native.Handle) -> None:
         super()._attach(handle)
         _handles.add(handle)
+
+    def _child(self, handle: _native.Handle) -> "Group":
+        child = adopt(handle)
+        if self._kin is not None:
+            child._kin = self._kin
+            self._kin.add(child)
+        return child
 
     @property
     def rank(self) -> int:
@@ -110,7 +120,7 @@ class Group(Communicator):
         handle = self._handle.split(
             optional_integer(color, "color", 64), optional_integer(key, "key", 64)
         )
-        return None if handle is None else adopt(handle)
+        return None if handle is None else self._child(handle)
 
     def new_group(self, ranks: Iterable[int]) -> "Group | None":
         """Collective, with the same list on every rank. Those listed form a group, in that order.
@@ -119,7 +129,7 @@ class Group(Communicator):
         """
         members = [integer(rank, "a rank for new_group") for rank in listed(ranks, "ranks")]
         handle = self._handle.new_group(members)
-        return None if handle is None else adopt(handle)
+        return None if handle is None else self._child(handle)
 
     def subgroup(self, ranks: Iterable[int], timeout: Time | None = None) -> "Group":
         """As new_group, but only the listed ranks call it, and it is not ordered with other calls.
@@ -127,7 +137,7 @@ class Group(Communicator):
         `timeout` limits the wait for them and becomes the new group's. The default is this group's.
         """
         members = [integer(rank, "a rank for subgroup") for rank in listed(ranks, "ranks")]
-        return adopt(self._handle.subgroup(members, optional_seconds(timeout)))
+        return self._child(self._handle.subgroup(members, optional_seconds(timeout)))
 
     def shrink(self, timeout: Time | None = None) -> "Group":
         """Collective among the ranks that are left. Returns a group of those, in their old order.

@@ -1,12 +1,18 @@
 """Named dimensions over a group's ranks."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from rankwise import _native
 from rankwise._arguments import integer, text
-from rankwise._group import Group, adopt
+from rankwise._group import Group
 from rankwise._world import chosen
+
+DRIVE_VARIABLE = "RANKWISE_DRIVE"
+
+_driven: list["Mesh"] = []
+"""Under `rankwise run --drive` the serving ranks make the launcher's mesh once, and so do all."""
 
 
 class Mesh:
@@ -29,10 +35,16 @@ class Mesh:
     ) -> None:
         if shape is not None and sizes:
             raise TypeError("give the mesh's shape or its sizes as keywords, not both")
+        shared = shape is None and group is None and not sizes and DRIVE_VARIABLE in os.environ
+        if shared and _driven:
+            vars(self).update(vars(_driven[0]))
+            return
         whole = chosen(group)
         self._mesh = _native.mesh(_shape_of(sizes or shape, whole.size), whole._handle)
         self._shape = self._mesh.shape()
-        self._groups = [adopt(self._mesh.group(name.encode())) for name in self.names]
+        self._groups = [whole._child(self._mesh.group(name.encode())) for name in self.names]
+        if shared:
+            _driven.append(self)
 
     @property
     def names(self) -> tuple[str, ...]:

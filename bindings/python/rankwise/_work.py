@@ -11,6 +11,8 @@ from typing import Any
 from rankwise import _native
 from rankwise._arguments import Time, optional_seconds
 
+Watchable = _native.Pending | _native.RemoteCall
+
 
 class Work:
     """A call in flight. Until it has finished, leave its input unchanged and its output unread.
@@ -57,7 +59,7 @@ class Work:
         if self.done():
             _run_callback(callback, self)
         else:
-            _notifier.watch(self, callback)
+            when_done(self._pending, lambda: _run_callback(callback, self))
 
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio  # Slow to import, and whoever awaits has done so.
@@ -87,22 +89,27 @@ class _Notifier:
 
     def __init__(self) -> None:
         self._finished = _native.Finished()
-        self._watched: dict[int, tuple[Callable[[Work], object], Work]] = {}
+        self._watched: dict[int, Callable[[], object]] = {}
         self._tickets = itertools.count()
 
-    def watch(self, work: Work, callback: Callable[[Work], object]) -> None:
+    def watch(self, call: Watchable, callback: Callable[[], object]) -> None:
         ticket = next(self._tickets)
         if ticket == 0:
             threading.Thread(target=self._serve, name="rankwise-callbacks", daemon=True).start()
-        self._watched[ticket] = callback, work
-        self._finished.watch(work._pending, ticket)
+        self._watched[ticket] = callback
+        call.report_to(self._finished, ticket)
 
     def _serve(self) -> None:
         while True:
             for ticket in self._finished.take():
                 # Not even SystemExit may end the thread that the other callbacks need.
                 with contextlib.suppress(BaseException):
-                    _run_callback(*self._watched.pop(ticket))
+                    self._watched.pop(ticket)()
+
+
+def when_done(call: Watchable, callback: Callable[[], object]) -> None:
+    """Runs `callback` on the callbacks' thread."""
+    _notifier.watch(call, callback)
 
 
 def _reset_notifier() -> None:

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from rankwise import _native
 from rankwise._arguments import Time, integer, optional_seconds
@@ -16,6 +17,22 @@ R = TypeVar("R")
 
 _default: Group | None = None
 """The wrapper of the library's default group, which C++ code in this process shares."""
+
+
+class _Worker(Protocol):
+    group: Group
+    local_id: int
+
+    @property
+    def device(self) -> str: ...
+
+
+class _Here(threading.local):
+    worker: _Worker | None = None
+    """The Session's worker that this thread runs tasks for. Its group stands for the default."""
+
+
+here = _Here()
 
 
 def init_process_group(
@@ -65,6 +82,8 @@ def chosen(group: Group | None) -> Group:
     """`group`, or else the default group."""
     global _default
     if group is None:
+        if (worker := here.worker) is not None:
+            return worker.group
         if _default is None or _default._handle.closed():
             _default = adopt(_native.default_group())
         return _default
@@ -75,27 +94,27 @@ def chosen(group: Group | None) -> Group:
 
 def is_initialized() -> bool:
     """Whether there is a default group."""
-    return _native.is_initialized()
+    return here.worker is not None or _native.is_initialized()
 
 
 def is_distributed() -> bool:
     """Whether there is a default group with more than one rank."""
-    return _native.is_distributed()
+    return here.worker.group.size > 1 if here.worker else _native.is_distributed()
 
 
 def get_rank(group: Group | None = None) -> int:
     """This process's rank. Without any group: the launcher's word for it, or 0."""
-    return _native.get_rank() if group is None else chosen(group).rank
+    return _native.get_rank() if group is None and not here.worker else chosen(group).rank
 
 
 def get_world_size(group: Group | None = None) -> int:
     """The number of ranks. Without any group: the launcher's word for it, or 1."""
-    return _native.get_world_size() if group is None else chosen(group).size
+    return _native.get_world_size() if group is None and not here.worker else chosen(group).size
 
 
 def get_local_rank() -> int:
     """This process's number on its host: the launcher's word for it, or the default group's."""
-    return _native.get_local_rank()
+    return here.worker.local_id if here.worker else _native.get_local_rank()
 
 
 def get_backend(group: Group | None = None) -> str:

@@ -12,6 +12,7 @@ import pytest
 
 import rankwise as rw
 from jobs import Job, Launched, eventually, freeze
+from strangers import listening_ports
 
 NOISE = {
     "http": b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 4,
@@ -21,22 +22,12 @@ NOISE = {
 }
 
 
-def own_ports():
-    """Those that this process listens on."""
-    files = set()
-    for link in Path("/proc/self/fd").iterdir():
-        with contextlib.suppress(OSError):
-            files.add(os.readlink(link))
-    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
-    return [int(r[1][-4:], 16) for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in files]
-
-
 def test_a_running_job_listens_only_on_its_store_and_shrugs_them_off(backend):
     job = Job(3, backend)
 
     def body(group):
         group.barrier()
-        assert own_ports() == ([job.port] if group.rank == 0 else [])
+        assert listening_ports() == ({("127.0.0.1", job.port)} if group.rank == 0 else set())
         with contextlib.ExitStack() as stack:
             for noise in NOISE.values():
                 stack.enter_context(socket.create_connection(("127.0.0.1", job.port))).send(noise)
@@ -62,8 +53,8 @@ def test_one_that_takes_gloos_port_gives_no_crash_and_no_wrong_result(noise):
                 return
             eventually(lambda: Path(f"/proc/{pid}/stat").read_text().split()[2] == "T")
             work = group.isend(x, 1)
-            eventually(own_ports)
-            with socket.create_connection(("127.0.0.1", own_ports()[0])) as stranger:
+            eventually(listening_ports)
+            with socket.create_connection(listening_ports().pop()) as stranger:
                 stranger.send(NOISE[noise])
             os.kill(pid, signal.SIGCONT)
             work.wait()

@@ -12,6 +12,7 @@ from rankwise._cli.common import CommandError, say
 # Each is a module with main(arguments). Only the chosen one is imported, so that it starts sooner.
 _COMMANDS = {
     "run": "run a program as several ranks, on one node or more",
+    "worker": "serve a Session's controller with workers on this node",
     "doctor": "show what works here, and check that a job's ranks reach each other",
     "status": "show what a running or hung job's ranks are doing",
     "bench": "measure the collectives on this host",

@@ -14,7 +14,7 @@ from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
 from rankwise._cli.launcher import cpus
 from rankwise._cli.launcher.job import LOOPBACK, Job, inherited_variables
 
-_FOR_ALL = {"-n", "-m", "--launcher", "--dry-run", "--mesh", "--standalone", "--nnodes"}
+_FOR_ALL = {"-n", "-m", "--launcher", "--dry-run", "--mesh", "--drive", "--standalone", "--nnodes"}
 _MASTER = {"--master-addr": "MASTER_ADDR", "--master-port": "MASTER_PORT"}
 
 

@@ -22,6 +22,8 @@ def main(arguments: list[str]) -> int:
     # A flag's name is that of its field.
     names = {field.name for field in dataclasses.fields(Job)}
     given = {name: value for name, value in vars(options).items() if name in names}
+    if "drive" in given:
+        start = [sys.executable, "-m", "rankwise._cli.drive", *start]
     job = Job([*start, *words], **given)
     if options.launcher in ("local", "torchrun"):
         job = _placed(job, "node" in given)

@@ -77,6 +77,12 @@ def _describe(section: Callable[[str], Callable[..., None]]) -> None:
     )
     add("-m", "--module", action="store_true", default=False, help="PROGRAM is a Python module")
     add("--mesh", help="the shape that rw.Mesh() gets, such as dp=4,pp=2 or 2,-4")
+    add(
+        "--drive",
+        metavar="NAME",
+        help="only the first rank along that dimension of the mesh runs the program, and the "
+        "others serve its Session.attach()",
+    )
     add("--bind", action="store_true", help="pin each rank to its share of the allowed CPUs")
     add(
         "--launcher",

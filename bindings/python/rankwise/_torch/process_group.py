@@ -66,7 +66,7 @@ def _may_count_joiners(x: Tensor) -> bool:
     """
     if x.shape != (1,) or x.is_sparse or x.requires_grad:
         return False
-    return x.untyped_storage().nbytes() == x.element_size()
+    return bool(x.untyped_storage().nbytes() == x.element_size())
 
 
 @never_compiled

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -66,8 +66,7 @@ class Work(dist.Work):
         return list(self._outputs)
 
     def source_rank(self) -> int:
-        sender: int = self._calls[0].wait(None)
-        return sender
+        return cast(int, self._calls[0].wait(None))
 
     _source_rank = source_rank
 

@@ -32,13 +32,16 @@ class Failure(NamedTuple):
     """Whether it has said that another rank failed first."""
 
 
-def of_rank(rank: int, who: str, status: int, last_words: bytes) -> Failure:
+def ending(status: int) -> str:
     """`status` is the exit code, or minus the signal."""
-    if status > 0:
-        code, how = status, f"exited with code {status}"
-    else:
-        names = {number.value: number.name for number in signal.Signals}
-        code, how = 128 - status, f"was killed by {names.get(-status, f'signal {-status}')}"
+    if status >= 0:
+        return f"exited with code {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was killed by {names.get(-status, f'signal {-status}')}"
+
+
+def of_rank(rank: int, who: str, status: int, last_words: bytes) -> Failure:
+    code, how = status if status > 0 else 128 - status, ending(status)
     text = _TORCH_PREFIX.sub("", last_words.decode(errors="replace"))
     errors = ["".join(each) for each in _ERROR_LINE.findall(text) if code in _UNCAUGHT_CODES]
     quote = errors[-1][:_LONGEST_QUOTE] if errors else ""

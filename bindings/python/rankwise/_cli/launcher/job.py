@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rankwise import _native
 from rankwise._cli.common import CommandError
+from rankwise._mesh import DRIVE_VARIABLE
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_GRACE = 5.0
@@ -30,6 +31,7 @@ class Job:
     grace: float = DEFAULT_GRACE
     bind: bool = False
     mesh: str | None = None
+    drive: str | None = None
 
     def variables(self, world_size: int) -> dict[str, str]:
         """What the ranks get whoever starts them. It also checks that the job fits that size."""
@@ -37,12 +39,28 @@ class Job:
             problem = f"--min-ranks is {self.min_ranks}, and there are {world_size} ranks"
             raise CommandError(problem, 2)
         if self.mesh is None:
+            if self.drive is not None:
+                raise CommandError("--drive names a dimension of --mesh, which is not given", 2)
             return {}
+        flag = "--mesh"
         try:
-            shape = _native.MeshShape(os.fsencode(self.mesh), world_size).describe()
+            shape = _native.MeshShape(os.fsencode(self.mesh), world_size)
+            variables = {"RANKWISE_MESH": shape.describe()}
+            if self.drive is not None:
+                flag = "--drive"
+                variables[DRIVE_VARIABLE] = shape.sizes()[shape.index(os.fsencode(self.drive))][0]
         except ValueError as error:
-            raise CommandError(f"--mesh: {error}", 2) from error
-        return {"RANKWISE_MESH": shape}
+            raise CommandError(f"{flag}: {error}", 2) from error
+        return variables
+
+    def driver_of(self, rank: int, world_size: int) -> int:
+        """The rank that runs the program for this one."""
+        if self.mesh is None or self.drive is None:
+            return rank
+        shape = _native.MeshShape(os.fsencode(self.mesh), world_size)
+        coords = shape.coords_of(rank)
+        coords[shape.index(os.fsencode(self.drive))] = 0
+        return shape.rank_at(coords)
 
 
 def inherited_variables() -> dict[str, str]:
@@ -50,5 +68,6 @@ def inherited_variables() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name not in _STALE and not name.startswith(("RANKWISE_STORE", "TORCHELASTIC_"))
+        if name not in _STALE
+        and not name.startswith(("RANKWISE_STORE", "TORCHELASTIC_", DRIVE_VARIABLE))
     }

@@ -45,6 +45,7 @@ def assemble(job: Job) -> Iterator[Team]:
         "--min-ranks": str(job.min_ranks or "not given"),
         "--max-restarts": str(job.max_restarts),
         "--mesh": "".join((job.mesh or "").lower().split()) or "not given",
+        "--drive": (job.drive or "").strip().lower() or "not given",
     }
     hello = Hello(job.node, socket.gethostname(), job.ranks, terms)
     with contextlib.ExitStack() as stack:

@@ -100,8 +100,17 @@ class Supervisor:
         def over() -> bool:
             return not ranks.running or self._ended_by is not None
 
-        self._wait(lambda: over() or ledger.failed)
+        ours = ledger.ranks_of(self._job.node)
+        drivers = {rank: self._job.driver_of(rank, ledger.world_size) for rank in ours}
+
+        def undriven() -> bool:
+            """Whether only such ranks are left as serve a program that has ended."""
+            running = set(ranks.running)
+            return all(drivers[rank] in ours and drivers[rank] not in running for rank in running)
+
+        self._wait(lambda: over() or ledger.failed or undriven())
         self._wait(over, _REPORT_SECONDS)
+        self._wait(lambda: over() or ledger.failed, self._job.grace)
         # Whatever fails from here on was told to stop.
         self._stopping = True
         if ended_by := self._ended_by:
@@ -111,6 +120,8 @@ class Supervisor:
                 "the job" if self._job.nodes == 1 else name_ranks(ledger.ranks_of(self._job.node))
             )
             self._output.say(f"{told} {ended_by.name}; stopping {whom}")
+        elif ranks.running and not ledger.failed:
+            self._output.say(f"the program has ended; stopping {name_ranks(ranks.running)}")
         elif ranks.running:
             cause = failures.first_cause(ledger.failures)
             self._output.say(f"{cause.what}; stopping {name_ranks(ranks.running)}")

@@ -1,0 +1,187 @@
+#include <pybind11/stl.h>
+#include <rankwise/detail/agent.h>
+
+#include <algorithm>
+
+#include "bind.h"
+#include "errors.h"
+#include "finished.h"
+
+namespace rankwise::python {
+namespace {
+
+using detail::Agent;
+using detail::Block;
+using detail::Call;
+using detail::Node;
+using detail::Request;
+using Timeout = std::optional<double>;
+
+struct Link {
+  detail::Link link;
+};
+
+/// To pybind11, a Request looks as if it could be copied.
+struct Taken : Request {
+  explicit Taken(Request request) : Request(std::move(request)) {}
+  Taken(Taken&&) = default;
+};
+
+struct Hold {
+  std::shared_ptr<void> token;
+};
+
+/// Python's buffers as messages. The library's threads cannot release a buffer, so a message that
+/// is still on its way after a timeout or an interrupt is kept until a later loan ends.
+class Loan {
+ public:
+  Loan() = default;
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+
+  ~Loan() {
+    static auto* const kept = new std::vector<std::shared_ptr<Buffers>>();
+    kept->push_back(std::move(buffers_));
+    const auto returned =
+        std::ranges::partition(*kept, [](const auto& each) { return each.use_count() > 1; });
+    // Releasing one can run Python code that comes back here, so the list is settled first.
+    const std::vector gone(std::make_move_iterator(returned.begin()),
+                           std::make_move_iterator(returned.end()));
+    kept->erase(returned.begin(), returned.end());
+  }
+
+  /// The parts are contiguous.
+  detail::Message lend(const py::list& parts) {
+    detail::Message message{{}, buffers_};
+    for (const py::handle part : parts) {
+      const auto& info = buffers_->emplace_back(py::reinterpret_borrow<py::buffer>(part).request());
+      message.parts.emplace_back(static_cast<const char*>(info.ptr), info.size * info.itemsize);
+    }
+    return message;
+  }
+
+ private:
+  using Buffers = std::vector<py::buffer_info>;
+
+  std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
+};
+
+py::list views_of(std::vector<Block> blocks) {
+  py::list views;
+  for (Block& block : blocks) views.append(py::memoryview(py::cast(std::move(block))));
+  return views;
+}
+
+std::vector<Call> call_each(Node& node, const std::vector<std::pair<Link, py::list>>& messages,
+                            std::string_view handler, double timeout) {
+  Loan loan;
+  std::vector<Node::Order> orders;
+  orders.reserve(messages.size());
+  for (const auto& [to, parts] : messages) orders.push_back({to.link, loan.lend(parts)});
+  const WithoutGil released;
+  return node.call(std::move(orders), handler, Seconds{timeout});
+}
+
+void reply(Node& node, const Taken& request, const py::list& parts, bool raised) {
+  Loan loan;
+  detail::Message message = loan.lend(parts);
+  const WithoutGil released;
+  node.reply(request, std::move(message), raised);
+}
+
+Call call_worker(Agent& agent, int rank, std::string_view handler, const py::list& parts,
+                 Timeout timeout) {
+  Loan loan;
+  detail::Message message = loan.lend(parts);
+  const WithoutGil released;
+  return agent.call(rank, handler, std::move(message), std::optional<Seconds>(timeout));
+}
+
+std::vector<py::bytes> as_bytes(const std::vector<std::string>& strings) {
+  return {strings.begin(), strings.end()};
+}
+
+void bind_messages(py::module_& module) {
+  py::class_<Block>(module, "Block", py::buffer_protocol()).def_buffer([](const Block& block) {
+    return py::buffer_info(reinterpret_cast<std::uint8_t*>(block.data()), block.size());
+  });
+  const py::class_<Link> link(module, "Link");
+  py::class_<Hold>(module, "Hold").def("release", [](Hold& hold) { hold.token.reset(); });
+
+  py::class_<Call>(module, "RemoteCall")
+      .def(
+          "wait",
+          [](const Call& call, Timeout timeout) {
+            return call.wait(std::optional<Seconds>(timeout));
+          },
+          Unlocked())
+      .def("succeeded", &Call::succeeded)
+      .def("take",
+           [](const Call& call) {
+             detail::Reply reply = call.take();
+             return std::pair(reply.raised, views_of(std::move(reply.parts)));
+           })
+      .def("report_to", [](const Call& call, Finished& finished, std::uint64_t ticket) {
+        call.when_done(finished.reporter(ticket));
+      });
+
+  py::class_<Taken>(module, "Request")
+      .def_property_readonly("link", [](const Taken& request) { return Link{request.link}; })
+      .def_readonly("link_number", &Request::link_number)
+      .def_property_readonly("ended",
+                             [](const Taken& request) -> py::object {
+                               return request.ended ? readable(*request.ended) : py::none();
+                             })
+      .def_property_readonly("handler",
+                             [](const Taken& request) { return readable(request.handler); })
+      .def_readonly("last_taker", &Request::last_taker)
+      .def("take", [](Taken& request) { return views_of(std::exchange(request.parts, {})); });
+}
+
+}  // namespace
+
+void bind_nodes(py::module_& module) {
+  bind_messages(module);
+  module.attr("MAX_MESSAGE_BYTES") = rpc::Options().max_message_bytes;
+  module.attr("RPC_THREADS") = rpc::Options().threads;
+
+  py::class_<Node, std::unique_ptr<Node, DeleteWithoutGil>>(module, "Node")
+      .def(py::init([](const std::string& token, std::size_t limit, bool reports_ends) {
+        return new Node({token, limit, std::numeric_limits<int>::max(), reports_ends});
+      }))
+      .def("listen", &Node::listen, Unlocked())
+      .def(
+          "connect",
+          [](Node& node, const std::string& host, int port, const std::string& name,
+             double timeout) {
+            return Link{node.connect(host, port, name, std::nullopt, Seconds{timeout})};
+          },
+          Unlocked())
+      .def("call", call_each)
+      .def(
+          "take", [](Node& node) { return std::optional<Taken>(node.take()); }, Unlocked())
+      .def("reply", reply)
+      .def("hold", [](Node& node) { return Hold{node.hold()}; })
+      .def("serves_here", &Node::serves_here)
+      .def("abandon_calls", &Node::abandon_calls, Unlocked())
+      .def("close", &Node::close, Unlocked());
+
+  py::class_<Agent, std::unique_ptr<Agent, DeleteWithoutGil>>(module, "Agent")
+      .def(py::init([](const std::string& name, const Group& group, Timeout timeout, int threads,
+                       std::size_t limit, const std::string& note) {
+        const WithoutGil released;
+        return new Agent(name, {group, std::optional<Seconds>(timeout), threads, limit}, note);
+      }))
+      .def("names", [](const Agent& agent) { return as_bytes(agent.names()); })
+      .def("notes", [](const Agent& agent) { return as_bytes(agent.notes()); })
+      .def("node", &Agent::node, py::return_value_policy::reference_internal)
+      .def("rank_of", &Agent::rank_of)
+      .def("call", call_worker)
+      .def(
+          "sync",
+          [](Agent& agent, Timeout timeout) { agent.sync(std::optional<Seconds>(timeout)); },
+          Unlocked())
+      .def("close", &Agent::close, Unlocked());
+}
+
+}  // namespace rankwise::python

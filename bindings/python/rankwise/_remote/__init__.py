@@ -1,0 +1,1 @@
+"""Python calls as messages, for RPC and Session."""

@@ -1,0 +1,1 @@
+"""One controller that drives many workers."""

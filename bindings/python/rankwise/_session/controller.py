@@ -1,0 +1,133 @@
+"""Commands to the workers, in one order."""
+
+import collections
+import contextlib
+import itertools
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rankwise import _native
+from rankwise._errors import AbortedError, Error
+from rankwise._remote.pickling import Parts
+from rankwise._session import terms
+from rankwise._session.desk import Desk
+from rankwise._session.messages import Messages
+from rankwise._session.outcomes import Calls, Outcomes
+
+_SHUT_DOWN = "the Session has been shut down"
+
+
+class Controller:
+    """Workers may link up with it from the start. Commands need all of them."""
+
+    def __init__(
+        self,
+        seat: terms.Seat,
+        token: bytes,
+        num_nodes: int,
+        on_message: Callable[..., object] | None,
+    ) -> None:
+        self._node = _native.Node(token, seat.max_message_bytes, True)
+        self.seat = seat.at(port=self._node.listen(seat.host, seat.port))
+        self._messages = Messages(self._node, on_message)
+        self.desk = Desk(self._node, self.seat, num_nodes, self._messages.deliver)
+        self.outcomes = Outcomes(self.desk)
+        self._order = threading.Lock()
+        self._numbers = itertools.count()
+        self._last: Calls = []
+        self._sure_of_last = True
+        self._closed = False
+        self._dropped: collections.deque[int] = collections.deque()
+        self.chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        """For finalizers, which may run anywhere and so can take no lock."""
+        threading.Thread(target=self._do_chores, name="rankwise-chores", daemon=True).start()
+
+    def start(self, payloads: Sequence[Parts], keep: bool) -> tuple[int, Calls]:
+        """Sends each worker its task. Returns the task's number, which is its result's key."""
+        with self._order:
+            if loss := self.desk.loss():
+                raise loss
+            # Then the workers need not ask each other whether their groups must be repaired.
+            settled = self._sure_of_last and all(call.succeeded() for call in self._last)
+            number = next(self._numbers)
+            self._sure_of_last = False  # An interrupt may come once the task is on its way.
+            try:
+                calls = self._last = self._tell_all(terms.TASK, payloads, number, settled, keep)
+            except BaseException:
+                self.drop(number)
+                raise
+            self._sure_of_last = True
+        if self.desk.lost.is_set():  # It came meanwhile.
+            self._node.abandon_calls(b"a worker was lost")
+        if keep:
+            self.outcomes.watch(calls)
+        return number, calls
+
+    def get(self, key: int, worker: int, made_by: Calls) -> Any:
+        self.require_free_thread()
+        with self._order:
+            self._require_open()
+            command: Parts = [terms.header(key)]
+            (call,) = self._node.call([(self.desk.links[worker], command)], terms.GET, math.inf)
+        call.wait(None)
+        if not call.succeeded():  # This worker's error may only follow from another's.
+            wait_for(made_by)
+        return self.outcomes.of_one(call)
+
+    def drop(self, key: int) -> None:
+        self._dropped.append(key)
+        self.chores.put(self._send_dropped)
+
+    def require_free_thread(self) -> None:
+        if threading.current_thread() is self._messages.thread:
+            raise Error("on_message cannot wait for a task, since tasks wait for on_message")
+
+    def close(self, patience: float) -> None:
+        """Lets the tasks finish for that long, and then fails them."""
+        self._closed = True
+        deadline = time.monotonic() + patience
+        try:
+            if threading.current_thread() is not self._messages.thread:
+                for call in self._last:
+                    call.wait(max(deadline - time.monotonic(), 0))
+            for error in iter(self.outcomes.take_untold, None):
+                logging.getLogger("rankwise").error("a task behind a Ref raised", exc_info=error)
+        finally:
+            self._node.abandon_calls(_SHUT_DOWN.encode())
+            self.desk.dismiss()
+            self._node.close(_SHUT_DOWN)
+            self._messages.close()
+            self.chores.put(None)
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise AbortedError(_SHUT_DOWN)
+
+    def _tell_all(self, command: str, payloads: Sequence[Parts], *details: Any) -> Calls:
+        self._require_open()
+        dropped = tuple(self._dropped.copy())
+        header = terms.header(*details, dropped=dropped)
+        orders = [(self.desk.links[n], [header, *parts]) for n, parts in enumerate(payloads)]
+        calls = self._node.call(orders, command, math.inf)
+        for _ in dropped:
+            self._dropped.popleft()
+        return calls
+
+    def _send_dropped(self) -> None:
+        with self._order, contextlib.suppress(AbortedError):
+            if self._dropped:
+                self._tell_all(terms.DROP, [[]] * self.seat.size, 0)
+
+    def _do_chores(self) -> None:
+        for chore in iter(self.chores.get, None):
+            chore()
+
+
+def wait_for(calls: Calls) -> None:
+    for call in calls:
+        call.wait(None)

@@ -1,0 +1,145 @@
+"""A worker's life: it runs its controller's commands, one at a time."""
+
+import contextlib
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from rankwise import _native, _world
+from rankwise._errors import Error
+from rankwise._group import Group
+from rankwise._remote import errors
+from rankwise._remote.pickling import Parts, dumps, loads
+from rankwise._session import terms
+from rankwise._session.groups import Groups
+from rankwise._session.worker import Worker, worker
+
+_LONGEST_REASON = 300
+
+
+class _Failed(BaseException):
+    """In place of the value of a Ref whose task raised. A task that needs it fails the same way."""
+
+    def __init__(self, reply: Parts) -> None:
+        self.reply = reply
+
+
+def value_of(key: int) -> Any:
+    """What a Ref is unpickled as."""
+    value = worker()._values[key]
+    if type(value) is _Failed:
+        raise _Failed(value.reply)
+    return value
+
+
+class Executor:
+    def __init__(self, seat: terms.Seat, token: bytes, whole_process: bool) -> None:
+        self._seat, self._token, self._whole_process = seat, token, whole_process
+        self._line = terms.Line(seat.host, seat.port, token, seat.max_message_bytes)
+        self._stay = self._line.call(terms.WORKER, seat.id)
+        self._groups: Groups | None = None
+        self._last_message: _native.RemoteCall | None = None
+        self._busy = False
+        self._finished = threading.Event()
+        threading.Thread(target=self._watch, name="rankwise-watch", daemon=True).start()
+
+    def run(self, control: Group | None = None, others: Iterable[Group] = ()) -> bool:
+        """Returns whether the controller shut down, rather than vanished."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._finished.set)
+            stack.callback(self._line.node.close, "the worker has ended")
+            # The first command waits for this, and carries its error.
+            first = self._line.node.take()
+            if first is None:
+                return self._stay.succeeded()
+            try:
+                self._worker = self._join(control, others, stack)
+            except Exception as error:
+                self._line.node.reply(first, self._pack(error, 0), True)
+                return False
+            self._answer(first)
+            while (request := self._line.node.take()) is not None:
+                self._answer(request)
+        return self._stay.succeeded()
+
+    def _join(
+        self, control: Group | None, others: Iterable[Group], stack: contextlib.ExitStack
+    ) -> Worker:
+        seat = self._seat
+        control = control or Group(
+            seat.backend,
+            rank=seat.id,
+            world_size=seat.size,
+            master_addr=seat.host,
+            master_port=seat.store_port,
+            timeout=seat.timeout,
+            token=self._token,
+        )
+        groups = self._groups = Groups(control, seat.timeout, seat.num_groups, others)
+        stack.callback(groups.close)
+        made = Worker(seat.local_id, groups.group, groups.subgroup, self._send)
+        stack.callback(made._values.clear)
+        stack.callback(made.state.clear)
+        # On the class, it is seen by the threads that tasks start too.
+        place = type(_world.here) if self._whole_process else _world.here
+        place.worker = made
+        stack.callback(setattr, place, "worker", None)
+        if self._whole_process:
+            paths = [*seat.path, *sys.path] if seat.node == 0 else [*sys.path, *seat.path]
+            sys.path[:] = dict.fromkeys(paths)
+        return made
+
+    def _watch(self) -> None:
+        self._stay.wait(None)
+        self._line.node.close("the controller has gone")
+        if self._busy and self._groups is not None:
+            self._groups.dismiss("the Session has ended")
+        if self._whole_process and not self._finished.wait(terms.GRACE_SECONDS / 2):
+            os._exit(0 if self._stay.succeeded() else 1)
+
+    def _answer(self, request: _native.Request) -> None:
+        header, *parts = request.take()
+        number, settled, keep, dropped = pickle.loads(header)
+        values, is_task = self._worker._values, request.handler == terms.TASK
+        assert self._groups is not None
+        self._busy = True
+        try:
+            for key in dropped:
+                values.pop(key, None)
+            if is_task:
+                if not settled:
+                    self._groups.settle()
+                fn, args, kwargs = loads(parts)
+                result = fn(*args, **kwargs)
+                if keep:
+                    values[number], result = result, None
+                self._await_messages()
+            else:
+                result = value_of(number) if request.handler == terms.GET else None
+            self._line.node.reply(request, dumps(result), False)
+        except BaseException as error:
+            reply = error.reply if isinstance(error, _Failed) else self._pack(error, number)
+            if is_task:
+                cause = str(reply[0], "utf-8").splitlines()[-1][:_LONGEST_REASON]
+                self._groups.abort(f"its task raised {cause}")
+                if keep:
+                    values[number] = _Failed(reply)
+                self._await_messages()
+            self._line.node.reply(request, reply, True)
+        self._busy = False
+
+    def _pack(self, error: BaseException, number: int) -> Parts:
+        """The last part is the number of the task that raised it first."""
+        return [*errors.pack(error, f"worker {self._seat.id}"), b"%d" % number]
+
+    def _send(self, message: Any) -> None:
+        if not self._seat.takes_messages:
+            raise Error("nobody would get this message: the Session has no on_message")
+        self._last_message = self._line.call(terms.MESSAGE, message)
+
+    def _await_messages(self) -> None:
+        if (last := self._last_message) is not None:
+            last.wait(None)

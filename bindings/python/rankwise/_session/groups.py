@@ -1,0 +1,59 @@
+"""A worker's groups, which outlast the failure of a task."""
+
+import math
+import weakref
+from collections.abc import Iterable
+
+from rankwise._group import Group
+
+
+class Groups:
+    """A task that raises aborts every group that its worker could be waited for in. Before the next
+    task the workers connect each of those Group objects anew, so that those in `state` work again.
+    """
+
+    def __init__(
+        self, control: Group, timeout: float, num_groups: int, others: Iterable[Group] = ()
+    ) -> None:
+        """`control` is only ours, and never fails unless a worker is lost."""
+        self._control = control
+        self._failed = False
+        self.group = self.subgroup = control.subgroup(range(control.size), timeout)
+        if num_groups > 1:
+            size = control.size // num_groups
+            first = control.rank - control.rank % size
+            self.subgroup = control.subgroup(range(first, first + size), timeout)
+        control.timeout = math.inf  # It waits for tasks.
+        self._all = weakref.WeakSet([self.group, self.subgroup, *others])
+        for group in self._all:
+            group._kin = self._all
+
+    def abort(self, reason: str) -> None:
+        self._failed = True
+        for group in list(self._all):
+            group.abort(reason)
+
+    def settle(self) -> None:
+        """Collective. Waits until all have finished the task before, and repairs what it broke."""
+        if not self._control.all_reduce(self._failed, "max"):
+            return
+        kept = (self.group, self.subgroup)
+        ours = {
+            each.id: each for each in list(self._all) if each in kept or not each._handle.closed()
+        }
+        everyones = self._control.all_gather_object(set(ours))
+        ranks = {rank: index for index, rank in enumerate(self._control.global_ranks)}
+        for name, group in sorted(ours.items()):
+            members = [ranks[rank] for rank in group.global_ranks]
+            if all(name in everyones[member] for member in members):
+                group._attach(self._control.subgroup(members, group.timeout)._handle)
+        self._failed = False
+
+    def dismiss(self, reason: str) -> None:
+        """Ends the waits of a task that is still running."""
+        self.abort(reason)
+        self._control.abort(reason)
+
+    def close(self) -> None:
+        for group in (*self._all, self._control):
+            group._handle.close(False)

@@ -1,0 +1,49 @@
+"""The thread that hands the workers' messages to `on_message`."""
+
+import inspect
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from rankwise import _native
+from rankwise._remote.pickling import loads
+
+
+class Messages:
+    """A message is answered once it has been handled, which holds its sender back."""
+
+    def __init__(self, node: _native.Node, on_message: Callable[..., object] | None) -> None:
+        self._node = node
+        self._queue: queue.SimpleQueue[tuple[int, _native.Request] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(
+            target=self._serve, args=[on_message], name="rankwise-messages", daemon=True
+        )
+        if on_message is not None:
+            self.thread.start()
+
+    def deliver(self, worker: int, request: _native.Request) -> None:
+        self._queue.put((worker, request))
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def _serve(self, on_message: Callable[..., object]) -> None:
+        with_id = _needs_two(on_message)
+        for worker, request in iter(self._queue.get, None):
+            try:
+                on_message(*[worker] * with_id, loads(request.take()))
+            except BaseException:
+                logging.getLogger("rankwise").exception("on_message raised, for worker %d", worker)
+            self._node.reply(request, [], False)
+
+
+def _needs_two(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return True
+    except ValueError:  # A built-in without a signature.
+        pass
+    return False

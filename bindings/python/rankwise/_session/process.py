@@ -1,0 +1,21 @@
+"""The program of a worker's process, which `rankwise worker` starts."""
+
+import os
+import sys
+
+import rankwise
+from rankwise._session import terms
+from rankwise._session.executor import Executor
+
+
+def main() -> int:
+    seat = terms.Seat.from_json(os.environ.pop(terms.SEAT_VARIABLE))
+    try:
+        return 0 if Executor(seat, os.environb[b"RANKWISE_TOKEN"], True).run() else 1
+    except rankwise.Error as error:
+        print(f"rankwise: worker {seat.id}: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,84 @@
+"""Runs a test's code as the controller of each kind of Session, in a process of its own."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+import rankwise as rw
+from command_line import PATIENCE, environment, started
+from hosts import Network, may_make_hosts
+from jobs import Job, Launched
+
+TOKEN = "only for this test"
+needs_hosts = pytest.mark.skipif(not may_make_hosts(), reason="network namespaces need root")
+
+
+def apart(body):
+    """pytest's own process must stay free of threads."""
+
+    def unlaunched(_):
+        variables = environment()
+        os.environ.clear()
+        os.environ.update(variables)
+        return body()
+
+    return Job(1).spawn(unlaunched)[0]
+
+
+def node(address, *flags, token=TOKEN):
+    return started("worker", address, *flags, env=environment(RANKWISE_TOKEN=token))
+
+
+def _local(make):
+    def drive(body, size, killed=(), **options):
+        def controller():
+            with make(size, **options) as session:
+                body(session)
+
+        apart(controller)
+
+    return drive
+
+
+def _on_two_hosts(body, size, killed=(), **options):
+    def controller():
+        network.hosts[1].enter()
+        with node("node-a:29600", "-n", size // 2) as other:
+            network.hosts[0].enter()
+            with rw.Session.listen(2, size // 2, token=TOKEN, **options) as session:
+                body(session)
+            _, errors = other.communicate(timeout=PATIENCE)
+            assert other.returncode == bool(killed), errors
+
+    with Network(2) as network:
+        apart(controller)
+
+
+def _attached(body, size, killed=(), **options):
+    def rank(number):
+        try:
+            with rw.Session.attach(**options) as session:
+                assert number == 0
+                body(session)
+        except SystemExit as end:
+            assert number != 0 and end.code == 0
+        rw.destroy_process_group()
+
+    Launched(size).spawn(rank, killed=killed)
+
+
+threads, processes = _local(rw.Session.threads), _local(rw.Session.processes)
+IN_PROCESSES = [
+    pytest.param(processes, id="processes"),
+    pytest.param(_on_two_hosts, id="nodes", marks=needs_hosts),
+    pytest.param(_attached, id="attached"),
+]
+KINDS = [pytest.param(threads, id="threads"), *IN_PROCESSES]
+
+
+def alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False

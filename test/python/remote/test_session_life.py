@@ -1,0 +1,219 @@
+"""How Sessions start and end."""
+
+import concurrent.futures
+import contextlib
+import gc
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+
+import pytest
+
+import rankwise as rw
+import sessions
+from command_line import PATIENCE, environment, rankwise
+from jobs import eventually, raises
+from sessions import TOKEN, alive, apart, node
+from strangers import listening_ports, send_a_trap
+
+
+def test_a_script_without_a_guard_runs_once_and_its_modules_reach_the_workers(tmp_path):
+    (tmp_path / "beside.py").write_text("def triple(x): return 3 * x")
+    (tmp_path / "main.py").write_text(
+        textwrap.dedent("""
+        import dataclasses, beside, rankwise as rw
+        print("started", flush=True)
+        @dataclasses.dataclass
+        class Point:
+            x: int
+        def task(): return Point(beside.triple(rw.worker().id))
+        session = rw.Session.processes(2)
+        assert session.submit_sync(task) == [Point(0), Point(3)]
+        session.call(lambda: 1 / 0)
+        session.submit(lambda: rw.get_rank() and print("at exit"))
+        """)
+    )
+    command = [sys.executable, tmp_path / "main.py"]
+    ran = subprocess.run(
+        command, env=environment(), capture_output=True, text=True, timeout=PATIENCE
+    )
+    assert (ran.returncode, ran.stdout) == (0, "started\nat exit\n")
+    assert ran.stderr.startswith("a task behind a Ref raised") and "ZeroDivisionError" in ran.stderr
+
+
+def test_an_interactive_interpreter():
+    lines = "import rankwise as rw\ns = rw.Session.processes(2)\ndef f(): return rw.get_rank()\n\n"
+    options = {"env": environment(), "capture_output": True, "text": True, "timeout": PATIENCE}
+    ran = subprocess.run([sys.executable, "-i"], input=lines + "s.submit_sync(f)\n", **options)
+    assert ran.stdout == "[0, 1]\n"
+
+
+def test_workers_end_when_the_controller_is_killed():
+    source = """
+        import ctypes, os, subprocess, time, rankwise as rw
+        session = rw.Session.processes(2)
+        pids = session.submit_sync(lambda: (os.getpid(), subprocess.Popen(["sleep", "1000"]).pid))
+        session.submit(lambda: rw.get_rank() and ctypes.PyDLL(None).sleep(1000))  # With the GIL.
+        print(*pids[0], *pids[1], flush=True)
+        time.sleep(1000)
+    """
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE) as controller:
+        try:
+            pids = controller.stdout.readline().split()
+            assert len(pids) == 4 and all(alive(int(pid)) for pid in pids)
+        finally:
+            controller.kill()
+    eventually(lambda: not any(alive(int(pid)) for pid in pids))
+
+
+@pytest.mark.parametrize("kind", ["threads", "processes"])
+def test_a_dropped_session_leaves_nothing_behind(kind):
+    def held():
+        gc.collect()
+        return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+    def body():
+        make = getattr(rw.Session, kind)
+        with make(1) as first:  # It starts what lasts, such as the futures' thread.
+            first.submit(abs, 1)
+        time.sleep(0.2)
+        before = held()
+        futures = make(2, on_message=print).submit(lambda: time.sleep(0.1) or os.getpid())
+        pids = {each.result() for each in futures} - {os.getpid()}
+        del futures
+        eventually(lambda: all(map(int.__le__, held(), before)) and not any(map(alive, pids)))
+
+    apart(body)
+
+
+def test_ctrl_c_reaches_only_the_controller_and_the_session_goes_on():
+    def body(session):
+        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with raises(KeyboardInterrupt):
+            session.submit_sync(lambda: time.sleep(0.6) or 1 / rw.get_rank())
+        assert session.submit_sync(rw.all_reduce, 1) == [2, 2]
+        assert os.getsid(0) not in session.submit_sync(os.getsid, 0)
+
+    sessions.processes(body, 2)
+
+
+def test_on_message_may_take_the_message_alone_and_may_raise(caplog):
+    def body():
+        def on_message(message):
+            got.append(message)
+            session.sync()
+
+        got = []
+        with rw.Session.threads(1, on_message=on_message) as session:
+            session.submit_sync(lambda: [rw.worker().send(each) for each in "ab"])
+        assert got == ["a", "b"] and caplog.text.count("Error: on_message cannot wait") == 2
+
+    apart(body)
+
+
+def test_bad_options_start_nothing():
+    def body():
+        for kind, make, *words in [
+            (ValueError, lambda: rw.Session.processes(0), "must be 1 or more"),
+            (ValueError, lambda: rw.Session.processes(3, num_groups=2), "does not divide 3"),
+            (ValueError, lambda: rw.Session.threads(1, backend="mpi"), '"mpi" is not a backend'),
+            (TypeError, lambda: rw.Session.threads(1, on_message=[]), "callable"),
+            (TypeError, lambda: rw.Session.threads(1, groups=2), "'groups'"),
+            (ValueError, lambda: rw.Session.listen(2, 1, "127.0.0.1"), "needs a token"),
+            (ValueError, lambda: rw.Session.listen(2, 1, "127.0.0.1", 0, TOKEN), "port=0"),
+            (TypeError, rw.Session, "Session.threads"),
+        ]:
+            with raises(kind, *words):
+                make()
+        assert threading.active_count() == 1
+
+    apart(body)
+
+
+def refused(address, *flags, **options):
+    with node(address, *flags, **options) as process:
+        _, errors = process.communicate(timeout=PATIENCE)
+    assert process.returncode != 0
+    return errors
+
+
+def test_nodes_get_the_positions_that_they_ask_for_and_strangers_get_none(tmp_path):
+    def body():
+        address = f"127.0.0.1:{(port := rw.find_free_port())}"
+        with contextlib.ExitStack() as stack:
+            pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+            forming = pool.submit(rw.Session.listen, 3, 1, "127.0.0.1", port, TOKEN, timeout=60)
+            unplaced = stack.enter_context(node(address))
+            eventually(lambda: ("127.0.0.1", port) in listening_ports())
+            send_a_trap(port, tmp_path / "sprung", handler="node")
+            assert "different token" in refused(address, token="wrong")
+            assert "set RANKWISE_TOKEN" in refused(address, token=" ")
+            assert "must have 1 workers" in refused(address, "-n", 2)
+            assert "last node is 2" in refused(address, "--node-rank", 3)
+            placed = stack.enter_context(node(f" {address} ", "--node_rank", 1, token=f"{TOKEN}\r"))
+            with forming.result() as session:
+                assert session.submit_sync(os.getppid)[1:] == [placed.pid, unplaced.pid]
+                assert "there already" in refused(address)
+                placed.terminate()
+                with raises(rw.PeerLostError, "lost", ranks=[1]):
+                    session.submit_sync(time.sleep, 60)
+            assert (placed.wait(PATIENCE), unplaced.wait(PATIENCE)) == (128 + signal.SIGTERM, 0)
+        assert not (tmp_path / "sprung").exists()
+
+    apart(body)
+
+
+def test_a_missing_node_or_controller_is_named():
+    def body():
+        port = rw.find_free_port()
+        with raises(rw.RendezvousError, "of 2 nodes came"):
+            rw.Session.listen(2, 1, "127.0.0.1", port, TOKEN, timeout=1)
+        assert "cannot reach the controller" in refused(f"127.0.0.1:{port}", "--join-timeout", 0)
+        assert "expected HOST:PORT" in refused("127.0.0.1")
+
+    apart(body)
+
+
+DRIVER = """
+import rankwise as rw
+{before}
+def task():
+    if rw.worker().state.setdefault("calls", []).append(1) or rw.worker().state["calls"] == [1]:
+        rw.Mesh()["pp"].all_reduce(1 // rw.get_rank())
+    return rw.worker().group.global_ranks[rw.get_rank()], rw.Mesh()["pp"].all_reduce(1)
+print("script")
+with rw.Session.attach() as session:
+    assert type(session.submit(task)[0].exception()) is ZeroDivisionError
+    print(session.submit_sync(task), session.submit_sync(lambda: rw.Mesh()["dp"].all_reduce(1)))
+"""
+
+
+@pytest.mark.parametrize("before", ["", "rw.init_process_group(); rw.Mesh()"])
+def test_drive_runs_the_script_on_the_first_rank_of_each_pipeline(tmp_path, before):
+    (script := tmp_path / "main.py").write_text(DRIVER.format(before=before))
+    ran = rankwise("run", "-n", 4, "--mesh", "dp=2,pp=2", "--drive", " PP", script)
+    results = ["[(0, 2), (1, 2)] [2, 2]", "[(2, 2), (3, 2)] [2, 2]"]
+    assert (sorted(ran.stdout.splitlines()), ran.stderr) == ([*results, "script", "script"], "")
+
+
+def test_without_drive_every_rank_runs_the_script(tmp_path):
+    (script := tmp_path / "main.py").write_text(
+        "import rankwise as rw\nprint('script')\n"
+        "print(rw.Session.attach().submit_sync(rw.get_rank))"
+    )
+    ran = rankwise("run", "-n", 4, "--mesh", "dp=2,pp=2", script)
+    assert (sorted(ran.stdout.splitlines()), ran.stderr) == (["[0, 1, 2, 3]"] + ["script"] * 4, "")
+
+
+def test_drive_with_a_program_that_never_attaches_or_a_wrong_name():
+    flags = ["run", "-n", 2, "--grace", 0, "--mesh", "pp=2"]
+    assert "stopping rank 1" in rankwise(*flags, "--drive", "pp", "true").stderr
+    assert "--drive: " in rankwise(*flags, "--drive", "tp", "true", code=2).stderr
+    assert (
+        "--mesh, which is not given" in rankwise(*flags[:3], "--drive", "pp", "true", code=2).stderr
+    )
