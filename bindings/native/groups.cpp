@@ -161,6 +161,7 @@ void bind_groups(py::module_& module) {
           "timeout", [](const Group& group) { return group.timeout().count(); },
           [](const Group& group, double timeout) { group.set_timeout(Seconds{timeout}); })
       .def("address", &Group::address)
+      .def("failed", &Group::failed)
       .def("closed", &Group::closed)
       .def("runner", &Runner::of)
       .def("start", start<&Group::start>)

@@ -13,7 +13,7 @@ MeshShape shape_of(const Sizes& sizes, int ranks) {
   std::vector<MeshShape::Dimension> dimensions;
   dimensions.reserve(sizes.size());
   for (const auto& [name, size] : sizes) dimensions.push_back({name, size});
-  return {std::move(dimensions), ranks};
+  return {dimensions, ranks};
 }
 
 Sizes sizes_of(const MeshShape& shape) {

@@ -40,14 +40,13 @@ class Loan {
   Loan& operator=(const Loan&) = delete;
 
   ~Loan() {
-    static auto* const kept = new std::vector<std::shared_ptr<Buffers>>();
-    kept->push_back(std::move(buffers_));
-    const auto returned =
-        std::ranges::partition(*kept, [](const auto& each) { return each.use_count() > 1; });
+    auto& loans = kept();
+    loans.push_back(std::move(buffers_));
+    const auto returned = std::partition(loans.begin(), loans.end(),
+                                         [](const auto& each) { return each.use_count() > 1; });
     // Releasing one can run Python code that comes back here, so the list is settled first.
-    const std::vector gone(std::make_move_iterator(returned.begin()),
-                           std::make_move_iterator(returned.end()));
-    kept->erase(returned.begin(), returned.end());
+    const std::vector gone(std::make_move_iterator(returned), std::make_move_iterator(loans.end()));
+    loans.erase(returned, loans.end());
   }
 
   /// The parts are contiguous.
@@ -62,6 +61,12 @@ class Loan {
 
  private:
   using Buffers = std::vector<py::buffer_info>;
+
+  /// Never destroyed: its buffers cannot be released after the interpreter has gone.
+  static std::vector<std::shared_ptr<Buffers>>& kept() {
+    static auto* const loans = new std::vector<std::shared_ptr<Buffers>>();
+    return *loans;
+  }
 
   std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
 };
@@ -79,7 +84,7 @@ std::vector<Call> call_each(Node& node, const std::vector<std::pair<Link, py::li
   orders.reserve(messages.size());
   for (const auto& [to, parts] : messages) orders.push_back({to.link, loan.lend(parts)});
   const WithoutGil released;
-  return node.call(std::move(orders), handler, Seconds{timeout});
+  return node.call(orders, handler, Seconds{timeout});
 }
 
 void reply(Node& node, const Taken& request, const py::list& parts, bool raised) {
@@ -147,7 +152,7 @@ void bind_nodes(py::module_& module) {
 
   py::class_<Node, std::unique_ptr<Node, DeleteWithoutGil>>(module, "Node")
       .def(py::init([](const std::string& token, std::size_t limit, bool reports_ends) {
-        return new Node({token, limit, std::numeric_limits<int>::max(), reports_ends});
+        return new Node({token, limit, std::numeric_limits<int>::max(), reports_ends, true});
       }))
       .def("listen", &Node::listen, Unlocked())
       .def(
@@ -158,6 +163,15 @@ void bind_nodes(py::module_& module) {
           },
           Unlocked())
       .def("call", call_each)
+      .def(
+          "wait_for_room",
+          [](Node& node, const std::vector<Link>& handles) {
+            std::vector<detail::Link> links;
+            links.reserve(handles.size());
+            for (const Link& handle : handles) links.push_back(handle.link);
+            node.wait_for_room(links);
+          },
+          Unlocked())
       .def(
           "take", [](Node& node) { return std::optional<Taken>(node.take()); }, Unlocked())
       .def("reply", reply)

@@ -29,6 +29,7 @@ class Core : public std::enable_shared_from_this<Core> {
   const Job& job() const { return *family_->job; }
   std::optional<int> device() const { return gpu_->device(); }
   bool closed() const { return closed_; }
+  bool failed() const { return health_.failed(); }
   Seconds timeout() const { return health_.timeout(); }
   void set_timeout(Seconds timeout) { health_.set_timeout(timeout); }
 

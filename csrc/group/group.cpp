@@ -100,6 +100,7 @@ const std::string& Group::master_addr() const { return core_->job().master_addr;
 int Group::master_port() const { return core_->job().master_port; }
 std::string Group::address() const { return core_->job().address(); }
 bool Group::closed() const { return core_->closed(); }
+bool Group::failed() const { return core_->failed(); }
 
 int Group::run(const Op& op) const { return core_->run(op); }
 Work Group::start(const Op& op) const { return Work(core_->start(op)); }

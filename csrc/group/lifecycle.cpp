@@ -171,7 +171,7 @@ std::shared_ptr<Core> Core::subgroup(const std::vector<int>& members, Seconds ti
   if (const int count = ++namesakes_[group.id]; count > 1) group.id += fmt::format("#{}", count);
   lock.unlock();
 
-  const auto child = create(family_, std::move(group));
+  auto child = create(family_, std::move(group));
   child->set_timeout(timeout);
   // A member that has come cannot leave before this rank has connected too.
   const auto watch_parent = [&] {

@@ -112,9 +112,7 @@ Link Agent::link_to(int rank, Seconds timeout) {
 Call Agent::call(int rank, std::string_view handler, Message message,
                  std::optional<Seconds> timeout) {
   const Seconds limit = checked_timeout(timeout.value_or(timeout_));
-  std::vector<Node::Order> orders;
-  orders.push_back({link_to(rank, limit), std::move(message)});
-  return node_->call(std::move(orders), handler, limit).front();
+  return node_->call({{link_to(rank, limit), std::move(message)}}, handler, limit).front();
 }
 
 Group Agent::team() {
@@ -142,6 +140,11 @@ void Agent::sync(std::optional<Seconds> timeout) {
     try {
       group.set_timeout(left());
       group.all_reduce(busy, ReduceOp::Max);
+    } catch (const AbortedError& error) {
+      throw AbortedError(fmt::format("cannot wait for the job's calls, since an earlier wait was "
+                                     "cut short or the group was closed: {}",
+                                     error.what()),
+                         error.ranks());
     } catch (const PeerLostError& error) {
       std::string text = error.what();
       for (int rank = 0; rank < std::ssize(names_); ++rank) {

@@ -33,6 +33,7 @@ void wait_until_sent(const std::future<void>& released, const Deadline& deadline
 Exchange::Exchange(const detail::NodeOptions& options)
     : max_message_bytes_(options.max_message_bytes),
       reports_ends_(options.reports_ends),
+      in_order_(options.in_order),
       inbox_(options.most_running),
       switchboard_(options.token, options.max_message_bytes, *this) {}
 
@@ -45,15 +46,20 @@ std::size_t Exchange::checked_size(const detail::Message& message) const {
                                           bytes, max_message_bytes_));
 }
 
-void Exchange::wait_for_room(const std::vector<detail::Node::Order>& orders, int depth,
-                             const Deadline& deadline, std::unique_lock<std::mutex>& lock) {
-  const auto is_full = [depth](const detail::Node::Order& order) {
-    const LinkState::Load& load = order.link->loads[depth];
+void Exchange::wait_for_room(const std::vector<Link>& links) {
+  std::unique_lock lock(mutex_);
+  wait_for_room(links, 0, Deadline::never(), lock);
+}
+
+void Exchange::wait_for_room(const std::vector<Link>& links, int depth, const Deadline& deadline,
+                             std::unique_lock<std::mutex>& lock) {
+  const auto is_full = [depth](const Link& link) {
+    const LinkState::Load& load = link->loads[depth];
     return load.calls >= kMostCalls || load.bytes >= kMostBytes;
   };
   if (!wait_on(changed_, lock, deadline,
-               [&] { return closed_ || std::ranges::none_of(orders, is_full); })) {
-    const Link& link = std::ranges::find_if(orders, is_full)->link;
+               [&] { return closed_ || std::ranges::none_of(links, is_full); })) {
+    const Link& link = *std::ranges::find_if(links, is_full);
     throw TimeoutError(
         fmt::format("a call was not sent within {:g} s, because {} has {} earlier ones unanswered",
                     deadline.timeout().count(), link->name, link->loads[depth].calls),
@@ -62,23 +68,27 @@ void Exchange::wait_for_room(const std::vector<detail::Node::Order>& orders, int
   if (closed_) throw AbortedError(*closed_);
 }
 
-std::vector<detail::Call> Exchange::call(std::vector<detail::Node::Order> orders,
+std::vector<detail::Call> Exchange::call(const std::vector<detail::Node::Order>& orders,
                                          std::string_view handler, Seconds timeout) {
   const Deadline deadline(checked_timeout(timeout));
-  const int depth = serves_here() ? nested_depth : 0;
+  const int depth = serves_here() && !in_order_ ? nested_depth : 0;
   if (depth > kMostDepth) {
     throw std::invalid_argument(fmt::format("calls are nested more than {} deep", kMostDepth));
   }
-  for (const auto& order : orders) checked_size(order.message);
+  std::vector<Link> needing_room;
+  for (const auto& [link, message] : orders) {
+    checked_size(message);
+    if (!in_order_) needing_room.push_back(link);
+  }
 
   std::vector<detail::Call> calls;
   std::vector<std::future<void>> loans;
   std::vector<std::pair<Link, std::shared_ptr<const Parcel>>> parcels;
   std::unique_lock lock(mutex_);
-  wait_for_room(orders, depth, deadline, lock);
+  wait_for_room(needing_room, depth, deadline, lock);
   const std::uint64_t id = ++next_id_;
   const Envelope envelope{Envelope::Call, id, depth, std::string(handler)};
-  for (auto& [link, message] : orders) {
+  for (const auto& [link, message] : orders) {
     const auto state = std::make_shared<CallState>();
     calls.emplace_back(state);
     if (link->loss) {
@@ -86,11 +96,11 @@ std::vector<detail::Call> Exchange::call(std::vector<detail::Node::Order> orders
       continue;
     }
     const std::size_t bytes = bytes_in(message);
-    link->unanswered[id] = {state, depth, bytes};
+    link->unanswered[id] = {state, envelope.handler, depth, bytes};
     ++link->loads[depth].calls;
     link->loads[depth].bytes += bytes;
     count_locked(1);
-    auto parcel = std::make_shared<Parcel>(envelope, std::move(message));
+    auto parcel = std::make_shared<Parcel>(envelope, message);
     loans.push_back(parcel->released());
     parcels.emplace_back(link, std::move(parcel));
   }
@@ -203,12 +213,14 @@ std::optional<std::uint64_t> Exchange::wait_until_idle(const Deadline& deadline)
   return begun_;
 }
 
-void Exchange::abandon_calls(const std::string& reason) {
+void Exchange::abandon_calls(std::string_view handler, const std::string& reason) {
   std::vector<std::shared_ptr<CallState>> states;
   const std::vector<Link> links = switchboard_.links();
   std::unique_lock lock(mutex_);
   for (const Link& link : links) {
-    for (const auto& [id, call] : link->unanswered) states.push_back(call.state);
+    for (const auto& [id, call] : link->unanswered) {
+      if (call.handler == handler) states.push_back(call.state);
+    }
   }
   lock.unlock();
   for (const auto& state : states) state->finish(Failure{Failure::Aborted, reason});

@@ -24,8 +24,9 @@ class Exchange final : Switchboard::Listener {
   const Origin& origin() const { return origin_; }
   Switchboard& switchboard() { return switchboard_; }
 
-  std::vector<detail::Call> call(std::vector<detail::Node::Order> orders, std::string_view handler,
-                                 Seconds timeout);
+  std::vector<detail::Call> call(const std::vector<detail::Node::Order>& orders,
+                                 std::string_view handler, Seconds timeout);
+  void wait_for_room(const std::vector<detail::Link>& links);
   std::optional<detail::Request> take();
   void reply(const detail::Request& request, detail::Message message, bool raised);
 
@@ -34,7 +35,7 @@ class Exchange final : Switchboard::Listener {
   std::optional<std::uint64_t> wait_until_idle(const Deadline& deadline);
   bool serves_here() const;
 
-  void abandon_calls(const std::string& reason);
+  void abandon_calls(std::string_view handler, const std::string& reason);
   void close(const std::string& reason);
 
  private:
@@ -43,14 +44,15 @@ class Exchange final : Switchboard::Listener {
   void ended(const detail::Link& link, const std::string& reason) override;
 
   std::size_t checked_size(const detail::Message& message) const;
-  void wait_for_room(const std::vector<detail::Node::Order>& orders, int depth,
-                     const Deadline& deadline, std::unique_lock<std::mutex>& lock);
+  void wait_for_room(const std::vector<detail::Link>& links, int depth, const Deadline& deadline,
+                     std::unique_lock<std::mutex>& lock);
   void time_out(LinkState& link, std::uint64_t id, Seconds timeout);
   void count_locked(int change);
 
   Origin origin_;
   const std::size_t max_message_bytes_;
   const bool reports_ends_;
+  const bool in_order_;
   Inbox inbox_;
 
   std::mutex mutex_;

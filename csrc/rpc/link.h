@@ -20,6 +20,7 @@ struct LinkState {
   /// A call that the other end has not answered, even if it has timed out here.
   struct Unanswered {
     std::shared_ptr<CallState> state;
+    std::string handler;
     int depth = 0;
     std::size_t bytes = 0;
   };

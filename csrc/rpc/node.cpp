@@ -29,9 +29,12 @@ Link Node::connect(const std::string& host, int port, const std::string& name,
                                                Deadline(checked_timeout(timeout)));
 }
 
-std::vector<Call> Node::call(std::vector<Order> orders, std::string_view handler, Seconds timeout) {
-  return ours(exchange_).call(std::move(orders), handler, timeout);
+std::vector<Call> Node::call(const std::vector<Order>& orders, std::string_view handler,
+                             Seconds timeout) {
+  return ours(exchange_).call(orders, handler, timeout);
 }
+
+void Node::wait_for_room(const std::vector<Link>& links) { ours(exchange_).wait_for_room(links); }
 
 std::optional<Request> Node::take() { return ours(exchange_).take(); }
 
@@ -52,7 +55,9 @@ std::optional<std::uint64_t> Node::wait_until_idle(Seconds timeout) {
 
 bool Node::serves_here() const { return exchange_->serves_here(); }
 
-void Node::abandon_calls(const std::string& reason) { ours(exchange_).abandon_calls(reason); }
+void Node::abandon_calls(std::string_view handler, const std::string& reason) {
+  ours(exchange_).abandon_calls(handler, reason);
+}
 
 void Node::close(const std::string& reason) {
   if (!exchange_->origin().forked()) exchange_->close(reason);

@@ -29,7 +29,7 @@ int Switchboard::listen(const net::Endpoint& endpoint) {
 
 Link Switchboard::connect(const net::Endpoint& endpoint, const std::string& name,
                           std::vector<int> ranks, const Deadline& deadline) {
-  const auto link = std::make_shared<LinkState>();
+  auto link = std::make_shared<LinkState>();
   link->name = name;
   link->ranks = std::move(ranks);
   const auto early_end = std::make_shared<std::optional<std::string>>();

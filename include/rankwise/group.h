@@ -68,6 +68,8 @@ class RANKWISE_API Group {
   /// This host's IP address for the job's other ranks: loopback if the store listens there.
   std::string address() const;
   bool closed() const;
+  /// Whether this rank knows that calls would throw: after an error, an abort or close().
+  bool failed() const;
   /// The limit of each wait of this rank on the group. A change also reaches waits in progress.
   Seconds timeout() const;
   void set_timeout(Seconds timeout) const;

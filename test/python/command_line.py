@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -36,6 +37,16 @@ def environment(**extra: str) -> dict[str, str]:
     kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCH_VARIABLES)}
     path = [BUILD / "python", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     return {**kept, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), **extra}
+
+
+def compiled(source: str, directory: Path) -> Path:
+    """A C++ program that uses the built library."""
+    program = directory / "program"
+    compiler = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", f"-I{REPO / 'include'}"]
+    libraries = [f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lrankwise"]
+    command = [*compiler, "-x", "c++", "-", *libraries, "-o", str(program)]
+    subprocess.run(command, input=source, text=True, check=True, timeout=PATIENCE)
+    return program
 
 
 @contextlib.contextmanager

@@ -1,13 +1,10 @@
 """The manual's examples run, and its links lead somewhere."""
 
-import os
 import re
-import shlex
-import subprocess
 
 import pytest
 
-from command_line import BUILD, PATIENCE, REPO, rankwise
+from command_line import compiled, rankwise
 from manual import PAGES, examples
 
 
@@ -21,12 +18,7 @@ def test_python_example(source, tmp_path):
 
 @pytest.mark.parametrize("source", examples("cpp"))
 def test_cpp_example(source, tmp_path):
-    program = tmp_path / "example"
-    compiler = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", f"-I{REPO / 'include'}"]
-    libraries = [f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lrankwise"]
-    command = [*compiler, "-x", "c++", "-", *libraries, "-o", program]
-    subprocess.run(command, input=source, text=True, check=True, timeout=PATIENCE)
-    assert rankwise("run", "-n", 4, program).stderr == ""
+    assert rankwise("run", "-n", 4, compiled(source, tmp_path)).stderr == ""
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

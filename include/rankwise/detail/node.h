@@ -70,6 +70,8 @@ struct NodeOptions {
   /// For each depth, the requests that may be taken and not yet answered.
   int most_running = 0;
   bool reports_ends = false;
+  /// Its calls are never nested, so they are served in order, and call() never waits for room.
+  bool in_order = false;
 };
 
 /// Any thread may use it. It runs no handler itself: its owner's threads take requests.
@@ -95,7 +97,11 @@ class RANKWISE_API Node {
 
   /// Starts all the calls or none. It waits while a link has too many unanswered, and then until
   /// the messages have left their memory. `timeout` covers those waits and the replies.
-  std::vector<Call> call(std::vector<Order> orders, std::string_view handler, Seconds timeout);
+  std::vector<Call> call(const std::vector<Order>& orders, std::string_view handler,
+                         Seconds timeout);
+
+  /// Waits while one of the links has too many calls unanswered.
+  void wait_for_room(const std::vector<Link>& links);
 
   /// Waits for a request, which must be answered. Calls that this thread makes are then nested in
   /// it. Returns nothing after close(), or when enough other threads are waiting.
@@ -111,9 +117,9 @@ class RANKWISE_API Node {
   /// Whether this thread has taken requests from it.
   bool serves_here() const;
 
-  /// Ends the unfinished calls with AbortedError. Their handlers run on.
-  void abandon_calls(const std::string& reason);
-  /// Also ends the links and the waits in take().
+  /// Ends the unfinished calls to that handler with AbortedError, here only.
+  void abandon_calls(std::string_view handler, const std::string& reason);
+  /// Ends all calls likewise, the links, and the waits in take().
   void close(const std::string& reason);
 
  private:

@@ -1,6 +1,7 @@
 import builtins
 import concurrent.futures
 import dataclasses
+import subprocess
 import threading
 import time
 import tracemalloc
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import rankwise as rw
+from command_line import PATIENCE, compiled
 from jobs import Job, eventually, raises
 from rankwise import rpc
 
@@ -274,9 +276,13 @@ def test_endless_recursion_and_a_handler_that_syncs_are_errors():
     def recurse():
         return rpc.rpc_sync("w0", recurse)
 
+    def descend(left):
+        return rpc.rpc_sync("w0", descend, (left - 1,)) if left else 1 / 0
+
     def body(_):
         with raises(ValueError, "nested more than 256 deep"):
             rpc.rpc_sync("w0", recurse)
+        assert str(rpc.rpc_async("w0", descend, (5,)).exception()).count("Traceback") == 6
         with raises(rw.Error, "a handler cannot wait for all calls"):
             rpc.rpc_sync("w0", rpc.join_rpc)
 
@@ -366,6 +372,34 @@ def test_named_handlers():
     Job(1).run(body)
 
 
+IN_CPP = """
+#include <rankwise/rankwise.h>
+namespace rpc = rankwise::rpc;
+int main() {
+  rankwise::init_process_group();
+  rpc::register_handler("relay", [](auto bytes) { return rpc::rpc_sync("py", "decode", bytes); });
+  rpc::init_rpc("c++");
+  rpc::join_rpc();
+}
+"""
+
+
+def test_cpp_and_python_workers_share_a_job(tmp_path):
+    def body(rank):
+        if rank == 1:
+            return subprocess.run([program], timeout=PATIENCE).returncode
+        rpc.register_handler("decode", lambda data: data.decode().upper().encode())
+        with rw.init_process_group(), rpc.init_rpc("py"):
+            with raises(rpc.RemoteError, 'on worker "c++"', 'On worker "py"', "UnicodeDecodeError"):
+                rpc.rpc_sync("c++", "relay", (b"\xff",))
+            with raises(rpc.RemoteError, "no Python function"):
+                rpc.rpc_sync("c++", print)
+            return rpc.rpc_sync("c++", "relay", (b"a\0b",))
+
+    program = compiled(IN_CPP, tmp_path)
+    assert Job(2).spawn(body) == [b"A\0B", 0]
+
+
 def test_what_the_script_has_defined_on_both_workers_runs_on_the_callees_globals():
     outcomes = Job(2).scripts("""
         from rankwise import rpc
@@ -386,6 +420,8 @@ def test_what_the_script_has_defined_on_both_workers_runs_on_the_callees_globals
                 rpc.rpc_sync("w1", store, ("a",))
                 rpc.rpc_sync("w1", lambda: store("b"))
                 print([rpc.rpc_sync("w1", f) for f in (Box().rank, late, lambda: rank, differs)])
+                def store(): return "redefined"
+                assert rpc.rpc_sync("w1", store) == "redefined"
                 back = rpc.rpc_sync("w1", Late)
                 rank = 7
                 print(type(back) is Late, back.rank())
@@ -412,6 +448,8 @@ def test_tensors_and_jax_arrays():
             assert (type(y), y.dtype, y.requires_grad) == (type(x), x.dtype, x.requires_grad)
             assert y.is_leaf and y.to_dense().tolist() == x.to_dense().tolist()
         grid.resize_(100)
+        image = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
+        assert echo(image).stride() == image.stride() and torch.equal(echo(image), image)
         assert torch.equal(echo(model := torch.nn.Linear(3, 2)).weight, model.weight)
         for big in (torch.ones(8 << 20), jnp.ones(8 << 20)):
             echo(big[:1])

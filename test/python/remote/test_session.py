@@ -1,7 +1,9 @@
 """One suite for every kind of Session."""
 
 import concurrent.futures
+import contextlib
 import copy
+import gc
 import os
 import pickle
 import threading
@@ -88,12 +90,17 @@ def test_refs(drive, tmp_path):
         assert session.submit_sync(str.upper, session.scatter(["a", "b"])) == ["A", "B"]
         with raises(ValueError, "3 rows", "2 workers"):
             session.scatter(np.ones(3))
+        with raises(TypeError, "not dict"):
+            session.scatter({"a": 1, "b": 2})
         with raises(ValueError, "no worker 2"):
             ref.get(2)
 
         ref = session.call(watched)
         session.sync()
         assert not list(tmp_path.glob("freed*"))
+        gc.disable()
+        with contextlib.suppress(ZeroDivisionError):
+            session.submit_sync(lambda _: 1 / 0, ref)
         del ref
         eventually(lambda: len(list(tmp_path.glob("freed*"))) == 2)
 
@@ -105,8 +112,10 @@ def test_messages_arrive_in_order_and_before_the_result(drive):
     got = [[], []]
 
     def talk():
-        for number in range(5000):
-            rw.worker().send(number)
+        me = rw.worker()
+        helper = threading.Thread(target=lambda: [me.send(number) for number in range(5000)])
+        helper.start()
+        helper.join()
         rw.worker().send(x := np.full(3 << 20, rw.worker().id))
         x[:] = 9
         rw.worker().send(None)
@@ -134,6 +143,10 @@ def test_a_task_that_raises_frees_the_others_and_leaves_the_session_whole(drive)
         me = rw.worker()
         return [g.all_reduce(1) for g in (me.state["group"], me.subgroup, me.state["mesh"]["a"])]
 
+    def swallow():
+        with contextlib.suppress(rw.MismatchError):
+            rw.worker().subgroup.all_reduce(np.ones(1 + (rw.get_rank() == 3)))
+
     waits = [
         lambda me: rw.barrier(),
         lambda me: me.subgroup.barrier(),
@@ -146,7 +159,7 @@ def test_a_task_that_raises_frees_the_others_and_leaves_the_session_whole(drive)
     def body(session):
         session.submit_sync(set_up)
         for wait in waits:
-            with raises(ValueError, "only this one", "On worker 2", "in fail"):
+            with raises(ValueError, "only this one", "On worker 2", "raise ValueError("):
                 session.submit_sync(fail, wait)
             assert session.submit_sync(sums) == [[4, 2, 2]] * 4
         # The same with later tasks queued already.
@@ -158,6 +171,8 @@ def test_a_task_that_raises_frees_the_others_and_leaves_the_session_whole(drive)
             queued[0][0][0].result()
         with raises(rw.MismatchError):
             session.submit_sync(lambda: rw.all_reduce(np.ones(1 + rw.get_rank())))
+        session.submit_sync(swallow)
+        assert session.submit_sync(sums) == [[4, 2, 2]] * 4
         with raises(rw.rpc.RemoteError, "SystemExit"):
             session.submit_sync(lambda: (rw.worker().group.close(), exit()))
         with raises(TypeError, "pickle"):
@@ -241,8 +256,8 @@ def test_a_dead_worker_fails_every_pending_future(drive, request):
         for future in session.submit(task) + session.submit(abs, 1):
             with raises(rw.PeerLostError, *told, ranks=[3]):
                 future.result()
+            assert ref.get(1) == 1
         with raises(rw.PeerLostError, *told):
             session.sync()
-        assert ref.get(1) == 1
 
     drive(body, 4, killed=[3])

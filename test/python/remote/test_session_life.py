@@ -25,21 +25,26 @@ def test_a_script_without_a_guard_runs_once_and_its_modules_reach_the_workers(tm
     (tmp_path / "beside.py").write_text("def triple(x): return 3 * x")
     (tmp_path / "main.py").write_text(
         textwrap.dedent("""
-        import dataclasses, beside, rankwise as rw
+        import dataclasses, functools, beside, rankwise as rw
         print("started", flush=True)
         @dataclasses.dataclass
         class Point:
             x: int
-        def task(): return Point(beside.triple(rw.worker().id))
+        @functools.cache
+        def count(n): return n and 1 + count(n - 1)
+        def task(): return Point(beside.triple(count(rw.worker().id)))
         session = rw.Session.processes(2)
         assert session.submit_sync(task) == [Point(0), Point(3)]
         session.call(lambda: 1 / 0)
         session.submit(lambda: rw.get_rank() and print("at exit"))
         """)
     )
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    for name in ("beside", "random", "argparse"):
+        (elsewhere / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     command = [sys.executable, tmp_path / "main.py"]
     ran = subprocess.run(
-        command, env=environment(), capture_output=True, text=True, timeout=PATIENCE
+        command, cwd=elsewhere, env=environment(), capture_output=True, text=True, timeout=PATIENCE
     )
     assert (ran.returncode, ran.stdout) == (0, "started\nat exit\n")
     assert ran.stderr.startswith("a task behind a Ref raised") and "ZeroDivisionError" in ran.stderr
@@ -112,6 +117,25 @@ def test_on_message_may_take_the_message_alone_and_may_raise(caplog):
         with rw.Session.threads(1, on_message=on_message) as session:
             session.submit_sync(lambda: [rw.worker().send(each) for each in "ab"])
         assert got == ["a", "b"] and caplog.text.count("Error: on_message cannot wait") == 2
+
+    apart(body)
+
+
+def test_on_message_may_submit_while_the_queue_is_full():
+    def body():
+        def on_message(_):
+            futures.extend(session.submit(abs, -1))
+            with raises(rw.Error, "on_message cannot wait"):
+                futures[0].result()
+            futures.append(None)
+
+        futures = []
+        with rw.Session.threads(1, on_message=on_message, max_message_bytes=1 << 16) as session:
+            session.submit(lambda: time.sleep(1) or rw.worker().send(1))
+            refs = [session.put(number) for number in range(5000)]
+            assert (futures[0].result(), futures[1], refs[-1].get()) == (1, None, 4999)
+            del refs
+            assert session.submit_sync(lambda: len(rw.worker()._values)) == [0]
 
     apart(body)
 
@@ -199,6 +223,20 @@ def test_drive_runs_the_script_on_the_first_rank_of_each_pipeline(tmp_path, befo
     ran = rankwise("run", "-n", 4, "--mesh", "dp=2,pp=2", "--drive", " PP", script)
     results = ["[(0, 2), (1, 2)] [2, 2]", "[(2, 2), (3, 2)] [2, 2]"]
     assert (sorted(ran.stdout.splitlines()), ran.stderr) == ([*results, "script", "script"], "")
+
+
+def test_serving_ranks_import_what_the_script_does(tmp_path):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "utils.py").write_text("WHERE = 'here'")
+    (tmp_path / "app/utils.py").write_text("WHERE = 'app'")
+    (tmp_path / "app/main.py").write_text(
+        "import rankwise as rw, utils\n"
+        "try: rw.Session.attach(backend='gloo')\n"
+        "except ValueError as error: assert 'RANKWISE_BACKEND' in str(error)\n"
+        "print(rw.Session.attach().submit_sync(lambda: utils.WHERE))"
+    )
+    ran = rankwise("run", "-n", 2, "--mesh", "pp=2", "--drive", "pp", "app/main.py", cwd=tmp_path)
+    assert ran.stdout == "['app', 'app']\n"
 
 
 def test_without_drive_every_rank_runs_the_script(tmp_path):

@@ -20,6 +20,7 @@ def main(command: list[str]) -> int:
         rankwise.Session.attach()
     except rankwise.Error as error:
         say(f"rank {driver} did not get to Session.attach(): {type(error).__name__}: {error}")
+        say("the serving ranks go by RANKWISE_TIMEOUT and RANKWISE_BACKEND")
     return 1
 
 

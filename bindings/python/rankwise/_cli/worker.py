@@ -5,7 +5,6 @@ import math
 import os
 import signal
 import socket
-import sys
 import time
 
 import rankwise
@@ -114,7 +113,7 @@ def _run(line: terms.Line, first: terms.Seat, count: int, token: bytes) -> tuple
     variables.setdefault("OMP_NUM_THREADS", str(cpus.threads_each(count)))
     variables.pop("RANKWISE_MESH", None)
     variables["RANKWISE_TOKEN"] = os.fsdecode(token)
-    command = [sys.executable, "-m", "rankwise._session.process"]
+    command = terms.python_command("rankwise._session.process")
     problem = ""
     with SignalQueue([*_ENDING, signal.SIGCHLD]) as signals, Ranks() as ranks:
         for local_id in range(count):

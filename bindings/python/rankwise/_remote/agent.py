@@ -10,7 +10,7 @@ from typing import Any
 from rankwise import _native
 from rankwise._group import Group
 from rankwise._remote import errors, script
-from rankwise._remote.pickling import Parts, dumps, loads
+from rankwise._remote.pickling import Parts, Shared, dumps, loads
 
 Handler = Callable[[bytes], bytes]
 
@@ -26,7 +26,8 @@ class Agent:
         self, name: str, group: Group, timeout: float | None, threads: int, limit: int
     ) -> None:
         self._definitions = script.definitions()
-        note = json.dumps([_PYTHON, self._definitions])
+        self._prints = {name: script.fingerprint(each) for name, each in self._definitions.items()}
+        note = json.dumps([_PYTHON, self._prints])
         self.native = _native.Agent(_encoded(name), group._handle, timeout, threads, limit, note)
         self.node = self.native.node()
         self.names = [each.decode(errors="surrogatepass") for each in self.native.names()]
@@ -34,14 +35,14 @@ class Agent:
         self._notes = [json.loads(each or "[null, {}]") for each in self.native.notes()]
         self._shared_with = functools.cache(self._find_shared)
 
-    def _find_shared(self, rank: int) -> set[str]:
-        python, definitions = self._notes[rank]
+    def _find_shared(self, rank: int) -> Shared:
+        python, prints = self._notes[rank]
         if python not in (None, _PYTHON):
             raise ValueError(
                 f'worker "{self.names[rank]}" has Python {python} and this one {_PYTHON}; '
                 "functions can only be sent to the same version"
             )
-        return {name for name, _ in self._definitions.items() & definitions.items()}
+        return {name: self._definitions[name] for name, _ in self._prints.items() & prints.items()}
 
     def start(
         self, to: str, fn: Any, args: tuple[Any, ...], kwargs: Any, timeout: float | None
@@ -66,7 +67,7 @@ class Agent:
         threading.Thread(target=take_requests, name="rankwise-rpc", daemon=True).start()
 
     def _answer(self, request: _native.Request, handlers: Mapping[str, Handler]) -> None:
-        shared: set[str] = set()
+        shared: Shared = {}
         try:
             if request.last_taker:
                 self.serve(handlers)

@@ -3,13 +3,14 @@
 import contextlib
 import pickle
 import traceback
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from rankwise._remote.pickling import Parts, dumps, loads
+from rankwise._remote.pickling import Parts, Shared, dumps, loads
 
 _LONGEST_REPORT = 1 << 16
 _LARGEST_COPY = 1 << 17
+_ADDED = "\n\nOn worker "
 
 
 class RemoteError(RuntimeError):
@@ -22,7 +23,7 @@ class RemoteTraceback(Exception):
     """The cause of an exception whose text cannot be added to."""
 
 
-def pack(error: BaseException, who: str, shared: Collection[str] = ()) -> Parts:
+def pack(error: BaseException, who: str, shared: Shared | None = None) -> Parts:
     """It never raises, and its result is under the limit for errors."""
     frames = error.__traceback__ and error.__traceback__.tb_next  # The first one is ours.
     lines = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
@@ -36,7 +37,11 @@ def pack(error: BaseException, who: str, shared: Collection[str] = ()) -> Parts:
     if isinstance(error, Exception):  # A remote SystemExit must not end the caller.
         # Many classes cannot be made again from their args, and some hold what cannot be pickled.
         kind = type(error)
-        for form in (error, _Bare(kind, error.args, vars(error)), _Bare(kind, (text,), {})):
+        forms: list[Any] = [error, _Bare(kind, error.args, vars(error))]
+        if _ADDED in text:  # It is passed on, and its own report is in the new one.
+            text = text.partition(_ADDED)[0]
+            forms = [_Bare(kind, (text,), vars(error))]
+        for form in (*forms, _Bare(kind, (text,), {})):
             with contextlib.suppress(Exception):
                 parts = dumps(form, shared)
                 if sum(map(len, parts)) <= _LARGEST_COPY:

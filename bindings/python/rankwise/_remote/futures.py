@@ -16,12 +16,16 @@ class Future(concurrent.futures.Future[Any]):
     """
 
     def __init__(
-        self, call: _native.RemoteCall, decode: Decoder, hold: _native.Hold | None = None
+        self,
+        call: _native.RemoteCall,
+        decode: Decoder,
+        hold: _native.Hold | None = None,
+        check: Callable[[], object] = object,
     ) -> None:
-        """`hold` is released once the callbacks have run."""
+        """`hold` is released once the callbacks have run. `check` may forbid a thread to wait."""
         super().__init__()
         self.set_running_or_notify_cancel()
-        self._call = call
+        self._call, self._check = call, check
         self._unclaimed = [(decode, hold)]
         _work.when_done(call, self._settle)
 
@@ -34,6 +38,8 @@ class Future(concurrent.futures.Future[Any]):
     def _await(self, timeout: float | None) -> float | None:
         """Returns the time that is left."""
         began = time.monotonic()
+        if timeout is None and self._unclaimed and not self._call.wait(0):
+            self._check()
         if self._unclaimed and self._call.wait(timeout and max(timeout, 0)):
             self._settle()
         return timeout and timeout - (time.monotonic() - began)
@@ -47,7 +53,7 @@ class Future(concurrent.futures.Future[Any]):
             try:
                 value = decode(self._call)
             except BaseException as error:
-                self.set_exception(error)
+                self.set_exception(error.with_traceback(None))  # Its frames refer to this future.
             else:
                 self.set_result(value)
         finally:

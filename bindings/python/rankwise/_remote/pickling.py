@@ -2,11 +2,12 @@
 
 import functools
 import io
+import marshal
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -15,14 +16,17 @@ import numpy as np
 from rankwise import _world
 
 Parts = list[bytes | memoryview]
+Shared = Mapping[str, Any]
 Reducers = Mapping[type, Callable[[Any], Any]]
+
+CACHED: type = type(functools.cache(print))
 
 _own_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 _received_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
-def dumps(value: Any, shared: Collection[str] = (), reducers: Reducers | None = None) -> Parts:
-    """`shared` names what the receiver's `__main__` has too. The rest of ours travels by value."""
+def dumps(value: Any, shared: Shared | None = None, reducers: Reducers | None = None) -> Parts:
+    """`shared` is what the receiver's `__main__` has too. The rest of ours travels by value."""
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(file, protocol=5, buffer_callback=buffers.append)
@@ -36,13 +40,17 @@ def loads(parts: Sequence[bytes | memoryview]) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    shared: Collection[str]
+    shared: Shared | None
     reducers: Reducers
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is types.FunctionType or isinstance(value, type):
             return self._reduce_definition(value)
+        if kind is types.CodeType:  # cloudpickle may drop the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        if kind is CACHED and value.__module__ == "__main__" and not self._is_shared(value):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         if kind is np.ndarray:
             return _reduce_array(value)
         if kind in self.reducers:
@@ -54,11 +62,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_definition(self, value: Any) -> Any:
-        if self.shared and value.__module__ == "__main__":
-            path = value.__qualname__.split(".")
-            found = functools.reduce(lambda at, name: getattr(at, name, None), path, _main())
-            if path[0] in self.shared and found is value:
-                return NotImplemented
+        if self._is_shared(value):
+            return NotImplemented
         reduced = super().reducer_override(value)
         if not isinstance(value, type) or reduced is NotImplemented or len(reduced) < 6:
             return reduced
@@ -66,9 +71,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _own_classes.add(value)
         return (*reduced[:5], functools.partial(_fill_class, reduced[5]))
 
+    def _is_shared(self, value: Any) -> bool:
+        if not self.shared or value.__module__ != "__main__":
+            return False
+        name, *path = value.__qualname__.split(".")
+        top = getattr(sys.modules["__main__"], name, None)
+        found = functools.reduce(lambda at, step: getattr(at, step, None), path, top)
+        return found is value and top is self.shared.get(name)
 
-def _main() -> Any:
-    return sys.modules["__main__"]
+
+def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
 
 
 def _fill_class(fill: Callable[[type, Any], None], cls: type, state: Any) -> None:
@@ -97,20 +110,18 @@ def _reduce_tensor(x: Any) -> Any:
     plain = x.layout == torch.strided and not (x.is_quantized or x.is_nested or x.__dict__)
     if not plain or not (x.is_cpu or x.is_cuda) or x.numel() == 0:
         return NotImplemented
-    flat = x.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided([x.numel()], [1])
+    axes = sorted(range(x.ndim), key=lambda axis: -x.stride(axis))  # As they lie in memory.
+    dense = x.detach().permute(axes).cpu().resolve_conj().resolve_neg().contiguous()
+    flat = dense.as_strided([x.numel()], [1])
     # Through DLPack, since numpy() would make the sender's tensor unresizable for good.
     memory: Any = np.from_dlpack(flat.view(torch.uint8))
-    return _tensor, (
-        pickle.PickleBuffer(memory),
-        x.dtype,
-        tuple(x.shape),
-        x.requires_grad,
-        x.is_cuda,
-    )
+    layout = tuple(dense.shape), [axes.index(axis) for axis in range(x.ndim)]
+    return _tensor, (pickle.PickleBuffer(memory), x.dtype, layout, x.requires_grad, x.is_cuda)
 
 
-def _tensor(memory: memoryview, dtype: Any, shape: Any, requires_grad: bool, on_gpu: bool) -> Any:
-    x = sys.modules["torch"].frombuffer(memory.obj, dtype=dtype).view(shape).detach()
+def _tensor(memory: memoryview, dtype: Any, layout: Any, requires_grad: bool, on_gpu: bool) -> Any:
+    shape, axes = layout
+    x = sys.modules["torch"].frombuffer(memory.obj, dtype=dtype).view(shape).permute(axes).detach()
     if on_gpu:
         x = x.to(_world.here.worker.device if _world.here.worker else "cuda")
     return x.requires_grad_(requires_grad)
@@ -119,4 +130,6 @@ def _tensor(memory: memoryview, dtype: Any, shape: Any, requires_grad: bool, on_
 def _jax_array(x: np.ndarray[Any, Any]) -> Any:
     import jax
 
-    return jax.numpy.asarray(x)
+    if (made := jax.numpy.asarray(x)).dtype != x.dtype:
+        raise TypeError(f"JAX here would turn {x.dtype} into {made.dtype}; set JAX_ENABLE_X64=1")
+    return made

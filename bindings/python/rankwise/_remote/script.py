@@ -5,21 +5,33 @@ import sys
 import zlib
 from typing import Any
 
+from rankwise._remote.pickling import CACHED
 
-def definitions() -> dict[str, int]:
-    """The functions and classes that `__main__` has defined so far, each with a fingerprint."""
+
+def definitions() -> dict[str, Any]:
+    """The functions and classes that `__main__` has defined so far."""
     return {
-        name: zlib.crc32(_outline(value))
+        name: value
         for name, value in list(vars(sys.modules["__main__"]).items())
-        if (inspect.isfunction(value) or isinstance(value, type))
+        if (isinstance(value, type) or _is_function(value))
         and (value.__module__, value.__qualname__) == ("__main__", name)
     }
+
+
+def fingerprint(definition: Any) -> int:
+    return zlib.crc32(_outline(definition))
+
+
+def _is_function(value: Any) -> bool:
+    return inspect.isfunction(value) or type(value) is CACHED
 
 
 def _outline(value: Any) -> bytes:
     if isinstance(value, type):
         members = (getattr(each, "__func__", each) for each in vars(value).values())
         return b"".join(_outline(each) for each in members if inspect.isfunction(each))
-    code = getattr(inspect.unwrap(value), "__code__", value.__code__)
+    code = getattr(inspect.unwrap(value), "__code__", None)
+    if code is None:
+        return b""
     plain = [each for each in code.co_consts if isinstance(each, int | float | str)]
     return ascii((code.co_firstlineno, code.co_names, plain, code.co_code)).encode()

@@ -20,6 +20,8 @@ from rankwise._session.messages import Messages
 from rankwise._session.outcomes import Calls, Outcomes
 
 _SHUT_DOWN = "the Session has been shut down"
+_MOST_DROPPED = 256
+"""Keys in one command's header."""
 
 
 class Controller:
@@ -49,11 +51,16 @@ class Controller:
 
     def start(self, payloads: Sequence[Parts], keep: bool) -> tuple[int, Calls]:
         """Sends each worker its task. Returns the task's number, which is its result's key."""
+        if not self._in_on_message():  # Room would come only after it has returned.
+            self._node.wait_for_room(list(self.desk.links.values()))
         with self._order:
             if loss := self.desk.loss():
                 raise loss
+            self._drop_queued(leave=_MOST_DROPPED)
             # Then the workers need not ask each other whether their groups must be repaired.
             settled = self._sure_of_last and all(call.succeeded() for call in self._last)
+            if self.desk.broken:
+                settled = self.desk.broken = False
             number = next(self._numbers)
             self._sure_of_last = False  # An interrupt may come once the task is on its way.
             try:
@@ -63,7 +70,7 @@ class Controller:
                 raise
             self._sure_of_last = True
         if self.desk.lost.is_set():  # It came meanwhile.
-            self._node.abandon_calls(b"a worker was lost")
+            self._node.abandon_calls(terms.TASK, "a worker was lost")
         if keep:
             self.outcomes.watch(calls)
         return number, calls
@@ -84,7 +91,7 @@ class Controller:
         self.chores.put(self._send_dropped)
 
     def require_free_thread(self) -> None:
-        if threading.current_thread() is self._messages.thread:
+        if self._in_on_message():
             raise Error("on_message cannot wait for a task, since tasks wait for on_message")
 
     def close(self, patience: float) -> None:
@@ -92,17 +99,20 @@ class Controller:
         self._closed = True
         deadline = time.monotonic() + patience
         try:
-            if threading.current_thread() is not self._messages.thread:
+            if not self._in_on_message():
                 for call in self._last:
                     call.wait(max(deadline - time.monotonic(), 0))
             for error in iter(self.outcomes.take_untold, None):
                 logging.getLogger("rankwise").error("a task behind a Ref raised", exc_info=error)
         finally:
-            self._node.abandon_calls(_SHUT_DOWN.encode())
+            self._node.abandon_calls(terms.TASK, _SHUT_DOWN)
             self.desk.dismiss()
             self._node.close(_SHUT_DOWN)
             self._messages.close()
             self.chores.put(None)
+
+    def _in_on_message(self) -> bool:
+        return threading.current_thread() is self._messages.thread
 
     def _require_open(self) -> None:
         if self._closed:
@@ -110,7 +120,7 @@ class Controller:
 
     def _tell_all(self, command: str, payloads: Sequence[Parts], *details: Any) -> Calls:
         self._require_open()
-        dropped = tuple(self._dropped.copy())
+        dropped = tuple(self._dropped[n] for n in range(min(len(self._dropped), _MOST_DROPPED)))
         header = terms.header(*details, dropped=dropped)
         orders = [(self.desk.links[n], [header, *parts]) for n, parts in enumerate(payloads)]
         calls = self._node.call(orders, command, math.inf)
@@ -120,8 +130,11 @@ class Controller:
 
     def _send_dropped(self) -> None:
         with self._order, contextlib.suppress(AbortedError):
-            if self._dropped:
-                self._tell_all(terms.DROP, [[]] * self.seat.size, 0)
+            self._drop_queued(leave=0)
+
+    def _drop_queued(self, leave: int) -> None:
+        while len(self._dropped) > leave:
+            self._tell_all(terms.DROP, [[]] * self.seat.size, 0)
 
     def _do_chores(self) -> None:
         for chore in iter(self.chores.get, None):

@@ -45,6 +45,8 @@ class Desk:
         self.links: dict[int, _native.Link] = {}
         self.complete = threading.Event()
         self.lost = threading.Event()
+        self.broken = False
+        """Whether a worker has asked for a repair."""
         threading.Thread(target=self._serve, name="rankwise-session", daemon=True).start()
 
     def loss(self) -> PeerLostError | None:
@@ -80,6 +82,9 @@ class Desk:
                 self.links[self._ids[link]] = request.link
                 if len(self.links) == self._seat.size:
                     self.complete.set()
+            elif kind == terms.BROKEN:
+                self.broken = True
+                self._node.reply(request, [], False)
             elif kind == terms.STAY:
                 self._staying.append(request)
 
@@ -136,4 +141,4 @@ class Desk:
                 return
             self._loss = text, ids
         self.lost.set()
-        self._node.abandon_calls(text.encode(errors="backslashreplace"))
+        self._node.abandon_calls(terms.TASK, "a worker was lost")

@@ -41,7 +41,6 @@ class Executor:
         self._line = terms.Line(seat.host, seat.port, token, seat.max_message_bytes)
         self._stay = self._line.call(terms.WORKER, seat.id)
         self._groups: Groups | None = None
-        self._last_message: _native.RemoteCall | None = None
         self._busy = False
         self._finished = threading.Event()
         threading.Thread(target=self._watch, name="rankwise-watch", daemon=True).start()
@@ -58,7 +57,7 @@ class Executor:
             try:
                 self._worker = self._join(control, others, stack)
             except Exception as error:
-                self._line.node.reply(first, self._pack(error, 0), True)
+                self._line.node.reply(first, self._pack(error, -1), True)
                 return False
             self._answer(first)
             while (request := self._line.node.take()) is not None:
@@ -88,8 +87,7 @@ class Executor:
         place.worker = made
         stack.callback(setattr, place, "worker", None)
         if self._whole_process:
-            paths = [*seat.path, *sys.path] if seat.node == 0 else [*sys.path, *seat.path]
-            sys.path[:] = dict.fromkeys(paths)
+            sys.path[:] = dict.fromkeys([*seat.path, *sys.path, os.getcwd()])
         return made
 
     def _watch(self) -> None:
@@ -116,12 +114,15 @@ class Executor:
                 result = fn(*args, **kwargs)
                 if keep:
                     values[number], result = result, None
+                if self._groups.find_failure():
+                    self._line.call(terms.BROKEN).wait(None)
                 self._await_messages()
             else:
                 result = value_of(number) if request.handler == terms.GET else None
             self._line.node.reply(request, dumps(result), False)
         except BaseException as error:
-            reply = error.reply if isinstance(error, _Failed) else self._pack(error, number)
+            origin = number if keep else -1
+            reply = error.reply if isinstance(error, _Failed) else self._pack(error, origin)
             if is_task:
                 cause = str(reply[0], "utf-8").splitlines()[-1][:_LONGEST_REASON]
                 self._groups.abort(f"its task raised {cause}")
@@ -131,15 +132,15 @@ class Executor:
             self._line.node.reply(request, reply, True)
         self._busy = False
 
-    def _pack(self, error: BaseException, number: int) -> Parts:
-        """The last part is the number of the task that raised it first."""
-        return [*errors.pack(error, f"worker {self._seat.id}"), b"%d" % number]
+    def _pack(self, error: BaseException, origin: int) -> Parts:
+        """The last part is the key of the Ref whose task raised it first, or -1."""
+        return [*errors.pack(error, f"worker {self._seat.id}"), b"%d" % origin]
 
     def _send(self, message: Any) -> None:
         if not self._seat.takes_messages:
             raise Error("nobody would get this message: the Session has no on_message")
-        self._last_message = self._line.call(terms.MESSAGE, message)
+        self._line.call(terms.MESSAGE, message)
 
     def _await_messages(self) -> None:
-        if (last := self._last_message) is not None:
+        if (last := self._line.last_message) is not None:
             last.wait(None)

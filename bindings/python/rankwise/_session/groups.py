@@ -33,14 +33,20 @@ class Groups:
         for group in list(self._all):
             group.abort(reason)
 
+    def find_failure(self) -> bool:
+        """For a task that may have caught a group's error."""
+        self._failed = any(group._handle.failed() for group in self._in_use())
+        return self._failed
+
+    def _in_use(self) -> list[Group]:
+        kept = (self.group, self.subgroup)
+        return [each for each in list(self._all) if each in kept or not each._handle.closed()]
+
     def settle(self) -> None:
         """Collective. Waits until all have finished the task before, and repairs what it broke."""
         if not self._control.all_reduce(self._failed, "max"):
             return
-        kept = (self.group, self.subgroup)
-        ours = {
-            each.id: each for each in list(self._all) if each in kept or not each._handle.closed()
-        }
+        ours = {group.id: group for group in self._in_use()}
         everyones = self._control.all_gather_object(set(ours))
         ranks = {rank: index for index, rank in enumerate(self._control.global_ranks)}
         for name, group in sorted(ours.items()):

@@ -10,12 +10,15 @@ from typing import Any
 from rankwise import _native
 from rankwise._remote.pickling import loads
 
+_PARTING_SECONDS = 1.0
+
 
 class Messages:
     """A message is answered once it has been handled, which holds its sender back."""
 
     def __init__(self, node: _native.Node, on_message: Callable[..., object] | None) -> None:
         self._node = node
+        self._closed = False
         self._queue: queue.SimpleQueue[tuple[int, _native.Request] | None] = queue.SimpleQueue()
         self.thread = threading.Thread(
             target=self._serve, args=[on_message], name="rankwise-messages", daemon=True
@@ -27,11 +30,17 @@ class Messages:
         self._queue.put((worker, request))
 
     def close(self) -> None:
+        """Drops what has not been handled."""
+        self._closed = True
         self._queue.put(None)
+        if self.thread.is_alive() and self.thread is not threading.current_thread():
+            self.thread.join(_PARTING_SECONDS)
 
     def _serve(self, on_message: Callable[..., object]) -> None:
         with_id = _needs_two(on_message)
         for worker, request in iter(self._queue.get, None):
+            if self._closed:
+                return
             try:
                 on_message(*[worker] * with_id, loads(request.take()))
             except BaseException:

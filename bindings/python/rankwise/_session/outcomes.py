@@ -19,8 +19,8 @@ _LOSS_SECONDS = 1.5
 
 class _Failure(NamedTuple):
     error: Exception
-    origin: int | None = None
-    """The task that raised it first, and whose Ref a later one may have needed."""
+    origin: int = -2
+    """The key of the Ref whose task raised it first. It is -1 for another task, and -2 for none."""
 
 
 class Outcomes:
@@ -30,20 +30,25 @@ class Outcomes:
         self._desk = desk
         self._lock = threading.RLock()
         self._watched: collections.deque[Calls] = collections.deque()
-        self._errors: dict[int | None, Exception | None] = {}
-        """By origin. None once the program has been told."""
+        self._untold: dict[int, Exception] = {}
+        """The errors of watched tasks, by origin."""
+        self._told: set[int] = set()
 
     def of_one(self, call: _native.RemoteCall) -> Any:
         return self.of_all([call])[0]
 
     def of_all(self, calls: Calls) -> list[Any]:
         """Raises the first cause, if any failed."""
-        if (failure := self._first_cause(calls)) is None:
+        if all(call.succeeded() for call in calls):
             return [loads(call.take()[1]) for call in calls]
+        raise self._tell(self._first_cause(calls))  # In a variable, it would keep Refs in a cycle.
+
+    def _tell(self, failure: _Failure) -> Exception:
         with self._lock:
             self._review()
-            cause, self._errors[failure.origin] = self._errors.get(failure.origin), None
-        raise cause if cause and isinstance(failure.error, AbortedError) else failure.error
+            self._told.add(failure.origin)
+            cause = self._untold.pop(failure.origin, failure.error)
+        return cause if isinstance(failure.error, AbortedError) else failure.error
 
     def watch(self, calls: Calls) -> None:
         """For the unfinished task behind a Ref, which has no future to fail."""
@@ -54,22 +59,22 @@ class Outcomes:
         """The oldest error of a watched task that no call has raised."""
         with self._lock:
             self._review()
-            for origin, error in self._errors.items():
-                if error is not None:
-                    self._errors[origin] = None
-                    return error
-        return None
+            if not self._untold:
+                return None
+            self._told.add(origin := next(iter(self._untold)))
+            return self._untold.pop(origin)
 
     def _review(self) -> None:
         with self._lock:
             while self._watched and all(call.wait(0) for call in self._watched[0]):
-                if failure := self._first_cause(self._watched.popleft()):
-                    self._errors.setdefault(failure.origin, failure.error)
+                calls = self._watched.popleft()
+                if not all(call.succeeded() for call in calls):
+                    error, origin = self._first_cause(calls)
+                    if origin not in self._told:
+                        self._untold.setdefault(origin, error)
 
-    def _first_cause(self, calls: Calls) -> _Failure | None:
+    def _first_cause(self, calls: Calls) -> _Failure:
         failures = [self._failure(call) for call in calls if not call.succeeded()]
-        if not failures:
-            return None
         first = min(failures, key=lambda each: isinstance(each.error, AbortedError))
         if isinstance(first.error, PeerLostError):
             self._desk.lost.wait(_LOSS_SECONDS)
@@ -81,5 +86,5 @@ class Outcomes:
         try:
             _, parts = call.take()
         except Error as error:
-            return _Failure(error)
+            return _Failure(error.with_traceback(None))
         return _Failure(errors.unpack(parts), int(bytes(parts[-1])))

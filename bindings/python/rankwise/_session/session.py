@@ -4,7 +4,7 @@ import concurrent.futures
 import contextlib
 import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rankwise import _native
@@ -117,7 +117,9 @@ class Session:
         A Ref anywhere in the arguments becomes the worker's own value.
         """
         _, calls = self._controller.start(self._for_all(fn, args, kwargs), keep=False)
-        return [Future(call, self._result) for call in calls]
+        return [
+            Future(call, self._result, check=self._controller.require_free_thread) for call in calls
+        ]
 
     def submit_sync(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """As submit, but returns the results by worker, or raises the error that came first."""
@@ -143,6 +145,8 @@ class Session:
         With one row for each worker, worker w gets `x[w]`, and with a multiple of that, the w-th
         block of rows.
         """
+        if isinstance(x, Mapping | str | bytes):
+            raise TypeError(f"scatter takes an array or a list, not {type(x).__name__}")
         rows, rest = divmod(len(x), self.num_workers)
         if rest:
             raise ValueError(f"{len(x)} rows cannot be divided among {self.num_workers} workers")

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import secrets
 import subprocess
 import sys
 import threading
@@ -22,6 +21,8 @@ from rankwise._session.executor import Executor
 from rankwise._stores import TCPStore
 
 LOOPBACK = "127.0.0.1"
+_LEAST_LIMIT = 1 << 16
+"""The Session's own messages must fit."""
 
 Start = Iterator[Controller]
 """As a context manager: what it does at the end comes after the controller has closed."""
@@ -46,14 +47,16 @@ class Options:
         with Group(self.backend, world_size=1, timeout=self.timeout) as probe:
             timeout = probe.timeout
         limit = positive(self.max_message_bytes, "max_message_bytes", 64)
-        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        if limit < _LEAST_LIMIT:
+            raise ValueError(f"max_message_bytes must be {_LEAST_LIMIT} or more, not {limit}")
+        path = terms.search_path()
         listens = self.on_message is not None
         groups = int(self.num_groups)
         return terms.Seat(size, groups, self.backend, timeout, limit, listens, path, host, port)
 
 
 def new_token() -> bytes:
-    return secrets.token_hex(32).encode()
+    return os.urandom(32).hex().encode()
 
 
 @contextlib.contextmanager
@@ -132,13 +135,10 @@ def nodes(count: int, per_node: int, host: str, port: int, token: bytes, options
 @contextlib.contextmanager
 def _own_node(seat: terms.Seat, token: bytes) -> Iterator["subprocess.Popen[bytes]"]:
     """A `rankwise worker` like the others, so no script is run again and nothing is forked."""
-    package = os.path.dirname(os.path.dirname(os.path.abspath(_native.__file__)))
-    path = [*filter(None, [os.environ.get("PYTHONPATH")]), package]
-    variables = {"RANKWISE_TOKEN": os.fsdecode(token), "PYTHONPATH": os.pathsep.join(path)}
     words = [f"{seat.host}:{seat.port}", "--node-rank=0", "--join-timeout=0", "--quiet"]
     process = subprocess.Popen(
-        [sys.executable, "-m", "rankwise", "worker", *words],
-        env={**os.environ, **variables},
+        [*terms.python_command("rankwise"), "worker", *words],
+        env={**os.environ, "RANKWISE_TOKEN": os.fsdecode(token)},
         stdin=subprocess.DEVNULL,
         start_new_session=True,  # Ctrl-C is for the controller.
     )
@@ -154,9 +154,16 @@ def _own_node(seat: terms.Seat, token: bytes) -> Iterator["subprocess.Popen[byte
 @contextlib.contextmanager
 def attached(group: Group | None, options: Options) -> Start:
     """On every rank but the first it serves, and then ends the process."""
-    if group is None and not _world.is_initialized():
-        _world.init_process_group(options.backend, timeout=options.timeout)
     driven = group is None and DRIVE_VARIABLE in os.environ
+    forms = group is None and not _world.is_initialized()
+    if forms:
+        _world.init_process_group("auto" if driven else options.backend, timeout=options.timeout)
+    has = _world.get_backend(group)
+    if (driven or not forms) and options.backend.strip().lower() not in ("auto", has):
+        raise ValueError(
+            f'backend is "{options.backend}", but these ranks have formed their group on {has}; '
+            "choose it for all of them with RANKWISE_BACKEND"
+        )
     ranks = Mesh()[os.environ[DRIVE_VARIABLE]] if driven else _world.chosen(group)
     timeout = ranks.timeout if options.timeout is None else options.timeout
     seat = dataclasses.replace(options, timeout=timeout).seat(ranks.size, ranks._handle.address())
@@ -165,7 +172,7 @@ def attached(group: Group | None, options: Options) -> Start:
 
     def executor(offer: Any) -> Executor:
         seat, token = control.broadcast_object(offer)
-        seat = seat.at(id=ranks.rank, local_id=_world.get_local_rank(), node=ranks.rank)
+        seat = seat.at(id=ranks.rank, local_id=_world.get_local_rank())
         return Executor(seat, token, whole_process=ranks.rank != 0)
 
     if ranks.rank != 0:

@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import math
+import os
 import pickle
 import sys
+import threading
 from typing import Any
 
 import rankwise
@@ -13,6 +15,8 @@ from rankwise._remote.pickling import dumps
 
 # Calls to the controller. It answers STAY and WORKER when it shuts down.
 NODE, STAY, EXIT, WORKER, MESSAGE = "node", "stay", "exit", "worker", "message"
+BROKEN = "broken"
+"""A task has succeeded, but left a group that must be repaired."""
 # Calls to a worker.
 TASK, GET, DROP = "task", "get", "drop"
 
@@ -21,6 +25,23 @@ VERSIONS = "rankwise {} on Python {}.{}".format(rankwise.__version__, *sys.versi
 
 GRACE_SECONDS = 3.0
 """How long a worker has to end once its controller has gone."""
+
+
+_BOOT = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), *sys.argv.pop(1).split(':')]; "
+    "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+
+
+def python_command(module: str) -> list[str]:
+    """As `python -m`, except that it finds what this process does, and that files in the current
+    directory or beside a script cannot take the place of the standard library's.
+    """
+    return [sys.executable, "-c", _BOOT, ":".join(search_path()), module]
+
+
+def search_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 def header(number: int, settled: bool = False, keep: bool = False, *, dropped: Any = ()) -> bytes:
@@ -64,6 +85,14 @@ class Line:
     def __init__(self, host: str, port: int, token: bytes, limit: int) -> None:
         self.node = _native.Node(token, limit, False)
         self._link = self.node.connect(host, port, "the controller", 30)
+        self._order = threading.Lock()
+        self.last_message: _native.RemoteCall | None = None
 
     def call(self, handler: str, value: Any = None) -> _native.RemoteCall:
-        return self.node.call([(self._link, dumps(value))], handler, math.inf)[0]
+        parts = dumps(value)
+        self.node.wait_for_room([self._link])
+        with self._order:
+            (call,) = self.node.call([(self._link, parts)], handler, math.inf)
+            if handler == MESSAGE:
+                self.last_message = call
+        return call
