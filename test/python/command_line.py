@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ def prepare_for_forking() -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"
     for name in [name for name in os.environ if name.startswith(LAUNCH_VARIABLES)]:
         del os.environ[name]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     sys.path.insert(0, str(BUILD / "python"))
     pytest.register_assert_rewrite("checks", "jobs", "reference")
 
