@@ -7,7 +7,7 @@
 namespace rankwise::store {
 namespace {
 
-/// How long rank 0 keeps its store open to tell late ranks of a conflict.
+/// How long rank 0 keeps its store open to tell late ranks of a conflict or a loss.
 constexpr Seconds kLatecomerTime{3};
 
 }  // namespace
@@ -57,7 +57,7 @@ std::optional<Failure> Lobby::find_conflict(const Guest& guest) const {
 std::vector<Lobby::Guest> Lobby::enter(Guest guest) {
   // A rank that was told and comes again is making a new attempt.
   if (spoiled_ && expects_latecomers() && spoiled_->told.insert(guest.card.rank).second) {
-    guest.peer->reject(guest.id, spoiled_->conflict);
+    guest.peer->reject(guest.id, spoiled_->cause);
     if (std::ssize(spoiled_->told) >= spoiled_->world_size) spoiled_.reset();
     return {};
   }
@@ -79,14 +79,18 @@ std::vector<Lobby::Guest> Lobby::enter(Guest guest) {
 }
 
 void Lobby::refuse(const Guest& guest, const Failure& conflict) {
-  Spoiled spoiled{conflict, guest.card.world_size, {guest.card.rank}, Deadline(kLatecomerTime)};
+  guest.peer->reject(guest.id, conflict);
+  spoil(guest.card, conflict);
+}
+
+void Lobby::spoil(const Card& culprit, const Failure& cause) {
+  Spoiled spoiled{cause, culprit.world_size, {culprit.rank}, Deadline(kLatecomerTime)};
   for (const auto& [rank, each] : guests_) {
     spoiled.told.insert(rank);
     spoiled.world_size = std::max(spoiled.world_size, each.card.world_size);
   }
   if (std::ssize(spoiled.told) < spoiled.world_size) spoiled_ = std::move(spoiled);
-  guest.peer->reject(guest.id, conflict);
-  reject_all(conflict);
+  reject_all(cause);
 }
 
 Census Lobby::census() const {
@@ -123,10 +127,10 @@ void Lobby::cancel(net::Peer& peer, std::uint32_t id) {
 void Lobby::forget(net::Peer& peer, const net::Ending& ending) {
   if (!holds(peer)) return;
   const int rank = ranks_.at(&peer);
-  reject_all({Failure::PeerLost,
-              fmt::format("{} was lost before the group had formed: {}",
-                          describe_rank(rank, peer.process()), ending.reason),
-              {rank}});
+  spoil(guests_.at(rank).card, {Failure::PeerLost,
+                                fmt::format("{} was lost before the group had formed: {}",
+                                            describe_rank(rank, peer.process()), ending.reason),
+                                {rank}});
 }
 
 }  // namespace rankwise::store

@@ -36,18 +36,20 @@ class Lobby {
 
   bool holds(net::Peer& peer) const { return ranks_.contains(&peer); }
 
-  /// Whether ranks may yet arrive that should hear of a conflict.
+  /// Whether ranks may yet arrive that should hear why the attempt failed.
   bool expects_latecomers() const { return spoiled_ && !spoiled_->until.passed(); }
 
  private:
   struct Spoiled {
-    Failure conflict;
+    Failure cause;
     int world_size;  ///< The largest that was claimed, since it may be the true one.
     std::set<int> told;
     Deadline until;
   };
 
   std::optional<Failure> find_conflict(const Guest& guest) const;
+  /// Rejects those who wait, and for a while the ranks that come later, `culprit`'s apart.
+  void spoil(const Card& culprit, const Failure& cause);
   void reject_all(const Failure& failure);
 
   std::map<int, Guest> guests_;  ///< By rank.

@@ -192,6 +192,25 @@ TEST_F(Jobs, ADeathInTheLobbyIsNamed) {
   EXPECT_EQ(error.ranks(), std::vector{2});
 }
 
+TEST_F(Jobs, LatecomersHearOfADeathInTheLobby) {
+  Remote first(port, 10, card(0, 4));
+  { const Remote victim(port, 12, card(2, 4)); }
+  EXPECT_THROW(first.roster(), PeerLostError);
+  for (const int rank : {3, 1}) {
+    EXPECT_EQ(thrown<PeerLostError>([&] { join(card(rank, 4)); }).ranks(), std::vector{2});
+  }
+  EXPECT_EQ(form({"a", "a", "a", "a"}).size(), 4);
+}
+
+TEST_F(Jobs, ARankThatDiedInTheLobbyMayBeStartedAgain) {
+  Remote first(port, 10, card(0, 3));
+  { const Remote victim(port, 11, card(1, 3)); }
+  EXPECT_THROW(first.roster(), PeerLostError);
+  std::array ranks = {Remote(port, 21, card(1, 3)), Remote(port, 12, card(2, 3)),
+                      Remote(port, 20, card(0, 3))};
+  for (Remote& rank : ranks) EXPECT_EQ(rank.roster().store_process, Process::self());
+}
+
 TEST_F(Jobs, ADeathReachesListenersOldAndNew) {
   auto victim = std::make_unique<Remote>(port, 11, card(1, 2));
   const Member survivor = join(card(0, 2));
