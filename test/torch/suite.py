@@ -30,6 +30,8 @@ def load(backend):
     for feature in ("plugin", "ddp", "subgroup"):
         common_distributed.DistTestCases.backend_feature[feature].add("rankwise")
     if backend == IN_DISGUISE:
+        if hasattr(dist.Backend, "_ensure_backend_registered"):
+            dist.Backend._ensure_backend_registered("gloo")
         if "GLOO" not in dist.Backend._plugins:
             sys.exit(NO_DISGUISE)
         dist.Backend._plugins["GLOO"] = dist.Backend._plugins["RANKWISE"]
@@ -74,6 +76,7 @@ def outcomes_on(backend, names, options):
             command, env=os.environ | variables, cwd=folder, capture_output=True, text=True
         )
         if played.returncode == NO_DISGUISE:
+            print(f"{backend}: not run, since nothing can take Gloo's place in this torch")
             return {}
         if played.returncode != 0:
             sys.exit(f"the suite could not run on {backend}:\n{played.stderr[-4000:]}")

@@ -151,3 +151,4 @@ def test_a_sample_of_torchs_own_suite():
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert int(re.findall(r"^rankwise: (\d+) passed", result.stdout, re.MULTILINE)[0]) >= 15
+    assert re.search(r"^rankwise as gloo: [1-9]\d* passed", result.stdout, re.MULTILINE)
