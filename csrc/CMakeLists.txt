@@ -87,17 +87,31 @@ target_include_directories(rankwise PUBLIC
 set_target_properties(rankwise PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
 
-# The library loads these from its own directory, on first use.
+# rankwise_module(<name> SOURCES <file>... USES <target>...)
+#
+# Makes backends/<name> a module, which the library loads from its own directory on first use.
+function(rankwise_module name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
+  list(TRANSFORM arg_SOURCES PREPEND backends/${name}/)
+  rankwise_view(backends/${name})
+  add_library(rankwise-${name} MODULE ${arg_SOURCES})
+  target_link_libraries(rankwise-${name} PRIVATE
+    rankwise_${name}_view rankwise_transport_view Threads::Threads ${arg_USES})
+  set_target_properties(rankwise-${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
+  add_dependencies(rankwise rankwise-${name})
+  set(modules ${modules} rankwise-${name} PARENT_SCOPE)
+endfunction()
+
 set(modules)
 if(RANKWISE_GLOO)
   include(${PROJECT_SOURCE_DIR}/third_party/gloo.cmake)
-  rankwise_view(backends/gloo)
-  add_library(rankwise-gloo MODULE backends/gloo/device.cpp backends/gloo/gloo.cpp)
-  target_link_libraries(rankwise-gloo PRIVATE
-    rankwise_gloo_view rankwise_transport_view gloo Threads::Threads)
-  set_target_properties(rankwise-gloo PROPERTIES
-    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
-  add_dependencies(rankwise rankwise-gloo)
-  list(APPEND modules rankwise-gloo)
+  rankwise_module(gloo SOURCES device.cpp gloo.cpp USES gloo)
+endif()
+include(${PROJECT_SOURCE_DIR}/third_party/ucx.cmake)
+if(TARGET ucx::ucp)
+  rankwise_module(ucx
+    SOURCES context.cpp devices.cpp hush.cpp transport.cpp wire.cpp worker.cpp
+    USES ucx::ucp ucx::uct ucx::ucs)
 endif()
 set(RANKWISE_MODULES ${modules} PARENT_SCOPE)

@@ -1,8 +1,10 @@
 #include "base/environment.h"
 
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <cstdlib>
+#include <deque>
 #include <sstream>
 #include <stdexcept>
 
@@ -96,6 +98,28 @@ std::string job_id() {
     if (value && value != "none") return fmt::format("{}={}", name, *value);
   }
   return {};
+}
+
+Defaults::Defaults(const std::vector<std::string>& settings) {
+  struct Copy {
+    std::vector<std::string> settings;
+    std::vector<char*> table{};
+  };
+  static auto* const copies = new std::deque<Copy>();
+  auto& [kept, table] = copies->emplace_back(Copy{settings});
+  for (char** each = environ; each != nullptr && *each != nullptr; ++each) table.push_back(*each);
+  for (std::string& each : kept) {
+    const std::string name = each.substr(0, each.find('='));
+    if (std::getenv(name.c_str()) != nullptr) continue;
+    added_.push_back(name);
+    table.push_back(each.data());
+  }
+  table.push_back(nullptr);
+  environ = table.data();
+}
+
+Defaults::~Defaults() {
+  for (const std::string& name : added_) unsetenv(name.c_str());
 }
 
 }  // namespace rankwise::env

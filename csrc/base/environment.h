@@ -46,4 +46,17 @@ std::optional<LauncherStore> launcher_store();  ///< RANKWISE_STORE
 /// The variable by which a launcher names this job, such as "SLURM_JOB_ID=812", or empty.
 std::string job_id();
 
+/// While it exists, each "NAME=value" is in the environment, unless NAME was. Unlike setenv, it
+/// frees nothing that another thread may be reading. It leaks a copy of the table instead.
+class Defaults {
+ public:
+  explicit Defaults(const std::vector<std::string>& settings);
+  ~Defaults();
+  Defaults(const Defaults&) = delete;
+  Defaults& operator=(const Defaults&) = delete;
+
+ private:
+  std::vector<std::string> added_;
+};
+
 }  // namespace rankwise::env

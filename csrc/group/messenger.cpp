@@ -109,6 +109,7 @@ void Messenger::wait(Transfer& transfer, const Deadline& deadline) {
   std::size_t moved = 0;
   const auto stalled = [&] {
     abandon_deserted();
+    backend->mail().rest();
     health_.check_interrupt();
     std::unique_lock lock(mutex_);
     const std::vector<int> needed = needed_by(transfer);
@@ -179,6 +180,10 @@ void Messenger::run_in_background() {
     const std::lock_guard lock(mutex_);
     return !unattended_;
   };
+  const auto stalled = [&] {
+    abandon_deserted();
+    backend->mail().rest();
+  };
   for (;;) {
     std::unique_lock lock(mutex_);
     posted_.wait(lock, [this] { return unattended_ || !matcher_; });
@@ -186,7 +191,7 @@ void Messenger::run_in_background() {
     lock.unlock();
     // It never spins: the caller is computing, and may need this core.
     backend->mail().bell().wait(
-        true, [&] { return advance() || idle(); }, [this] { abandon_deserted(); });
+        true, [&] { return advance() || idle(); }, stalled);
   }
 }
 

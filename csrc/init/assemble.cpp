@@ -63,16 +63,17 @@ class Job final : public group::Job {
     for (const int rank : group.global_ranks) hosts.push_back(host_of(rank));
     const bool one_host = std::ranges::count(hosts, hosts.front()) == group.size();
     if (backend_ == "shm") require_one_host(group);
-    if (backend_ != "gloo" && one_host) return make_shm(setup);
+    const bool network_alone = backend_ == network();
+    if (!network_alone && one_host) return make_shm(setup);
 
-    const auto make_gloo = [transport = transport()](const backends::Setup& part, Bell* bell) {
-      return backends::network::make_backend(part, {"gloo", transport, bell});
+    const auto make_network = [this, transport = transport()](const backends::Setup& part, Bell* bell) {
+      return backends::network::make_backend(part, {network(), transport, bell});
     };
     auto backend =
-        backend_ == "gloo"
-            ? make_gloo(setup, nullptr)
+        network_alone
+            ? make_network(setup, nullptr)
             : backends::hierarchical::make_backend(
-                  setup, hosts, {[this](const auto& part) { return make_shm(part); }, make_gloo});
+                  setup, hosts, {[this](const auto& part) { return make_shm(part); }, make_network});
     // No rank goes on, or leaves, while another may still fail to connect.
     setup.meet("connected", {});
     return backend;
@@ -100,6 +101,8 @@ class Job final : public group::Job {
   }
 
  private:
+  std::string network() const { return backend_.ends_with("ucx") ? "ucx" : "gloo"; }
+
   std::unique_ptr<backends::Backend> make_shm(const backends::Setup& setup) {
     auto backend = backends::shm::make_backend(setup, crowded_);
     if (backend->crowded()) crowded_ = true;
@@ -110,7 +113,7 @@ class Job final : public group::Job {
     const std::string host = address();
     const std::lock_guard lock(mutex_);
     if (!seat_.membership) throw AbortedError("the group was closed while it was being split");
-    if (!transport_) transport_ = init::start_gloo(host);
+    if (!transport_) transport_ = init::start_transport(network(), host);
     return transport_;
   }
 

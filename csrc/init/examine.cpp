@@ -10,6 +10,7 @@
 #include "backends/nccl/backend.h"
 #include "base/environment.h"
 #include "gpu/device.h"
+#include "init/modules.h"
 #include "init/settings.h"
 #include "net/address.h"
 #include "rankwise/world.h"
@@ -114,6 +115,10 @@ std::vector<Finding> examine(const GroupOptions& options) {
   find("simd", [] { return std::string(simd_level()); });
   find("shm", [] { return try_backend("shm"); });
   find("gloo", [] { return try_backend("gloo"); });
+  find("ucx", [] {
+    const std::string trial = try_backend("ucx");
+    return trial + ". " + init::start_transport("ucx", "127.0.0.1")->describe();
+  });
   find("nccl", [&] {
     const std::string library = backends::nccl::describe(options.nccl_library);
     const int gpus = gpu::count_devices();

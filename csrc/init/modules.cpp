@@ -5,6 +5,7 @@
 
 #include <filesystem>
 
+#include "base/environment.h"
 #include "base/process.h"
 #include "rankwise/error.h"
 
@@ -21,43 +22,69 @@ const std::filesystem::path kDirectory = [] {
   return std::filesystem::weakly_canonical(library.dli_fname, ignored).parent_path();
 }();
 
-/// LibTorch has a Gloo of its own, with the same names and other layouts.
-bool foreign_gloo_is_visible() {
-  return dlsym(RTLD_DEFAULT, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE") != nullptr;
-}
+struct Module {
+  const char* name;
+  const char* option;
+  const char* package;  ///< Debian's, without "0" or "-dev".
+};
 
-transport::MakeTransport* load_gloo() {
-  const std::filesystem::path path = kDirectory / "librankwise-gloo.so";
+transport::MakeTransport* load(const Module& module, int flags) {
+  const std::filesystem::path path = kDirectory / fmt::format("librankwise-{}.so", module.name);
   if (!std::filesystem::exists(path)) {
     throw Error(fmt::format(
-        "this group needs the gloo backend, and this rankwise was built without it: there is no "
-        "{}. Install libgloo-dev, and build with RANKWISE_GLOO=ON, which is the default.",
-        path.string()));
+        "this group needs the {} backend, and this rankwise was built without it: there is no {}. "
+        "Install {}-dev, and build with {}=ON.",
+        module.name, path.string(), module.package, module.option));
   }
-  // Binding everything now keeps out a Gloo that is loaded later. RTLD_DEEPBIND keeps out one that
-  // is there already, but it defeats sanitizers and preloaded allocators, so it is a last resort.
-  void* module = dlopen(path.c_str(), RTLD_NOW | (foreign_gloo_is_visible() ? RTLD_DEEPBIND : 0));
-  void* make = module != nullptr ? dlsym(module, "rankwise_make_transport") : nullptr;
+  void* loaded = dlopen(path.c_str(), RTLD_NOW | flags);
+  void* make = loaded != nullptr ? dlsym(loaded, "rankwise_make_transport") : nullptr;
   if (make == nullptr) {
-    throw Error(fmt::format("cannot load the gloo backend, which needs libgloo0: {}", dlerror()));
+    throw Error(fmt::format("cannot load the {} backend, which needs {}0: {}", module.name,
+                            module.package, dlerror()));
   }
   return reinterpret_cast<transport::MakeTransport*>(make);
 }
 
+transport::MakeTransport* load_gloo() {
+  // LibTorch has a Gloo of its own, with the same names and other layouts. Binding everything now
+  // keeps out one that is loaded later. RTLD_DEEPBIND keeps out one that is there already, but it
+  // defeats sanitizers and preloaded allocators, so it is a last resort.
+  static transport::MakeTransport* const make = load(
+      {"gloo", "RANKWISE_GLOO", "libgloo"},
+      dlsym(RTLD_DEFAULT, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE") != nullptr
+          ? RTLD_DEEPBIND
+          : 0);
+  return make;
+}
+
+/// As it is loaded, UCX takes over five signals and patches mmap, unless variables say otherwise.
+transport::MakeTransport* load_ucx() {
+  static transport::MakeTransport* const make = [] {
+    std::vector<std::string> settings{"UCX_DEBUG_SIGNO=0", "UCX_MEM_EVENTS=no"};
+    if (!env::setting("UCX_ERROR_SIGNALS")) settings.emplace_back("UCX_HANDLE_ERRORS=none");
+    const env::Defaults defaults(settings);
+    return load({"ucx", "RANKWISE_UCX", "libucx"}, 0);
+  }();
+  return make;
+}
+
 }  // namespace
 
-std::shared_ptr<transport::Transport> start_gloo(const std::string& address) {
-  static transport::MakeTransport* const make = load_gloo();
+std::shared_ptr<transport::Transport> start_transport(const std::string& name,
+                                                      const std::string& address) {
+  transport::MakeTransport* const make = name == "ucx" ? load_ucx() : load_gloo();
   std::shared_ptr<transport::Transport> made;
   std::string problem;
-  start_thread("rankwise-gloo", [&] {
+  start_thread(("rankwise-" + name).c_str(), [&] {
     try {
       make(address.c_str(), made);
     } catch (const std::exception& error) {
       problem = error.what();
     }
   }).join();
-  if (!made) throw Error(fmt::format("cannot start Gloo on {}: {}", address, problem));
+  if (!made) {
+    throw Error(fmt::format("cannot start the {} backend on {}: {}", name, address, problem));
+  }
   return made;
 }
 

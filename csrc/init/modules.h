@@ -7,8 +7,9 @@
 
 namespace rankwise::init {
 
-/// Loads the Gloo module, which lies beside the library, and starts it on a local IP address.
-/// Throws Error if it cannot.
-std::shared_ptr<backends::transport::Transport> start_gloo(const std::string& address);
+/// Loads the module "gloo" or "ucx", which lies beside the library, and starts it on a local IP
+/// address. Throws Error if it cannot.
+std::shared_ptr<backends::transport::Transport> start_transport(const std::string& name,
+                                                                const std::string& address);
 
 }  // namespace rankwise::init

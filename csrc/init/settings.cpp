@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <vector>
 
@@ -23,12 +25,11 @@ std::string choose_backend(const std::string& given) {
   const std::string typed = from_variable ? env::backend().value_or(given) : given;
   std::string name = fold(typed);
   std::erase(name, ' ');
-  if (name == "auto" || name == "shm" || name == "gloo" || name == "shm+gloo" || name == "nccl") {
-    return name;
-  }
+  static constexpr std::array kNames{"auto", "shm", "gloo", "ucx", "shm+gloo", "shm+ucx", "nccl"};
+  if (std::ranges::count(kNames, name) > 0) return name;
   throw std::invalid_argument(fmt::format(
-      "{}=\"{}\" is not a backend of this library, which has auto, shm, gloo, shm+gloo and nccl",
-      from_variable ? "RANKWISE_BACKEND" : "backend", typed));
+      "{}=\"{}\" is not a backend of this library, which has {}",
+      from_variable ? "RANKWISE_BACKEND" : "backend", typed, fmt::join(kNames, ", ")));
 }
 
 void choose_device(const std::string& typed, Settings& settings) {

@@ -10,7 +10,8 @@
 namespace rankwise {
 
 struct Finding {
-  std::string topic;  ///< "libraries", "simd", "shm", "gloo", "nccl", "launcher" or "address".
+  /// "libraries", "simd", "shm", "gloo", "ucx", "nccl", "launcher" or "address".
+  std::string topic;
   bool ok = false;
   std::string text;  ///< For people: what was found, or why it cannot be used.
 };

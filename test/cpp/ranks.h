@@ -35,7 +35,7 @@ class Venue {
             .master_addr = "127.0.0.1",
             .master_port = store_.port(),
             .timeout = kPatience,
-            .host_id = std::string(backend == "shm+gloo" ? 1 : 0, "abacbaab"[rank % 8])};
+            .host_id = std::string(backend.starts_with("shm+") ? 1 : 0, "abacbaab"[rank % 8])};
   }
 
  private:
@@ -53,6 +53,6 @@ inline void on_ranks(int size, const std::string& backend,
   });
 }
 
-inline const auto kBackends = testing::Values("shm", "gloo", "shm+gloo");
+inline const auto kBackends = testing::Values("shm", "gloo", "shm+gloo", "ucx", "shm+ucx");
 
 }  // namespace rankwise::test

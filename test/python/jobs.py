@@ -17,7 +17,7 @@ import pytest
 import rankwise as rw
 from command_line import PATIENCE, environment
 
-BACKENDS = ["shm", "gloo", "shm+gloo"]
+BACKENDS = ["shm", "gloo", "shm+gloo", "ucx", "shm+ucx"]
 
 context = multiprocessing.get_context("fork")
 

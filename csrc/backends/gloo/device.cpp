@@ -4,7 +4,6 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <chrono>
@@ -12,6 +11,8 @@
 #include <system_error>
 #include <thread>
 #include <utility>
+
+#include "backends/transport/warmth.h"
 
 namespace rankwise::backends::gloo {
 namespace {
@@ -23,30 +24,6 @@ namespace tcp = ::gloo::transport::tcp;
 constexpr auto kTick = 50ms;
 constexpr auto kIdleTurn = 10ms;
 constexpr auto kShortTurn = 200us;
-
-/// Waking a thread costs as much as a small message, and an answer usually follows soon. So the
-/// loop polls for a moment after each event, unless it has lately found its core to be wanted:
-/// a thread that yields to a computation is not woken by its next event.
-class Warmth {
- public:
-  bool lasts() const { return Clock::now() < until_; }
-
-  void renew() {
-    const auto now = Clock::now();
-    if (now >= allowed_from_) until_ = now + 100us;
-  }
-
-  void yield() {
-    const auto start = Clock::now();
-    std::this_thread::yield();
-    const auto now = Clock::now();
-    if (now - start > 1ms) allowed_from_ = now + 10 * std::min<Clock::duration>(now - start, kTick);
-  }
-
- private:
-  Clock::time_point until_;
-  Clock::time_point allowed_from_;
-};
 
 // Gloo keeps these private. An explicit instantiation is the one place where C++ lets us name them.
 tcp::Loop& loop_of(tcp::Device& device);
@@ -111,7 +88,7 @@ void Device::handleEvents(int /*events*/) {
 
 void Device::serve() {
   std::array<epoll_event, 64> ready{};
-  Warmth warmth;
+  transport::Warmth warmth(100us);
   for (auto next_tick = Clock::now(); !is_done(loop_); announce_turn(loop_)) {
     const bool polls = hurries_ > 0 || warmth.lasts();
     const int count =

@@ -106,6 +106,7 @@ class Hierarchy final : public Backend, private Mail {
   std::optional<Record> peek(int peer) override { return mail_for(peer).peek(address(peer)); }
   void pop(int peer) override { mail_for(peer).pop(address(peer)); }
   Bell& bell() override { return inside_->mail().bell(); }
+  void rest() override { direct_->mail().rest(); }
 
   Monitor& monitor_;
   Layout layout_;

@@ -46,6 +46,9 @@ class Mail {
 
   /// Rung when a record arrives or room is made. Any thread may use it.
   virtual Bell& bell() = 0;
+
+  /// Call it before sleeping on the bell. Any thread may.
+  virtual void rest() {}
 };
 
 }  // namespace rankwise::backends

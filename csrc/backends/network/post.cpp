@@ -6,6 +6,7 @@ namespace rankwise::backends::network {
 
 Post::Post(const Setup& setup, std::shared_ptr<Transport> transport, Bell& bell)
     : monitor_(setup.monitor),
+      transport_(*transport),
       bell_(bell),
       by_rank_(setup.size),
       dialer_(setup, std::move(transport), "mail") {

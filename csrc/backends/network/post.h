@@ -20,6 +20,7 @@ class Post final : public Mail {
   std::optional<Record> peek(int peer) override;
   void pop(int peer) override { by_rank_[peer].load()->pop(); }
   Bell& bell() override { return bell_; }
+  void rest() override { transport_.rest(); }
 
   /// Waits until the peers have what was sent. An interrupt throws.
   void close();
@@ -28,6 +29,7 @@ class Post final : public Mail {
   Correspondent& meet(int peer);
 
   Monitor& monitor_;
+  Transport& transport_;
   Bell& bell_;
   std::mutex mutex_;
   std::vector<std::atomic<Correspondent*>> by_rank_;

@@ -1,10 +1,11 @@
 #pragma once
 
 // What a network library must provide. Each lives in a module that is loaded on first use, and
-// needs nothing of rankwise but this header.
+// needs nothing of rankwise but the headers of this folder.
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -23,6 +24,9 @@ class Request {
   /// Returns Pending after about 50 ms, or after Transport::wake, even if it has finished by then.
   virtual State wait() = 0;
 
+  /// On a watched wire: moves what can move without waiting. Call Transport::rest before sleeping.
+  virtual State poll() { return Pending; }
+
   /// For when nothing more can arrive: returns whether it has finished, and cuts the wire if not.
   virtual bool settle() = 0;
 };
@@ -39,6 +43,10 @@ class Wire {
 
   /// Both ends call it. It may block until they have, or until cut(). Returns whether it worked.
   virtual bool connect(std::string_view peer) = 0;
+
+  /// Returns whether its requests can be polled. If so, `news` runs whenever a receive that was
+  /// pending ends, on any thread. It must not block, or call the transport.
+  virtual bool watch(std::function<void(int channel)> /*news*/) { return false; }
 
   /// These do not block. On a channel, messages meet receives in order. A message must not be
   /// empty, or longer than its receive. A send is done when its bytes are no longer needed.
@@ -66,6 +74,12 @@ class Transport {
 
   /// Ends the waits in progress.
   virtual void wake() = 0;
+
+  /// Says that a thread which has been polling is about to sleep.
+  virtual void rest() {}
+
+  /// What the library can use here, if there is a choice.
+  virtual std::string describe() const { return {}; }
 };
 
 /// A module exports this as `rankwise_make_transport`. It runs with signals blocked, so the threads

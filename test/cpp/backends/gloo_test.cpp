@@ -27,8 +27,8 @@ class Gloo : public testing::Test {
     on_threads(2, [&](int end) { EXPECT_TRUE(ends[end]->connect(ends[1 - end]->address())); });
   }
 
-  std::array<std::unique_ptr<Wire>, 2> ends = {init::start_gloo("127.0.0.1")->open(),
-                                               init::start_gloo("127.0.0.1")->open()};
+  std::array<std::unique_ptr<Wire>, 2> ends = {init::start_transport("gloo", "127.0.0.1")->open(),
+                                               init::start_transport("gloo", "127.0.0.1")->open()};
   std::vector<std::byte> data = std::vector(100, std::byte{7});
   std::vector<std::byte> room = std::vector(100, std::byte{0});
 };

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <sys/socket.h>
+
+#include <map>
+#include <vector>
+
+#include "backends/transport/transport.h"
+#include "backends/ucx/context.h"
+#include "backends/ucx/worker.h"
+
+namespace rankwise::backends::ucx {
+
+class Wire;
+
+/// Gives each wire an endpoint of its own, by way of one listener.
+///
+/// Endpoints that are made from a worker's address would not do. UCX pairs those by their order,
+/// which differs between two ranks, and over TCP closing one does not stop it writing to buffers.
+class Transport final : public transport::Transport,
+                        public std::enable_shared_from_this<Transport> {
+ public:
+  explicit Transport(const std::string& address);
+  ~Transport() override;
+
+  std::unique_ptr<transport::Wire> open() override;
+  void wake() override { worker_.wake(); }
+  void rest() override { worker_.rest(); }
+  std::string describe() const override;
+
+  Worker& worker() { return worker_; }
+
+  /// "10.0.0.1 port 40123"
+  const std::string& place() const { return place_; }
+
+  // The rest need a Visit.
+
+  /// Returns the wire's id: 56 bits that a stranger cannot guess.
+  std::uint64_t enrol(Wire& wire);
+  void forget(std::uint64_t id) { wires_.erase(id); }
+
+  /// Makes an endpoint for `wire`, and asks for the wire with that id there. Returns UCX's status.
+  ucs_status_t call(Wire& wire, const std::string& place, const std::uint64_t& id);
+
+  /// Closes an endpoint, and returns once UCX has let go of what was in flight on it.
+  void hang_up(ucp_ep_h endpoint);
+
+ private:
+  /// It lives in the parent's memory too, so a forked child can tell that it must not use UCX.
+  struct Claim {
+    Claim();
+    ~Claim();
+  };
+
+  struct Line {
+    Wire* wire = nullptr;  ///< Null until the caller has said which it wants.
+    std::string trouble{};
+  };
+
+  void listen();
+  ucs_status_t make_endpoint(ucp_ep_params_t params, ucp_ep_h& made);
+  void answer(ucp_ep_h endpoint, std::uint64_t id);
+  void fail(ucp_ep_h endpoint, std::string trouble);
+  void clear_failures();
+
+  Claim claim_;
+  Access access_;
+  Context context_;
+  std::map<std::uint64_t, Wire*> wires_;
+  std::map<ucp_ep_h, Line> lines_;
+  std::vector<ucp_ep_h> failed_;
+  Worker worker_;
+  ucp_listener_h listener_ = nullptr;
+  std::string place_;
+};
+
+}  // namespace rankwise::backends::ucx
