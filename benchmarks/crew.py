@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import rankwise as rw
 from hosts import Host
 
+BACKENDS = ["shm", "gloo", "shm+gloo", "ucx", "shm+ucx"]
 HANG = 60.0
 """Seconds without a word after which a process counts as hung."""
 

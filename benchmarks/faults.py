@@ -12,10 +12,8 @@ import sys
 
 import hosts
 import recovery
-from crew import TroubleError
+from crew import BACKENDS, TroubleError
 from trials import Trial
-
-_BACKENDS = ["shm", "gloo", "shm+gloo"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -24,7 +22,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=12, help="losses to time for each row (default: 12)")
     add("--trials", type=int, default=500, help="random faults (default: 500)")
     add("--seed", type=int, default=0, help="of the first trial; they count up (default: 0)")
-    add("--backends", nargs="+", type=str.lower, choices=_BACKENDS, default=_BACKENDS)
+    add("--backends", nargs="+", type=str.lower, choices=BACKENDS, default=BACKENDS)
     add(
         "--patience",
         type=float,

@@ -9,6 +9,7 @@ import ctypes
 import os
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 _KINDS = {"net": "--net", "uts": "--uts", "mnt": "--mount"}
@@ -33,9 +34,14 @@ class Host:
         os.write(holder.stdin.fileno(), b".")
         if holder.stdout.read(1) != b".":
             raise OSError("cannot make namespaces; this needs root")
-        self._names = Path(stack.enter_context(tempfile.TemporaryDirectory()), "hosts")
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self._names = folder / "hosts"
         self.know({})
         self.run("mount", "--bind", str(self._names), "/etc/hosts")
+        # UCX finds interfaces there. All of a new /sys would hide what is mounted on the old.
+        self.run("mount", "--mkdir", "-t", "sysfs", "sysfs", f"{folder}/sys")
+        for part in ("class/net", "devices/virtual/net"):
+            self.run("mount", "--bind", f"{folder}/sys/{part}", f"/sys/{part}")
         self.run("hostname", name)
         self.ip("link set lo up")
 
@@ -100,6 +106,38 @@ class Network(contextlib.ExitStack):
                 host.plug(self.switch, "eth0", host.address)
                 host.know({each.name: each.address for each in self.hosts})
             self.push(stack.pop_all())
+
+    def delay(self, host: Host, milliseconds: int) -> None:
+        """Holds up each packet to and from `host`. Needs vde-switch and vde-wirefilter.
+
+        They do it in user space, between two taps, since not every kernel has netem.
+        """
+        self.switch.ip(
+            "tuntap add near mode tap",
+            "tuntap add far mode tap",
+            "link add bridge1 type bridge mcast_snooping 0",
+            "link set bridge1 up",
+            f"link set eth0-{host.name} master bridge1",
+            "link set near master bridge1 up",
+            "link set far master bridge0 up",
+        )
+        hub = Path(self.enter_context(tempfile.TemporaryDirectory()), "hub")
+
+        def start(*command: str) -> "subprocess.Popen[bytes]":
+            # They end when their input does.
+            process = subprocess.Popen(
+                [*self.switch.prefix(), *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+            )
+            self.enter_context(process)
+            self.callback(process.kill)
+            return process
+
+        switch = start("vde_switch", "--hub", "--tap", "near", "--sock", str(hub))
+        while not (hub / "ctl").exists():
+            if switch.poll() is not None:
+                raise OSError("a delay needs vde-switch, vde-wirefilter and /dev/net/tun")
+            time.sleep(0.01)
+        start("wirefilter", "-v", f"{hub}:tap://far", "-d", str(milliseconds))
 
     def __enter__(self) -> "Network":
         return self

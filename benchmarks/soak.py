@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 
 import rankwise as rw
 import workload
-from crew import Crew, TroubleError, Usage, usage
+from crew import BACKENDS, Crew, TroubleError, Usage, usage
 
 _RANKS = 4
 _STAGES = 100
@@ -88,7 +88,7 @@ def main() -> int:
     add = parser.add_argument
     add("--calls", type=int, default=1_000_000, help="on one group (default: 1000000)")
     add("--cycles", type=int, default=1000, help="of init, split, shrink and close (default: 1000)")
-    add("--backend", type=str.lower, choices=["shm", "gloo", "shm+gloo"], default="shm")
+    add("--backend", type=str.lower, choices=BACKENDS, default="shm")
     options = parser.parse_args()
     if min(options.calls, options.cycles) < _STAGES:
         parser.error(f"--calls and --cycles must be {_STAGES} or more")

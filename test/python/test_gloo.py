@@ -1,4 +1,4 @@
-"""Gloo as a guest in the process: loading, signals, descriptors, and torch's own copy of it."""
+"""Our Gloo beside torch's own copy of it."""
 
 import importlib.util
 import os
@@ -16,55 +16,6 @@ import pytest
 import rankwise as rw
 from command_line import BUILD, PATIENCE, REPO, environment, rankwise
 from jobs import Job, die, raises
-
-
-@pytest.mark.parametrize(("backend", "loaded"), [("auto", False), ("gloo", True)])
-def test_it_is_loaded_only_when_needed(backend, loaded):
-    def body(group):
-        return "libgloo" in Path("/proc/self/maps").read_text()
-
-    assert Job(2, backend).run(body) == [loaded] * 2
-
-
-def test_a_build_without_it_says_so(tmp_path):
-    off = ["-DRANKWISE_GLOO=OFF", "-DCMAKE_DISABLE_FIND_PACKAGE_Gloo=ON"]
-    subprocess.run(["cmake", "-S", REPO, "-B", tmp_path, "-GNinja", *off], check=True)
-    assert "rankwise-gloo" not in (tmp_path / "build.ninja").read_text()
-
-    # The option changes nothing else, so the library alone is such a build.
-    shutil.copy(BUILD / "librankwise.so", tmp_path)
-    env = environment(LD_PRELOAD=str(tmp_path / "librankwise.so"))
-    assert "Wrong values: 0" in rankwise("bench", "-e", "8", "-n", "2", env=env).stdout
-    stderr = rankwise("bench", env=env | {"RANKWISE_BACKEND": "gloo"}, code=1).stderr
-    assert "built without it" in stderr and "libgloo-dev" in stderr
-
-
-@pytest.mark.parametrize("trial", range(10))
-def test_sending_to_a_dying_peer_raises_no_sigpipe(trial):
-    def body(group):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # As in a C++ program.
-        x = np.zeros(1000 if trial % 2 else 1_000_000)
-        with raises(rw.PeerLostError, ranks=[1]):
-            group.barrier()
-            if group.rank == 1:
-                threading.Timer(0.01 + trial / 500, die).start()
-            while True:
-                group.broadcast(x, 0)
-                group.send(x, 1) if group.rank == 0 else group.recv(x)
-        assert signal.pthread_sigmask(signal.SIG_BLOCK, []) == set()
-
-    Job(2, "gloo").run(body, killed=[1])
-
-
-def test_running_out_of_descriptors_is_explained():
-    def body(world):
-        with raises(rw.RendezvousError, "rank 1 (", "ulimit -n"):
-            if world.rank == 1:
-                lowest_free = os.open(os.devnull, os.O_RDONLY)
-                resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free, lowest_free))
-            world.split(0)
-
-    Job(2, "gloo").run(body)
 
 
 @pytest.mark.parametrize("visibility", ["RTLD_LOCAL", "RTLD_GLOBAL"])

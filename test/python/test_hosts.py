@@ -27,6 +27,9 @@ class Spread(Job):
         super().__init__(len(places), backend, **{"MASTER_ADDR": "node-a", **variables})
         self.hosts = [network.hosts[ord(letter) - ord("a")] for letter in places]
 
+    def host(self, rank):
+        return ""
+
     def enter(self, rank):
         self.hosts[rank].enter()
         super().enter(rank)
@@ -36,6 +39,11 @@ class Spread(Job):
 def network():
     with Network(2) as made:
         yield made
+
+
+@pytest.fixture(params=["auto", "shm+ucx"])
+def composed(request):
+    return request.param
 
 
 def bytes_on(interface):
@@ -64,14 +72,16 @@ def work_out(group):
 
 @pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6 only"])
 @pytest.mark.parametrize("places", ["aabb", "aaab", "abba"])
-def test_auto_composes_shared_memory_with_gloo(places, ipv6):
+def test_shared_memory_is_composed_with_the_network(composed, places, ipv6):
+    name = "shm+gloo" if composed == "auto" else composed
     with Network(2, ipv6=ipv6) as network:
-        expected = [("shm+gloo", places[:rank].count(host)) for rank, host in enumerate(places)]
-        assert Spread(network, places).run(work_out) == expected
+        expected = [(name, places[:rank].count(host)) for rank, host in enumerate(places)]
+        assert Spread(network, places, composed).run(work_out) == expected
 
 
-def test_gloo_alone(network):
-    assert {name for name, _ in Spread(network, "aabb", "gloo").run(work_out)} == {"gloo"}
+@pytest.mark.parametrize("backend", ["gloo", "ucx"])
+def test_the_network_alone(network, backend):
+    assert {name for name, _ in Spread(network, "aabb", backend).run(work_out)} == {backend}
 
 
 def test_shm_alone_is_refused(network):
@@ -128,7 +138,7 @@ def test_a_hosts_contribution_crosses_once(network, places):
 
 
 @pytest.mark.parametrize("own_name", ["127.0.1.1", None])
-@pytest.mark.parametrize("backend", ["auto", "gloo"])
+@pytest.mark.parametrize("backend", ["auto", "gloo", "ucx"])
 def test_a_host_need_not_know_its_own_address(network, own_name, backend):
     a, b = network.hosts
     a.know({"node-a": own_name} if own_name else {})
@@ -139,7 +149,15 @@ def test_a_host_need_not_know_its_own_address(network, own_name, backend):
     Spread(network, "aabb", backend).run(work_out)
 
 
-def test_gloo_socket_ifname_chooses_the_interface(network):
+@pytest.mark.parametrize(
+    ("backend", "variables"),
+    [
+        ("auto", {"GLOO_SOCKET_IFNAME": " ib0, eth1"}),
+        ("ucx", {"GLOO_SOCKET_IFNAME": "eth1"}),
+        ("ucx", {"UCX_NET_DEVICES": "eth1"}),
+    ],
+)
+def test_a_variable_chooses_the_interface(network, backend, variables):
     for number, host in enumerate(network.hosts, 1):
         host.run("sysctl", "-q", "net.ipv4.conf.all.arp_ignore=1")
         host.plug(network.switch, "eth1", f"10.78.0.{number}")
@@ -149,7 +167,7 @@ def test_gloo_socket_ifname_chooses_the_interface(network):
         group.barrier()
         return bytes_on("eth0") < 1 << 20 < bytes_on("eth1")
 
-    assert all(Spread(network, "ab", GLOO_SOCKET_IFNAME=" ib0, eth1").run(body))
+    assert all(Spread(network, "ab", backend, **variables).run(body))
 
 
 def test_an_unknown_interface_is_named_with_the_choices(network):
@@ -162,9 +180,19 @@ def test_an_unknown_interface_is_named_with_the_choices(network):
     Spread(network, "aab").spawn(body)
 
 
+def test_an_interface_that_ucx_cannot_find_is_named(network):
+    network.hosts[1].run("mount", "-t", "tmpfs", "none", "/sys/class/net")
+
+    def body(_):
+        with raises(rw.RendezvousError, "rank 1 (node-b", "eth0", "/sys/class/net", ranks=[1]):
+            rw.init_process_group()
+
+    Spread(network, "ab", "ucx").spawn(body)
+
+
 @pytest.mark.parametrize("verdict", ["drop", "reject with tcp reset"])
-def test_an_unreachable_peer_is_named_with_the_addresses(network, verdict):
-    job = Spread(network, "aabb")
+def test_an_unreachable_peer_is_named_with_the_addresses(network, composed, verdict):
+    job = Spread(network, "aabb", composed)
     for host in network.hosts:
         only_the_store = f"iifname eth0 tcp dport != {job.port} tcp flags == syn {verdict}"
         chain = f"chain c {{ type filter hook input priority 0; {only_the_store}; }}"
@@ -179,7 +207,7 @@ def test_an_unreachable_peer_is_named_with_the_addresses(network, verdict):
 
 
 @pytest.mark.parametrize("victim", [1, 2])
-def test_a_death_is_named_with_its_host(network, victim):
+def test_a_death_is_named_with_its_host(network, composed, victim):
     def body(group):
         with raises(rw.PeerLostError, f"rank {victim} (node-{'aabb'[victim]}", ranks=[victim]):
             group.barrier()
@@ -187,10 +215,10 @@ def test_a_death_is_named_with_its_host(network, victim):
                 die()
             group.all_reduce(np.ones(1 << 20))
 
-    Spread(network, "aabb").run(body, killed=[victim])
+    Spread(network, "aabb", composed).run(body, killed=[victim])
 
 
-def test_a_cut_link_is_noticed_on_both_sides(network):
+def test_a_cut_link_is_noticed_on_both_sides(network, composed):
     def body(group):
         with raises(rw.PeerLostError) as caught:
             group.barrier()
@@ -200,10 +228,11 @@ def test_a_cut_link_is_noticed_on_both_sides(network):
                 group.all_reduce(np.ones(1 << 18))
         return caught.value.ranks[0] // 2
 
-    assert Spread(network, "aabb", RANKWISE_HEARTBEAT_TIMEOUT="3").run(body) == [1, 1, 0, 0]
+    job = Spread(network, "aabb", composed, RANKWISE_HEARTBEAT_TIMEOUT="3")
+    assert job.run(body) == [1, 1, 0, 0]
 
 
-@pytest.mark.parametrize("backend", ["auto", "gloo"])
+@pytest.mark.parametrize("backend", ["auto", "gloo", "ucx", "shm+ucx"])
 def test_after_a_partition_only_the_side_with_the_store_goes_on(network, backend):
     def body(group):
         with raises(rw.PeerLostError, "no heartbeat"):
@@ -223,8 +252,8 @@ def test_after_a_partition_only_the_side_with_the_store_goes_on(network, backend
     assert job.run(body) == [[0, 1], [0, 1], None, None]
 
 
-def test_a_connection_that_is_reset_between_live_ranks_is_named(network):
-    job = Spread(network, "ab")
+def test_a_connection_that_is_reset_between_live_ranks_is_named(network, composed):
+    job = Spread(network, "ab", composed)
 
     def body(group):
         with raises(rw.PeerLostError, "lost its connection with", "node-a", "node-b", ranks=[0, 1]):
@@ -253,15 +282,16 @@ def test_ranks_meet_through_a_store_that_goes_by_name(network):
 
 def test_the_network_benchmark_runs():
     command = [sys.executable, REPO / "benchmarks" / "network.py", "--layout", "2+1", "--no-mpi"]
-    flags = ["--rounds", "1", "--largest", "32"]
+    flags = ["--rounds", "1", "--largest", "8", "--transport", "ucx", "--delay", "1"]
     text = subprocess.check_output([*command, *flags], env=environment(), text=True)
-    assert "(shm+gloo)" in text
+    assert "(shm+ucx)" in text
+    assert float(re.search(r"8 B +([\d.]+)", text)[1]) > 900  # No call can outrun the link.
     assert re.search(r"all cells +torch Gloo [\d.]+", text)
 
 
 def test_the_fault_benchmark_finds_nothing_wrong():
     command = [sys.executable, REPO / "benchmarks" / "faults.py", "--rounds", "1", "--trials", "30"]
-    flags = ["--backends", "shm+gloo", "--patience", "2"]
+    flags = ["--backends", "shm+gloo", "shm+ucx", "--patience", "2"]
     text = subprocess.check_output([*command, *flags], env=environment(), text=True)
     assert re.search(r"^SIGKILL +torch Gloo", text, re.MULTILINE)
     assert re.search(r"^partition +rankwise shm\+gloo +\d", text, re.MULTILINE)

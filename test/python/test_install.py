@@ -19,6 +19,8 @@ assert (package / "py.typed").is_file() and (package / "_native.pyi").is_file()
 for group in ("torch.backends", "torch.distributed.backends"):
     [entry] = importlib.metadata.entry_points(group=group)
     assert entry.name == "rankwise" and entry.load()() is None  # Even with no torch.
+with rw.Group("ucx") as group:
+    group.barrier()
 rw.init_process_group("gloo")
 sys.stdout.write(f"sum {rw.all_reduce(rw.get_rank() + 1)}\\n")
 """
@@ -72,9 +74,11 @@ def test_pip_installs_from_git_and_needs_no_sources_afterwards(sources, tmp_path
         ("-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON", "libfmt-dev"),
         ("-DCMAKE_DISABLE_FIND_PACKAGE_OpenSSL=ON", "libssl-dev"),
         ("-DCMAKE_DISABLE_FIND_PACKAGE_Gloo=ON", "libgloo-dev"),
+        ("-DCMAKE_DISABLE_FIND_PACKAGE_ucx=ON -DRANKWISE_UCX=ON", "libucx-dev"),
         ("-DRANKWISE_UV_INCLUDE=OFF", "libuv1-dev"),
     ],
 )
 def test_a_missing_library_is_named_by_its_package(hide, package, tmp_path):
-    text = call("cmake", "-S", REPO, "-B", "build", "-GNinja", hide, cwd=tmp_path, succeeds=False)
+    command = ["cmake", "-S", REPO, "-B", "build", "-GNinja", *hide.split()]
+    text = call(*command, cwd=tmp_path, succeeds=False)
     assert f"apt-get install {package}" in text

@@ -26,11 +26,11 @@ class Config {
     if (!is_set(name)) set(name, value);
   }
 
-  /// Some versions take a transport's setting only with its prefix, and others only without.
+  /// UCX 1.13 takes a transport's setting only without its prefix, and 1.22 only with it.
   void suggest_for_tcp(const std::string& name, const std::string& value) {
     if (is_set("TCP_" + name)) return;
-    set(name, value);
-    set("TCP_" + name, value);
+    ucp_config_modify(config_, name.c_str(), value.c_str());
+    if (!std::string_view(ucp_get_version_string()).starts_with("1.13.")) set("TCP_" + name, value);
   }
 
  private:

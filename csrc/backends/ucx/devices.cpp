@@ -82,6 +82,7 @@ std::vector<Resource> find_resources() {
 }
 
 Access choose_access(const std::string& address) {
+  if (address == "::1") return choose_access("127.0.0.1");  // UCX passes over IPv6's loopback.
   const std::vector<Interface> interfaces = find_interfaces(address);
   const auto own = std::ranges::find(interfaces, address, &Interface::address);
   // All of 127.0.0.0/8 is local, though the interface shows one address.
@@ -91,7 +92,12 @@ Access choose_access(const std::string& address) {
   if (typed == nullptr || *typed == '\0') {
     std::string devices = given.name;
     if (given.name == "lo") return {given.address, devices};
-    for (const Resource& each : find_resources()) {
+    const std::vector<Resource> resources = find_resources();
+    if (std::ranges::count(resources, given.name, &Resource::device) == 0) {
+      throw std::runtime_error("UCX does not find the interface " + given.name +
+                               ". It must be up, and listed in /sys/class/net");
+    }
+    for (const Resource& each : resources) {
       if (each.networked && each.transport != "tcp") devices += "," + each.device;
     }
     return {given.address, devices};

@@ -36,7 +36,11 @@ Hush::Hush() {
 Hush::~Hush() { --hushes; }
 
 std::string Hush::explain(ucs_status_t status) {
-  const std::string words = ucs_status_string(status);
+  std::string words = ucs_status_string(status);
+  for (const char* name : {"UCX_TLS", "UCX_NET_DEVICES"}) {
+    const char* value = status == UCS_ERR_UNREACHABLE ? std::getenv(name) : nullptr;
+    if (value != nullptr) words += std::string(", with ") + name + "=" + value;
+  }
   return first_said[0] == '\0' ? words : words + " (" + first_said.data() + ")";
 }
 

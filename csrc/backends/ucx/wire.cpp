@@ -129,6 +129,7 @@ std::string Wire::describe(std::string_view address) const {
 }
 
 bool Wire::connect(std::string_view peer) {
+  reserve_.reset();
   {
     const Visit visit(worker_);
     std::memcpy(&peer_, peer.data(), sizeof peer_);

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <array>
+#include <optional>
+
 #include "backends/ucx/transport.h"
 
 namespace rankwise::backends::ucx {
@@ -32,6 +35,8 @@ class Wire final : public transport::Wire {
 
   std::shared_ptr<Transport> owner_;
   Worker& worker_;
+  /// Kept until connect(), for UCX's sockets. If it cannot accept a call, it tells neither end.
+  std::optional<std::array<EventFd, 3>> reserve_{std::in_place};
   std::uint64_t id_ = 0;
   std::uint64_t peer_ = 0;
   ucp_ep_h endpoint_ = nullptr;

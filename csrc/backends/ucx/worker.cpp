@@ -2,11 +2,8 @@
 
 #include <poll.h>
 #include <pthread.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 #include <array>
-#include <system_error>
 #include <utility>
 
 #include "backends/transport/warmth.h"
@@ -24,14 +21,8 @@ constexpr auto kNap = 2ms;
 
 }  // namespace
 
-Worker::Doorbell::Doorbell() : fd(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (fd < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
-}
-
-Worker::Doorbell::~Doorbell() { close(fd); }
-
 void Worker::Doorbell::ring() {
-  if (sleeping && !std::exchange(rung, true)) eventfd_write(fd, 1);
+  if (sleeping && !std::exchange(rung, true)) eventfd_write(fd.get(), 1);
 }
 
 Worker::Worker(ucp_context_h context, std::function<void()> chores) : chores_(std::move(chores)) {
@@ -88,14 +79,14 @@ void Worker::poll() {
 
 void Worker::sleep(Visit& visit, Doorbell& doorbell, std::chrono::milliseconds limit) {
   const bool armed = ucp_worker_arm(get()) == UCS_OK;
-  std::array<pollfd, 2> events{{{descriptor_, POLLIN, 0}, {doorbell.fd, POLLIN, 0}}};
+  std::array<pollfd, 2> events{{{descriptor_, POLLIN, 0}, {doorbell.fd.get(), POLLIN, 0}}};
   doorbell.sleeping = true;
   visit.lock_.unlock();
   if (armed) ::poll(events.data(), events.size(), static_cast<int>(limit.count()));
   visit.lock_.lock();
   doorbell.sleeping = false;
   eventfd_t rings = 0;
-  if (std::exchange(doorbell.rung, false)) eventfd_read(doorbell.fd, &rings);
+  if (std::exchange(doorbell.rung, false)) eventfd_read(doorbell.fd.get(), &rings);
 }
 
 void Worker::wait(const std::function<bool()>& ready) {

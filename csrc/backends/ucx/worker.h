@@ -8,6 +8,7 @@
 #include <mutex>
 #include <thread>
 
+#include "backends/ucx/event_fd.h"
 #include "backends/ucx/hush.h"
 
 namespace rankwise::backends::ucx {
@@ -61,13 +62,9 @@ class Worker {
  private:
   /// Ends a thread's sleep on UCX's descriptor.
   struct Doorbell {
-    Doorbell();
-    ~Doorbell();
-    Doorbell(const Doorbell&) = delete;
-    Doorbell& operator=(const Doorbell&) = delete;
     void ring();
 
-    int fd;
+    EventFd fd;
     bool sleeping = false;
     bool rung = false;
   };

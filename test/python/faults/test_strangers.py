@@ -22,19 +22,24 @@ NOISE = {
 }
 
 
-def test_a_running_job_listens_only_on_its_store_and_shrugs_them_off(backend):
+@pytest.mark.parametrize("noise", NOISE)
+def test_a_running_job_has_few_ports_and_shrugs_them_off(backend, noise, capfd):
     job = Job(3, backend)
 
     def body(group):
         group.barrier()
-        assert listening_ports() == ({("127.0.0.1", job.port)} if group.rank == 0 else set())
+        ports = listening_ports()
+        store = {("127.0.0.1", job.port)} if group.rank == 0 else set()
+        assert store <= ports and len(ports - store) == (2 if "ucx" in backend else 0)
         with contextlib.ExitStack() as stack:
-            for noise in NOISE.values():
-                stack.enter_context(socket.create_connection(("127.0.0.1", job.port))).send(noise)
+            for port in ports:
+                stack.enter_context(socket.create_connection(port)).send(NOISE[noise])
             with group.split(0) as other:
                 assert (other.all_reduce(np.ones(100_000)) == 3).all()
+        assert (group.all_reduce(np.ones(100_000)) == 3).all()
 
     job.run(body)
+    assert capfd.readouterr() == ("", "")
 
 
 @pytest.mark.parametrize("noise", ["http", "random"])

@@ -20,6 +20,7 @@ def test_alone():
     rows = report(CUDA_VISIBLE_DEVICES="")
     assert rows["rankwise"].startswith(rw.__version__)
     assert rows["shm"].startswith("usable") and rows["gloo"].startswith("usable")
+    assert re.match(r"usable.*UCX 1\.\d+.* has .*tcp \(.*lo", rows["ucx"])
     assert re.match(r"not usable: .*(driver|GPU)", rows["nccl"])
     assert rows["simd"] in ("sse2", "avx2", "avx512", "neon")
     assert rows["launcher"].startswith("none")
