@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <cstring>
 #include <future>
 #include <thread>
 
@@ -68,7 +69,7 @@ std::unique_ptr<Wire> Dialer::open(int peer, const Idle& idle) {
   try {
     return transport_->open();
   } catch (const std::exception& error) {
-    const bool crowded = std::string_view(error.what()).ends_with(strerror(EMFILE));
+    const bool crowded = std::strstr(error.what(), strerror(EMFILE)) != nullptr;
     give_up(peer, crowded ? "it is out of descriptors; raise `ulimit -n`" : error.what(), idle);
   }
 }

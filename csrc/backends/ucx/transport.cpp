@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstring>
 #include <random>
+#include <utility>
 
 #include "backends/ucx/wire.h"
 
@@ -47,7 +48,7 @@ Transport::Claim::~Claim() { --claims; }
 Transport::Transport(const std::string& address)
     : access_(choose_access(address)),
       context_(make_context(access_)),
-      worker_(context_.get(), [this] { clear_failures(); }) {
+      worker_(context_.get(), [this] { tidy(); }) {
   const Worker::Visit visit(worker_);
   ucp_am_handler_param_t greeting{};
   greeting.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
@@ -64,17 +65,16 @@ Transport::Transport(const std::string& address)
     return UCS_OK;
   };
   Hush::check(ucp_worker_set_am_recv_handler(worker_.get(), &greeting));
-  listen();
 }
 
 Transport::~Transport() {
   worker_.stop();
   const Hush hush;
-  ucp_listener_destroy(listener_);
   while (!lines_.empty()) hang_up(lines_.begin()->first);
+  if (listener_ != nullptr) ucp_listener_destroy(listener_);
 }
 
-void Transport::listen() {
+void Transport::make_listener() {
   const Resolved here = resolve(access_.address, "0");
   ucp_listener_params_t params{};
   params.field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER;
@@ -88,13 +88,17 @@ void Transport::listen() {
     static_cast<Transport*>(self)->make_endpoint(accepting, made);  // The caller hears of a failure.
   };
   Hush::check(ucp_listener_create(worker_.get(), &params, &listener_));
+}
 
+std::string Transport::listen() {
+  if (listener_ == nullptr) make_listener();
+  ++listening_for_;
   ucp_listener_attr_t bound{};
   bound.field_mask = UCP_LISTENER_ATTR_FIELD_SOCKADDR;
   ucp_listener_query(listener_, &bound);
   // The port lies at the same offset in both families.
   const int port = ntohs(reinterpret_cast<const sockaddr_in&>(bound.sockaddr).sin_port);
-  place_ = access_.address + std::string(kPort) + std::to_string(port);
+  return access_.address + std::string(kPort) + std::to_string(port);
 }
 
 std::unique_ptr<transport::Wire> Transport::open() {
@@ -172,7 +176,10 @@ void Transport::fail(ucp_ep_h endpoint, std::string trouble) {
   failed_.push_back(endpoint);
 }
 
-void Transport::clear_failures() {
+void Transport::tidy() {
+  if (listening_for_ == 0 && listener_ != nullptr) {
+    ucp_listener_destroy(std::exchange(listener_, nullptr));
+  }
   while (!failed_.empty()) {
     // What the peer had delivered before it hung up may still be in a device's queue.
     for (int steps = 0; steps < 100 && ucp_worker_progress(worker_.get()) > 0; ++steps) {

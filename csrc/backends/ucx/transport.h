@@ -13,7 +13,8 @@ namespace rankwise::backends::ucx {
 
 class Wire;
 
-/// Gives each wire an endpoint of its own, by way of one listener.
+/// Gives each wire an endpoint of its own, by way of one listener. That exists only while a wire
+/// lacks its endpoint, because a stranger's bytes on it can fail one of UCX's assertions.
 ///
 /// Endpoints that are made from a worker's address would not do. UCX pairs those by their order,
 /// which differs between two ranks, and over TCP closing one does not stop it writing to buffers.
@@ -30,10 +31,13 @@ class Transport final : public transport::Transport,
 
   Worker& worker() { return worker_; }
 
-  /// "10.0.0.1 port 40123"
-  const std::string& place() const { return place_; }
-
   // The rest need a Visit.
+
+  /// Returns where: "10.0.0.1 port 40123".
+  std::string listen();
+  /// For a wire that has its endpoint. One that never gets it must keep the listener, which UCX
+  /// would go on using for a call that has half arrived.
+  void stop_listening() { --listening_for_; }
 
   /// Returns the wire's id: 56 bits that a stranger cannot guess.
   std::uint64_t enrol(Wire& wire);
@@ -57,11 +61,11 @@ class Transport final : public transport::Transport,
     std::string trouble{};
   };
 
-  void listen();
+  void make_listener();
   ucs_status_t make_endpoint(ucp_ep_params_t params, ucp_ep_h& made);
   void answer(ucp_ep_h endpoint, std::uint64_t id);
   void fail(ucp_ep_h endpoint, std::string trouble);
-  void clear_failures();
+  void tidy();
 
   Claim claim_;
   Access access_;
@@ -69,9 +73,9 @@ class Transport final : public transport::Transport,
   std::map<std::uint64_t, Wire*> wires_;
   std::map<ucp_ep_h, Line> lines_;
   std::vector<ucp_ep_h> failed_;
-  Worker worker_;
   ucp_listener_h listener_ = nullptr;
-  std::string place_;
+  int listening_for_ = 0;
+  Worker worker_;
 };
 
 }  // namespace rankwise::backends::ucx

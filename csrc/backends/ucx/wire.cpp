@@ -104,6 +104,7 @@ class Wire::Posted final : public Request {
 
 Wire::Wire(std::shared_ptr<Transport> owner) : owner_(std::move(owner)), worker_(owner_->worker()) {
   const Visit visit(worker_);
+  place_ = owner_->listen();
   id_ = owner_->enrol(*this);
 }
 
@@ -121,7 +122,7 @@ Wire::~Wire() {
 }
 
 std::string Wire::address() const {
-  return std::string(reinterpret_cast<const char*>(&id_), sizeof id_) + owner_->place();
+  return std::string(reinterpret_cast<const char*>(&id_), sizeof id_) + place_;
 }
 
 std::string Wire::describe(std::string_view address) const {
@@ -150,6 +151,7 @@ bool Wire::connect(std::string_view peer) {
 bool Wire::attach(ucp_ep_h endpoint) {
   if (severed_ || std::exchange(attached_, true)) return false;
   endpoint_ = endpoint;
+  owner_->stop_listening();
   worker_.announce();
   return true;
 }

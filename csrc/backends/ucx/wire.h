@@ -37,6 +37,7 @@ class Wire final : public transport::Wire {
   Worker& worker_;
   /// Kept until connect(), for UCX's sockets. If it cannot accept a call, it tells neither end.
   std::optional<std::array<EventFd, 3>> reserve_{std::in_place};
+  std::string place_;
   std::uint64_t id_ = 0;
   std::uint64_t peer_ = 0;
   ucp_ep_h endpoint_ = nullptr;

@@ -1,6 +1,7 @@
 """Other programs' bytes on the sockets of a job that this test has started."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -18,22 +19,22 @@ NOISE = {
     "http": b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n" * 4,
     "random": random.Random(1).randbytes(4000),
     "huge": (1 << 60).to_bytes(8, "little") * 8,
+    "zeros": bytes(200),
     "silent": b"",
 }
 
 
-@pytest.mark.parametrize("noise", NOISE)
-def test_a_running_job_has_few_ports_and_shrugs_them_off(backend, noise, capfd):
+def test_a_running_job_has_few_ports_and_shrugs_them_off(backend, capfd):
     job = Job(3, backend)
 
     def body(group):
         group.barrier()
         ports = listening_ports()
         store = {("127.0.0.1", job.port)} if group.rank == 0 else set()
-        assert store <= ports and len(ports - store) == (2 if "ucx" in backend else 0)
+        assert store <= ports and len(ports - store) == ("ucx" in backend)
         with contextlib.ExitStack() as stack:
-            for port in ports:
-                stack.enter_context(socket.create_connection(port)).send(NOISE[noise])
+            for port, noise in itertools.product(ports, NOISE.values()):
+                stack.enter_context(socket.create_connection(port)).send(noise)
             with group.split(0) as other:
                 assert (other.all_reduce(np.ones(100_000)) == 3).all()
         assert (group.all_reduce(np.ones(100_000)) == 3).all()
