@@ -28,6 +28,7 @@ Agreement::Agreement(Mesh& mesh, Monitor& monitor)
       core_(static_cast<int>(std::bit_floor(static_cast<unsigned>(mesh.size())))),
       extra_(mesh.size() - core_),
       capacity_(std::max(kMaxCargoBytes, mesh.size() * sizeof(Signature))),
+      table_(memory_.hold(sizeof(Header) + capacity_) + sizeof(Header)),
       sources_(mesh.size()) {
   const int me = mesh.rank();
   std::vector<int> peers;
@@ -44,8 +45,6 @@ Agreement::Agreement(Mesh& mesh, Monitor& monitor)
   };
   if (twin_) open(*twin_);
   std::ranges::for_each(rounds_, open);
-  table_.hold(capacity_);
-  outgoing_.hold(sizeof(Header) + capacity_);
 }
 
 void Agreement::post(const Partner& partner, Inlet& inlet) {
@@ -69,21 +68,25 @@ std::optional<Agreement::Cargo> Agreement::cargo_of(const Collective& call) cons
 }
 
 Bytes Agreement::blocks(const Cargo& cargo, Run about) {
-  if (cargo.folding != nullptr) return {table_.data(), cargo.block};
+  if (cargo.folding != nullptr) return {table_, cargo.block};
   if (cargo.only_sender >= 0) {
     const bool known = about.first <= cargo.only_sender && cargo.only_sender < about.end;
-    return {table_.data(), known ? cargo.block : 0};
+    return {table_, known ? cargo.block : 0};
   }
-  return {table_.data() + about.first * cargo.block, (about.end - about.first) * cargo.block};
+  return {table_ + about.first * cargo.block, (about.end - about.first) * cargo.block};
 }
 
 void Agreement::tell(const Partner& partner, const Signature& call, const Cargo& cargo, Run about) {
   const Header header{call, agreed_};
-  const ConstBytes payload = agreed_ ? blocks(cargo, about) : Bytes{};
-  std::memcpy(outgoing_.data(), &header, sizeof header);
-  kernels::copy(outgoing_.data() + sizeof header, payload.data(), payload.size());
-  mesh_.send(partner.rank, Mesh::Agreement, {outgoing_.data(), sizeof header + payload.size()});
+  const Bytes payload = agreed_ ? blocks(cargo, about) : Bytes{table_, table_};
+  // The header borrows the bytes before the payload, which saves copying that.
+  std::byte* start = payload.data() - sizeof header;
+  std::array<std::byte, sizeof header> borrowed;
+  std::memcpy(borrowed.data(), start, sizeof header);
+  std::memcpy(start, &header, sizeof header);
+  mesh_.send(partner.rank, Mesh::Agreement, {start, sizeof header + payload.size()});
   mesh_.wait_all();
+  std::memcpy(start, borrowed.data(), sizeof header);
 }
 
 void Agreement::hear(Partner& partner, const Signature& call, const Cargo& cargo, Run about) {
@@ -174,10 +177,10 @@ bool Agreement::run(const Collective& call) {
 /// All ranks know that they differ, so they can agree to exchange their signatures.
 void Agreement::report(const Signature& call) {
   const Cargo cargo{sizeof call};
-  std::memcpy(table_.data() + mesh_.rank() * sizeof call, &call, sizeof call);
+  std::memcpy(table_ + mesh_.rank() * sizeof call, &call, sizeof call);
   circulate({}, cargo);
   std::vector<Signature> calls(mesh_.size());
-  std::memcpy(calls.data(), table_.data(), calls.size() * sizeof call);
+  std::memcpy(calls.data(), table_, calls.size() * sizeof call);
   monitor_.mismatch(calls);
   __builtin_unreachable();
 }

@@ -72,8 +72,8 @@ class Agreement {
   std::size_t capacity_;
   std::optional<Partner> twin_;
   std::vector<Partner> rounds_;
-  Scratch table_;
-  Scratch outgoing_;
+  Scratch memory_;
+  std::byte* table_;  ///< In memory_, after room for a header.
   std::vector<const std::byte*> sources_;
   bool agreed_ = true;
 };
