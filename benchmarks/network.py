@@ -230,7 +230,11 @@ def main() -> int:
     print("{cpu}, {cores} cores, Linux {kernel}, load {load:.1f} at the start".format(**machine))
     layout = "+".join(map(str, options.layout))
     print(f"Layout {layout}, {options.delay} ms of delay, median of {options.rounds} rounds")
-    print("; ".join(dict.fromkeys(versions.values())), *table(results, len(options.layout) > 1), sep="\n")
+    print(
+        "; ".join(dict.fromkeys(versions.values())),
+        *table(results, len(options.layout) > 1),
+        sep="\n",
+    )
     if options.json:
         rounds = {library: list(cells.values()) for library, cells in results.items()}
         setting = {"layout": options.layout, "delay_ms": options.delay}

@@ -66,14 +66,15 @@ class Job final : public group::Job {
     const bool network_alone = backend_ == network();
     if (!network_alone && one_host) return make_shm(setup);
 
-    const auto make_network = [this, transport = transport()](const backends::Setup& part, Bell* bell) {
+    const auto make_network = [this, transport = transport()](const backends::Setup& part,
+                                                              Bell* bell) {
       return backends::network::make_backend(part, {network(), transport, bell});
     };
-    auto backend =
-        network_alone
-            ? make_network(setup, nullptr)
-            : backends::hierarchical::make_backend(
-                  setup, hosts, {[this](const auto& part) { return make_shm(part); }, make_network});
+    auto backend = network_alone
+                       ? make_network(setup, nullptr)
+                       : backends::hierarchical::make_backend(
+                             setup, hosts,
+                             {[this](const auto& part) { return make_shm(part); }, make_network});
     // No rank goes on, or leaves, while another may still fail to connect.
     setup.meet("connected", {});
     return backend;

@@ -49,11 +49,11 @@ transport::MakeTransport* load_gloo() {
   // LibTorch has a Gloo of its own, with the same names and other layouts. Binding everything now
   // keeps out one that is loaded later. RTLD_DEEPBIND keeps out one that is there already, but it
   // defeats sanitizers and preloaded allocators, so it is a last resort.
-  static transport::MakeTransport* const make = load(
-      {"gloo", "RANKWISE_GLOO", "libgloo"},
-      dlsym(RTLD_DEFAULT, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE") != nullptr
-          ? RTLD_DEEPBIND
-          : 0);
+  static transport::MakeTransport* const make =
+      load({"gloo", "RANKWISE_GLOO", "libgloo"},
+           dlsym(RTLD_DEFAULT, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE") != nullptr
+               ? RTLD_DEEPBIND
+               : 0);
   return make;
 }
 

@@ -27,9 +27,9 @@ std::string choose_backend(const std::string& given) {
   std::erase(name, ' ');
   static constexpr std::array kNames{"auto", "shm", "gloo", "ucx", "shm+gloo", "shm+ucx", "nccl"};
   if (std::ranges::count(kNames, name) > 0) return name;
-  throw std::invalid_argument(fmt::format(
-      "{}=\"{}\" is not a backend of this library, which has {}",
-      from_variable ? "RANKWISE_BACKEND" : "backend", typed, fmt::join(kNames, ", ")));
+  throw std::invalid_argument(
+      fmt::format("{}=\"{}\" is not a backend of this library, which has {}",
+                  from_variable ? "RANKWISE_BACKEND" : "backend", typed, fmt::join(kNames, ", ")));
 }
 
 void choose_device(const std::string& typed, Settings& settings) {

@@ -2,7 +2,7 @@ include(${PROJECT_SOURCE_DIR}/third_party/gtest.cmake)
 include(GoogleTest)
 
 add_executable(rankwise-unit-tests
-  backends/gloo_test.cpp
+  backends/transport_test.cpp
   backends/network_test.cpp
   backends/shm_test.cpp
   base/process_test.cpp

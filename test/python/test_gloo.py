@@ -2,20 +2,14 @@
 
 import importlib.util
 import os
-import resource
 import shlex
-import shutil
-import signal
 import subprocess
-import threading
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-import rankwise as rw
-from command_line import BUILD, PATIENCE, REPO, environment, rankwise
-from jobs import Job, die, raises
+from command_line import BUILD, PATIENCE, REPO, rankwise
+from jobs import Job
 
 
 @pytest.mark.parametrize("visibility", ["RTLD_LOCAL", "RTLD_GLOBAL"])

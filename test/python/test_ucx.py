@@ -1,12 +1,10 @@
 """UCX as a guest in the process: loading, settings, progress, and an MPI that uses it too."""
 
-import ctypes
 import os
 import re
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import numpy as np
 import pytest

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -225,3 +226,15 @@ def test_an_abort_frees_a_waiting_thread(pair):
             time.sleep(0.01)
 
     pair.run(body)
+
+
+@pytest.mark.parametrize("backend", ["ucx", "shm+ucx"])
+def test_rankwise_backend_selects_ucx(backend, tmp_path):
+    def body(rank, size):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300, bias=False))
+        model(torch.full((1, 300), float(rank))).sum().backward()
+        same(model.module.weight.grad, torch.ones(300, 300))
+        maps = Path("/proc/self/maps").read_text()
+        return "librankwise-ucx" in maps, "librankwise-gloo" in maps
+
+    assert TorchJob(3, tmp_path, backend).run(body) == [(True, False)] * 3

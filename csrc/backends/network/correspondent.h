@@ -12,9 +12,9 @@
 namespace rankwise::backends::network {
 
 /// The records to and from one peer, on a wire of their own. A thread connects it, and then takes
-/// in whatever comes, so a send never waits for the peer's program. If the wire can be polled, those
-/// who look for records take them in themselves, and the thread sleeps until the peer knocks to say
-/// that a goodbye is coming.
+/// in whatever comes, so a send never waits for the peer's program. If the wire can be polled,
+/// those who look for records take them in themselves, and the thread sleeps until the peer knocks
+/// to say that a goodbye is coming.
 ///
 /// At most kWindow records are sent and not yet popped, which bounds the memory at both ends. A
 /// receipt reports that half of them have been. It also proves that their sends are done, which a

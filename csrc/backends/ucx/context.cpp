@@ -44,7 +44,8 @@ Context make_context(const Access& access) {
   config.set("NET_DEVICES", access.devices);
   // Shared memory is the shm backend's job. UCX's can leave segments behind, and needs ptrace.
   config.suggest("TLS", "^sm");
-  config.suggest_for_tcp("AF_PRIO", access.address.find(':') == std::string::npos ? "inet" : "inet6");
+  config.suggest_for_tcp("AF_PRIO",
+                         access.address.find(':') == std::string::npos ? "inet" : "inet6");
   // A blocking connect would hold the worker for minutes when a firewall drops packets.
   config.suggest_for_tcp("CONN_NB", "y");
   // The heartbeat timeout decides when a silent rank is lost.

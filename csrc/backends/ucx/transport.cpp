@@ -85,7 +85,8 @@ void Transport::make_listener() {
     accepting.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST;
     accepting.conn_request = request;
     ucp_ep_h made = nullptr;
-    static_cast<Transport*>(self)->make_endpoint(accepting, made);  // The caller hears of a failure.
+    static_cast<Transport*>(self)->make_endpoint(accepting,
+                                                 made);  // The caller hears of a failure.
   };
   Hush::check(ucp_listener_create(worker_.get(), &params, &listener_));
 }
