@@ -111,7 +111,7 @@ endif()
 include(${PROJECT_SOURCE_DIR}/third_party/ucx.cmake)
 if(TARGET ucx::ucp)
   rankwise_module(ucx
-    SOURCES context.cpp devices.cpp hush.cpp transport.cpp wire.cpp worker.cpp
+    SOURCES context.cpp devices.cpp hush.cpp module.cpp pause.cpp transport.cpp wire.cpp worker.cpp
     USES ucx::ucp ucx::uct ucx::ucs)
 endif()
 set(RANKWISE_MODULES ${modules} PARENT_SCOPE)

@@ -1,9 +1,7 @@
 #include "backends/ucx/transport.h"
 
 #include <netdb.h>
-#include <unistd.h>
 
-#include <atomic>
 #include <cstring>
 #include <random>
 #include <utility>
@@ -18,9 +16,6 @@ using namespace std::chrono_literals;
 constexpr unsigned kGreeting = 0;
 constexpr std::string_view kPort = " port ";
 
-std::atomic<int> claims{0};
-std::atomic<pid_t> claimant{0};
-
 using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
 Resolved resolve(const std::string& address, const std::string& port) {
@@ -32,18 +27,6 @@ Resolved resolve(const std::string& address, const std::string& port) {
 }
 
 }  // namespace
-
-Transport::Claim::Claim() {
-  if (claims > 0 && claimant != getpid()) {
-    throw std::runtime_error(
-        "this process was forked while its parent used UCX, whose thread it lacks. Start it with "
-        "spawn, or fork before the parent makes its group");
-  }
-  claimant = getpid();
-  ++claims;
-}
-
-Transport::Claim::~Claim() { --claims; }
 
 Transport::Transport(const std::string& address)
     : access_(choose_access(address)),
@@ -70,6 +53,9 @@ Transport::Transport(const std::string& address)
 Transport::~Transport() {
   worker_.stop();
   const Hush hush;
+  // A call that has half arrived outlasts the listener, and would use it until the worker ends.
+  last_pause_.emplace();
+  ucp_worker_progress(worker_.get());
   while (!lines_.empty()) hang_up(lines_.begin()->first);
   if (listener_ != nullptr) ucp_listener_destroy(listener_);
 }
@@ -179,6 +165,8 @@ void Transport::fail(ucp_ep_h endpoint, std::string trouble) {
 
 void Transport::tidy() {
   if (listening_for_ == 0 && listener_ != nullptr) {
+    const Pause pause;
+    ucp_worker_progress(worker_.get());
     ucp_listener_destroy(std::exchange(listener_, nullptr));
   }
   while (!failed_.empty()) {
@@ -193,6 +181,9 @@ void Transport::tidy() {
 void Transport::hang_up(ucp_ep_h endpoint) {
   lines_.erase(endpoint);
   std::erase(failed_, endpoint);
+  std::optional<Pause> pause;
+  if (!last_pause_) pause.emplace();
+  ucp_worker_progress(worker_.get());  // For the events that UCX's thread has left to the worker.
   ucp_request_param_t how{};
   how.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   how.flags = UCP_EP_CLOSE_FLAG_FORCE;
@@ -207,15 +198,6 @@ void Transport::hang_up(ucp_ep_h endpoint) {
     if (closed() && (!moved || steps >= 100)) break;
   }
   if (UCS_PTR_IS_PTR(closing)) ucp_request_free(closing);
-}
-
-extern "C" [[gnu::visibility("default")]] void rankwise_make_transport(
-    const char* address, std::shared_ptr<transport::Transport>& made) {
-  const Hush hush;
-  made = {new Transport(address), [](const Transport* transport) {
-            const Hush quiet;
-            delete transport;
-          }};
 }
 
 }  // namespace rankwise::backends::ucx

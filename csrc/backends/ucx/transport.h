@@ -3,10 +3,12 @@
 #include <sys/socket.h>
 
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "backends/transport/transport.h"
 #include "backends/ucx/context.h"
+#include "backends/ucx/pause.h"
 #include "backends/ucx/worker.h"
 
 namespace rankwise::backends::ucx {
@@ -50,12 +52,6 @@ class Transport final : public transport::Transport,
   void hang_up(ucp_ep_h endpoint);
 
  private:
-  /// It lives in the parent's memory too, so a forked child can tell that it must not use UCX.
-  struct Claim {
-    Claim();
-    ~Claim();
-  };
-
   struct Line {
     Wire* wire = nullptr;  ///< Null until the caller has said which it wants.
     std::string trouble{};
@@ -67,7 +63,6 @@ class Transport final : public transport::Transport,
   void fail(ucp_ep_h endpoint, std::string trouble);
   void tidy();
 
-  Claim claim_;
   Access access_;
   Context context_;
   std::map<std::uint64_t, Wire*> wires_;
@@ -75,6 +70,7 @@ class Transport final : public transport::Transport,
   std::vector<ucp_ep_h> failed_;
   ucp_listener_h listener_ = nullptr;
   int listening_for_ = 0;
+  std::optional<Pause> last_pause_;
   Worker worker_;
 };
 
