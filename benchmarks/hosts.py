@@ -42,6 +42,7 @@ class Host:
         self.run("mount", "--mkdir", "-t", "sysfs", "sysfs", f"{folder}/sys")
         for part in ("class/net", "devices/virtual/net"):
             self.run("mount", "--bind", f"{folder}/sys/{part}", f"/sys/{part}")
+        self.run("umount", f"{folder}/sys")  # Or removing the folder from this host would enter it.
         self.run("hostname", name)
         self.ip("link set lo up")
 
