@@ -22,7 +22,7 @@ add_executable(rankwise-unit-tests
   store/membership_test.cpp
   store/store_test.cpp
   store/tcp_store_test.cpp
-  tsan_close.cpp)
+  tsan_blind_spots.cpp)
 target_include_directories(rankwise-unit-tests PRIVATE .)
 target_link_libraries(rankwise-unit-tests PRIVATE rankwise_internals GTest::gtest_main)
 # It holds the library's code, which looks for its modules beside itself.
@@ -41,7 +41,7 @@ gtest_discover_tests(rankwise-unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEO
 # A program of its own, because it has the doubles in place of CUDA and NCCL.
 if(TARGET rankwise_gpu_headers)
   add_subdirectory(../double double)
-  add_executable(rankwise-gpu-tests group/gpu_test.cpp tsan_close.cpp)
+  add_executable(rankwise-gpu-tests group/gpu_test.cpp tsan_blind_spots.cpp)
   target_include_directories(rankwise-gpu-tests PRIVATE .)
   target_link_libraries(rankwise-gpu-tests PRIVATE rankwise::rankwise double-nccl GTest::gtest_main)
   target_link_options(rankwise-gpu-tests PRIVATE LINKER:--no-as-needed)

@@ -2,24 +2,35 @@
 
 #include <ucs/async/async_fwd.h>
 
+#include <atomic>
+#include <cstdint>
+
 namespace rankwise::backends::ucx {
+namespace {
+
+enum State : std::uint8_t { Running, Asked, Paused };
+
+std::mutex one_at_a_time;
+std::atomic<State> state{Running};
+
+void hold(int /*timer*/, ucs_event_set_types_t /*events*/, void* /*unused*/) {
+  if (State asked = Asked; !state.compare_exchange_strong(asked, Paused)) return;
+  state.notify_all();
+  state.wait(Paused);
+}
+
+}  // namespace
 
 // The thread runs its timers between two batches of events.
-Pause::Pause() {
-  const auto hold = [](int /*timer*/, ucs_event_set_types_t /*events*/, void* self) {
-    std::atomic<State>& state = static_cast<Pause*>(self)->state_;
-    if (State asked = Asked; !state.compare_exchange_strong(asked, Paused)) return;
-    state.notify_all();
-    state.wait(Paused);
-  };
-  if (ucs_async_add_timer(UCS_ASYNC_MODE_THREAD_MUTEX, 1, hold, this, nullptr, &timer_) == UCS_OK) {
-    state_.wait(Asked);
-  }
+Pause::Pause() : turn_(one_at_a_time) {
+  state = Asked;
+  const auto mode = UCS_ASYNC_MODE_THREAD_MUTEX;
+  if (ucs_async_add_timer(mode, 1, hold, nullptr, nullptr, &timer_) == UCS_OK) state.wait(Asked);
 }
 
 Pause::~Pause() {
-  if (state_.exchange(Over) != Paused) return;
-  state_.notify_all();
+  if (state.exchange(Running) != Paused) return;
+  state.notify_all();
   ucs_async_remove_handler(timer_, /*sync=*/1);
 }
 

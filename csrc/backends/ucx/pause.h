@@ -1,7 +1,6 @@
 #pragma once
 
-#include <atomic>
-#include <cstdint>
+#include <mutex>
 
 namespace rankwise::backends::ucx {
 
@@ -18,9 +17,7 @@ class Pause {
   Pause& operator=(const Pause&) = delete;
 
  private:
-  enum State : std::uint8_t { Asked, Paused, Over };
-
-  std::atomic<State> state_{Asked};
+  std::lock_guard<std::mutex> turn_;
   int timer_ = 0;
 };
 

@@ -1,5 +1,4 @@
-// libuv closes descriptors by syscall(), which ThreadSanitizer does not watch. It would then take
-// the next use of that number, by another thread, for a race.
+// What ThreadSanitizer cannot see in libraries that were built without it.
 
 #if defined(__SANITIZE_THREAD__)
 
@@ -10,6 +9,13 @@
 #include <array>
 #include <cstdarg>
 
+// libstdc++ counts the owners of an exception, so that the last one frees it after the others' use.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:std::__exception_ptr::exception_ptr::_M_release";
+}
+
+// libuv closes descriptors by syscall(). The next use of that number, by another thread, would be
+// taken for a race.
 extern "C" [[gnu::visibility("default")]] long syscall(long number, ...) noexcept {
   std::array<long, 6> words{};
   va_list arguments;
