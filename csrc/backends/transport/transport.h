@@ -46,7 +46,7 @@ class Wire {
 
   /// Returns whether its requests can be polled. If so, `news` runs whenever a receive that was
   /// pending ends, on any thread. It must not block, or call the transport.
-  virtual bool watch(std::function<void(int channel)> /*news*/) { return false; }
+  virtual bool watch(const std::function<void(int channel)>& /*news*/) { return false; }
 
   /// These do not block. On a channel, messages meet receives in order. A message must not be
   /// empty, or longer than its receive. A send is done when its bytes are no longer needed.

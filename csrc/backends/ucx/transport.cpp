@@ -22,8 +22,8 @@ Resolved resolve(const std::string& address, const std::string& port) {
   addrinfo hints{};
   hints.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV;
   addrinfo* found = nullptr;
-  getaddrinfo(address.c_str(), port.c_str(), &hints, &found);
-  return {found, freeaddrinfo};
+  const bool good = getaddrinfo(address.c_str(), port.c_str(), &hints, &found) == 0;
+  return {good ? found : nullptr, freeaddrinfo};
 }
 
 }  // namespace

@@ -156,9 +156,9 @@ bool Wire::attach(ucp_ep_h endpoint) {
   return true;
 }
 
-bool Wire::watch(std::function<void(int)> news) {
+bool Wire::watch(const std::function<void(int)>& news) {
   const Visit visit(worker_);
-  news_ = std::move(news);
+  news_ = news;
   return true;
 }
 

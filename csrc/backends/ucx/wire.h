@@ -17,7 +17,7 @@ class Wire final : public transport::Wire {
   std::string address() const override;
   std::string describe(std::string_view address) const override;
   bool connect(std::string_view peer) override;
-  bool watch(std::function<void(int channel)> news) override;
+  bool watch(const std::function<void(int channel)>& news) override;
   std::unique_ptr<transport::Request> send(int channel, std::span<const std::byte> bytes) override;
   std::unique_ptr<transport::Request> receive(int channel, std::span<std::byte> room) override;
   std::unique_ptr<transport::Request> flush() override;
