@@ -135,6 +135,7 @@ void GpuQueue::join() {
                 health_.watch_clock(stall, delay);
               });
   joined_ = true;
+  watchdog_->keep_time();
 }
 
 void GpuQueue::require_usable(const Op& op, Gpu where) {

@@ -2,13 +2,14 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rankwise as rw
 from hosts import Network, may_make_hosts
-from jobs import Job, Launched, die, freeze, raises
+from jobs import Job, Launched, die, eventually, freeze, raises
 from rankwise import rpc
 from strangers import listening_ports, send_a_trap
 
@@ -40,7 +41,9 @@ def test_a_frozen_callee_is_lost_even_in_the_middle_of_a_large_message():
         if group.rank == 1:
             time.sleep(60)
         with raises(rw.TimeoutError, ranks=[1]):
-            rpc.rpc_sync("w1", freeze, timeout=0.1)
+            # The signal may stop the handler's thread only after a while.
+            rpc.rpc_sync("w1", lambda: (freeze(), time.sleep(60)), timeout=0.1)
+        eventually(lambda: Path(f"/proc/{pids[1]}/stat").read_text().split()[2] == "T")
         with raises(rw.TimeoutError, ranks=[1]):
             rpc.rpc_sync("w1", len, (np.zeros(8 << 20),), timeout=0.1)
         with raises(rw.PeerLostError, "no heartbeat", ranks=[1]):
