@@ -83,7 +83,7 @@ def test_the_users_tuning_wins():
 def test_a_setting_that_cannot_work_is_named(variable, value, words):
     def body(_):
         with raises(rw.RendezvousError, words):
-            rw.init_process_group(timeout=4)
+            rw.init_process_group()
 
     Job(2, "ucx", **{variable: value}).spawn(body)
 
