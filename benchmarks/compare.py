@@ -71,6 +71,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--rounds", type=int, default=3, help="turns that each library gets (default: 3)")
     add("--only", choices=["cpp", "python"], help="compare in one language")
     add("--default-transports", action="store_true", help="skip each MPI's other transports")
+    add("--no-pin", action="store_true", help="leave the placing of ranks to the kernel")
     add("--timeout", type=float, default=600, help="seconds for one sweep (default: 600)")
     add("--json", type=Path, metavar="FILE", help="also write every round's times to FILE")
     add(
@@ -85,7 +86,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         parser.error("a comparison needs 2 ranks or more, and 1 round or more")
     if options.json and not options.json.resolve().parent.is_dir():
         parser.error(f"--json: {options.json.parent} is not a directory")
-    return options, ["-C", ",".join(sweep.COLLECTIVES), *flags, "--pin", "-c", "1"]
+    pin = [] if options.no_pin else ["--pin"]
+    return options, ["-C", ",".join(sweep.COLLECTIVES), *flags, *pin, "-c", "1"]
 
 
 def python_path(directories: list[Path]) -> dict[str, str]:
@@ -108,11 +110,17 @@ def mpi_contenders(
     script = [sys.executable, str(_HERE / "sweep.py"), "mpi4py"]
     cpp, python = [], []
     for name, title in peers.TITLES.items():
+        if name == "mpich" and peers.is_crowded(options.ranks):
+            print("Leaving out MPICH, which spins when ranks outnumber cores", file=sys.stderr)
+            continue
         mpi = peers.set_up(name, directory)
         binary = peers.build(mpi, directory)
         launcher = mpi.launcher(options.ranks)
         transports = list(peers.TRANSPORTS[name])
         for transport in transports[:1] if options.default_transports else transports:
+            if not mpi.has(transport):
+                print(f"Leaving out {transport}, which this {title} lacks", file=sys.stderr)
+                continue
             environment = mpi.environment(options.ranks, transport)
             contender = Contender(title, transport, launcher, [str(binary)], environment)
             try:
@@ -166,6 +174,10 @@ def compare(options: argparse.Namespace, flags: list[str], scratch: Path) -> dic
 
     languages = {}
     if options.only != "python":
+        # A bare flag is awaited by spinning, which needs a core for each rank.
+        ours = our_contender(
+            options, "bench", [] if peers.is_crowded(options.ranks) else ["--limits"]
+        )
         languages["C++"] = take_turns(options, [ours, *cpp], flags, scratch)
     if options.only != "cpp" and in_python:
         ours = our_contender(options, "run", [str(_HERE / "sweep.py"), "rankwise"])

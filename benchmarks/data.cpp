@@ -136,7 +136,10 @@ std::byte* allocate(std::size_t bytes) {
 
 }  // namespace
 
-Buffers::Buffers(std::size_t bytes) : input_(allocate(bytes)), output_(allocate(bytes)) {}
+Buffers::Buffers(std::size_t bytes) : input_(allocate(bytes)), output_(allocate(bytes)) {
+  // Pages that were never written are all one page, which copy() would find in the cache.
+  std::memset(input_.get(), kUnwritten, bytes);
+}
 
 void Buffers::prepare(const Cell& cell, int rank, int root) {
   const Pattern mine = input_of(cell, rank, 0);
@@ -146,10 +149,22 @@ void Buffers::prepare(const Cell& cell, int rank, int root) {
   std::memset(output(), kUnwritten, cell.output_count() * cell.type.size);
 }
 
+void Buffers::rewrite(const Cell& cell, int rank, int root) {
+  if (!cell.sends(rank, root)) return;
+  const bool in_place = cell.in_place || cell.collective.kind == Kind::Broadcast;
+  std::memset(in_place ? output() : input_.get(), 0, cell.input_count() * cell.type.size);
+}
+
+void Buffers::copy(const Cell& cell, int rank, int root) {
+  if (!cell.receives(rank, root) || (cell.collective.kind == Kind::Broadcast && rank == root)) {
+    return;
+  }
+  std::memcpy(output(), input(), cell.output_count() * cell.type.size);
+}
+
 std::uint64_t Buffers::count_wrong(const Cell& cell, int rank, int root) const {
   const Kind kind = cell.collective.kind;
-  if ((kind == Kind::Reduce || kind == Kind::Gather) && rank != root) return 0;
-  if (kind == Kind::PingPong && (rank % 2 == root % 2 || (rank ^ 1) >= cell.ranks)) return 0;
+  if (!cell.receives(rank, root)) return 0;
 
   const std::size_t first = cell.collective.input_per_rank ? rank * cell.count : 0;
   if (cell.collective.reduces) {

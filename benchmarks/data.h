@@ -23,8 +23,13 @@ class Buffers {
   /// Writes this rank's input, and fills its output with a value that no result has.
   void prepare(const Cell& cell, int rank, int root);
 
+  /// Stores zeros over this rank's input, as a program that computes between its calls would.
+  void rewrite(const Cell& cell, int rank, int root);
+
+  /// One memcpy of as many bytes as the call writes on this rank.
+  void copy(const Cell& cell, int rank, int root);
+
   /// The elements of this rank's output that are wrong, after prepare and one call.
-  /// For ping_pong, an even `root` means that the even ranks sent.
   std::uint64_t count_wrong(const Cell& cell, int rank, int root) const;
 
  private:

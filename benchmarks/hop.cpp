@@ -31,7 +31,8 @@ HopProbe::HopProbe(int file, bool leads) : file_(file), leads_(leads) {
                      ? MAP_FAILED
                      : mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   if (memory == MAP_FAILED) {
-    throw std::system_error(errno, std::generic_category(), "--hop cannot share memory");
+    throw std::system_error(errno, std::generic_category(),
+                            "--hop and --limits need shared memory");
   }
   flags_ = static_cast<Flag*>(memory);
 }

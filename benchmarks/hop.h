@@ -21,8 +21,15 @@ class HopProbe {
 
   std::uint64_t address() const;
 
-  /// Both ranks call it together.
+  /// Both ranks call these together.
   double nanoseconds();
+
+  /// Each rank raises a flag and waits for the other's.
+  void exchange() {
+    flags_[leads_ ? 0 : 1].turn.store(++turn_, std::memory_order_release);
+    while (flags_[leads_ ? 1 : 0].turn.load(std::memory_order_acquire) < turn_) {
+    }
+  }
 
  private:
   struct alignas(128) Flag {

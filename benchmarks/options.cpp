@@ -27,6 +27,8 @@ constexpr std::string_view kHelp = R"(usage: rankwise-bench [FLAGS]
   -r, --root RANK         a fixed root, or "rotate" (default) for the next rank in every call
   -c, --check 0|1         verify the results (default: 1)
       --in-place          all_reduce overwrites its input
+      --rewrite           write the input again before each call, within the time
+      --limits            also time a bare flag exchange, and a memcpy of the call's output
       --pin               run rank i on the i-th usable core
       --hop MIN-MAX       count only batches during which the cores of ranks 0 and 1 were that
                           many nanoseconds apart; it needs --pin
@@ -126,6 +128,8 @@ std::vector<Flag> flags_of(Options& o) {
          o.json = text;
        }},
       {.letter = "", .word = "--in-place", .turn_on = &o.in_place},
+      {.letter = "", .word = "--rewrite", .turn_on = &o.rewrite},
+      {.letter = "", .word = "--limits", .turn_on = &o.limits},
       {.letter = "", .word = "--pin", .turn_on = &o.pin},
       {.letter = "-h", .word = "--help", .turn_on = &o.help},
   };

@@ -33,6 +33,8 @@ struct Options {
   std::optional<std::pair<int, int>> hop;  ///< The range of nanoseconds in which a batch counts.
   bool check = true;
   bool in_place = false;
+  bool rewrite = false;
+  bool limits = false;
   bool pin = false;
   bool help = false;
   std::string json;

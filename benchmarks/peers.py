@@ -33,6 +33,9 @@ TRANSPORTS = {
             "OMPI_MCA_pml_ucx_tls": "any",
             "OMPI_MCA_pml_ucx_devices": "any",
         },
+        # Collectives with shared memory of their own: sm up to Open MPI 5, and xhc from 6.
+        "coll/sm": {"OMPI_MCA_pml": "ob1", "OMPI_MCA_coll_sm_priority": "100"},
+        "coll/xhc": {"OMPI_MCA_pml": "ob1", "OMPI_MCA_coll_xhc_priority": "100"},
     },
     "mpich": {"shm": {}, "ucx": {"MPIR_CVAR_NOLOCAL": "1"}},
 }
@@ -59,13 +62,22 @@ class Mpi:
             where += ["-bind-to", "none"]
         return [str(self.mpiexec), "-n", str(ranks), *where]
 
+    def has(self, transport: str) -> bool:
+        """Open MPI ignores the priority of a component that it lacks, so this asks."""
+        framework, _, component = transport.partition("/")
+        if not component:
+            return True
+        command = [str(self.mpiexec.with_name("ompi_info")), "--parsable"]
+        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        return f"mca:{framework}:{component}:" in listing
+
     def environment(self, ranks: int, transport: str) -> dict[str, str]:
         variables = {
             "UCX_TLS": "self,sm",
             "FI_PROVIDER": "shm",
             "MPI4PY_LIBMPI": str(self.library),
         }
-        crowded = ranks > len(os.sched_getaffinity(0))
+        crowded = is_crowded(ranks)
         if self.name == "openmpi":
             variables |= {
                 "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -79,6 +91,10 @@ class Mpi:
         elif crowded:
             variables["MPIR_CVAR_POLLS_BEFORE_YIELD"] = "1"
         return variables | TRANSPORTS[self.name][transport]
+
+
+def is_crowded(ranks: int) -> bool:
+    return ranks > len(os.sched_getaffinity(0))
 
 
 def set_up(name: str, directory: Path) -> Mpi:

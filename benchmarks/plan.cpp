@@ -31,6 +31,18 @@ std::vector<std::size_t> counts(const Options& options, std::size_t bytes_per_co
 
 std::size_t Cell::bytes() const { return std::max(input_count(), output_count()) * type.size; }
 
+bool Cell::sends(int rank, int its_root) const {
+  const Kind kind = collective.kind;
+  if (kind == Kind::PingPong) return rank % 2 == its_root % 2;
+  return (kind != Kind::Broadcast && kind != Kind::Scatter) || rank == its_root;
+}
+
+bool Cell::receives(int rank, int its_root) const {
+  const Kind kind = collective.kind;
+  if (kind == Kind::PingPong) return rank % 2 != its_root % 2 && (rank ^ 1) < ranks;
+  return (kind != Kind::Reduce && kind != Kind::Gather) || rank == its_root;
+}
+
 double Cell::bus_factor() const {
   const double others = (ranks - 1.0) / ranks;
   if (collective.kind == Kind::AllReduce) return 2 * others;
@@ -43,6 +55,7 @@ std::vector<Cell> plan(const Options& options, int ranks) {
                                  *options.root, ranks));
   }
   if (options.hop && ranks < 2) throw UsageError("--hop needs 2 ranks or more");
+  if (options.limits && ranks < 2) throw UsageError("--limits needs 2 ranks or more");
   std::vector<Cell> cells;
   std::string obstacle;
   const auto add = [&](const Collective& collective, const Type& type, const Operator& op,

@@ -27,6 +27,11 @@ struct Cell {
   /// The size of the larger buffer.
   std::size_t bytes() const;
 
+  /// Whether the rank has an input, and an output, in a call with that root. For ping_pong, an
+  /// even root means that the even ranks send.
+  bool sends(int rank, int its_root) const;
+  bool receives(int rank, int its_root) const;
+
   /// Turns bytes per second into the rate on each rank's link, which rank counts can share.
   double bus_factor() const;
 };

@@ -8,6 +8,7 @@ from typing import Any
 
 OURS = "rankwise"
 _KEY = ("collective", "type", "redop", "size")
+_LIMITS = ("flag", "memcpy")
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,16 @@ def summarise(runs: Iterable[Run]) -> dict[str, Any]:
     the faster MPI's time over ours, so below 1 is a loss.
     """
     samples: dict[tuple[Any, ...], dict[str, dict[str, list[float]]]] = {}
+    limits: dict[tuple[Any, ...], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         for result in run.results:
-            cell = samples.setdefault(tuple(result[field] for field in _KEY), {})
+            key = tuple(result[field] for field in _KEY)
+            cell = samples.setdefault(key, {})
             rounds = cell.setdefault(run.library, {}).setdefault(run.transport, [])
             rounds.append(result["time_us"])
+            for name in _LIMITS:
+                if f"{name}_us" in result:
+                    limits[key][name].append(result[f"{name}_us"])
 
     cells = []
     ratios = defaultdict(list)
@@ -47,6 +53,7 @@ def summarise(runs: Iterable[Run]) -> dict[str, Any]:
                 "time_us": {library: time for library, (time, _) in best.items()},
                 "transport": {library: name for library, (_, name) in best.items()},
                 "ratio": ratio,
+                "limits_us": {name: statistics.median(each) for name, each in limits[key].items()},
                 "rounds_us": libraries,
             }
         )
@@ -65,18 +72,21 @@ def table(language: str, summary: dict[str, Any]) -> Iterator[str]:
         if heading != words:
             heading = words
             yield f"\n{language}, {' '.join(words)}: microseconds a call"
-            columns = "".join(f"{library:>12}{'':8}" for library in peers)
-            yield f"{'size':>9}{OURS:>12}{columns}{'ratio':>7}"
-        columns = "".join(f"{times[name]:12.3f} {cell['transport'][name]:7}" for name in peers)
+            columns = "".join(f"{library:>12}{'':9}" for library in peers)
+            limits = "".join(f"{name:>11}" for name in cell["limits_us"])
+            yield f"{'size':>9}{limits}{OURS:>12}{columns}{'ratio':>7}"
+        columns = "".join(f"{times[name]:12.3f} {cell['transport'][name]:8}" for name in peers)
+        limits = "".join(f"{time:11.3f}" for time in cell["limits_us"].values())
         verdict = "  LOSS" if cell["ratio"] < 1 else ""
         size = size_text(cell["size"])
-        yield f"{size:>9}{times[OURS]:12.3f}{columns}{cell['ratio']:7.2f}{verdict}"
+        yield f"{size:>9}{limits}{times[OURS]:12.3f}{columns}{cell['ratio']:7.2f}{verdict}"
 
     yield f"\n{language}: geometric mean of the faster MPI's time over rankwise's"
     for name, mean in summary["geometric_means"].items():
         cells = [cell for cell in summary["cells"] if name in (cell["collective"], "all cells")]
         losses = sum(cell["ratio"] < 1 for cell in cells)
-        yield f"  {name:16}{mean:6.2f}   slower in {losses} of {len(cells)}"
+        worst = min(cell["ratio"] for cell in cells)
+        yield f"  {name:16}{mean:6.2f}   worst {worst:.2f}, slower in {losses} of {len(cells)}"
 
 
 def size_text(size: int) -> str:

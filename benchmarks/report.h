@@ -11,9 +11,16 @@
 
 namespace bench {
 
+/// What the hardware takes without a library, in seconds.
+struct Limits {
+  double flag;  ///< Ranks 0 and 1 exchange a flag.
+  double copy;  ///< All ranks at once copy as many bytes as the call gives them.
+};
+
 struct Result {
   double seconds;                      ///< Of one call.
   std::optional<std::uint64_t> wrong;  ///< Elements, over all ranks. Unset if not checked.
+  std::optional<Limits> limits{};
 };
 
 /// Prints the table as results come in, and writes the JSON file at the end.

@@ -9,22 +9,16 @@
 //
 // One that is OnGpu also has copies of the buffers, and a stream.
 
-#include <sched.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <chrono>
-#include <cmath>
 #include <cstdint>
 #include <optional>
-#include <string>
-#include <system_error>
-#include <thread>
+#include <utility>
 #include <vector>
 
 #include "data.h"
-#include "hop.h"
 #include "options.h"
+#include "placement.h"
 #include "plan.h"
 #include "report.h"
 
@@ -39,76 +33,25 @@ concept OnGpu = requires(Library library, const Cell& cell, Buffers& buffers) {
   library.synchronize();
 };
 
-/// Moves the calling thread to the usable core of that number, counting round if there are fewer.
-inline void pin_to_core(int number) {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
-    number %= CPU_COUNT(&cores);
-    int core = 0;
-    while (!CPU_ISSET(core, &cores) || number-- > 0) ++core;
-    CPU_ZERO(&cores);
-    CPU_SET(core, &cores);
-    if (sched_setaffinity(0, sizeof cores, &cores) == 0) return;
-  }
-  throw std::system_error(errno, std::generic_category(), "cannot pin to a core");
+/// The first and the last root of a cell's calls. A ping-pong alternates like a root among two.
+inline std::pair<int, int> roots_of(const Cell& cell) {
+  if (cell.collective.kind == Kind::PingPong) return {0, 1};
+  return {cell.root.value_or(0), cell.root.value_or(cell.ranks - 1)};
 }
 
-/// Whether the cores are as far apart as --hop asks. Its methods are collective.
-template <class Library>
-class Placement {
- public:
-  Placement(Library& library, const Options& options) : library_(library), range_(options.hop) {
-    if (!range_) return;
-    if (library.rank() == 0) probe_.emplace();
-    const std::uint64_t address = library.sum(probe_ ? probe_->address() : 0);
-    if (library.rank() == 1) probe_.emplace(address);
-  }
-
-  bool holds() {
-    if (!range_) return true;
-    last_ = library_.max(probe_ ? probe_->nanoseconds() : 0.0);
-    return last_ >= range_->first && last_ <= range_->second;
-  }
-
-  /// Returns whether it had to wait. Idle virtual cores are placed anew when they wake.
-  bool await() {
-    for (int naps = 0; naps < 6000; ++naps) {
-      if (holds()) return naps > 0;
-      std::this_thread::sleep_for(std::chrono::milliseconds(20));
-    }
-    throw std::runtime_error(
-        "in two minutes the cores were never as far apart as --hop asks; now " +
-        std::to_string(std::lround(last_)) + " ns");
-  }
-
- private:
-  Library& library_;
-  std::optional<std::pair<int, int>> range_;
-  std::optional<HopProbe> probe_;
-  double last_ = 0;
-};
-
-/// Measures and checks `call(root)`.
+/// The seconds of one `call(root)` on the slowest rank, in the median batch.
 template <class Library, class Call>
-Result measure_call(Library& library, const Options& options, const Cell& cell, Buffers& buffers,
-                    Placement<Library>& placement, Call call) {
-  // The direction of a ping-pong alternates like the root among two ranks.
-  const bool is_ping_pong = cell.collective.kind == Kind::PingPong;
-  const int first_root = is_ping_pong ? 0 : cell.root.value_or(0);
-  const int last_root = is_ping_pong ? 1 : cell.root.value_or(cell.ranks - 1);
+double time_call(Library& library, const Options& options, const Cell& cell,
+                 Placement<Library>& placement, Call call) {
+  const std::pair<int, int> roots = roots_of(cell);
   const auto repeat = [&](int calls) {
-    for (int i = 0, root = first_root; i < calls; ++i) {
+    for (int i = 0, root = roots.first; i < calls; ++i) {
       call(root);
-      root = root == last_root ? first_root : root + 1;
+      root = root == roots.second ? roots.first : root + 1;
     }
     if constexpr (OnGpu<Library>) library.synchronize();
   };
-  const auto prepare = [&](int root) {
-    buffers.prepare(cell, library.rank(), root);
-    if constexpr (OnGpu<Library>) library.upload(cell, buffers);
-  };
 
-  prepare(first_root);
   std::vector<double> times;
   for (bool warm = false; std::ssize(times) < options.batches; warm = true) {
     if (placement.await() || !warm) repeat(cell.warmup);
@@ -120,20 +63,51 @@ Result measure_call(Library& library, const Options& options, const Cell& cell, 
     if (placement.holds()) times.push_back(slowest / cell.iterations);
   }
   std::ranges::sort(times);
-  const double median = (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
-  if (!options.check) return {median, std::nullopt};
+  return (times[(times.size() - 1) / 2] + times[times.size() / 2]) / 2;
+}
+
+template <class Library>
+Limits measure_limits(Library& library, const Options& options, const Cell& cell, Buffers& buffers,
+                      Placement<Library>& placement) {
+  Cell flags = cell;
+  flags.warmup = flags.iterations = options.iterations.value_or(2000);
+  const int rank = library.rank();
+  // With one root throughout, since ranks that took turns would copy side by side.
+  return {time_call(library, options, flags, placement, [&](int) { placement.exchange(); }),
+          time_call(library, options, cell, placement, [&](int) { buffers.copy(cell, rank, 0); })};
+}
+
+/// Measures and checks `call(root)`.
+template <class Library, class Call>
+Result measure_call(Library& library, const Options& options, const Cell& cell, Buffers& buffers,
+                    Placement<Library>& placement, Call call) {
+  const auto [first_root, last_root] = roots_of(cell);
+  const int rank = library.rank();
+  const auto prepare = [&](int root) {
+    buffers.prepare(cell, rank, root);
+    if constexpr (OnGpu<Library>) library.upload(cell, buffers);
+  };
+  const auto after_rewriting = [&](int root) {
+    buffers.rewrite(cell, rank, root);
+    call(root);
+  };
+
+  prepare(first_root);
+  const double seconds = options.rewrite
+                             ? time_call(library, options, cell, placement, after_rewriting)
+                             : time_call(library, options, cell, placement, call);
+  if (!options.check) return {seconds, std::nullopt};
 
   const auto check = [&](int root) {
     prepare(root);
     call(root);
     if constexpr (OnGpu<Library>) library.download(cell, buffers);
-    return buffers.count_wrong(cell, library.rank(), root);
+    return buffers.count_wrong(cell, rank, root);
   };
   std::uint64_t wrong = check(first_root);
-  if ((cell.collective.rooted || is_ping_pong) && last_root != first_root) {
-    wrong += check(last_root);
-  }
-  return {median, library.sum(wrong)};
+  const bool one_way = cell.collective.rooted || cell.collective.kind == Kind::PingPong;
+  if (one_way && last_root != first_root) wrong += check(last_root);
+  return {seconds, library.sum(wrong)};
 }
 
 template <class Library>
@@ -200,7 +174,8 @@ int sweep(Library& library, const Options& options) {
   if (library.rank() == 0) report.emplace(options, library.description(), library.size());
   std::uint64_t wrong = 0;
   for (const Cell& cell : cells) {
-    const Result result = measure(library, options, cell, buffers, placement);
+    Result result = measure(library, options, cell, buffers, placement);
+    if (options.limits) result.limits = measure_limits(library, options, cell, buffers, placement);
     wrong += result.wrong.value_or(0);
     if (report) report->add(cell, result);
   }

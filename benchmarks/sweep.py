@@ -24,7 +24,10 @@ from numpy.typing import NDArray
 Array = NDArray[np.float32]
 Call = Callable[[int], object]  # Takes the root.
 
-COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "barrier")
+COLLECTIVES = (
+    *("all_reduce", "reduce_scatter", "broadcast", "all_gather", "all_to_all", "ping_pong"),
+    "barrier",
+)
 _PERIOD = 4093
 
 
@@ -38,12 +41,17 @@ class Rankwise:
         self.description = f"rankwise {rankwise.__version__} ({self._group.backend})"
 
     def calls(self, x: Array, out: Array) -> dict[str, Call]:
-        group = self._group
+        group, side, partner = self._group, self.rank % 2, self.rank ^ 1
         return {
             "all_reduce": lambda root: group.all_reduce(x, out=out),
             "all_reduce in place": lambda root: group.all_reduce(out),
             "broadcast": lambda root: group.broadcast(out, root),
             "all_gather": lambda root: group.all_gather(x, out=out),
+            "reduce_scatter": lambda root: group.reduce_scatter(x, out=out),
+            "all_to_all": lambda root: group.all_to_all(x, out=out),
+            "ping_pong": lambda root: (
+                group.send(x, partner) if root == side else group.recv(out, partner)
+            ),
             "barrier": lambda root: group.barrier(),
         }
 
@@ -67,12 +75,17 @@ class Mpi4py:
         self.description = f"mpi4py {mpi4py.__version__} on {vendor} {'.'.join(map(str, version))}"
 
     def calls(self, x: Array, out: Array) -> dict[str, Call]:
-        comm, in_place = self._comm, self._in_place
+        comm, in_place, side, partner = self._comm, self._in_place, self.rank % 2, self.rank ^ 1
         return {
             "all_reduce": lambda root: comm.Allreduce(x, out),
             "all_reduce in place": lambda root: comm.Allreduce(in_place, out),
             "broadcast": lambda root: comm.Bcast(out, root),
             "all_gather": lambda root: comm.Allgather(x, out),
+            "reduce_scatter": lambda root: comm.Reduce_scatter_block(x, out),
+            "all_to_all": lambda root: comm.Alltoall(x, out),
+            "ping_pong": lambda root: (
+                comm.Send(x, partner) if root == side else comm.Recv(out, partner)
+            ),
             "barrier": lambda root: comm.Barrier(),
         }
 
@@ -187,53 +200,74 @@ def link_bytes() -> int:
     return sum(int(row[1]) + int(row[9]) for row in list(rows)[2:] if row and row[0] != "lo")
 
 
+def expected(name: str, count: int, library: Library, root: int) -> list[Array]:
+    """One period of each part of this rank's output."""
+    parts = [pattern(rank) for rank in range(library.size)]
+    if name in ("reduce_scatter", "all_to_all"):
+        parts = [np.roll(part, -library.rank * count) for part in parts]
+    if name in ("all_reduce", "reduce_scatter"):
+        return [np.sum(parts, axis=0)]
+    if name == "ping_pong":
+        partner = library.rank ^ 1
+        return parts[partner : partner + 1] if partner % 2 == root else []
+    return parts if name in ("all_gather", "all_to_all") else [parts[root]]
+
+
 def measure(
     library: Library,
     cell: dict[str, Any],
-    batches: int,
+    model: dict[str, Any],
     memory: Array,
     placement: Placement,
 ) -> dict[str, Any]:
     name, count = cell["collective"], cell["count"]
-    x = memory[0, :count]
-    out = memory[1, : cell["size"] // 4]
+    x = memory[0, : count * (library.size if name in ("reduce_scatter", "all_to_all") else 1)]
+    out = memory[1, : count * (library.size if name in ("all_gather", "all_to_all") else 1)]
     if name == "all_gather":
         out = out.reshape(library.size, count)
     calls = library.calls(x, out)
     call = calls[f"{name} in place" if cell["in_place"] else name]
     roots = list(range(library.size)) if cell["root"] == "rotate" else [max(cell["root"], 0)]
+    if name == "ping_pong":
+        roots = [0, 1]
+        call = call if library.rank ^ 1 < library.size else lambda root: None
     schedule = list(itertools.islice(itertools.cycle(roots), cell["iterations"]))
+    source = out if cell["in_place"] or name == "broadcast" else x
+    own_root = {"broadcast": library.rank, "ping_pong": library.rank % 2}.get(name)
+
+    def after_rewriting(root: int) -> None:
+        if own_root is None or root == own_root:
+            source.fill(0)
+        call(root)
 
     def prepare(root: int) -> None:
+        x[...] = np.resize(pattern(library.rank), len(x))
         is_source = cell["in_place"] or (name == "broadcast" and library.rank == root)
         out[...] = x if is_source else np.nan
 
     def count_wrong(root: int) -> int:
         prepare(root)
         call(root)
-        parts = [pattern(rank) for rank in range(library.size)]
-        if name == "all_reduce":
-            parts = [np.sum(parts, axis=0)]
-        elif name != "all_gather":
-            parts = [parts[root]]
-        rows = zip(out.reshape(len(parts), count), parts, strict=True)
+        parts = expected(name, count, library, root)
+        rows = zip(out.reshape(len(parts), count), parts, strict=True) if parts else ()
         return sum(int(np.count_nonzero(row != np.resize(part, count))) for row, part in rows)
 
+    timed = after_rewriting if model.get("rewrite") else call
     prepare(roots[0])
     if cell["in_place"]:
         out[...] = 0  # Any other sum would overflow as it is repeated.
     times: list[float] = []
     moved = 0
-    while len(times) < batches:
+    while len(times) < model["batches"]:
         if placement.wait() or not times:
             for root in itertools.islice(itertools.cycle(roots), cell["warmup"]):
-                call(root)
+                timed(root)
         calls["barrier"](0)
         moved = -link_bytes()
         calls["barrier"](0)
         start = time.perf_counter()
         for root in schedule:
-            call(root)
+            timed(root)
         slowest = max(library.collect(time.perf_counter() - start))
         moved += link_bytes()
         if placement.holds():
@@ -266,10 +300,9 @@ def main() -> int:
     length = (max((cell["size"] for cell in cells), default=0) // 4 // page + 1) * page
     spare = np.empty(2 * length + page, np.float32)
     memory = spare[-spare.ctypes.data // 4 % page :][: 2 * length].reshape(2, length)
-    memory[0] = np.resize(pattern(library.rank), length)
 
     placement = Placement(library, model["hop"])
-    results = [measure(library, cell, model["batches"], memory, placement) for cell in cells]
+    results = [measure(library, cell, model, memory, placement) for cell in cells]
     if library.rank == 0:
         options.json.write_text(json.dumps({"library": library.description, "results": results}))
     wrong = sum(result["wrong"] for result in results)

@@ -92,6 +92,16 @@ def test_root_and_check_flags(bench):
     assert {(result["root"], result["wrong"]) for result in report["results"]} == {(1, None)}
 
 
+def test_limits_and_rewriting_leave_the_results_right(bench):
+    report = bench("-C", "all", "-b", "4K", "-e", "4K", "--limits", "--rewrite")
+    assert report["rewrite"]
+    for row, result in zip(report["rows"], report["results"], strict=True):
+        limits = [result["flag_us"], result["memcpy_us"]]
+        assert [float(text) for text in row[9:]] == pytest.approx(limits, rel=1e-4, abs=1e-3)
+        assert result["wrong"] == 0
+    assert "--limits needs 2" in rankwise("bench", "--ranks", 1, "--limits", code=2).stderr
+
+
 def test_joins_the_job_of_a_launcher():
     stdout = rankwise("run", "-n", 3, *RANKWISE, "bench", *QUICK, "-e", "8").stdout
     assert stdout.count("3 ranks") == stdout.count("Wrong values: 0") == 1
@@ -145,9 +155,9 @@ def test_unwritable_json_fails_before_measuring(tmp_path):
     assert result.stdout == ""
 
 
-@pytest.mark.parametrize("flags", [[], ["--in-place", "-r", "1", "--pin"]])
+@pytest.mark.parametrize("flags", [[], ["--in-place", "-r", "1", "--pin", "--rewrite"]])
 def test_python_loop_repeats_the_cells(bench, tmp_path, flags):
-    names = "all_reduce,broadcast,all_gather,barrier"
+    names = "all_reduce,reduce_scatter,broadcast,all_gather,all_to_all,ping_pong,barrier"
     cells = bench("--ranks", 3, "-C", names, "-b", "12", "-e", "1M", "-f", "64", *flags)["results"]
     script, output = REPO / "benchmarks" / "sweep.py", tmp_path / "python.json"
     rankwise("run", "-n", 3, script, "rankwise", tmp_path / "results.json", "--json", output)
