@@ -21,6 +21,7 @@ int Core::run(const Op& op) {
     return -1;
   }
   check_message(op, identity());
+  if (messenger_->attempt(op)) return is_send(op) ? -1 : op.peer;
   const auto transfer = std::make_shared<Transfer>(std::weak_ptr<Core>(), op);
   telling([&] {
     messenger_->post({&transfer, 1}, false);

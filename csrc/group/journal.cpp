@@ -56,18 +56,20 @@ void Journal::end(const Comparison& call, CallRecord::State state) {
   if (const std::uint64_t number = call.number) end(number, state, ticks());
 }
 
-void Journal::begin(Transfer& message) {
+void Journal::begin(Transfer& message) { message.entry = begin(message.op, ticks()); }
+
+std::uint64_t Journal::begin(const Op& message, std::uint64_t when) {
   // A message that hangs is the one to keep, however many pass it.
   constexpr int kMostSkipped = 16;
   ++last_message_;
   for (int left = kMostSkipped; left > 0 && messages_.is_busy(last_message_); --left) {
     ++last_message_;
   }
-  const backends::Envelope about = message.envelope();
-  const Message fields{about.tag,       about.count,  about.dtype, message.op.peer,
-                       message.sends(), about.object, about.gpu,   false};
-  message.entry = last_message_;
-  messages_.begin(message.entry, std::bit_cast<Words>(fields), ticks());
+  const backends::Envelope about = envelope_of(message);
+  const Message fields{about.tag,        about.count,  about.dtype, message.peer,
+                       is_send(message), about.object, about.gpu,   false};
+  messages_.begin(last_message_, std::bit_cast<Words>(fields), when);
+  return last_message_;
 }
 
 void Journal::await(const Transfer& message) {

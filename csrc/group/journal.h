@@ -34,6 +34,11 @@ class Journal {
   /// Any thread may end a call on a GPU. That does nothing if it has not begun here.
   void end(const Comparison& call, CallRecord::State state);
 
+  /// A message that is done already.
+  void note(const Op& message, std::uint64_t start, std::uint64_t end) {
+    messages_.end(begin(message, start), CallRecord::Done, end);
+  }
+
   void begin(Transfer& message);
   void await(const Transfer& message);
   void end(const Transfer& message, CallRecord::State state);
@@ -94,6 +99,9 @@ class Journal {
     std::unique_ptr<std::array<Slot, kCapacity>> slots_ =
         std::make_unique<std::array<Slot, kCapacity>>();
   };
+
+  /// Returns the entry's number.
+  std::uint64_t begin(const Op& message, std::uint64_t when);
 
   Ring collectives_;
   Ring messages_;

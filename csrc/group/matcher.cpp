@@ -11,8 +11,6 @@ using backends::ConstBytes;
 using backends::Envelope;
 using backends::Record;
 
-constexpr std::size_t kMaxWholeBytes = backends::Mail::kMinPayload;
-
 /// A rank whose own sends are held up keeps this much mail that it has not asked for. That frees
 /// two ranks that both send many short messages before they receive.
 constexpr std::size_t kMaxEarlyBytes = std::size_t{16} << 20;
@@ -31,6 +29,11 @@ bool is_meant_for(const Transfer& receive, const Envelope& sent) {
   return receive.op.tag == sent.tag || (sent.gpu && receive.on_gpu());
 }
 
+bool fits(const Envelope& sent, const Envelope& expected) {
+  return sent.object == expected.object && sent.gpu == expected.gpu && sent.tag == expected.tag &&
+         (sent.object || (sent.count == expected.count && sent.dtype == expected.dtype));
+}
+
 }  // namespace
 
 std::string describe(bool sends, const Envelope& envelope, int peer) {
@@ -41,16 +44,16 @@ std::string describe(bool sends, const Envelope& envelope, int peer) {
       envelope.gpu ? " on the GPU" : "");
 }
 
-Envelope Transfer::envelope() const {
+Envelope envelope_of(const Op& op) {
   const bool object = op.kind == OpKind::SendObject || op.kind == OpKind::RecvObject;
-  const ConstBuffer data = sends() ? op.input : ConstBuffer(op.output);
+  const ConstBuffer data = is_send(op) ? op.input : ConstBuffer(op.output);
+  const bool gpu = data.gpu.device >= 0;
   return {.tag = op.tag,
           .count = object ? data.bytes() : data.count,
           .dtype = object ? DType::UInt8 : data.dtype,
-          .transfer = id,
-          .type = data.bytes() <= kMaxWholeBytes && !on_gpu() ? Envelope::Whole : Envelope::Offer,
+          .type = data.bytes() <= kMaxWholeBytes && !gpu ? Envelope::Whole : Envelope::Offer,
           .object = object,
-          .gpu = on_gpu()};
+          .gpu = gpu};
 }
 
 int& Matcher::expecting(const Transfer& receive) {
@@ -59,6 +62,25 @@ int& Matcher::expecting(const Transfer& receive) {
 
 void Matcher::post(const TransferPtr& transfer) {
   transfer->sends() ? post_send(transfer) : post_receive(transfer);
+}
+
+Matcher::Attempt Matcher::attempt(const Op& op) {
+  using enum Attempt;
+  const Link& link = links_[op.peer];
+  if (op.kind == OpKind::Send) {
+    const ConstBytes payload{static_cast<const std::byte*>(op.input.data), op.input.bytes()};
+    const bool sent = link.unsent.empty() && mail_.try_send(op.peer, {envelope_of(op), payload});
+    return sent ? Done : NeedsTransfer;
+  }
+  if (!link.early.empty() || wants_mail(link)) return NeedsTransfer;
+  const std::optional<Record> record = mail_.peek(op.peer);
+  if (!record) return NotYet;
+  if (record->envelope.type != Envelope::Whole || !fits(record->envelope, envelope_of(op))) {
+    return NeedsTransfer;
+  }
+  kernels::copy(static_cast<std::byte*>(op.output.data), record->payload.data(), op.output.bytes());
+  mail_.pop(op.peer);
+  return Done;
 }
 
 void Matcher::post_send(const TransferPtr& send) {
@@ -102,10 +124,7 @@ void Matcher::deliver(const TransferPtr& receive, int sender, const Record& reco
                       const TransferPtr& own_send) {
   const Envelope& sent = record.envelope;
   const Envelope expected = receive->envelope();
-  if (sent.object != expected.object || sent.gpu != expected.gpu || sent.tag != expected.tag ||
-      (!sent.object && (sent.count != expected.count || sent.dtype != expected.dtype))) {
-    throw Mismatch{sender, sent, expected};
-  }
+  if (!fits(sent, expected)) throw Mismatch{sender, sent, expected};
   const Op& op = receive->op;
   const std::size_t bytes = sent.gpu ? 0 : sent.count * sent.dtype.size();
   void* room = sent.object ? op.inbox->allocate(0, bytes) : op.output.data;

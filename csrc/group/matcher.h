@@ -13,18 +13,28 @@
 
 namespace rankwise::group {
 
+inline bool is_send(const Op& op) {
+  return op.kind == OpKind::Send || op.kind == OpKind::SendObject;
+}
+
+/// What a send says about itself, or what a receive expects.
+backends::Envelope envelope_of(const Op& op);
+
 /// A send or a receive in flight.
 struct Transfer : Completion {
   Transfer(std::weak_ptr<Core> core, const Op& call)
       : Completion(std::move(core), true), op(call), peer(call.peer) {}
 
-  bool sends() const { return op.kind == OpKind::Send || op.kind == OpKind::SendObject; }
+  bool sends() const { return is_send(op); }
 
   /// Whether it only announces a message that passes from GPU to GPU.
   bool on_gpu() const { return (sends() ? op.input.gpu : op.output.gpu).device >= 0; }
 
-  /// What a send says about itself, or what a receive expects.
-  backends::Envelope envelope() const;
+  backends::Envelope envelope() const {
+    backends::Envelope numbered = envelope_of(op);
+    numbered.transfer = id;
+    return numbered;
+  }
 
   const Op op;
   int peer;                   ///< A receive from any source learns it when it is matched.
@@ -41,6 +51,8 @@ inline std::string describe(const Transfer& transfer) {
 }
 
 using TransferPtr = std::shared_ptr<Transfer>;
+
+inline constexpr std::size_t kMaxWholeBytes = backends::Mail::kMinPayload;
 
 /// Pairs sends with receives, over a backend's Mail. It never blocks and has no lock.
 ///
@@ -60,6 +72,19 @@ class Matcher {
   Matcher(int rank, int size, backends::Mail& mail) : rank_(rank), mail_(mail), links_(size) {}
 
   void post(const TransferPtr& transfer);
+
+  enum class Attempt : std::uint8_t { Done, NotYet, NeedsTransfer };
+
+  /// Whether the call is short, and between host memory here and that of one other rank.
+  static bool is_simple(const Op& op, int rank) {
+    const bool sends = op.kind == OpKind::Send;
+    return (sends || op.kind == OpKind::Recv) && op.staging == nullptr && op.peer != rank &&
+           op.peer != kAnySource &&
+           (sends ? op.input.bytes() : op.output.bytes()) <= kMaxWholeBytes;
+  }
+
+  /// Carries out a simple call without a Transfer, if it would overtake nothing.
+  Attempt attempt(const Op& op);
 
   /// Does what can be done without waiting. Returns whether anything happened.
   bool advance();

@@ -9,6 +9,8 @@
 namespace rankwise::group {
 namespace {
 
+constexpr int kLooks = 100;
+
 bool all_left(const std::vector<int>& ranks, const Health::Departures& departures) {
   return !ranks.empty() &&
          std::ranges::all_of(ranks, [&](int rank) { return departures.contains(rank); });
@@ -21,6 +23,7 @@ Messenger::Messenger(const std::shared_ptr<backends::Backend>& backend, Health& 
     : backend_(backend),
       health_(health),
       journal_(journal),
+      crowded_(backend->crowded()),
       matcher_(std::in_place, health.identity().rank, health.identity().size(), backend->mail()) {}
 
 Messenger::~Messenger() { stop(); }
@@ -70,6 +73,27 @@ bool Messenger::update(Change change) {
 
 bool Messenger::advance() {
   return update([](Matcher& matcher) { return matcher.advance(); });
+}
+
+bool Messenger::attempt(const Op& op) {
+  using enum Matcher::Attempt;
+  if (!Matcher::is_simple(op, health_.identity().rank) || health_.anyone_left()) return false;
+  // The clock is read only while a message is on its way: after a send, and before a receive.
+  const bool sends = is_send(op);
+  const std::uint64_t start = sends ? 0 : ticks();
+  std::uint64_t now = start;
+  for (int looks = crowded_ ? 1 : kLooks; looks > 0; --looks, now = ticks()) {
+    Matcher::Attempt outcome = NeedsTransfer;
+    update([&](Matcher& matcher) {
+      outcome = matcher.attempt(op);
+      if (outcome != Done) return false;
+      if (sends) now = ticks();
+      journal_.note(op, sends ? now : start, now);
+      return false;  // No Transfer has changed.
+    });
+    if (outcome != NotYet) return outcome == Done;
+  }
+  return false;
 }
 
 void Messenger::post(std::span<const TransferPtr> transfers, bool background) {
@@ -126,7 +150,7 @@ void Messenger::wait(Transfer& transfer, const Deadline& deadline) {
   try {
     const auto ready = [&] { return transfer.done() || advance() || deadline.passed(); };
     while (backend && !transfer.done() && !health_.failed()) {
-      backend->mail().bell().wait(backend->crowded(), ready, stalled, deadline);
+      backend->mail().bell().wait(crowded_, ready, stalled, deadline);
       if (deadline.passed()) break;
     }
   } catch (...) {

@@ -22,6 +22,10 @@ class Messenger {
   /// The group must have failed or closed.
   ~Messenger();
 
+  /// Tries a valid call on host memory without allocating, for a few microseconds. Returns whether
+  /// it is done. If not, nothing has happened.
+  bool attempt(const Op& op);
+
   /// Starts valid transfers. Without `background`, the caller must wait for them next.
   void post(std::span<const TransferPtr> transfers, bool background);
 
@@ -47,6 +51,7 @@ class Messenger {
   std::weak_ptr<backends::Backend> backend_;  ///< A waiter holds it, to keep the bell mapped.
   Health& health_;
   Journal& journal_;  ///< Written under the lock.
+  bool crowded_;
 
   std::mutex mutex_;
   std::condition_variable posted_;
