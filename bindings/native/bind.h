@@ -11,6 +11,7 @@ namespace rankwise::python {
 void bind_stores(py::module_& module);
 void bind_status(py::module_& module);
 void bind_groups(py::module_& module);
+void bind_shortcuts(py::module_& module);
 void bind_meshes(py::module_& module);
 void bind_nodes(py::module_& module);
 

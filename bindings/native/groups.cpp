@@ -2,8 +2,8 @@
 #include <rankwise/world.h>
 
 #include "bind.h"
-#include "errors.h"
 #include "pending.h"
+#include "runner.h"
 
 namespace rankwise::python {
 namespace {
@@ -23,43 +23,6 @@ py::object made_without_gil(Make make) {
 std::span<PyObject* const> items(const py::tuple& tuple) {
   return {PySequence_Fast_ITEMS(tuple.ptr()), tuple.size()};
 }
-
-/// A blocking call. It bypasses pybind11's dispatch, which takes longer than a small collective.
-class Runner {
- public:
-  /// Returns the function.
-  static py::object of(const py::object& group) {
-    static PyMethodDef method{"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(run)),
-                              METH_FASTCALL, nullptr};
-    const py::capsule self(new Runner(group),
-                           [](void* gone) { delete static_cast<Runner*>(gone); });
-    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, self.ptr()));
-  }
-
- private:
-  explicit Runner(const py::object& group) : owner_(group), group_(group.cast<const Group&>()) {}
-
-  static PyObject* run(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
-    const Group& group = static_cast<Runner*>(PyCapsule_GetPointer(self, nullptr))->group_;
-    try {
-      Call call(group, {arguments, static_cast<std::size_t>(count)});
-      int sender = -1;
-      {
-        const WithoutGil released;
-        sender = group.run(call.op());
-      }
-      return call.take_result(sender).release().ptr();
-    } catch (const std::exception&) {
-      translate(std::current_exception());
-    } catch (const Interrupt&) {
-      translate(std::current_exception());
-    }
-    return nullptr;
-  }
-
-  py::object owner_;
-  const Group& group_;
-};
 
 template <Work (Group::*Start)(const Op&) const>
 std::unique_ptr<Pending> start(const py::object& self, const py::args& arguments) {
@@ -163,7 +126,7 @@ void bind_groups(py::module_& module) {
       .def("address", &Group::address)
       .def("failed", &Group::failed)
       .def("closed", &Group::closed)
-      .def("runner", &Runner::of)
+      .def("runner", make_runner)
       .def("start", start<&Group::start>)
       .def("enqueue", start<&Group::enqueue>)
       .def("start_batch", start_batch)

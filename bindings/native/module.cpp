@@ -21,6 +21,7 @@ PYBIND11_MODULE(_native, module) {
   bind_pending(module);
   bind_status(module);
   bind_groups(module);
+  bind_shortcuts(module);
   bind_meshes(module);
   bind_nodes(module);
 }

@@ -1,15 +1,15 @@
 """The calls that move data. Group adds how a group begins and ends."""
 
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
-
-from numpy import ndarray
+from typing import Any, NamedTuple, TypeVar, cast
 
 from rankwise import _native, _plans
 from rankwise._arguments import listed
 from rankwise._gpu_calls import GpuCall, is_on_gpu
-from rankwise._native import ALL_GATHER, ALL_REDUCE, BARRIER, BROADCAST, RECV, SEND
 from rankwise._work import Work
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class P2POp(NamedTuple):
@@ -23,9 +23,12 @@ class P2POp(NamedTuple):
     tag: int = 0
 
 
-class Communicator:
-    """The hot calls start with a shortcut for plain NumPy arrays, which need no plan."""
+def _shortcut(kind: int) -> Callable[[F], F]:
+    """A blocking call on plain NumPy arrays needs no plan, and skips the method's body."""
+    return lambda method: cast(F, functools.update_wrapper(_native.shortcut(kind, method), method))
 
+
+class Communicator:
     def _attach(self, handle: _native.Handle) -> None:
         self._handle = handle
         self._run = handle.runner()
@@ -56,17 +59,17 @@ class Communicator:
     def _even(self, kind: int, x: Any, out: Any, op: str, root: int, async_op: bool) -> Any:
         return self._perform(_plans.even(kind, x, out, op, root, self._rank, self._size), async_op)
 
+    @_shortcut(_native.BARRIER)
     def barrier(self, *, async_op: bool = False) -> Any:
         """Waits until every rank has called it, and the GPUs have finished earlier collectives."""
-        return self._perform(_plans.barrier(), True) if async_op else self._run(BARRIER)
+        return self._perform(_plans.barrier(), async_op)
 
+    @_shortcut(_native.BROADCAST)
     def broadcast(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """Gives every rank the `x` of `src`, in place or in `out`, and returns it."""
-        if type(x) is ndarray and out is None and not async_op:
-            self._run(BROADCAST, x, x, None, src)
-            return x
-        return self._even(BROADCAST, x, out, "", src, async_op)
+        return self._even(_native.BROADCAST, x, out, "", src, async_op)
 
+    @_shortcut(_native.ALL_REDUCE)
     def all_reduce(
         self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
     ) -> Any:
@@ -75,11 +78,7 @@ class Communicator:
         `op` is "sum", "avg", "prod", "min", "max", "band", "bor" or "bxor". Every rank gets the
         same bits.
         """
-        target = x if out is None else out
-        if type(x) is ndarray and type(target) is ndarray and not async_op:
-            self._run(ALL_REDUCE, x, target, op)
-            return target
-        return self._even(ALL_REDUCE, x, out, op, 0, async_op)
+        return self._even(_native.ALL_REDUCE, x, out, op, 0, async_op)
 
     def reduce(
         self, x: Any, dst: int = 0, op: str = "sum", *, out: Any = None, async_op: bool = False
@@ -87,12 +86,10 @@ class Communicator:
         """As all_reduce, but only `dst` gets the result. The others keep `x`, and get None."""
         return self._even(_native.REDUCE, x, out, op, dst, async_op)
 
+    @_shortcut(_native.ALL_GATHER)
     def all_gather(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Returns the ranks' `x` stacked in rank order, with shape `(size, *x.shape)`."""
-        if type(x) is ndarray and type(out) is ndarray and not async_op:
-            self._run(ALL_GATHER, x, out)
-            return out
-        return self._even(ALL_GATHER, x, out, "", 0, async_op)
+        return self._even(_native.ALL_GATHER, x, out, "", 0, async_op)
 
     def gather(self, x: Any, dst: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """As all_gather, but only `dst` gets the result. The others get None."""
@@ -108,12 +105,14 @@ class Communicator:
         """
         return self._perform(_plans.scatter(x, out, src, self._rank, self._size), async_op)
 
+    @_shortcut(_native.REDUCE_SCATTER)
     def reduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
     ) -> Any:
         """Combines the ranks' `x`, and returns this rank's part, divided as in scatter."""
         return self._even(_native.REDUCE_SCATTER, x, out, op, 0, async_op)
 
+    @_shortcut(_native.ALL_TO_ALL)
     def all_to_all(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Sends part r of `x` to rank r, and returns the parts that arrive, shaped like `x`."""
         return self._even(_native.ALL_TO_ALL, x, out, "", 0, async_op)
@@ -129,25 +128,21 @@ class Communicator:
         """
         return self._perform(_plans.all_to_all_v(parts, self._size), async_op)
 
+    @_shortcut(_native.SEND)
     def send(self, x: Any, dst: int, tag: int = 0) -> None:
         """Sends `x`. Messages with the same sender, receiver and tag arrive in order.
 
         Up to 8 KiB it normally returns at once; a longer send waits for its receive.
         """
-        if type(x) is ndarray:
-            self._run(SEND, x, None, None, dst, tag)
-        else:
-            self._perform(_plans.send(x, dst, tag))
+        self._perform(_plans.send(x, dst, tag))
 
+    @_shortcut(_native.RECV)
     def recv(self, x: Any, src: int | None = None, tag: int = 0) -> int:
         """Fills `x` from `src`, or from any rank, and returns the sender.
 
         The message must have the dtype and the number of elements of `x`.
         """
-        if type(x) is ndarray:
-            sender: int = self._run(RECV, None, x, None, src, tag)
-        else:
-            sender = self._perform(_plans.recv(x, src, tag))
+        sender: int = self._perform(_plans.recv(x, src, tag))
         return sender
 
     def isend(self, x: Any, dst: int, tag: int = 0) -> Work:
