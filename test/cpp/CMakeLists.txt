@@ -5,6 +5,7 @@ add_executable(rankwise-unit-tests
   backends/transport_test.cpp
   backends/network_test.cpp
   backends/shm_test.cpp
+  backends/tree_test.cpp
   base/process_test.cpp
   base/text_test.cpp
   group/calls_test.cpp

@@ -15,6 +15,29 @@ void Lockstep::wait_for(int peer, const Signature& call) {
              [&] { monitor_.stalled(stall, call, [this] { return absentees(); }); });
 }
 
+bool Lockstep::climb(const Signature& call) {
+  return tree_.arrive(step_, [&](int rank) { return header(rank, step_).signature != call; });
+}
+
+bool Lockstep::hear_verdict(const Signature& call) {
+  // A rank may die or stop between raising its flag and doing its part in the tree. It is not
+  // absent, so nobody would be blamed. A wait that has stalled goes by the flags too.
+  int peer = 0;
+  bool stalled = false;
+  const auto ended = [&] {
+    stopwatch_.lap();
+    if (tree_.ended(step_)) return true;
+    while (stalled && peer < size_ && arrived(peer)) ++peer;
+    return peer == size_;
+  };
+  Stall stall;
+  bell_.wait(crowded_, ended, [&] {
+    stalled = true;
+    monitor_.stalled(stall, call, [this] { return absentees(); });
+  });
+  return tree_.ended(step_) ? tree_.agreed(step_) : read_all(call);
+}
+
 std::vector<Absentee> Lockstep::absentees() const {
   std::vector<Absentee> absent;
   for (int rank = 0; rank < size_; ++rank) {

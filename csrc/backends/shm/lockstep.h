@@ -6,24 +6,10 @@
 #include <cstdint>
 
 #include "backends/interface/backend.h"
+#include "backends/shm/area.h"
+#include "backends/shm/tree.h"
 
 namespace rankwise::backends::shm {
-
-/// Processors fetch cache lines in pairs, so what different ranks write lies this far apart.
-inline constexpr std::size_t kLine = 128;
-
-/// One place per rank to publish bytes in.
-struct Area {
-  std::byte* first;
-  std::size_t stride;
-  int places;
-  int shift = 0;  ///< Rank 0 has this place, and the others follow in a ring.
-
-  std::byte* of(int rank) const {
-    const int place = rank + shift;
-    return first + (place < places ? place : place - places) * stride;
-  }
-};
 
 /// Moves all ranks through a common sequence of steps. In a step each rank publishes its flag and
 /// its call's signature, then waits for everyone else's. That is the same whatever the call, so
@@ -43,12 +29,13 @@ class Lockstep {
   };
 
   /// `headers` has two per rank, and each of `buffers` twice kBufferBytes.
-  Lockstep(int rank, int size, Monitor& monitor, Header* headers, Area buffers, Bell& bell,
-           bool crowded)
+  Lockstep(int rank, int size, Monitor& monitor, Header* headers, Tree::Node* nodes, Area buffers,
+           Bell& bell, bool crowded)
       : rank_(rank),
         size_(size),
         crowded_(crowded),
         headers_(headers),
+        tree_(rank, size, nodes),
         buffers_{buffers, {buffers.first + kBufferBytes, buffers.stride, size_}},
         bell_(bell),
         monitor_(monitor) {}
@@ -84,21 +71,33 @@ class Lockstep {
     Header& mine = header(rank_, ++step_);
     mine.signature = call;
     mine.step.store(step_, std::memory_order_release);
-    bell_.ring();
+    if (size_ <= kMostFlat || climb(call)) bell_.ring();
   }
 
   void await(const Signature& call) {
     stopwatch_.lap();
+    if (!(size_ <= kMostFlat ? read_all(call) : hear_verdict(call))) report_mismatch();
+  }
+
+ private:
+  /// Up to this many ranks, each reads the flags of all the others. Those misses overlap, whereas
+  /// the Tree's follow each other.
+  static constexpr int kMostFlat = 16;
+
+  /// These wait for the step to end, and return whether the ranks agree.
+  bool read_all(const Signature& call) {
     bool agreed = true;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
       if (!arrived(peer)) wait_for(peer, call);
       agreed &= header(peer, step_).signature == call;
     }
-    if (!agreed) report_mismatch();
+    return agreed;
   }
+  bool hear_verdict(const Signature& call);
 
- private:
+  bool climb(const Signature& call);
+
   Header& header(int rank, std::uint64_t step) const {
     return headers_[2 * static_cast<std::size_t>(rank) + (step & 1)];
   }
@@ -116,6 +115,7 @@ class Lockstep {
   std::uint64_t step_ = 0;
   std::uint64_t claims_ = 0;
   Header* headers_;
+  Tree tree_;
   std::array<Area, 2> buffers_;
   Bell& bell_;
   Monitor& monitor_;

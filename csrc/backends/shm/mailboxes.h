@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backends/interface/mail.h"
-#include "backends/shm/lockstep.h"
+#include "backends/shm/area.h"
 
 namespace rankwise::backends::shm {
 

@@ -9,9 +9,8 @@ namespace {
 
 /// Whether saving a step is worth more than sharing the work.
 bool is_small(std::size_t bytes, int ranks) {
-  constexpr std::size_t kAlways = std::size_t{2} << 10;
   constexpr std::size_t kMostRead = std::size_t{16} << 10;
-  return bytes <= kAlways || (bytes <= kMostRead && bytes * (ranks - 1) <= kMostRead);
+  return bytes <= kLine || (bytes <= kMostRead && bytes * (ranks - 1) <= kMostRead);
 }
 
 }  // namespace

@@ -21,6 +21,7 @@ struct Commons {
   alignas(kLine) Bell bell;
   /// A bit for each core that some rank may run on.
   alignas(kLine) std::array<std::atomic<std::uint64_t>, CPU_SETSIZE / 64> cores;
+  std::array<Tree::Node, Tree::nodes_for(kMaxRanks)> tree;
 };
 
 /// The Commons and all headers, then for each rank its two buffers and its mailboxes.
@@ -46,8 +47,8 @@ class Shm final : public Backend {
         commons_(*reinterpret_cast<Commons*>(segment_.data())),
         crowded_(settle_in(setup) < setup.size || crowded),
         steps_(setup.rank, setup.size, setup.monitor,
-               reinterpret_cast<Lockstep::Header*>(&commons_ + 1), per_rank(0), commons_.bell,
-               crowded_),
+               reinterpret_cast<Lockstep::Header*>(&commons_ + 1), commons_.tree.data(),
+               per_rank(0), commons_.bell, crowded_),
         reducer_(steps_),
         mailboxes_(setup.rank, setup.size, per_rank(2 * Lockstep::kBufferBytes)) {}
 

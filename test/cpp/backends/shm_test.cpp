@@ -13,6 +13,7 @@ namespace {
 using backends::Collective;
 using backends::Signature;
 using backends::shm::Lockstep;
+using backends::shm::Tree;
 using enum OpKind;
 
 class Patient final : public backends::Monitor {
@@ -38,17 +39,17 @@ std::byte expected(const Collective& call, int rank, int size, std::size_t at) {
   return static_cast<std::byte>(sum);
 }
 
-void run_random_calls(Lockstep& steps) {
+void run_random_calls(Lockstep& steps, std::uint32_t calls, std::size_t longest) {
   backends::shm::Reducer reducer(steps);
   std::mt19937 random(11);
   const int size = steps.size();
-  std::vector<std::byte> input(size * 600'000);
+  std::vector<std::byte> input(size * longest);
   std::vector<std::byte> output(input.size());
   for (std::size_t at = 0; at < input.size(); ++at) input[at] = value(steps.rank(), at);
 
-  for (std::uint32_t number = 1; number <= 200; ++number) {
+  for (std::uint32_t number = 1; number <= calls; ++number) {
     const auto kind = static_cast<OpKind>(1 + random() % static_cast<int>(AllToAll));
-    const std::size_t bytes = random() % (number % 16 == 0 ? 600'000 : 1U << random() % 16);
+    const std::size_t bytes = random() % (number % 16 == 0 ? longest : 1U << random() % 16);
     const Signature signature{.count = bytes, .dtype = DType::UInt8, .sequence = number};
     const int root = static_cast<int>(random() % size);
     const Collective call{kind, signature, root, bytes, input.data(), output.data()};
@@ -68,17 +69,47 @@ void run_random_calls(Lockstep& steps) {
   }
 }
 
+struct Memory {
+  explicit Memory(int ranks) : size(ranks) {}
+
+  Lockstep steps(int rank, Tree::Node* tree) {
+    return {rank,           size, monitor,
+            headers.data(), tree, {buffers.data(), 2 * Lockstep::kBufferBytes, size},
+            bell,           true};
+  }
+
+  int size;
+  std::vector<Lockstep::Header> headers{2 * static_cast<std::size_t>(size)};
+  std::vector<Tree::Node> nodes{static_cast<std::size_t>(Tree::nodes_for(size))};
+  std::vector<std::byte> buffers{2 * Lockstep::kBufferBytes * size};
+  Bell bell;
+  Patient monitor;
+};
+
 TEST(Lockstep, PlacesChangeHandsSafelyInAnySequenceOfCalls) {
-  for (const int size : {2, 3, 5}) {
-    std::vector<Lockstep::Header> headers(2 * size);
-    std::vector<std::byte> buffers(2 * Lockstep::kBufferBytes * size);
-    Bell bell;
-    Patient monitor;
+  for (const int size : {2, 3, 5, 19}) {
+    Memory memory(size);
     on_threads(size, [&](int rank) {
-      Lockstep steps(rank, size, monitor, headers.data(),
-                     {buffers.data(), 2 * Lockstep::kBufferBytes, size}, bell, true);
-      run_random_calls(steps);
+      Lockstep steps = memory.steps(rank, memory.nodes.data());
+      size < 19 ? run_random_calls(steps, 200, 600'000) : run_random_calls(steps, 48, 40'000);
     });
+  }
+}
+
+TEST(Lockstep, AStepEndsThoughARankNeverDoesItsPartInTheTree) {
+  for (const bool agree : {true, false}) {
+    Memory memory(19);
+    std::vector<Tree::Node> elsewhere(memory.nodes.size());
+    std::atomic<int> mismatches{0};
+    on_threads(memory.size, [&](int rank) {
+      Lockstep steps = memory.steps(rank, (rank == 4 ? elsewhere : memory.nodes).data());
+      try {
+        steps.step({.count = agree || rank != 11 ? 1U : 2U, .dtype = {}});
+      } catch (const Error&) {
+        ++mismatches;
+      }
+    });
+    EXPECT_EQ(mismatches, agree ? 0 : memory.size);
   }
 }
 
