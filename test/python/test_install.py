@@ -4,6 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
+import zipfile
 
 import pytest
 
@@ -66,6 +68,49 @@ def test_pip_installs_from_git_and_needs_no_sources_afterwards(sources, tmp_path
         call(programs / "rankwise", "run", "-n", "3", "program.py", cwd=tmp_path) == "sum 6\n" * 3
     )
     assert "Wrong values: 0" in call(programs / "rankwise", "bench", "-e", "8", cwd=tmp_path)
+
+
+def test_the_sdist_has_every_source(sources, tmp_path):
+    """So it builds whatever a checkout builds."""
+    tracked = call("git", "ls-files", "-z", cwd=REPO).split("\0")
+    expected = {name for name in tracked if (sources / name).is_file()}
+    build = "import sys, setuptools.build_meta as backend; backend.build_sdist(sys.argv[1])"
+    call(sys.executable, "-c", build, tmp_path, cwd=sources)
+    with tarfile.open(*tmp_path.glob("rankwise-*.tar.gz")) as sdist:
+        packed = {name.partition("/")[2] for name in sdist.getnames()}
+    assert expected - packed <= {".ci/run", ".gitignore"}
+
+
+def wheel_that_bundles(library, folder):
+    wheel = folder / "rankwise-0-py3-none-any.whl"
+    root = folder / "unpacked"
+    for name, text in [
+        (f"rankwise.libs/{library}", ""),
+        ("rankwise-0.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n"),
+    ]:
+        (root / name).parent.mkdir(parents=True)
+        (root / name).write_text(text)
+    call(sys.executable, "-m", "wheel", "pack", root, cwd=folder)
+    return wheel
+
+
+@pytest.mark.skipif(not shutil.which("dpkg-query"), reason="the notices come from Debian packages")
+class TestNotices:
+    command = (sys.executable, REPO / "third_party" / "notices.py")
+
+    def test_a_bundled_library_gets_its_notice_and_the_licence_that_it_cites(self, tmp_path):
+        wheel = wheel_that_bundles("libcrypto-0123abcd.so.3", tmp_path)
+        call(*self.command, wheel, cwd=tmp_path)
+        notices = zipfile.Path(wheel, "rankwise-0.dist-info/licenses/bundled/")
+        [package] = [path for path in notices.iterdir() if path.name.startswith("libssl3")]
+        assert "OpenSSL" in (package / "copyright").read_text()
+        assert "source openssl=3" in (notices / "README").read_text()
+        assert (notices / "common/Apache-2.0").exists() and (notices / "pybind11/LICENSE").exists()
+
+    def test_a_library_of_unknown_origin_is_refused(self, tmp_path):
+        wheel = wheel_that_bundles("libstray-0123abcd.so.1", tmp_path)
+        text = call(*self.command, wheel, cwd=tmp_path, succeeds=False)
+        assert "libstray.so.1 is from no Debian package" in text
 
 
 @pytest.mark.parametrize(
