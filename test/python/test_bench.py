@@ -5,6 +5,7 @@ import os
 import runpy
 import shlex
 import subprocess
+import sys
 
 import pytest
 
@@ -188,6 +189,23 @@ def test_ratios_are_against_the_fastest_peer_and_show_losses():
     assert summary["geometric_means"]["all_reduce"] == pytest.approx(2)
     losses = [line for line in ratios["table"]("C++", summary) if "LOSS" in line]
     assert [line.split()[:2] for line in losses] == [["1", "KiB"]]
+
+
+def test_the_plot_shows_the_ratios_of_its_json(tmp_path):
+    source, picture = REPO / "docs" / "comparison.json", tmp_path / "plot.svg"
+    command = [sys.executable, REPO / "benchmarks" / "plot.py"]
+    subprocess.run([*command, source, picture], check=True, timeout=PATIENCE)
+    means = json.loads(source.read_text())["languages"]["C++"]["geometric_means"]
+    for name in means.keys() - {"barrier", "all cells"}:
+        title = f"{name}: {means[name]:.1f} times as fast"
+        assert title in picture.read_text()
+        assert title in source.with_suffix(".svg").read_text()
+
+    (tmp_path / "other.json").write_text("{}")
+    refused = subprocess.run(
+        [*command, tmp_path / "other.json", picture], capture_output=True, text=True
+    )
+    assert (refused.returncode, "has no 'languages'" in refused.stderr) == (2, True)
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it needs two cores")
