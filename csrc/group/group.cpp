@@ -29,8 +29,9 @@ void check_members(const char* call, const std::vector<int>& ranks, const group:
   std::vector<bool> listed(group.size());
   for (const int member : ranks) {
     group::check_rank(role.c_str(), member, group);
-    if (listed[member])
+    if (listed[member]) {
       throw std::invalid_argument(fmt::format("{} has rank {} twice", call, member));
+    }
     listed[member] = true;
   }
 }

@@ -21,8 +21,9 @@ void Letterbox::listen(const std::string& topic, Reader reader) {
   Topic& entry = topics_[topic];
   entry.reader = std::move(reader);
   if (!entry.reader) return;
-  for (auto& [sender, text] : std::exchange(entry.unread, {}))
+  for (auto& [sender, text] : std::exchange(entry.unread, {})) {
     entry.reader(sender, std::move(text));
+  }
 }
 
 }  // namespace rankwise::group

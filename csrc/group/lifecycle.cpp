@@ -210,8 +210,9 @@ void Core::close(bool drain) {
   std::optional<Failure> untold;
   const auto close_one = [&](Core& group) {
     group.close_alone(drain);
-    if (drain && group.broke_promise_ && !group.told_.exchange(true))
+    if (drain && group.broke_promise_ && !group.told_.exchange(true)) {
       untold = group.health_.failure();
+    }
   };
   for (const auto& each : subgroups) {
     if (const auto subgroup = each.lock()) close_one(*subgroup);

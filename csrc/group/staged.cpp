@@ -42,8 +42,9 @@ Staged::Staged(const Op& op, Gpu where, Health& health)
   void* const output = in_place ? const_cast<void*>(op_.input.data) : pin(op.output.bytes());
   op_.output = {output, op.output.count, op.output.dtype};
   // In place, a broadcast's source is only read.
-  if (!in_place || op.kind != Broadcast)
+  if (!in_place || op.kind != Broadcast) {
     uploads_.push_back({op.output.data, output, op.output.bytes()});
+  }
 }
 
 void* Staged::pin(std::size_t bytes) { return pinned_.emplace_back(device_.pin(bytes)).get(); }

@@ -159,8 +159,9 @@ class Rendezvous {
     std::stable_partition(ports.begin(), ports.end(), hosts_store);
     const auto try_port = [&](int port) {
       seat_.master = {host, port};
-      if (settings_.rank != 0)
+      if (settings_.rank != 0) {
         return answers(seat_.master, token, why_) && join(seat_.master, token);
+      }
       const Hosted hosted = host_store(seat_.master, token);
       seat_.server = hosted.server;
       why_ = "they are in use";
@@ -203,16 +204,13 @@ class Rendezvous {
 
     const std::string mine = encode(invitation);
     std::string seen;
-    const bool joined = poll_until(deadline_,
-                                   [&] {
-                                     seen = board.replace(seen, mine);
-                                     // If another rank 0 is alive, its store refuses us and names
-                                     // both.
-                                     if (seen != mine && !seen.empty())
-                                       accept(decode<Invitation>(seen));
-                                     return seen == mine;
-                                   }) &&
-                        join(hosted.own, token);
+    const auto put_up = [&] {
+      seen = board.replace(seen, mine);
+      // If another rank 0 is alive, its store refuses us and names both.
+      if (seen != mine && !seen.empty()) accept(decode<Invitation>(seen));
+      return seen == mine;
+    };
+    const bool joined = poll_until(deadline_, put_up) && join(hosted.own, token);
     board.clear();
     if (!joined) throw RendezvousError(store::unreachable(hosted.own, deadline_, why_), {0});
   }

@@ -102,8 +102,9 @@ std::string result_of(const detail::Call& call) {
 }  // namespace
 
 void register_handler(const std::string& name, Handler handler) {
-  if (name.empty() || !handler)
+  if (name.empty() || !handler) {
     throw std::invalid_argument("a handler needs a name and a function");
+  }
   auto shared = std::make_shared<const Handler>(std::move(handler));
   const std::lock_guard lock(Registry::get().mutex);
   Registry::get().handlers[name].swap(shared);

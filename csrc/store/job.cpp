@@ -67,8 +67,9 @@ void Job::attend(int rank, std::uint32_t id, Attendance attendance) {
   }
   const auto payload = std::make_shared<const std::string>(notes.take());
   for (const auto& [index, attendee] : meeting.attendees) {
-    if (attendee.id && is_present(attendee.rank))
+    if (attendee.id && is_present(attendee.rank)) {
       members_[attendee.rank]->reply(*attendee.id, payload);
+    }
   }
   meetings_.erase(attendance.meeting);
 }

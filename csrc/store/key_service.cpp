@@ -11,8 +11,9 @@ namespace {
 
 void check_entry(const Request& entry) {
   constexpr std::size_t kNumberBytes = 21;
-  if (entry.verb != Request::Set || entry.keys.size() != 1)
+  if (entry.verb != Request::Set || entry.keys.size() != 1) {
     throw Error("received a malformed post");
+  }
   if (entry.keys.front().size() + kNumberBytes <= Store::kMaxKeyBytes) return;
   throw std::invalid_argument(fmt::format("a log's name has {} bytes; the limit is {}",
                                           entry.keys.front().size(),

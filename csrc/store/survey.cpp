@@ -54,8 +54,9 @@ JobStatus combine(const Census& census, const std::map<int, std::string>& answer
     const auto answer = answers.find(rank);
     if (answer == answers.end()) continue;
     job.back().state = RankStatus::Answered;
-    for (Reader in(answer->second); !in.rest().empty();)
+    for (Reader in(answer->second); !in.rest().empty();) {
       job.back().groups.push_back(read_group(in));
+    }
   }
   return job;
 }

@@ -90,7 +90,11 @@ class Nccl final : public GpuBackend {
     ncclComm* const comm = std::exchange(comm_, nullptr);
     lock.unlock();
     if (comm == nullptr) return;
-    orderly&& finalize(comm) ? nccl_.ncclCommDestroy(comm) : nccl_.ncclCommAbort(comm);
+    if (orderly && finalize(comm)) {
+      nccl_.ncclCommDestroy(comm);
+    } else {
+      nccl_.ncclCommAbort(comm);
+    }
   }
 
  private:

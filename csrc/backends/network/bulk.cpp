@@ -89,8 +89,9 @@ void Bulk::exchange(const Collective& call) {
     for (const int peer : peers) {
       mesh_.receive(peer, Mesh::Parts, window(from(peer), at, kMaxPieceBytes));
     }
-    for (const int peer : peers)
+    for (const int peer : peers) {
       mesh_.send(peer, Mesh::Parts, window(to(peer), at, kMaxPieceBytes));
+    }
     copy_own(window(from(me), at, kMaxPieceBytes), window(to(me), at, kMaxPieceBytes));
     mesh_.wait_until(earlier);
   }
