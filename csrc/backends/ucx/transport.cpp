@@ -71,8 +71,8 @@ void Transport::make_listener() {
     accepting.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST;
     accepting.conn_request = request;
     ucp_ep_h made = nullptr;
-    static_cast<Transport*>(self)->make_endpoint(accepting,
-                                                 made);  // The caller hears of a failure.
+    // If this fails, it is the calling end that hears of it.
+    static_cast<Transport*>(self)->make_endpoint(accepting, made);
   };
   Hush::check(ucp_listener_create(worker_.get(), &params, &listener_));
 }
@@ -163,6 +163,12 @@ void Transport::fail(ucp_ep_h endpoint, std::string trouble) {
   failed_.push_back(endpoint);
 }
 
+void Transport::drain() {
+  constexpr int kMostSteps = 100;  // Other wires may never fall quiet.
+  for (int steps = 0; steps < kMostSteps && ucp_worker_progress(worker_.get()) > 0; ++steps) {
+  }
+}
+
 void Transport::tidy() {
   if (listening_for_ == 0 && listener_ != nullptr) {
     const Pause pause;
@@ -171,8 +177,7 @@ void Transport::tidy() {
   }
   while (!failed_.empty()) {
     // What the peer had delivered before it hung up may still be in a device's queue.
-    for (int steps = 0; steps < 100 && ucp_worker_progress(worker_.get()) > 0; ++steps) {
-    }
+    drain();
     const Line line = lines_.at(failed_.back());
     line.wire != nullptr ? line.wire->sever(line.trouble) : hang_up(failed_.back());
   }
@@ -193,10 +198,8 @@ void Transport::hang_up(ucp_ep_h endpoint) {
   const auto closed = [&] {
     return !UCS_PTR_IS_PTR(closing) || ucp_request_check_status(closing) != UCS_INPROGRESS;
   };
-  for (int steps = 0; std::chrono::steady_clock::now() < end; ++steps) {
-    const bool moved = ucp_worker_progress(worker_.get()) > 0;
-    if (closed() && (!moved || steps >= 100)) break;
-  }
+  while (!closed() && std::chrono::steady_clock::now() < end) ucp_worker_progress(worker_.get());
+  drain();
   if (UCS_PTR_IS_PTR(closing)) ucp_request_free(closing);
 }
 

@@ -61,6 +61,8 @@ class Transport final : public transport::Transport,
   ucs_status_t make_endpoint(ucp_ep_params_t params, ucp_ep_h& made);
   void answer(ucp_ep_h endpoint, std::uint64_t id);
   void fail(ucp_ep_h endpoint, std::string trouble);
+  /// Drives the worker until nothing moves, or for a bounded number of steps.
+  void drain();
   void tidy();
 
   Access access_;
