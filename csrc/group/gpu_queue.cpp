@@ -109,7 +109,7 @@ void GpuQueue::connect() {
 }
 
 void GpuQueue::join() {
-  if (joined_) return;
+  if (watchdog_->joined()) return;
   const Identity& group = health_.identity();
   std::string invitation = group.rank == 0 ? backend_->invite() : "";
   try {
@@ -134,8 +134,7 @@ void GpuQueue::join() {
                 check_wait();
                 health_.watch_clock(stall, delay);
               });
-  joined_ = true;
-  watchdog_->keep_time();
+  watchdog_->note_joined();
 }
 
 void GpuQueue::require_usable(const Op& op, Gpu where) {
@@ -145,7 +144,7 @@ void GpuQueue::require_usable(const Op& op, Gpu where) {
                            where.device, device_->index(), where.device));
   }
   const bool uneven = op.kind == AllGatherV || op.kind == AllToAllV;
-  if ((joined_ && !uneven) || !device_->is_capturing(where.stream)) return;
+  if ((watchdog_->joined() && !uneven) || !device_->is_capturing(where.stream)) return;
   refuse(op, uneven ? "a graph cannot capture a call whose sizes are found as it runs"
                     : "a graph cannot capture a group's first GPU call; make one before, or make "
                       "the group with device=");

@@ -67,11 +67,10 @@ class GpuQueue {
   Sequencer& sequencer_;
   Messenger& messenger_;
 
-  std::mutex queue_;  ///< Held through a call. It guards these four.
+  std::mutex queue_;  ///< Held through a call. It guards these three.
   gpu::Device* device_ = nullptr;
   std::shared_ptr<backends::GpuBackend> backend_;
   gpu::Owned side_;
-  bool joined_ = false;
 
   mutable std::mutex mutex_;  ///< Writing these takes both locks.
   std::shared_ptr<Watchdog> watchdog_;

@@ -142,7 +142,7 @@ bool Watchdog::advance() {
   if (oldest->agreed && oldest->state == Flight::Launched && device_.passed(oldest->reached)) {
     health_.reached_on_gpu(oldest->signature);
   }
-  if (keeps_time_ && (oldest->agreed || !oldest->envelopes.empty())) {
+  if (joined_ && (oldest->agreed || !oldest->envelopes.empty())) {
     health_.watch_clock(stall_, [&] { return report_delay(*oldest); });
   }
   return ended > 0;

@@ -36,8 +36,10 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   /// Whether a call has failed after its caller had gone on.
   bool broke_promise() const { return broke_promise_; }
 
-  /// The ranks have connected. Until then, their set-up keeps the time, and knows who is missing.
-  void keep_time() { keeps_time_ = true; }
+  /// Whether the ranks have connected their GPUs. Until then it is their set-up that keeps the
+  /// time, since that knows who is missing.
+  bool joined() const { return joined_; }
+  void note_joined() { joined_ = true; }
 
   /// The group is about to close, and has not failed.
   void expect_close() { orderly_ = true; }
@@ -67,7 +69,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   gpu::Device& device_;
   std::shared_ptr<backends::GpuBackend> backend_;
   backends::Stall stall_;  ///< Of the oldest call.
-  std::atomic<bool> keeps_time_{false};
+  std::atomic<bool> joined_{false};
   std::atomic<bool> orderly_{false};
   std::atomic<bool> broke_promise_{false};
 
