@@ -66,18 +66,13 @@ std::shared_ptr<Watchdog> GpuQueue::watchdog() const {
   return watchdog_;
 }
 
-void GpuQueue::check_wait() {
-  health_.require_healthy();
-  health_.check_interrupt();
-}
-
 void GpuQueue::await_backend() {
-  watch_until([this] { return backend_->idle(); }, [this] { check_wait(); });
+  watch_until([this] { return backend_->idle(); }, [this] { health_.check_wait(); });
 }
 
 std::unique_lock<std::mutex> GpuQueue::enter() {
   std::unique_lock queue(queue_, std::defer_lock);
-  watch_until([&] { return queue.try_lock(); }, [this] { check_wait(); });
+  watch_until([&] { return queue.try_lock(); }, [this] { health_.check_wait(); });
   health_.require_healthy();
   if (watchdog_) return queue;
   try {
@@ -131,7 +126,7 @@ void GpuQueue::join() {
   };
   watch_until([this] { return backend_->idle(); },
               [&] {
-                check_wait();
+                health_.check_wait();
                 health_.watch_clock(stall, delay);
               });
   watchdog_->note_joined();
@@ -232,7 +227,7 @@ void GpuQueue::launch_even(const Op& op, const backends::Signature& signature, g
 
 std::vector<Bytes> GpuQueue::make_room(const Op& op, const Flight& flight) {
   sequencer_.hurry();
-  watch_until([&] { return flight.agreed.load(); }, [this] { check_wait(); });
+  watch_until([&] { return flight.agreed.load(); }, [this] { health_.check_wait(); });
   std::vector<Bytes> rooms;
   for (const std::uint64_t bytes : flight.incoming) {
     void* const room = op.inbox->allocate(static_cast<int>(rooms.size()), bytes);

@@ -57,7 +57,6 @@ class GpuQueue {
                      gpu::Stream stream);
   std::vector<backends::Bytes> make_room(const Op& op, const Flight& flight);
   void await_backend();
-  void check_wait();
   std::shared_ptr<Watchdog> watchdog() const;
 
   std::weak_ptr<Core> core_;

@@ -59,7 +59,7 @@ const Failure& Health::settle(const Failure& failure, std::optional<Notice::Kind
 }
 
 const Failure& Health::abort(std::string_view what) {
-  const int me = identity_.global_ranks[identity_.rank];
+  const int me = identity_.global_rank();
   return fail({Failure::Aborted,
                fmt::format("group \"{}\" was aborted: {} {}", identity_.id,
                            store::describe_rank(me, Process::self()), what),
@@ -74,7 +74,7 @@ void Health::close() {
 
 void Health::retire() {
   if (failed()) return spread("called shrink()");
-  const int me = identity_.global_ranks[identity_.rank];
+  const int me = identity_.global_rank();
   const std::lock_guard lock(mutex_);
   settle_locked({Failure::Aborted,
                  fmt::format("group \"{}\" was given up: {} called shrink()", identity_.id,
@@ -87,9 +87,9 @@ void Health::spread(std::string_view deed) {
   const std::lock_guard lock(mutex_);
   if (std::exchange(failed_for_all_, true) || !membership_) return;
   Failure failure = failure_;
-  failure.message = fmt::format(
-      "{} {}: {}", store::describe_rank(identity_.global_ranks[identity_.rank], Process::self()),
-      deed, failure.message);
+  failure.message =
+      fmt::format("{} {}: {}", store::describe_rank(identity_.global_rank(), Process::self()), deed,
+                  failure.message);
   membership_->publish({Notice::Failed, identity_.id, {}, std::move(failure)});
   told_peers_ = true;
 }
@@ -283,8 +283,7 @@ void Health::mismatch(std::span<const backends::Signature> calls) {
 std::map<int, std::string> Health::meet(std::string_view meeting, std::string note,
                                         const std::function<void()>& stalled) {
   const auto check = [&] {
-    require_healthy();
-    check_interrupt();
+    check_wait();
     if (stalled) stalled();
   };
   check();

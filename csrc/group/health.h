@@ -22,6 +22,7 @@ struct Identity {
   std::vector<int> global_ranks;
 
   int size() const { return static_cast<int>(global_ranks.size()); }
+  int global_rank() const { return global_ranks[rank]; }
 };
 
 /// The one failure path. It keeps a group's first error, tells the peers, and wakes the waiters.
@@ -66,6 +67,11 @@ class Health final : public backends::Monitor, private store::Membership::Listen
 
   /// Runs the program's interrupt check. If that throws, the group fails and the exception goes on.
   void check_interrupt();
+  /// For a wait to run between its sleeps: throws the group's error, or an interrupt.
+  void check_wait() {
+    require_healthy();
+    check_interrupt();
+  }
 
   /// The ranks that have left, each with the error that made it leave, if one did.
   using Departures = std::map<int, std::optional<Failure>>;

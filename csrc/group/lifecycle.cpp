@@ -19,7 +19,7 @@ Core::Core(std::shared_ptr<Family> family, Identity identity,
       witness_(health_, journal_, replaced_, std::move(membership)) {
   const Identity& group = health_.identity();
   const Job& job = *family_->job;
-  const int host = job.host_of(group.global_ranks[group.rank]);
+  const int host = job.host_of(group.global_rank());
   for (int rank = 0; rank < group.rank; ++rank) {
     local_rank_ += job.host_of(group.global_ranks[rank]) == host ? 1 : 0;
   }
@@ -59,10 +59,7 @@ void Core::connect() {
       [this](std::string_view name, std::string note) {
         return health_.meet(name, std::move(note));
       },
-      [this] {
-        health_.require_healthy();
-        health_.check_interrupt();
-      }};
+      [this] { health_.check_wait(); }};
   try {
     backend_ = family_->job->make_backend(group, setup);
   } catch (const std::exception&) {

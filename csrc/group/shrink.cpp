@@ -70,7 +70,7 @@ bool Core::muster(store::Membership& membership, Seconds patience,
   std::set<int> absent(verdict.gone.begin(), verdict.gone.end());
   absent.insert(verdict.late.begin(), verdict.late.end());
   std::erase_if(survivors_, [&](int rank) { return absent.contains(rank); });
-  if (!verdict.late.empty() && survivors_.front() == old.global_ranks[old.rank]) {
+  if (!verdict.late.empty() && survivors_.front() == old.global_rank()) {
     log::write(log::Warning,
                fmt::format("group \"{}\" goes on without {}, for not calling shrink() in time",
                            old.id, format_ranks(verdict.late)));
@@ -92,7 +92,7 @@ bool Core::establish(Core& successor, store::Membership& membership) {
 
 std::shared_ptr<Core> Core::regroup(store::Membership& membership, Seconds patience) {
   const Identity& old = identity();
-  const int me = old.global_ranks[old.rank];
+  const int me = old.global_rank();
   if (rounds_ == 0) survivors_ = old.global_ranks;
   muster(membership, patience, std::nullopt);
   std::shared_ptr<Core> successor;

@@ -75,8 +75,7 @@ void Staged::perform(const std::vector<Copy>& copies) {
   };
   watch_until([&] { return device_.passed(ready_); },
               [&] {
-                health_.require_healthy();
-                health_.check_interrupt();
+                health_.check_wait();
                 health_.watch_clock(stall, delay);
               });
   const gpu::Owned stream = device_.make_stream();
