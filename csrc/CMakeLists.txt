@@ -27,9 +27,9 @@ rankwise_layer(net
   USES rankwise_base rankwise_uv OpenSSL::Crypto)
 
 rankwise_layer(store
-  SOURCES file_store.cpp job.cpp key_service.cpp key_table.cpp lobby.cpp membership.cpp messages.cpp
-          musters.cpp registry.cpp request.cpp rolls.cpp server.cpp service.cpp store.cpp survey.cpp
-          tcp_store.cpp trace.cpp
+  SOURCES file_store.cpp inspect.cpp job.cpp key_service.cpp key_table.cpp lobby.cpp membership.cpp
+          messages.cpp musters.cpp registry.cpp request.cpp rolls.cpp server.cpp service.cpp
+          store.cpp survey.cpp tcp_store.cpp trace.cpp
   USES rankwise_net)
 
 rankwise_layer(backends/interface SOURCES signature.cpp USES rankwise_kernels)

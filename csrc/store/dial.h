@@ -1,6 +1,6 @@
 #pragma once
 
-// What a TCPStore client and a joining rank have in common.
+// What the store's clients have in common: a TCPStore, a joining rank and inspect().
 
 #include <fmt/core.h>
 
@@ -32,6 +32,16 @@ inline std::string unreachable(const net::Endpoint& store, const Deadline& deadl
                                std::string_view why) {
   return fmt::format("could not reach the store at {} within {:g} s: {}", store.describe(),
                      deadline.timeout().count(), why);
+}
+
+/// As Client::call, but the end of the connection is a PeerLostError that names the store.
+inline std::string ask(net::Client& client, const net::Endpoint& store, std::string request,
+                       const Deadline& deadline) {
+  try {
+    return client.call(std::move(request), deadline);
+  } catch (const net::Client::Disconnected& gone) {
+    throw PeerLostError(fmt::format("the store at {} is gone: {}", store.describe(), gone.what()));
+  }
 }
 
 }  // namespace rankwise::store

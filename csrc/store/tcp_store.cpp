@@ -22,12 +22,7 @@ struct TCPStore::State {
   std::string call(store::Topic topic, const store::Request& request, Seconds timeout) const {
     origin.require_same_process("TCPStore");
     request.validate();
-    try {
-      return client->call(encode(topic, request), Deadline(timeout));
-    } catch (const net::Client::Disconnected& gone) {
-      throw PeerLostError(
-          fmt::format("the store at {} is gone: {}", endpoint.describe(), gone.what()));
-    }
+    return store::ask(*client, endpoint, encode(topic, request), Deadline(timeout));
   }
 };
 
