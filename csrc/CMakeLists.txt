@@ -62,7 +62,8 @@ endif()
 rankwise_layer(group
   SOURCES checks.cpp comparison.cpp completion.cpp core.cpp dispatch.cpp gpu_calls.cpp gpu_queue.cpp
           group.cpp health.cpp journal.cpp letterbox.cpp lifecycle.cpp matcher.cpp messenger.cpp
-          reports.cpp sequencer.cpp shrink.cpp staged.cpp stalls.cpp subgroups.cpp watchdog.cpp witness.cpp
+          reports.cpp sequencer.cpp shrink.cpp staged.cpp stalls.cpp subgroups.cpp watchdog.cpp
+          witness.cpp
   USES rankwise_gpu rankwise_interface rankwise_store)
 
 rankwise_layer(init
