@@ -83,6 +83,7 @@ def test_outside_project_uses_the_installed_package(tmp_path):
     call("cmake", "--install", BUILD, "--prefix", tmp_path / "staged")
     # An installation must not remember where it was put.
     (tmp_path / "staged").rename(prefix)
+    assert not (prefix / "include" / "rankwise" / "detail").exists()
     call("cmake", "-S", REPO / "examples", "-B", build, "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}")
     call("cmake", "--build", build)
 
