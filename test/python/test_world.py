@@ -4,6 +4,8 @@ import inspect
 import os
 import pickle
 import socket
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -110,3 +112,17 @@ def test_functions_match_the_methods_and_all_is_documented():
             method = dict(inspect.signature(getattr(rw.Group, name)).parameters)
             del function["group"], method["self"]
             assert function == method
+
+
+def test_the_public_modules_list_their_api_and_nothing_else():
+    program = """
+import rankwise as rw
+
+def public(module):
+    return {name for name in dir(module) if not name.startswith("_")}
+
+assert public(rw) == set(rw.__all__), public(rw) ^ set(rw.__all__)
+assert public(rw.rpc) == set(rw.rpc.__all__), public(rw.rpc) ^ set(rw.rpc.__all__)
+"""
+    # In a new process, where nothing has asked for the names that are imported on first use.
+    subprocess.run([sys.executable, "-c", program], check=True)

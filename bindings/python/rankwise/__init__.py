@@ -86,6 +86,10 @@ else:
             return globals().setdefault(name, value)
         raise AttributeError(f"module 'rankwise' has no attribute {name!r}")
 
+    def __dir__() -> list[str]:
+        """With the names that are not imported yet, so that help() and completion find them."""
+        return list({*globals(), *__all__})
+
 
 __version__: str = _native.version()
 
