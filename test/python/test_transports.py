@@ -1,5 +1,6 @@
 """What holds for Gloo and UCX alike as guests in the process: loading, signals, descriptors."""
 
+import contextlib
 import os
 import resource
 import shutil
@@ -78,8 +79,12 @@ def test_running_out_of_descriptors_is_explained(transport):
     def body(world):
         with raises(rw.RendezvousError, "rank 1 (", "ulimit -n"):
             if world.rank == 1:
-                lowest_free = os.open(os.devnull, os.O_RDONLY)
-                resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free, lowest_free))
+                # Above all that are open, so that closing one frees it, as in a real shortage.
+                limit = max(map(int, os.listdir("/proc/self/fd"))) + 1
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+                with contextlib.suppress(OSError):
+                    while True:
+                        os.open(os.devnull, os.O_RDONLY)
             world.split(0)
 
     Job(2, transport).run(body)
