@@ -28,6 +28,9 @@ class HopProbe {
   void exchange() {
     flags_[leads_ ? 0 : 1].turn.store(++turn_, std::memory_order_release);
     while (flags_[leads_ ? 1 : 0].turn.load(std::memory_order_acquire) < turn_) {
+#if defined(__x86_64__)
+      __builtin_ia32_pause();  // Reading less often lets the writer have its line sooner.
+#endif
     }
   }
 

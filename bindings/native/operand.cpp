@@ -3,6 +3,7 @@
 #include <bit>
 #include <optional>
 #include <string_view>
+#include <utility>
 
 #include "dlpack.h"
 
@@ -50,6 +51,29 @@ Buffer buffer_of(const GpuMemory& memory, bool written) {
 }
 
 }  // namespace
+
+bool view_plain(PyObject* value, bool written, Buffer& buffer) {
+  // The GIL guards these, and the objects are never released at exit. Equal dtypes of this kind
+  // are nearly always one object.
+  static py::handle ndarray;
+  static py::handle last_dtype;
+  static DType last_type;
+  if (!ndarray) ndarray = py::object(py::module_::import("numpy").attr("ndarray")).release();
+  if (value == nullptr || !py::type::handle_of(value).is(ndarray)) return false;
+
+  const auto array = py::reinterpret_borrow<py::array>(value);
+  if ((array.flags() & py::array::c_style) == 0 || (written && !array.writeable())) return false;
+  if (py::dtype dtype = array.dtype(); !dtype.is(last_dtype)) {
+    const std::optional<DType> number = number_type(dtype);
+    if (!number || dtype.byteorder() == kForeignOrder) return false;
+    std::exchange(last_dtype, dtype.release()).dec_ref();
+    last_type = *number;
+  }
+  buffer.data = const_cast<void*>(array.data());
+  buffer.count = array.size();
+  buffer.dtype = last_type;
+  return true;
+}
 
 bool is_number(const py::dtype& dtype) { return number_type(dtype).has_value(); }
 

@@ -28,6 +28,11 @@ class Operand {
   std::unique_ptr<Packed> packed_;
 };
 
+/// Describes an ndarray that a call can use as it lies: contiguous, of NumPy's own numbers in
+/// native byte order, and writable if it is `written`. Returns false for anything else, a subclass
+/// too.
+bool view_plain(PyObject* value, bool written, Buffer& buffer);
+
 /// Whether it is one of NumPy's own types that can be reduced.
 bool is_number(const py::dtype& dtype);
 

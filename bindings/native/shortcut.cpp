@@ -1,21 +1,22 @@
-// Stands in for a method of Group. A blocking call on plain NumPy arrays goes straight to the
-// group's runner, since a Python frame costs as much as a small collective. Any other call, a wrong
-// one too, goes to the method itself.
+// Stands in for a method of Group, or for the function of the same name. A blocking call on plain
+// NumPy arrays goes straight to the library, since a Python frame costs as much as a small
+// collective. Any other call, a wrong one too, goes to the Python code.
 
-#include <pybind11/numpy.h>
-#include <rankwise/op.h>
+#include <pybind11/stl.h>
 #include <structmember.h>
 
 #include <algorithm>
 #include <array>
+#include <climits>
 
 #include "bind.h"
+#include "operand.h"
 #include "runner.h"
 
 namespace rankwise::python {
 namespace {
 
-enum Role : std::uint8_t { kX, kOut, kOp, kPeer, kTag, kAsync, kRoles };
+enum Role : std::uint8_t { kGroup, kX, kOut, kOp, kPeer, kTag, kAsync, kRoles };
 using Values = std::array<PyObject*, kRoles>;
 
 struct Parameter {
@@ -27,22 +28,24 @@ struct Shortcut {
   PyObject head;
   vectorcallfunc call;
   PyObject* attributes;
-  PyObject* method;  ///< It keeps the names and the defaults alive.
-  PyObject* kind;
-  OpKind op_kind;
+  PyObject* function;  ///< It keeps the names and the defaults alive.
+  /// For a function of the module: the globals of rankwise._world.
+  PyObject* world;
+  OpKind kind;
   std::array<Parameter, kRoles> parameters;
   Py_ssize_t positional;  ///< How many of them may be given by position.
   Values defaults;
 };
 
 // These are never released.
-PyTypeObject* ndarray = nullptr;
-PyObject* runner_name = nullptr;
+struct {
+  PyObject *run, *here, *worker, *default_group, *group_class;
+} names;
 
-/// Returns whether the arguments, those after `self`, fit the parameters.
+/// Returns whether the arguments fit the parameters.
 bool bind(const Shortcut& shortcut, PyObject* const* arguments, Py_ssize_t count,
           PyObject* keywords, Values& values) {
-  if (count < 0 || count > shortcut.positional) return false;
+  if (count > shortcut.positional) return false;
   for (Py_ssize_t i = 0; i < count; ++i) values[shortcut.parameters[i].role] = arguments[i];
   for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
     const auto* found =
@@ -54,48 +57,91 @@ bool bind(const Shortcut& shortcut, PyObject* const* arguments, Py_ssize_t count
   return true;
 }
 
-bool is_plain(PyObject* value) { return value != nullptr && Py_IS_TYPE(value, ndarray); }
+/// Leaves `number` alone if the value is None and `optional`.
+template <class Integer>
+bool read_natural(PyObject* value, bool optional, Integer& number) {
+  if (value == Py_None) return optional;
+  if (value == nullptr || !PyLong_CheckExact(value)) return false;
+  int overflow = 0;
+  const long wide = PyLong_AsLongAndOverflow(value, &overflow);
+  number = static_cast<Integer>(wide);
+  return wide >= 0 && wide <= INT_MAX;
+}
 
-/// Makes `kX` the call's input and `kOut` its output. Returns whether it needs no plan.
-bool arrange(OpKind kind, Values& values) {
+bool read_operator(PyObject* value, ReduceOp& op) {
+  if (!PyUnicode_CheckExact(value) || !PyUnicode_IS_COMPACT_ASCII(value)) return false;
+  op = parse_reduce_op({static_cast<const char*>(PyUnicode_DATA(value)),
+                        static_cast<std::size_t>(PyUnicode_GET_LENGTH(value))});
+  return true;
+}
+
+/// Returns whether the call is a plain one. Then `kOut` is what it returns, unless it is a receive.
+bool describe(const Shortcut& shortcut, Values& values, Op& op) {
   using enum OpKind;
-  if (values[kAsync] != Py_False || values[kPeer] == nullptr) return false;
-  if (kind == Barrier) return true;
-  if (!is_plain(values[kX])) return false;
-  if (kind == Send) return true;
-  if (kind == Recv) {
-    std::swap(values[kX], values[kOut]);
-    return true;
+  if (values[kAsync] != Py_False) return false;
+  if (op.kind == Barrier) return true;
+  if (op.kind == Recv) op.peer = kAnySource;
+  if (op.kind == Send || op.kind == Recv) {
+    if (!read_natural(values[kTag], false, op.tag)) return false;
   }
-  if (values[kOut] != Py_None) return kind != Broadcast && is_plain(values[kOut]);
-  values[kOut] = values[kX];
-  return kind == Broadcast || kind == AllReduce;
+  if (op.kind == Send || op.kind == Recv || op.kind == Broadcast) {
+    if (!read_natural(values[kPeer], op.kind == Recv, op.peer)) return false;
+  }
+  if (op.kind == Recv) return view_plain(values[kX], true, op.output);
+
+  const bool in_place = values[kOut] == Py_None && op.kind != Send;
+  if (in_place ? op.kind != Broadcast && op.kind != AllReduce : op.kind == Broadcast) return false;
+  Buffer& input = op.output;
+  if (!view_plain(values[kX], in_place, input)) return false;
+  op.input.data = input.data;
+  op.input.count = input.count;
+  op.input.dtype = input.dtype;
+  if (op.kind == Send) {
+    op.output = {};
+  } else if (in_place) {
+    values[kOut] = values[kX];
+  } else if (!view_plain(values[kOut], true, op.output)) {
+    return false;
+  }
+  return values[kOp] == shortcut.defaults[kOp] || read_operator(values[kOp], op.reduce_op);
+}
+
+py::object attribute(PyObject* owner, PyObject* name) {
+  auto value = py::reinterpret_steal<py::object>(PyObject_GetAttr(owner, name));
+  if (!value) throw py::error_already_set();
+  return value;
+}
+
+/// The Group of a function's call, where `chosen` would do no more than look it up. Else null, as
+/// for a subclass, which may override the method.
+PyObject* choose(PyObject* world, PyObject* given) {
+  PyObject* group = given;
+  if (given == Py_None) {
+    if (!attribute(PyDict_GetItem(world, names.here), names.worker).is_none()) return nullptr;
+    group = PyDict_GetItem(world, names.default_group);
+  }
+  const py::handle group_class = PyDict_GetItem(world, names.group_class);
+  return py::type::handle_of(group).is(group_class) ? group : nullptr;
 }
 
 PyObject* call(PyObject* self, PyObject* const* arguments, std::size_t flags, PyObject* keywords) {
-  const auto& shortcut = *reinterpret_cast<Shortcut*>(self);
-  const OpKind kind = shortcut.op_kind;
-  Values values = shortcut.defaults;
-  if (!bind(shortcut, arguments + 1, PyVectorcall_NARGS(flags) - 1, keywords, values) ||
-      !arrange(kind, values)) {
-    return PyObject_Vectorcall(shortcut.method, arguments, flags, keywords);
-  }
-  const auto runner =
-      py::reinterpret_steal<py::object>(PyObject_GetAttr(arguments[0], runner_name));
-  if (!runner) return nullptr;
-  if (!PyCFunction_Check(runner.ptr())) {
-    return PyObject_Vectorcall(shortcut.method, arguments, flags, keywords);
-  }
+  return for_python([&] {
+    const auto& shortcut = *reinterpret_cast<Shortcut*>(self);
+    const auto in_python = [&] {
+      return PyObject_Vectorcall(shortcut.function, arguments, flags, keywords);
+    };
+    Values values = shortcut.defaults;
+    if (!bind(shortcut, arguments, PyVectorcall_NARGS(flags), keywords, values)) return in_python();
+    PyObject* owner = shortcut.world ? choose(shortcut.world, values[kGroup]) : values[kGroup];
+    Op op{.kind = shortcut.kind};
+    if (owner == nullptr || !describe(shortcut, values, op)) return in_python();
 
-  const std::array native{shortcut.kind, values[kX],    values[kOut],
-                          values[kOp],   values[kPeer], values[kTag]};
-  const std::size_t needed = kind == OpKind::Barrier     ? 1
-                             : kind >= OpKind::Send      ? 6
-                             : kind == OpKind::Broadcast ? 5
-                                                         : 4;
-  PyObject* result = run_with(runner.ptr(), std::span(native).first(needed));
-  if (result == Py_None) Py_SETREF(result, Py_NewRef(values[kOut]));
-  return result;
+    const py::object runner = attribute(owner, names.run);  // It keeps the group alive.
+    const Group* group = group_of(runner);
+    if (group == nullptr || (shortcut.world && group->closed())) return in_python();
+    const int sender = run_without_gil(*group, op);
+    return op.kind == OpKind::Recv ? PyLong_FromLong(sender) : Py_NewRef(values[kOut]);
+  });
 }
 
 PyObject* bound(PyObject* self, PyObject* group, PyObject* /*type*/) {
@@ -131,32 +177,38 @@ py::handle make_type() {
 }
 
 Role role_of(const std::string& name) {
-  constexpr std::array<std::string_view, kRoles> kNames{"x", "out", "op", "src", "tag", "async_op"};
-  const auto* found = std::ranges::find(kNames, name == "dst" ? "src" : name);
+  constexpr std::array<std::string_view, kRoles> kNames{"group", "x",   "out",     "op",
+                                                        "src",   "tag", "async_op"};
+  const auto* found = std::ranges::find(kNames, name == "dst"    ? "src"
+                                                : name == "self" ? "group"
+                                                                 : name);
   if (found == kNames.end()) throw py::value_error("a shortcut has no parameter " + name);
   return static_cast<Role>(found - kNames.begin());
 }
 
-/// The shortcut is never released either, since it belongs to a class.
-py::object make_shortcut(py::handle type, const py::int_& kind, const py::function& method) {
+/// The shortcut is never released either, since it belongs to a class or a module.
+py::object make_shortcut(py::handle type, int kind, const py::function& function,
+                         const std::optional<py::dict>& world) {
   PyObject* made = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0);
   if (made == nullptr) throw py::error_already_set();
   auto& shortcut = *reinterpret_cast<Shortcut*>(made);
   shortcut.call = call;
-  shortcut.method = method.inc_ref().ptr();
-  shortcut.kind = kind.inc_ref().ptr();
-  shortcut.op_kind = static_cast<OpKind>(kind.cast<int>());
+  shortcut.function = function.inc_ref().ptr();
+  shortcut.world = world ? world->inc_ref().ptr() : nullptr;
+  shortcut.kind = static_cast<OpKind>(kind);
   shortcut.defaults.fill(Py_None);
   shortcut.defaults[kAsync] = Py_False;
 
-  const py::list parameters(
-      py::module_::import("inspect").attr("signature")(method).attr("parameters").attr("values")());
-  for (std::size_t i = 1; i < parameters.size(); ++i) {
+  const py::list parameters(py::module_::import("inspect")
+                                .attr("signature")(function)
+                                .attr("parameters")
+                                .attr("values")());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
     const py::object each = parameters[i];
     const py::object name = each.attr("name");
     const py::object value = each.attr("default");
     const Role role = role_of(name.cast<std::string>());
-    shortcut.parameters.at(i - 1) = {name.ptr(), role};
+    shortcut.parameters.at(i) = {name.ptr(), role};
     shortcut.defaults[role] = value.is(each.attr("empty")) ? nullptr : value.ptr();
     shortcut.positional += each.attr("kind").is(each.attr("POSITIONAL_OR_KEYWORD"));
   }
@@ -166,11 +218,11 @@ py::object make_shortcut(py::handle type, const py::int_& kind, const py::functi
 }  // namespace
 
 void bind_shortcuts(py::module_& module) {
-  py::object array_type = py::module_::import("numpy").attr("ndarray");
-  ndarray = reinterpret_cast<PyTypeObject*>(array_type.release().ptr());
-  runner_name = PyUnicode_InternFromString("_run");
-  module.def("shortcut", [type = make_type()](const py::int_& kind, const py::function& method) {
-    return make_shortcut(type, kind, method);
+  const auto intern = PyUnicode_InternFromString;
+  names = {intern("_run"), intern("here"), intern("worker"), intern("_default"), intern("Group")};
+  module.def("shortcut", [type = make_type()](int kind, const py::function& function,
+                                              const std::optional<py::dict>& world) {
+    return make_shortcut(type, kind, function, world);
   });
 }
 

@@ -29,8 +29,16 @@ Seconds checked_timeout(Seconds timeout) {
       fmt::format("timeout is {}; it must be 0 seconds or more", timeout.count()));
 }
 
-Reentry::Reentry() { ++reentry_depth; }
-Reentry::~Reentry() { --reentry_depth; }
-bool Reentry::active() { return reentry_depth > 0; }
+Reentry::Reentry() {
+  ++reentry_depth;
+  ++anywhere_;
+}
+
+Reentry::~Reentry() {
+  --reentry_depth;
+  --anywhere_;
+}
+
+bool Reentry::here() { return reentry_depth > 0; }
 
 }  // namespace rankwise

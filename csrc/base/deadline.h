@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
@@ -54,7 +55,13 @@ class Reentry {
   Reentry(const Reentry&) = delete;
   Reentry& operator=(const Reentry&) = delete;
 
-  static bool active();
+  static bool active() { return anywhere_.load(std::memory_order_relaxed) > 0 && here(); }
+
+ private:
+  static bool here();
+
+  /// On all threads. In a shared library, it is several times cheaper to read than a thread's own.
+  static inline std::atomic<int> anywhere_{0};
 };
 
 /// An interruptible condition wait. Returns false if the deadline passed first.

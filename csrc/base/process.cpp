@@ -16,8 +16,6 @@
 namespace rankwise {
 namespace {
 
-std::atomic<int> fork_generation{0};
-
 class ForkWatch {
  public:
   /// Never destroyed: descriptors may close during exit.
@@ -43,7 +41,7 @@ class ForkWatch {
   }
 
   void in_child() {
-    ++fork_generation;
+    Origin::note_fork();
     for (const int fd : open_) ::close(fd);
     open_.clear();
     mutex_.unlock();
@@ -67,11 +65,7 @@ Process Process::self() {
 
 std::string Process::describe() const { return fmt::format("{}, pid {}", host, pid); }
 
-Origin::Origin() : generation_(fork_generation) { ForkWatch::get(); }
-
-bool Origin::forked() const {
-  return generation_ != fork_generation.load(std::memory_order_relaxed);
-}
+Origin::Origin() : generation_(forks_) { ForkWatch::get(); }
 
 void Origin::refuse(const char* what) {
   throw Error(fmt::format(

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -35,7 +36,10 @@ class Origin {
  public:
   Origin();
 
-  bool forked() const;
+  bool forked() const { return generation_ != forks_.load(std::memory_order_relaxed); }
+
+  /// For the handler that runs in a new child.
+  static void note_fork() { ++forks_; }
 
   /// Throws Error in a forked child.
   void require_same_process(const char* what) const {
@@ -45,6 +49,7 @@ class Origin {
  private:
   [[noreturn]] static void refuse(const char* what);
 
+  static inline std::atomic<int> forks_{0};
   int generation_;
 };
 

@@ -27,7 +27,8 @@ void check_buffer(const Op& op, const auto& buffer) {
 }
 
 /// The call must have `whole` made of `parts` times `part`.
-void check_pair(const Op& op, const auto& whole, const auto& part, std::size_t parts) {
+[[gnu::always_inline]] inline void check_pair(const Op& op, const auto& whole, const auto& part,
+                                              std::size_t parts) {
   check_buffer(op, whole);
   check_buffer(op, part);
   if (whole.dtype != part.dtype) {
@@ -91,7 +92,7 @@ struct Shape {
 
 Shape shape_of(const auto& buffer) { return {buffer.count, buffer.dtype}; }
 
-Shape check_buffers(const Op& op, std::size_t size, bool is_root) {
+[[gnu::always_inline]] inline Shape check_buffers(const Op& op, std::size_t size, bool is_root) {
   using enum OpKind;
   switch (op.kind) {
     case Barrier:
@@ -192,11 +193,17 @@ backends::Signature check_collective(const Op& op, const Identity& group) {
   const Shape agreed = check_buffers(op, group.size(), op.peer == group.rank);
   if (reduces) check_operator(op);
   if (op.kind > AllToAll) check_inbox(op);
-  return {.count = agreed.count,
-          .dtype = agreed.dtype,
-          .root = static_cast<std::uint32_t>(rooted ? op.peer : 0),
-          .kind = static_cast<std::uint32_t>(op.kind),
-          .op = reduces ? static_cast<std::uint32_t>(op.reduce_op) : 0};
+  // Bit-fields that are set together become one store. Several would stall the load after them.
+  const std::uint32_t root = rooted ? op.peer : 0;
+  const auto kind = static_cast<std::uint32_t>(op.kind);
+  const std::uint32_t reduce_op = reduces ? static_cast<std::uint32_t>(op.reduce_op) : 0;
+  backends::Signature signature;
+  signature.count = agreed.count;
+  signature.dtype = agreed.dtype;
+  signature.root = root;
+  signature.kind = kind;
+  signature.op = reduce_op;
+  return signature;
 }
 
 void check_message(const Op& op, const Identity& group) {

@@ -41,8 +41,7 @@ void Completion::wait(const Deadline& deadline, const std::function<void()>& sta
       true, [&] { return done() || deadline.passed(); }, stalled, deadline);
 }
 
-void require_free_thread() {
-  if (!Reentry::active()) return;
+void refuse_reentry() {
   throw Error(
       "a signal handler or a Work's callback cannot wait for a call, because it may be holding "
       "that call up; start the call without waiting, or set a flag and make it afterwards");

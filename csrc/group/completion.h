@@ -59,7 +59,11 @@ class Completion {
   std::vector<std::function<void()>> callbacks_;
 };
 
+[[noreturn]] void refuse_reentry();
+
 /// Throws Error if this thread is in a signal handler or a callback, where waiting could deadlock.
-void require_free_thread();
+inline void require_free_thread() {
+  if (Reentry::active()) refuse_reentry();
+}
 
 }  // namespace rankwise::group

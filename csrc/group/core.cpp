@@ -17,7 +17,8 @@ int Core::run(const Op& op) {
   origin_.require_same_process("group");
   require_free_thread();
   if (!is_message(op.kind)) {
-    telling([&] { sequencer_->run(op, check_collective(op, identity())); });
+    backends::Signature signature = check_collective(op, identity());
+    telling([&] { sequencer_->run(op, signature); });
     return -1;
   }
   check_message(op, identity());

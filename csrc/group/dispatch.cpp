@@ -19,6 +19,17 @@ ConstBytes bytes_of(ConstBuffer buffer) {
   return {static_cast<const std::byte*>(buffer.data), buffer.bytes()};
 }
 
+/// Runs a call whose parts are of one length.
+[[gnu::always_inline]] inline void run_even(Collective& call, backends::Backend& backend,
+                                            const Identity& group) {
+  if (!call.overlaps_badly(group.rank, group.size())) [[likely]]
+    return backend.run(call);
+  const std::vector<std::byte> copy(call.input, call.input + call.input_bytes(group.size()));
+  call.input = copy.data();
+  backend.run(call);
+}
+
+/// A call that takes several of the backend's.
 class Dispatch {
  public:
   Dispatch(const Op& op, const Signature& signature, backends::Backend& backend, Health& health)
@@ -30,10 +41,8 @@ class Dispatch {
         size_(health.identity().size()),
         root_(static_cast<int>(signature.root)) {}
 
-  void run() const {
+  [[gnu::noinline]] void run() const {
     switch (op_.kind) {
-      case Barrier:
-        return backend_.run({Barrier, signature_});
       case AllGatherV:
       case AllGatherObject:
         return gather_uneven(AllGather);
@@ -45,11 +54,8 @@ class Dispatch {
         return deal_uneven(AllToAll);
       case ScatterObject:
         return deal_uneven(Scatter);
-      case LabelledScatter:
-        return scatter_labelled();
       default:
-        return even(op_.kind, op_.input.data, op_.output.data,
-                    signature_.count * signature_.dtype.size());
+        return scatter_labelled();
     }
   }
 
@@ -74,10 +80,7 @@ class Dispatch {
     call.bytes = bytes;
     call.input = static_cast<const std::byte*>(input);
     call.output = static_cast<std::byte*>(output);
-    if (!call.overlaps_badly(rank_, size_)) return backend_.run(call);
-    const std::vector<std::byte> copy(call.input, call.input + call.input_bytes(size_));
-    call.input = copy.data();
-    backend_.run(call);
+    run_even(call, backend_, health_.identity());
   }
 
   void uneven(OpKind kind, const ConstBytes* sends, const Bytes* receives,
@@ -176,7 +179,14 @@ class Dispatch {
 void dispatch(const Op& op, const Signature& signature, backends::Backend& backend,
               Health& health) {
   if (op.staging != nullptr) op.staging->before();
-  Dispatch(op, signature, backend, health).run();
+  if (op.kind == Barrier) {
+    backend.run({Barrier, signature});
+  } else if (op.kind <= AllToAll) {
+    Collective call = as_collective(op, signature, health.identity().size());
+    run_even(call, backend, health.identity());
+  } else {
+    Dispatch(op, signature, backend, health).run();
+  }
   if (op.staging != nullptr) op.staging->after();
 }
 

@@ -8,18 +8,8 @@
 namespace rankwise::group {
 namespace {
 
-struct Message {
-  std::int64_t tag;
-  std::uint64_t count;
-  DType dtype;
-  std::int32_t peer;
-  bool sends, object, gpu, unused;
-
-  std::string describe() const {
-    return group::describe(
-        sends, {.tag = tag, .count = count, .dtype = dtype, .object = object, .gpu = gpu}, peer);
-  }
-};
+/// A message's words are its tag, its count, its dtype, and its peer above these bits.
+enum Flag : std::uint8_t { kSends = 1, kObject = 2, kGpu = 4 };
 
 bool has_ended(std::uint64_t state) {
   return state == CallRecord::Done || state == CallRecord::Failed;
@@ -66,9 +56,13 @@ std::uint64_t Journal::begin(const Op& message, std::uint64_t when) {
     ++last_message_;
   }
   const backends::Envelope about = envelope_of(message);
-  const Message fields{about.tag,        about.count,  about.dtype, message.peer,
-                       is_send(message), about.object, about.gpu,   false};
-  messages_.begin(last_message_, std::bit_cast<Words>(fields), when);
+  const std::uint64_t flags =
+      (is_send(message) ? kSends : 0) | (about.object ? kObject : 0) | (about.gpu ? kGpu : 0);
+  messages_.begin(last_message_,
+                  Words{static_cast<std::uint64_t>(about.tag), about.count,
+                        std::bit_cast<std::uint64_t>(about.dtype),
+                        static_cast<std::uint64_t>(message.peer) << 32 | flags},
+                  when);
   return last_message_;
 }
 
@@ -98,10 +92,17 @@ std::vector<CallRecord> Journal::read(std::span<const int> global_ranks, bool br
         record.call = std::bit_cast<backends::Signature>(words).describe();
         record.awaited = true;
       } else {
-        const auto message = std::bit_cast<Message>(entry.words);
-        record.call = message.describe();
+        const auto [tag, count, dtype, rest] = entry.words;
+        const auto peer = static_cast<int>(rest >> 32);
+        record.call = describe((rest & kSends) != 0,
+                               {.tag = static_cast<std::int64_t>(tag),
+                                .count = count,
+                                .dtype = std::bit_cast<DType>(dtype),
+                                .object = (rest & kObject) != 0,
+                                .gpu = (rest & kGpu) != 0},
+                               peer);
         record.awaited = entry.state != CallRecord::Running;
-        if (message.peer != kAnySource) record.peer = global_ranks[message.peer];
+        if (peer != kAnySource) record.peer = global_ranks[peer];
       }
     }
   }

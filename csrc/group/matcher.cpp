@@ -29,11 +29,6 @@ bool is_meant_for(const Transfer& receive, const Envelope& sent) {
   return receive.op.tag == sent.tag || (sent.gpu && receive.on_gpu());
 }
 
-bool fits(const Envelope& sent, const Envelope& expected) {
-  return sent.object == expected.object && sent.gpu == expected.gpu && sent.tag == expected.tag &&
-         (sent.object || (sent.count == expected.count && sent.dtype == expected.dtype));
-}
-
 }  // namespace
 
 std::string describe(bool sends, const Envelope& envelope, int peer) {
@@ -42,18 +37,6 @@ std::string describe(bool sends, const Envelope& envelope, int peer) {
       envelope.object ? "" : fmt::format("{}[{}], ", envelope.dtype.name(), envelope.count),
       sends ? "dst" : "src", peer == kAnySource ? "any" : std::to_string(peer), envelope.tag,
       envelope.gpu ? " on the GPU" : "");
-}
-
-Envelope envelope_of(const Op& op) {
-  const bool object = op.kind == OpKind::SendObject || op.kind == OpKind::RecvObject;
-  const ConstBuffer data = is_send(op) ? op.input : ConstBuffer(op.output);
-  const bool gpu = data.gpu.device >= 0;
-  return {.tag = op.tag,
-          .count = object ? data.bytes() : data.count,
-          .dtype = object ? DType::UInt8 : data.dtype,
-          .type = data.bytes() <= kMaxWholeBytes && !gpu ? Envelope::Whole : Envelope::Offer,
-          .object = object,
-          .gpu = gpu};
 }
 
 int& Matcher::expecting(const Transfer& receive) {
@@ -75,7 +58,10 @@ Matcher::Attempt Matcher::attempt(const Op& op) {
   if (!link.early.empty() || wants_mail(link)) return NeedsTransfer;
   const std::optional<Record> record = mail_.peek(op.peer);
   if (!record) return NotYet;
-  if (record->envelope.type != Envelope::Whole || !fits(record->envelope, envelope_of(op))) {
+  const Envelope& sent = record->envelope;
+  // No message for a GPU is Whole.
+  if (sent.type != Envelope::Whole || sent.object || sent.tag != op.tag ||
+      sent.count != op.output.count || sent.dtype != op.output.dtype) {
     return NeedsTransfer;
   }
   kernels::copy(static_cast<std::byte*>(op.output.data), record->payload.data(), op.output.bytes());
@@ -124,7 +110,10 @@ void Matcher::deliver(const TransferPtr& receive, int sender, const Record& reco
                       const TransferPtr& own_send) {
   const Envelope& sent = record.envelope;
   const Envelope expected = receive->envelope();
-  if (!fits(sent, expected)) throw Mismatch{sender, sent, expected};
+  if (sent.object != expected.object || sent.gpu != expected.gpu || sent.tag != expected.tag ||
+      (!sent.object && (sent.count != expected.count || sent.dtype != expected.dtype))) {
+    throw Mismatch{sender, sent, expected};
+  }
   const Op& op = receive->op;
   const std::size_t bytes = sent.gpu ? 0 : sent.count * sent.dtype.size();
   void* room = sent.object ? op.inbox->allocate(0, bytes) : op.output.data;
@@ -147,8 +136,13 @@ void Matcher::deliver(const TransferPtr& receive, int sender, const Record& reco
 }
 
 void Matcher::fill(const TransferPtr& receive, ConstBytes payload) {
-  if (!payload.empty()) {
-    std::memmove(receive->landing.data() + receive->moved, payload.data(), payload.size());
+  std::byte* to = receive->landing.data() + receive->moved;
+  if (receive->peer != rank_) {
+    // As for two ranks that each have an input and an output.
+    const kernels::Stores stores = kernels::stores_for(2 * receive->landing.size(), 2);
+    kernels::copy(to, payload.data(), payload.size(), stores);
+  } else if (!payload.empty()) {
+    std::memmove(to, payload.data(), payload.size());  // A rank's own two buffers may overlap.
   }
   receive->moved += payload.size();
   if (receive->moved == receive->landing.size()) finished_.push_back(receive);
@@ -205,7 +199,8 @@ bool Matcher::push(int peer) {
   for (int round = 0; round < kRecordsPerRound && !link.streaming.empty(); ++round, sent = true) {
     TransferPtr& send = link.streaming.front();
     const ConstBytes rest = payload_of(*send).subspan(send->moved);
-    const std::size_t size = std::min(rest.size(), mail_.max_payload(peer));
+    const std::size_t size =
+        std::min(rest.size(), mail_.fragment_bytes(peer, send->op.input.bytes()));
     Envelope fragment;
     fragment.type = Envelope::Fragment;
     if (!mail_.try_send(peer, {fragment, rest.first(size)})) return sent;

@@ -13,12 +13,26 @@
 
 namespace rankwise::group {
 
+/// Longer messages wait for their receive.
+inline constexpr std::size_t kMaxWholeBytes = backends::Mail::kMinPayload;
+
 inline bool is_send(const Op& op) {
   return op.kind == OpKind::Send || op.kind == OpKind::SendObject;
 }
 
 /// What a send says about itself, or what a receive expects.
-backends::Envelope envelope_of(const Op& op);
+inline backends::Envelope envelope_of(const Op& op) {
+  using backends::Envelope;
+  const bool object = op.kind == OpKind::SendObject || op.kind == OpKind::RecvObject;
+  const ConstBuffer data = is_send(op) ? op.input : ConstBuffer(op.output);
+  const bool gpu = data.gpu.device >= 0;
+  return {.tag = op.tag,
+          .count = object ? data.bytes() : data.count,
+          .dtype = object ? DType::UInt8 : data.dtype,
+          .type = data.bytes() <= kMaxWholeBytes && !gpu ? Envelope::Whole : Envelope::Offer,
+          .object = object,
+          .gpu = gpu};
+}
 
 /// A send or a receive in flight.
 struct Transfer : Completion {
@@ -51,8 +65,6 @@ inline std::string describe(const Transfer& transfer) {
 }
 
 using TransferPtr = std::shared_ptr<Transfer>;
-
-inline constexpr std::size_t kMaxWholeBytes = backends::Mail::kMinPayload;
 
 /// Pairs sends with receives, over a backend's Mail. It never blocks and has no lock.
 ///

@@ -52,15 +52,8 @@ std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
 void Sequencer::await_gpu() {
   const auto last = std::move(last_on_gpu_);
   // The watchdog keeps the time.
-  last->wait(Deadline::never(), [this] {
-    health_.require_healthy();
-    health_.check_interrupt();
-  });
+  last->wait(Deadline::never(), [this] { health_.check_wait(); });
   if (last->failure()) last->failure()->raise();
-}
-
-std::uint64_t Sequencer::run(const Op& op, backends::Signature signature) {
-  return execute(take_ticket(), op, signature);
 }
 
 void Sequencer::push(Task task) {

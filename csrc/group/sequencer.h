@@ -23,8 +23,10 @@ class Sequencer final : private backends::Stopwatch::Listener {
   /// The group must have failed or closed.
   ~Sequencer();
 
-  /// Returns the call's number.
-  std::uint64_t run(const Op& op, backends::Signature signature);
+  /// Returns the call's number, which it also puts into the signature.
+  std::uint64_t run(const Op& op, backends::Signature& signature) {
+    return execute(take_ticket(), op, signature);
+  }
   void start(const Op& op, const backends::Signature& signature, std::shared_ptr<Completion> end);
 
   /// Has the worker compare a GPU call. While such calls keep coming it looks for them every

@@ -2,25 +2,12 @@
 
 #include "kernels/lanes.h"
 #include "kernels/sets.h"
+#include "kernels/stores.h"
 
 namespace rankwise::kernels {
 namespace {
 
 using Block = Vector<long long>;
-
-template <Stores How>
-void store(std::byte* to, Block block) {
-  if constexpr (How == Stores::Streamed) {
-#if defined(__AVX512BW__)
-    return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), block);
-#elif defined(__AVX2__)
-    return _mm256_stream_si256(reinterpret_cast<__m256i*>(to), block);
-#elif defined(__x86_64__)
-    return _mm_stream_si128(reinterpret_cast<__m128i*>(to), block);
-#endif
-  }
-  std::memcpy(to, &block, sizeof block);
-}
 
 /// Copies the whole lines of `to` from byte `at` on, and returns where they end.
 template <Stores How, bool Consumes>
@@ -35,13 +22,11 @@ std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t at, std
 #if defined(__x86_64__)
       asm("" : "+v"(block));
 #endif
-      store<How>(to + at + part, block);
+      store(to + at + part, block, How);
     }
     if constexpr (Consumes) consumed[at] = {};
   }
-#if defined(__x86_64__)
-  if constexpr (How == Stores::Streamed) _mm_sfence();  // No release store orders streamed ones.
-#endif
+  finish(How);
   return at;
 }
 

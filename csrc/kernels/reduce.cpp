@@ -47,19 +47,35 @@ class DefaultFloatModes {
 
 constexpr std::size_t kOps = static_cast<std::size_t>(ReduceOp::Bxor) + 1;
 
-Kernel best_kernel(DType dtype, ReduceOp op) {
-  static const auto table = [] {
-    std::array<std::array<Kernel, kOps>, DType::Opaque + 1> kernels{};
-    for (std::uint32_t code = 0; code < DType::Opaque; ++code) {
-      for (std::size_t index = 0; index < kOps; ++index) {
-        kernels[code][index] = instruction_sets().front().find(static_cast<DType::Code>(code),
-                                                               static_cast<ReduceOp>(index));
-      }
+using Table = std::array<std::array<Kernel, kOps>, DType::Opaque + 1>;
+
+[[gnu::noinline]] Table best_kernels() {
+  Table kernels{};
+  for (std::uint32_t code = 0; code < DType::Opaque; ++code) {
+    for (std::size_t index = 0; index < kOps; ++index) {
+      kernels[code][index] = instruction_sets().front().find(static_cast<DType::Code>(code),
+                                                             static_cast<ReduceOp>(index));
     }
-    return kernels;
-  }();
+  }
+  return kernels;
+}
+
+[[gnu::always_inline]] inline Kernel best_kernel(DType dtype, ReduceOp op) {
+  static const Table table = best_kernels();
   const auto index = static_cast<std::size_t>(op);
   return index < kOps ? table[dtype.code()][index] : nullptr;
+}
+
+/// What comes before the first whole line is cached, and so is all if no element starts that line.
+[[gnu::noinline]] void reduce_streamed(Kernel kernel, std::size_t element, Reduction rest) {
+  const std::size_t to_line = -reinterpret_cast<std::uintptr_t>(rest.copy) % kCacheLine;
+  Reduction head = rest;
+  head.copy_stores = Stores::Cached;
+  if (to_line % element != 0 || to_line / element >= head.count) return kernel(head);
+  head.count = to_line / element;
+  kernel(head);
+  rest.start = to_line;
+  kernel(rest);
 }
 
 }  // namespace
@@ -68,7 +84,9 @@ bool can_reduce(DType dtype, ReduceOp op) { return best_kernel(dtype, op) != nul
 
 void reduce(DType dtype, ReduceOp op, const Reduction& reduction) {
   const DefaultFloatModes modes;
-  best_kernel(dtype, op)(reduction);
+  const Kernel kernel = best_kernel(dtype, op);
+  if (reduction.copy_stores == Stores::Cached) return kernel(reduction);
+  reduce_streamed(kernel, dtype.size(), reduction);
 }
 
 void widen(DType half, const std::byte* from, std::byte* to, std::size_t count) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "kernels/copy.h"
 #include "rankwise/buffer.h"
 
 namespace rankwise::kernels {
@@ -16,6 +17,9 @@ struct Reduction {
   std::byte* out;
   std::byte* copy;
   int divisor;  ///< What `Avg` divides by.
+  Stores copy_stores = Stores::Cached;
+  std::size_t start =
+      0;  ///< The bytes to skip. A kernel streams only if a line of `copy` starts there.
 };
 
 bool can_reduce(DType dtype, ReduceOp op);

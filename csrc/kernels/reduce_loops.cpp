@@ -4,6 +4,7 @@
 
 #include "kernels/lanes.h"
 #include "kernels/sets.h"
+#include "kernels/stores.h"
 
 namespace rankwise::kernels {
 namespace {
@@ -54,7 +55,21 @@ template <class Stored>
   return stored;
 }
 
-/// Reduces `Count` vectors of `size` bytes each, starting at byte `at`.
+template <class Stored>
+[[gnu::always_inline]] inline void store_part(std::byte* to, Stored stored, std::size_t size) {
+#if defined(__AVX512BW__)
+  if (size < sizeof(Stored)) {
+    const __mmask64 mask = (std::uint64_t{1} << size) - 1;
+    if constexpr (sizeof(Stored) == 64)
+      return _mm512_mask_storeu_epi8(to, mask, bits<__m512i>(stored));
+    if constexpr (sizeof(Stored) == 32)
+      return _mm256_mask_storeu_epi8(to, mask, bits<__m256i>(stored));
+  }
+#endif
+  std::memcpy(to, &stored, size);
+}
+
+/// Reduces `Count` vectors of `size` bytes each, starting at byte `at`. Several are whole ones.
 template <class Lanes, ReduceOp Op, std::size_t Count>
 [[gnu::always_inline]] inline void reduce_block(const Reduction& job, std::size_t at,
                                                 std::size_t size) {
@@ -69,11 +84,18 @@ template <class Lanes, ReduceOp Op, std::size_t Count>
       total[v] = combine<Op>(total[v], Lanes::widen(load<Stored>(from + v * size, size)));
     }
   }
+  // Rolled, this would keep the totals in memory.
+#pragma GCC unroll 4
   for (std::size_t v = 0; v < Count; ++v) {
     if constexpr (Op == ReduceOp::Avg) total[v] = divide(total[v], job.divisor);
     const Stored result = Lanes::narrow(total[v]);
-    std::memcpy(job.out + at + v * size, &result, size);
-    if (job.copy != nullptr) std::memcpy(job.copy + at + v * size, &result, size);
+    store_part(job.out + at + v * size, result, size);
+    if (job.copy == nullptr) continue;
+    if constexpr (Count > 1) {
+      store(job.copy + at + v * size, result, job.copy_stores);
+    } else {
+      store_part(job.copy + at, result, size);
+    }
   }
 }
 
@@ -82,12 +104,14 @@ template <class Lanes, ReduceOp Op, std::size_t Parts = 1>
 void reduce_all(const Reduction& reduction) {
   constexpr std::size_t kStep = sizeof(typename Lanes::Stored);
   constexpr std::size_t kUnroll = 4;
+  constexpr std::size_t kBlock = kUnroll * kStep;
   const Reduction job = reduction;  // A local copy, which the stores cannot alias.
   const std::size_t bytes = job.count * Parts * sizeof(typename Lanes::Element);
-  std::size_t at = 0;
-  for (; at + kUnroll * kStep <= bytes; at += kUnroll * kStep) {
+  std::size_t at = job.start;
+  for (; at + kBlock <= bytes; at += kBlock) {
     reduce_block<Lanes, Op, kUnroll>(job, at, kStep);
   }
+  finish(job.copy_stores);
   for (; at + kStep <= bytes; at += kStep) reduce_block<Lanes, Op, 1>(job, at, kStep);
   if (at < bytes) reduce_block<Lanes, Op, 1>(job, at, bytes - at);
 }

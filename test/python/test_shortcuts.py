@@ -27,7 +27,8 @@ def test_a_shortcut_looks_like_its_method(name):
     assert (method.__name__, inspect.isroutine(method)) == (name, True)
     assert inspect.getdoc(method) == inspect.getdoc(getattr(rw, name)) is not None
     assert next(iter(inspect.signature(method).parameters)) == "self"
-    assert pickle.loads(pickle.dumps(method)) is method
+    for each in (method, getattr(rw, name)):
+        assert pickle.loads(pickle.dumps(each)) is each
 
 
 def test_every_way_to_pass_the_arguments():
@@ -62,6 +63,44 @@ def test_every_way_to_pass_the_arguments():
         ]:
             with raises(TypeError, message):
                 wrong()
+
+    Job(2).run(body)
+
+
+def test_a_function_follows_the_default_group():
+    def total(**options):
+        return rw.all_reduce(np.ones(1), **options).item()
+
+    def body(rank):
+        with rw.init_process_group(), rw.Group(world_size=1) as alone:
+            assert (total(), total(group=None), total(group=alone)) == (2, 2, 1)
+            with raises(TypeError, "group must be a rankwise.Group"):
+                total(group="world")
+        with raises(rw.Error, "init_process_group"):
+            total()
+        with raises(rw.Error, "closed"):
+            total(group=alone)
+        with rw.init_process_group(rank=0, world_size=1):
+            assert total() == 1
+            with rw.Session.threads(3) as session:
+                assert session.submit_sync(total) == [3, 3, 3]
+
+    Job(2).spawn(body)
+
+
+def test_an_array_that_is_not_plain_gets_the_usual_treatment():
+    def body(group):
+        strided = np.ones((2, 4))[:, ::2]
+        assert group.all_reduce(strided) is strided
+        assert strided.base.tolist() == [[2, 1, 2, 1]] * 2
+        for dtype in ("f4", "i4", ">f4", "f8", "u1", "f4"):
+            assert group.all_reduce(np.full(3, 5, dtype)).tolist() == [10] * 3
+        frozen = np.ones(2)
+        frozen.flags.writeable = False
+        assert group.all_reduce(frozen, out=np.empty(2)).tolist() == [2, 2]
+        with raises(ValueError, "read-only"):
+            group.all_reduce(np.ones(2), out=frozen)
+        assert frozen.tolist() == [1, 1]
 
     Job(2).run(body)
 

@@ -23,9 +23,10 @@ class P2POp(NamedTuple):
     tag: int = 0
 
 
-def _shortcut(kind: int) -> Callable[[F], F]:
-    """A blocking call on plain NumPy arrays needs no plan, and skips the method's body."""
-    return lambda method: cast(F, functools.update_wrapper(_native.shortcut(kind, method), method))
+def shortcut(function: F, world: dict[str, Any] | None = None) -> F:
+    """A blocking call on plain NumPy arrays needs no plan, and skips the function's body."""
+    kind = getattr(_native, function.__name__.upper())
+    return cast(F, functools.update_wrapper(_native.shortcut(kind, function, world), function))
 
 
 class Communicator:
@@ -59,17 +60,17 @@ class Communicator:
     def _even(self, kind: int, x: Any, out: Any, op: str, root: int, async_op: bool) -> Any:
         return self._perform(_plans.even(kind, x, out, op, root, self._rank, self._size), async_op)
 
-    @_shortcut(_native.BARRIER)
+    @shortcut
     def barrier(self, *, async_op: bool = False) -> Any:
         """Waits until every rank has called it, and the GPUs have finished earlier collectives."""
         return self._perform(_plans.barrier(), async_op)
 
-    @_shortcut(_native.BROADCAST)
+    @shortcut
     def broadcast(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """Gives every rank the `x` of `src`, in place or in `out`, and returns it."""
         return self._even(_native.BROADCAST, x, out, "", src, async_op)
 
-    @_shortcut(_native.ALL_REDUCE)
+    @shortcut
     def all_reduce(
         self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
     ) -> Any:
@@ -86,7 +87,7 @@ class Communicator:
         """As all_reduce, but only `dst` gets the result. The others keep `x`, and get None."""
         return self._even(_native.REDUCE, x, out, op, dst, async_op)
 
-    @_shortcut(_native.ALL_GATHER)
+    @shortcut
     def all_gather(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Returns the ranks' `x` stacked in rank order, with shape `(size, *x.shape)`."""
         return self._even(_native.ALL_GATHER, x, out, "", 0, async_op)
@@ -105,14 +106,14 @@ class Communicator:
         """
         return self._perform(_plans.scatter(x, out, src, self._rank, self._size), async_op)
 
-    @_shortcut(_native.REDUCE_SCATTER)
+    @shortcut
     def reduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
     ) -> Any:
         """Combines the ranks' `x`, and returns this rank's part, divided as in scatter."""
         return self._even(_native.REDUCE_SCATTER, x, out, op, 0, async_op)
 
-    @_shortcut(_native.ALL_TO_ALL)
+    @shortcut
     def all_to_all(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Sends part r of `x` to rank r, and returns the parts that arrive, shaped like `x`."""
         return self._even(_native.ALL_TO_ALL, x, out, "", 0, async_op)
@@ -128,7 +129,7 @@ class Communicator:
         """
         return self._perform(_plans.all_to_all_v(parts, self._size), async_op)
 
-    @_shortcut(_native.SEND)
+    @shortcut
     def send(self, x: Any, dst: int, tag: int = 0) -> None:
         """Sends `x`. Messages with the same sender, receiver and tag arrive in order.
 
@@ -136,7 +137,7 @@ class Communicator:
         """
         self._perform(_plans.send(x, dst, tag))
 
-    @_shortcut(_native.RECV)
+    @shortcut
     def recv(self, x: Any, src: int | None = None, tag: int = 0) -> int:
         """Fills `x` from `src`, or from any rank, and returns the sender.
 

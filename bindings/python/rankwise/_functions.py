@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from rankwise._communicator import P2POp
+from rankwise import _world
+from rankwise._communicator import P2POp, shortcut
 from rankwise._group import Group
 from rankwise._work import Work
 from rankwise._world import chosen
@@ -17,19 +18,23 @@ def _documented(function: F) -> F:
     return function
 
 
-@_documented
+def _with_shortcut(function: F) -> F:
+    return shortcut(_documented(function), vars(_world))
+
+
+@_with_shortcut
 def barrier(*, group: Group | None = None, async_op: bool = False) -> Any:
     return chosen(group).barrier(async_op=async_op)
 
 
-@_documented
+@_with_shortcut
 def broadcast(
     x: Any, src: int = 0, *, out: Any = None, group: Group | None = None, async_op: bool = False
 ) -> Any:
     return chosen(group).broadcast(x, src, out=out, async_op=async_op)
 
 
-@_documented
+@_with_shortcut
 def all_reduce(
     x: Any, op: str = "sum", *, out: Any = None, group: Group | None = None, async_op: bool = False
 ) -> Any:
@@ -49,7 +54,7 @@ def reduce(
     return chosen(group).reduce(x, dst, op, out=out, async_op=async_op)
 
 
-@_documented
+@_with_shortcut
 def all_gather(
     x: Any, *, out: Any = None, group: Group | None = None, async_op: bool = False
 ) -> Any:
@@ -75,14 +80,14 @@ def scatter(
     return chosen(group).scatter(x, src, out=out, async_op=async_op)
 
 
-@_documented
+@_with_shortcut
 def reduce_scatter(
     x: Any, op: str = "sum", *, out: Any = None, group: Group | None = None, async_op: bool = False
 ) -> Any:
     return chosen(group).reduce_scatter(x, op, out=out, async_op=async_op)
 
 
-@_documented
+@_with_shortcut
 def all_to_all(
     x: Any, *, out: Any = None, group: Group | None = None, async_op: bool = False
 ) -> Any:
@@ -101,12 +106,12 @@ def all_to_all_v(
     return chosen(group).all_to_all_v(parts, async_op=async_op)
 
 
-@_documented
+@_with_shortcut
 def send(x: Any, dst: int, tag: int = 0, *, group: Group | None = None) -> None:
     chosen(group).send(x, dst, tag)
 
 
-@_documented
+@_with_shortcut
 def recv(x: Any, src: int | None = None, tag: int = 0, *, group: Group | None = None) -> int:
     return chosen(group).recv(x, src, tag)
 

@@ -79,7 +79,7 @@ def shrink(timeout: Time | None = None, *, group: Group | None = None) -> Group:
 
 
 def chosen(group: Group | None) -> Group:
-    """`group`, or else the default group."""
+    """`group`, or else the default group. native/shortcut.cpp repeats its usual case."""
     global _default
     if group is None:
         if (worker := here.worker) is not None:

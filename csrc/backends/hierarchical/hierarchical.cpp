@@ -97,8 +97,8 @@ class Hierarchy final : public Backend, private Mail {
   Mail& mail_for(int peer) const { return (layout_.is_here(peer) ? inside_ : direct_)->mail(); }
   int address(int peer) const { return layout_.is_here(peer) ? layout_.index_of(peer) : peer; }
 
-  std::size_t max_payload(int peer) const override {
-    return mail_for(peer).max_payload(address(peer));
+  std::size_t fragment_bytes(int peer, std::size_t message) const override {
+    return mail_for(peer).fragment_bytes(address(peer), message);
   }
   bool try_send(int peer, const Record& record) override {
     return mail_for(peer).try_send(address(peer), record);

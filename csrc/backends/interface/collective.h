@@ -23,12 +23,12 @@ struct Arithmetic {
   int divisor = 1;  ///< What `Avg` divides by.
 
   /// Combines the sources, in order, into `out`. That may be one of them.
-  void apply(std::span<const std::byte* const> sources, Bytes out,
-             std::byte* copy = nullptr) const {
+  void apply(std::span<const std::byte* const> sources, Bytes out, std::byte* copy = nullptr,
+             kernels::Stores copy_stores = {}) const {
     const std::size_t count = out.size() >> std::countr_zero(dtype.size());
-    kernels::reduce(
-        dtype, op,
-        {sources.data(), static_cast<int>(sources.size()), count, out.data(), copy, divisor});
+    kernels::reduce(dtype, op,
+                    {sources.data(), static_cast<int>(sources.size()), count, out.data(), copy,
+                     divisor, copy_stores});
   }
 
   /// For a stage whose result is combined further.

@@ -30,12 +30,13 @@ struct Record {
 /// calls at a time, though not the one that runs collectives. Matching is the group's job.
 class Mail {
  public:
-  /// max_payload() is at least this.
+  /// Any record may carry this much.
   static constexpr std::size_t kMinPayload = std::size_t{8} << 10;
 
   virtual ~Mail() = default;
 
-  virtual std::size_t max_payload(int peer) const = 0;
+  /// What each record should carry of a message of that length.
+  virtual std::size_t fragment_bytes(int peer, std::size_t message) const = 0;
 
   /// Copies the record, or returns false if there is no room until the peer has popped some.
   virtual bool try_send(int peer, const Record& record) = 0;

@@ -15,7 +15,9 @@ class Post final : public Mail {
   Post(const Setup& setup, std::shared_ptr<Transport> transport, Bell& bell);
   ~Post() override { dialer_.stop_listening(); }
 
-  std::size_t max_payload(int /*peer*/) const override { return Correspondent::kMaxPayload; }
+  std::size_t fragment_bytes(int /*peer*/, std::size_t /*message*/) const override {
+    return Correspondent::kMaxPayload;
+  }
   bool try_send(int peer, const Record& record) override { return meet(peer).try_send(record); }
   std::optional<Record> peek(int peer) override;
   void pop(int peer) override { by_rank_[peer].load()->pop(); }

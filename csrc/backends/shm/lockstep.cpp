@@ -7,7 +7,7 @@ void Lockstep::wait_for(int peer, const Signature& call) {
   // It waits for the later ranks too, so that the timeout covers the whole step.
   const auto all_arrived = [&] {
     if (--quick_looks < 0) stopwatch_.lap();
-    while (peer < size_ && arrived(peer)) ++peer;
+    while (peer < size_ && look_at(peer)) ++peer;
     return peer == size_;
   };
   Stall stall;

@@ -25,7 +25,7 @@ class Lockstep {
   struct alignas(kLine) Header {
     std::atomic<std::uint64_t> step;
     Signature signature;
-    std::array<std::byte, kLine - 32> payload;  ///< Tiny payloads travel with the flag.
+    std::array<std::byte, 2 * kLine - 32> payload;  ///< Tiny payloads travel with the flag.
   };
 
   /// `headers` has two per rank, and each of `buffers` twice kBufferBytes.
@@ -50,6 +50,7 @@ class Lockstep {
   /// already in its cache, and writing them is several times faster than for their last writer.
   Area claim(std::size_t bytes) {
     if (bytes <= sizeof(Header::payload)) {
+      header_bytes_ = offsetof(Header, payload) + bytes;
       return {header(0, step_ + 1).payload.data(), 2 * sizeof(Header), size_};
     }
     Area& buffer = buffers_[claims_++ & 1];
@@ -75,6 +76,8 @@ class Lockstep {
   }
 
   void await(const Signature& call) {
+    // A first look is under way during the lap.
+    if (size_ <= kMostFlat) __builtin_prefetch(&header(rank_ == 0 ? size_ - 1 : 0, step_));
     stopwatch_.lap();
     if (!(size_ <= kMostFlat ? read_all(call) : hear_verdict(call))) report_mismatch();
   }
@@ -89,9 +92,10 @@ class Lockstep {
     bool agreed = true;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      if (!arrived(peer)) wait_for(peer, call);
+      if (!look_at(peer)) wait_for(peer, call);
       agreed &= header(peer, step_).signature == call;
     }
+    header_bytes_ = 0;
     return agreed;
   }
   bool hear_verdict(const Signature& call);
@@ -105,6 +109,15 @@ class Lockstep {
     return header(rank, step_).step.load(std::memory_order_acquire) == step_;
   }
 
+  /// As arrived. It asks for the payload's lines too, so that their misses overlap the flag's.
+  bool look_at(int peer) const {
+    const auto* lines = reinterpret_cast<const std::byte*>(&header(peer, step_));
+    for (std::size_t at = kernels::kCacheLine; at < header_bytes_; at += kernels::kCacheLine) {
+      __builtin_prefetch(lines + at);
+    }
+    return arrived(peer);
+  }
+
   void wait_for(int peer, const Signature& call);
   std::vector<Absentee> absentees() const;
   [[noreturn]] void report_mismatch() const;
@@ -114,6 +127,7 @@ class Lockstep {
   bool crowded_;
   std::uint64_t step_ = 0;
   std::uint64_t claims_ = 0;
+  std::size_t header_bytes_ = 0;  ///< In use in this step, if it has a payload.
   Header* headers_;
   Tree tree_;
   std::array<Area, 2> buffers_;

@@ -64,6 +64,7 @@ std::optional<Record> Mailboxes::peek(int peer) {
   const std::uint64_t received = cursors_[peer].received;
   Channel& in = channel(peer, rank_);
   const Slot& slot = in.slots[received % kSlots];
+  __builtin_prefetch(&slot.payload.back());  // So that the misses of its two lines overlap.
   if (slot.number.load(std::memory_order_acquire) != received + 1) return std::nullopt;
   const bool in_ring = slot.size > sizeof slot.payload;
   return Record{slot.envelope,

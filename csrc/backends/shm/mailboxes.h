@@ -19,8 +19,9 @@ class Mailboxes final : public Mail {
 
   Mailboxes(int rank, int size, Area memory);
 
-  std::size_t max_payload(int /*peer*/) const override {
-    return std::max(ring_bytes_ / 4, kMinPayload);
+  /// The sender's copy and the receiver's overlap only if there are several fragments.
+  std::size_t fragment_bytes(int /*peer*/, std::size_t message) const override {
+    return std::max(std::min(message / 8 / kLine * kLine, ring_bytes_ / 4), kMinPayload);
   }
   bool try_send(int peer, const Record& record) override;
   std::optional<Record> peek(int peer) override;

@@ -20,7 +20,8 @@ void exchange(Lockstep& steps, const Collective& call, std::size_t at, std::size
   steps.publish(call.signature);
   if (!call.is_receiver(me)) return steps.await(call.signature);
 
-  const kernels::Stores stores = stores_for(call.one_sender() ? call.bytes : call.bytes * ranks);
+  const std::size_t parts = call.one_sender() ? 1 : call.deals() ? 2 * ranks : ranks + 1;
+  const kernels::Stores stores = kernels::stores_for(parts * call.bytes, ranks);
   // Until the first step has ended, the ranks may still disagree, and no output may be written.
   if (at == 0) steps.await(call.signature);
   if (call.is_sender(me)) {

@@ -3,7 +3,6 @@
 // The collectives that only move bytes.
 
 #include "backends/shm/lockstep.h"
-#include "kernels/copy.h"
 
 namespace rankwise::backends::shm {
 
@@ -31,11 +30,5 @@ class Hands {
   int ranks_;
   std::size_t each_;
 };
-
-/// How to write an output of that size.
-inline kernels::Stores stores_for(std::size_t output_bytes) {
-  constexpr std::size_t kMinStreamedBytes = std::size_t{16} << 20;
-  return output_bytes < kMinStreamedBytes ? kernels::Stores::Cached : kernels::Stores::Streamed;
-}
 
 }  // namespace rankwise::backends::shm

@@ -13,16 +13,23 @@ bool is_small(std::size_t bytes, int ranks) {
   return bytes <= kLine || (bytes <= kMostRead && bytes * (ranks - 1) <= kMostRead);
 }
 
+/// Streaming pays only if the output's lines have not just been read as the input.
+kernels::Stores stores_of(const Collective& call, const std::byte* input, int ranks) {
+  if (call.output == input) return kernels::Stores::Cached;
+  return kernels::stores_for(call.input_bytes(ranks) + call.bytes, ranks);
+}
+
 }  // namespace
 
 template <class Source>
 void Reducer::combine(const Collective& call, Source source, const std::byte* mine,
-                      std::size_t size, std::byte* out, std::byte* copy) {
+                      std::size_t size, std::byte* out, std::byte* copy,
+                      kernels::Stores copy_stores) {
   const int ranks = steps_.size();
   for (int rank = 0; rank < ranks; ++rank) {
     sources_[rank] = rank == steps_.rank() ? mine : source(rank);
   }
-  call.arithmetic.apply(sources_, {out, size}, copy);
+  call.arithmetic.apply(sources_, {out, size}, copy, copy_stores);
 }
 
 void Reducer::reduce(const Collective& call) {
@@ -64,14 +71,10 @@ void Reducer::reduce_sliced(const Collective& call, std::size_t at, std::size_t 
   steps_.step(call.signature);
 
   const bool receives = call.is_receiver(me);
-  // Streaming pays only if the output's lines have not just been read as the input.
-  const kernels::Stores stores = stores_for(call.output == call.input ? 0 : call.bytes);
-  const bool streams = stores == kernels::Stores::Streamed;
+  const kernels::Stores stores = stores_of(call, call.input, ranks);
   const auto source = [&](int rank) { return area.of(rank) + first; };
   combine(call, source, input + first, last - first, result(me),
-          receives && !streams ? call.output + at + first : nullptr);
-  if (receives && streams)
-    kernels::copy(call.output + at + first, result(me), last - first, stores);
+          receives ? call.output + at + first : nullptr, stores);
   steps_.step(call.signature);
 
   for (int distance = 1; receives && distance < ranks; ++distance) {
@@ -85,6 +88,7 @@ void Reducer::reduce_scatter(const Collective& call) {
   const int me = steps_.rank();
   const int ranks = steps_.size();
   const Hands hands(ranks, call.bytes);
+  const kernels::Stores stores = stores_of(call, call.to(me).data(), ranks);
   std::size_t at = 0;
   do {
     const std::size_t size = std::min(hands.each(), call.bytes - at);
@@ -94,7 +98,13 @@ void Reducer::reduce_scatter(const Collective& call) {
     }
     steps_.step(call.signature);
     const auto source = [&](int rank) { return hands.at(area, rank, me); };
-    combine(call, source, call.to(me).data() + at, size, call.output + at);
+    const std::byte* mine = call.to(me).data() + at;
+    if (stores == kernels::Stores::Streamed && ranks > 1) {
+      // Only a kernel's second output can be streamed. The first goes over a hand that is spent.
+      combine(call, source, mine, size, source(me == 0 ? 1 : 0), call.output + at, stores);
+    } else {
+      combine(call, source, mine, size, call.output + at);
+    }
     for (int peer = 0; ranks > 2 && peer < ranks; ++peer) {
       if (peer != me) kernels::disown(source(peer), size);
     }

@@ -23,7 +23,7 @@ class Reducer {
   /// Combines `size` bytes: ours from `mine`, and each other rank's from `source(rank)`.
   template <class Source>
   void combine(const Collective& call, Source source, const std::byte* mine, std::size_t size,
-               std::byte* out, std::byte* copy = nullptr);
+               std::byte* out, std::byte* copy = nullptr, kernels::Stores copy_stores = {});
 
   Lockstep& steps_;
   std::vector<const std::byte*> sources_;

@@ -142,7 +142,7 @@ constexpr std::size_t kMaxSources = 5;
 using Pages = std::array<Fenced, kMaxSources + 2>;
 
 /// One call, with its alignments and its aliasing drawn at random.
-void check_call(Kernel kernel, const Format& format, ReduceOp op, std::size_t source_count,
+void check_call(const Runner& kernel, const Format& format, ReduceOp op, std::size_t source_count,
                 std::size_t count, Pages& pages, Random& random) {
   std::vector<Bytes> contents = random_sources(format, source_count, count, random);
   const int divisor = 1 + static_cast<int>(random() % 7);
@@ -323,6 +323,22 @@ TEST(Reduce, IgnoresTheCallersFloatModeAndRestoresIt) {
     EXPECT_EQ(std::fegetround(), FE_UPWARD);
     std::fesetenv(&usual);
     EXPECT_TRUE(same(format, got.data(), want));
+  });
+}
+
+TEST(Reduce, StreamsItsCopyAtAnyLengthAlignmentAndAliasing) {
+  Random random(4);
+  Pages pages;
+  for_each_pair([&](const Format& format, ReduceOp op) {
+    const auto streamed = [&](kernels::Reduction job) {
+      if (job.copy != nullptr) job.copy_stores = kernels::Stores::Streamed;
+      kernels::reduce(format.dtype, op, job);
+    };
+    for (int round = 0; round < 100; ++round) {
+      const std::size_t count = random() % 1500 / format.dtype.size();
+      ASSERT_NO_FATAL_FAILURE(
+          check_call(streamed, format, op, 1 + round % kMaxSources, count, pages, random));
+    }
   });
 }
 

@@ -57,6 +57,11 @@ def test_outputs_too_large_for_a_cache(job):
         assert_same(group.broadcast(xs[rank], size - 1, out=out), xs[-1])
         assert_same(group.all_gather(xs[0][rank], out=out), xs[0])
         assert_same(group.all_to_all(xs[rank], out=out), np.stack([x[rank] for x in xs]))
+        assert_same(group.reduce_scatter(xs[rank], out=out[:1]), reduced(xs)[rank : rank + 1])
+        sent = group.isend(xs[rank], (rank + 1) % size)
+        group.recv(out, (rank - 1) % size)
+        sent.wait()
+        assert_same(out, xs[rank - 1])
 
     job.run(body)
 
