@@ -1,6 +1,7 @@
 #include "group/messenger.h"
 
 #include <fmt/core.h>
+#include <sched.h>
 
 #include <algorithm>
 
@@ -9,7 +10,11 @@
 namespace rankwise::group {
 namespace {
 
+/// How often attempt() looks for a message. When ranks outnumber cores the sender may need this
+/// one, so it looks only a little, and yields before the last few.
 constexpr int kLooks = 100;
+constexpr int kCrowdedLooks = 12;
+constexpr int kYields = 4;
 
 bool all_left(const std::vector<int>& ranks, const Health::Departures& departures) {
   return !ranks.empty() &&
@@ -82,7 +87,8 @@ bool Messenger::attempt(const Op& op) {
   const bool sends = is_send(op);
   const std::uint64_t start = sends ? 0 : ticks();
   std::uint64_t now = start;
-  for (int looks = crowded_ ? 1 : kLooks; looks > 0; --looks, now = ticks()) {
+  for (int looks = crowded_ ? kCrowdedLooks : kLooks; looks > 0; --looks, now = ticks()) {
+    if (crowded_ && looks <= kYields) sched_yield();
     Matcher::Attempt outcome = NeedsTransfer;
     update([&](Matcher& matcher) {
       outcome = matcher.attempt(op);

@@ -22,7 +22,7 @@ class Messenger {
   /// The group must have failed or closed.
   ~Messenger();
 
-  /// Tries a valid call on host memory without allocating, for a few microseconds. Returns whether
+  /// Tries a valid call on host memory without allocating, for a short while. Returns whether
   /// it is done. If not, nothing has happened.
   bool attempt(const Op& op);
 

@@ -42,6 +42,7 @@ class Lockstep {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
+  bool crowded() const { return crowded_; }
   Stopwatch& stopwatch() { return stopwatch_; }
 
   /// Room for `bytes` on each rank, to fill before the next step. All ranks must claim alike.

@@ -45,9 +45,10 @@ void exchange(Lockstep& steps, const Collective& call, std::size_t at, std::size
   }
 }
 
-/// With one sender or receiver, the two copies overlap only if there are several chunks.
-std::size_t chunk_bytes(const Collective& call) {
-  if (call.kind == OpKind::AllGather) return kMaxChunkBytes;
+/// With one sender or receiver, the two copies overlap only if there are several chunks, and
+/// a core for each rank.
+std::size_t chunk_bytes(const Collective& call, bool crowded) {
+  if (crowded || call.kind == OpKind::AllGather) return kMaxChunkBytes;
   return std::clamp(call.bytes / 4 / kLine * kLine, kMinChunkBytes, kMaxChunkBytes);
 }
 
@@ -63,7 +64,7 @@ void share(Lockstep& steps, const Collective& call) {
   const int me = steps.rank();
   const bool needed = call.is_sender(me) && !(call.one_receiver() && me == call.root);
   const bool alone = call.one_receiver() || steps.size() == 2;
-  const std::size_t chunk = chunk_bytes(call);
+  const std::size_t chunk = chunk_bytes(call, steps.crowded());
   std::size_t at = 0;
   do {
     const std::size_t size = std::min(chunk, call.bytes - at);
