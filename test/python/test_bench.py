@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 import shlex
+import signal
 import subprocess
 import sys
 
@@ -106,6 +107,14 @@ def test_limits_and_rewriting_leave_the_results_right(bench):
 def test_joins_the_job_of_a_launcher():
     stdout = rankwise("run", "-n", 3, *RANKWISE, "bench", *QUICK, "-e", "8").stdout
     assert stdout.count("3 ranks") == stdout.count("Wrong values: 0") == 1
+
+
+def test_a_closed_pipe_ends_a_rank_as_it_does_any_program():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer) as closed:
+        alone = environment(RANK="0", WORLD_SIZE="1")
+        rankwise("bench", "-e", "8", stdout=closed, env=alone, code=-signal.SIGPIPE)
 
 
 def test_wrong_results_are_counted_and_fail_the_run(bench, tmp_path):

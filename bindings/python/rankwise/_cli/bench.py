@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from rankwise._cli.common import NOT_FOUND, CommandError, rank_count
+from rankwise._cli.common import NOT_FOUND, CommandError, become, rank_count
 from rankwise._cli.launcher import Job, launch
 from rankwise._group import nccl_of_wheel
 
@@ -33,8 +33,8 @@ def main(arguments: list[str]) -> int:
             "With --gpu the buffers are on GPUs, and plain NCCL calls are measured too.\n",
             flush=True,
         )
-        os.execv(binary, command)
+        become(command)
     if options.ranks is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         # A launcher has already made this process one rank of a job.
-        os.execv(binary, command)
+        become(command)
     return launch(Job(command, options.ranks or _DEFAULT_RANKS))

@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Sequence
+import signal
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 # The codes that shells use.
 NOT_EXECUTABLE = 126
@@ -25,6 +27,12 @@ def say(message: str) -> None:
     # A closed pipe or a lost terminal must not keep the launcher from stopping the ranks.
     with contextlib.suppress(OSError):
         os.write(2, os.fsencode(f"rankwise: {message}\n"))
+
+
+def become(command: list[str], variables: Mapping[str, str] = os.environ) -> NoReturn:
+    """Replaces this process with the command."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which exec would pass on.
+    os.execvpe(command[0], command, variables)
 
 
 def rank_count(text: str) -> int:

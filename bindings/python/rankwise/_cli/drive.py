@@ -1,11 +1,10 @@
 """What every rank starts as under `rankwise run --drive`: the program, or a Session's worker."""
 
 import os
-import signal
 import sys
 
 import rankwise
-from rankwise._cli.common import say
+from rankwise._cli.common import become, say
 from rankwise._cli.launcher.job import Job
 from rankwise._mesh import DRIVE_VARIABLE
 
@@ -14,8 +13,7 @@ def main(command: list[str]) -> int:
     job = Job(command, 1, mesh=os.environ["RANKWISE_MESH"], drive=os.environ[DRIVE_VARIABLE])
     rank = rankwise.get_rank()
     if (driver := job.driver_of(rank, rankwise.get_world_size())) == rank:
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which exec passes on.
-        os.execvp(command[0], command)
+        become(command)
     try:
         rankwise.Session.attach()
     except rankwise.Error as error:

@@ -4,13 +4,12 @@ import os
 import secrets
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
+from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError, become
 from rankwise._cli.launcher import cpus
 from rankwise._cli.launcher.job import LOOPBACK, Job, inherited_variables
 
@@ -116,8 +115,7 @@ def run(name: str, job: Job, flags: Mapping[str, object], dry_run: bool) -> int:
     if dry_run:
         print(shlex.join([*map("=".join, variables.items()), *command]))
         return 0
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which exec would pass on.
     try:
-        os.execve(program, command, {**inherited_variables(), **variables, **secret})
+        become(command, {**inherited_variables(), **variables, **secret})
     except OSError as error:
         raise CommandError(f"cannot run {program}: {error.strerror}", NOT_EXECUTABLE) from error
