@@ -17,7 +17,7 @@ enum class Stores : std::uint8_t { Cached, Streamed };
 /// How to write the output, when that many ranks each touch `bytes` of a call's buffers. A
 /// last-level cache has a few MiB for each core, and some tens in all.
 inline Stores stores_for(std::size_t bytes, int ranks) {
-  const bool fit = bytes < std::size_t{4} << 20 || bytes * ranks < std::size_t{24} << 20;
+  const bool fit = bytes < std::size_t{4} << 20 || bytes * ranks < std::size_t{32} << 20;
   return fit ? Stores::Cached : Stores::Streamed;
 }
 
