@@ -64,7 +64,7 @@ Matcher::Attempt Matcher::attempt(const Op& op) {
       sent.count != op.output.count || sent.dtype != op.output.dtype) {
     return NeedsTransfer;
   }
-  kernels::copy(static_cast<std::byte*>(op.output.data), record->payload.data(), op.output.bytes());
+  record->take(static_cast<std::byte*>(op.output.data));
   mail_.pop(op.peer);
   return Done;
 }
@@ -124,23 +124,23 @@ void Matcher::deliver(const TransferPtr& receive, int sender, const Record& reco
 
   Link& link = links_[sender];
   if (own_send) {
-    fill(receive, payload_of(*own_send));
+    fill(receive, {sent, payload_of(*own_send)});
     link.offered.erase(own_send->id);
     finished_.push_back(own_send);
   } else if (sent.type == Envelope::Whole) {
-    fill(receive, record.payload);
+    fill(receive, record);
   } else {
     link.accepts.push_back(sent.transfer);
     link.arriving.push_back(receive);
   }
 }
 
-void Matcher::fill(const TransferPtr& receive, ConstBytes payload) {
+void Matcher::fill(const TransferPtr& receive, const Record& record) {
+  const ConstBytes payload = record.payload;
   std::byte* to = receive->landing.data() + receive->moved;
   if (receive->peer != rank_) {
     // As for two ranks that each have an input and an output.
-    const kernels::Stores stores = kernels::stores_for(2 * receive->landing.size(), 2);
-    kernels::copy(to, payload.data(), payload.size(), stores);
+    record.take(to, kernels::stores_for(2 * receive->landing.size(), 2));
   } else if (!payload.empty()) {
     std::memmove(to, payload.data(), payload.size());  // A rank's own two buffers may overlap.
   }
@@ -160,7 +160,7 @@ void Matcher::handle(int peer, const Record& record, const TransferPtr& own_send
   if (envelope.type == Envelope::Fragment) {
     if (link.arriving.empty()) return;
     const TransferPtr& receive = link.arriving.front();
-    fill(receive, record.payload);
+    fill(receive, record);
     if (receive->moved == receive->landing.size()) link.arriving.pop_front();
     return;
   }
@@ -171,7 +171,8 @@ void Matcher::handle(int peer, const Record& record, const TransferPtr& own_send
     deliver(*receive, peer, record, own_send);
     unmatched_.erase(receive);
   } else {
-    link.early.push_back({envelope, {record.payload.begin(), record.payload.end()}, own_send});
+    link.early.push_back({envelope, std::vector<std::byte>(record.payload.size()), own_send});
+    record.take(link.early.back().payload.data());
     early_bytes_ += record.payload.size() + kEarlyOverhead;
   }
 }

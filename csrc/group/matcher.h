@@ -139,7 +139,7 @@ class Matcher {
   void handle(int peer, const backends::Record& record, const TransferPtr& own_send = {});
   void deliver(const TransferPtr& receive, int sender, const backends::Record& record,
                const TransferPtr& own_send);
-  void fill(const TransferPtr& receive, backends::ConstBytes payload);
+  void fill(const TransferPtr& receive, const backends::Record& record);
   int& expecting(const Transfer& receive);
 
   int rank_;

@@ -5,6 +5,7 @@
 
 #include "backends/interface/collective.h"
 #include "base/bell.h"
+#include "kernels/copy.h"
 
 namespace rankwise::backends {
 
@@ -24,6 +25,13 @@ struct Envelope {
 struct Record {
   Envelope envelope;
   ConstBytes payload;
+  bool shared = false;  ///< Whether the payload lies where another core will write again.
+
+  /// Call it only once: it may spoil the payload.
+  void take(std::byte* to, kernels::Stores stores = kernels::Stores::Cached) const {
+    if (!shared) return kernels::copy(to, payload.data(), payload.size(), stores);
+    kernels::consume(to, const_cast<std::byte*>(payload.data()), payload.size(), stores);
+  }
 };
 
 /// Carries records between any two different ranks, in order. No method blocks, and one thread

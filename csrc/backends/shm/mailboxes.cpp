@@ -67,16 +67,12 @@ std::optional<Record> Mailboxes::peek(int peer) {
   __builtin_prefetch(&slot.payload.back());  // So that the misses of its two lines overlap.
   if (slot.number.load(std::memory_order_acquire) != received + 1) return std::nullopt;
   const bool in_ring = slot.size > sizeof slot.payload;
-  return Record{slot.envelope,
-                {in_ring ? in.ring() + slot.offset : slot.payload.data(), slot.size}};
+  return Record{
+      slot.envelope, {in_ring ? in.ring() + slot.offset : slot.payload.data(), slot.size}, in_ring};
 }
 
 void Mailboxes::pop(int peer) {
-  std::uint64_t& received = cursors_[peer].received;
-  Channel& in = channel(peer, rank_);
-  const Slot& slot = in.slots[received % kSlots];
-  if (slot.size > sizeof slot.payload) kernels::disown(in.ring() + slot.offset, slot.size);
-  in.popped.store(++received, std::memory_order_release);
+  channel(peer, rank_).popped.store(++cursors_[peer].received, std::memory_order_release);
   bell_of(peer).ring();
 }
 
