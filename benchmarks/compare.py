@@ -121,6 +121,9 @@ def mpi_contenders(
             if not mpi.has(transport):
                 print(f"Leaving out {transport}, which this {title} lacks", file=sys.stderr)
                 continue
+            if transport == "coll/sm" and peers.is_crowded(options.ranks):
+                print("Leaving out coll/sm, which spins on a shared core", file=sys.stderr)
+                continue
             environment = mpi.environment(options.ranks, transport)
             contender = Contender(title, transport, launcher, [str(binary)], environment)
             try:
