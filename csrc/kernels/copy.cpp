@@ -10,4 +10,12 @@ void copy_long(std::byte* to, const std::byte* from, std::size_t size, Stores st
   loop(to, from, size, stores, consumed);
 }
 
+bool shared_lines_are_slow() {
+#if defined(__x86_64__)
+  return !__builtin_cpu_is("intel");
+#else
+  return true;
+#endif
+}
+
 }  // namespace rankwise::kernels

@@ -31,20 +31,36 @@ void copy_long(std::byte* to, const std::byte* from, std::size_t size, Stores st
 inline void copy(std::byte* to, const std::byte* from, std::size_t size,
                  Stores stores = Stores::Cached) {
   if (size >= kMinLoopBytes) return copy_long(to, from, size, stores, nullptr);
+  asm("" : "+r"(size));  // Knowing a bound, GCC would inline a string instruction, which is slower.
   if (size > 0) std::memcpy(to, from, size);
 }
+
+/// As copy, for bytes that another core reads next.
+inline void post(std::byte* to, const std::byte* from, std::size_t size) {
+  kernels::copy(to, from, size);
+#if defined(__x86_64__)
+  // The reader finds these lines sooner in the shared cache. Fewer may share a flag's line, and
+  // more take too long to move. A processor without the instruction ignores it.
+  if (size < 256 || size > 1024) return;
+  for (std::size_t at = 0; at < size; at += kCacheLine) asm volatile("cldemote %0" ::"m"(to[at]));
+#endif
+}
+
+/// Whether writing a line that another core has only read is slower than fetching one that it has
+/// modified. It is several times slower on an EPYC, and faster on a Xeon.
+bool shared_lines_are_slow();
 
 /// As copy and then disown, in one pass.
 inline void consume(std::byte* to, std::byte* from, std::size_t size,
                     Stores stores = Stores::Cached) {
-  if (size >= kMinLoopBytes) return copy_long(to, from, size, stores, from);
-  kernels::copy(to, from, size);
+  if (size < kMinLoopBytes) return kernels::copy(to, from, size);
+  copy_long(to, from, size, stores, shared_lines_are_slow() ? from : nullptr);
 }
 
-/// For the only reader of bytes that another core wrote and will write again: spoils them, with a
-/// store to each line. A line that both cores have only read since is shared, and writing shared
-/// lines is several times slower than fetching ones that a single core has modified.
+/// For the only reader of bytes that another core wrote and will write again: may spoil them, with
+/// a store to each line, so that the lines are no longer shared.
 inline void disown(std::byte* data, std::size_t size) {
+  if (!shared_lines_are_slow()) return;
   for (std::size_t at = 0; at < size; at += kCacheLine) data[at] = {};
 }
 

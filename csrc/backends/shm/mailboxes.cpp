@@ -49,7 +49,7 @@ bool Mailboxes::try_send(int peer, const Record& record) {
 
   Slot& slot = out.slots[cursor.sent % kSlots];
   const auto offset = static_cast<std::uint32_t>(start & (ring_bytes_ - 1));
-  kernels::copy(room > 0 ? out.ring() + offset : slot.payload.data(), record.payload.data(), size);
+  kernels::post(room > 0 ? out.ring() + offset : slot.payload.data(), record.payload.data(), size);
   slot.envelope = record.envelope;
   slot.size = static_cast<std::uint32_t>(size);
   slot.offset = offset;

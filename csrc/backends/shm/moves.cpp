@@ -8,7 +8,7 @@ namespace {
 constexpr std::size_t kMaxChunkBytes = std::size_t{256} << 10;
 constexpr std::size_t kMinChunkBytes = std::size_t{16} << 10;
 
-void put(std::byte* to, ConstBytes from) { kernels::copy(to, from.data(), from.size()); }
+void put(std::byte* to, ConstBytes from) { kernels::post(to, from.data(), from.size()); }
 
 /// Ends a step whose bytes this rank has put in place, and takes its share from every sender.
 /// `source(peer)` says where that lies, and `alone` that nobody else reads it.

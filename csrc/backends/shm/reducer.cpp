@@ -43,7 +43,7 @@ void Reducer::reduce(const Collective& call) {
 /// All publish everything, and each receiver reduces everything.
 void Reducer::reduce_whole(const Collective& call) {
   const Area area = steps_.claim(call.bytes);
-  kernels::copy(area.of(steps_.rank()), call.input, call.bytes);
+  kernels::post(area.of(steps_.rank()), call.input, call.bytes);
   steps_.step(call.signature);
   if (!call.is_receiver(steps_.rank())) return;
   const auto source = [&](int rank) { return area.of(rank); };
@@ -66,8 +66,8 @@ void Reducer::reduce_sliced(const Collective& call, std::size_t at, std::size_t 
   const std::byte* input = call.input + at;
   const std::size_t first = start(me);
   const std::size_t last = start(me + 1);
-  kernels::copy(area.of(me), input, first);
-  kernels::copy(area.of(me) + last, input + last, size - last);
+  kernels::post(area.of(me), input, first);
+  kernels::post(area.of(me) + last, input + last, size - last);
   steps_.step(call.signature);
 
   const bool receives = call.is_receiver(me);
@@ -94,7 +94,7 @@ void Reducer::reduce_scatter(const Collective& call) {
     const std::size_t size = std::min(hands.each(), call.bytes - at);
     const Area area = steps_.claim(hands.all());
     for (int peer = 0; peer < ranks; ++peer) {
-      if (peer != me) kernels::copy(hands.at(area, me, peer), call.to(peer).data() + at, size);
+      if (peer != me) kernels::post(hands.at(area, me, peer), call.to(peer).data() + at, size);
     }
     steps_.step(call.signature);
     const auto source = [&](int rank) { return hands.at(area, rank, me); };

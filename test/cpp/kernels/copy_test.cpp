@@ -44,5 +44,18 @@ TEST(Copy, MovesExactlyItsRangeAtAnyAlignment) {
   }
 }
 
+TEST(Copy, PostedBytesAreConsumedWhole) {
+  std::mt19937 random(8);
+  for (std::size_t size = 0; size < 1200; ++size) {
+    std::vector<std::byte> sent(size);
+    for (std::byte& byte : sent) byte = static_cast<std::byte>(random() % 255 + 1);
+    std::vector<std::byte> shared(size);
+    std::vector<std::byte> received(size);
+    kernels::post(shared.data(), sent.data(), size);
+    kernels::consume(received.data(), shared.data(), size);
+    ASSERT_EQ(received, sent);
+  }
+}
+
 }  // namespace
 }  // namespace rankwise::test
