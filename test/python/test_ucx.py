@@ -1,10 +1,15 @@
 """UCX as a guest in the process: loading, settings, progress, and an MPI that uses it too."""
 
+import contextlib
 import os
 import re
+import signal
+import socket
+import struct
 import subprocess
 import sys
 import textwrap
+import time
 
 import numpy as np
 import pytest
@@ -117,6 +122,35 @@ def test_a_sender_that_has_returned_needs_no_further_call():
             received.set()
 
     Job(2, "ucx").run(body)
+
+
+def reset_connections_at_death():
+    """As the kernel does anyway to one with unread bytes."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def test_a_rank_outlives_what_a_dead_peer_has_left_in_its_socket():
+    def body(world):
+        pids = world.all_gather_object(os.getpid())
+        pair = world.split(world.rank // 2)
+        pair.all_gather(x := np.zeros(1000))
+        if world.rank == 1:
+            reset_connections_at_death()
+        world.barrier()
+        if world.rank == 2:
+            for victim, sent in (0, signal.SIGSTOP), (1, signal.SIGKILL), (0, signal.SIGCONT):
+                time.sleep(0.02)
+                os.kill(pids[victim], sent)
+            return
+        with raises(rw.PeerLostError, "rank 1"):
+            while True:
+                pair.all_gather(x)
+
+    # The threshold makes short messages take the steps of long ones, so several steps pile up.
+    for _ in range(30):
+        Job(3, "ucx", UCX_RNDV_THRESH="1K").run(body, killed=[1])
 
 
 def test_a_child_forked_from_a_user_of_it_is_told_to_spawn():
