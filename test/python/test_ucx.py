@@ -131,25 +131,33 @@ def reset_connections_at_death():
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
-def test_a_rank_outlives_what_a_dead_peer_has_left_in_its_socket():
+@pytest.mark.parametrize(
+    ("count", "jobs", "signals"),
+    [
+        (1000, 30, [(0, "STOP"), (1, "KILL"), (0, "CONT")]),
+        (4_000_000, 8, [(1, "STOP"), (0, "STOP"), (1, "CONT"), (1, "KILL"), (0, "CONT")]),
+    ],
+    ids=["acknowledgements", "while half a message is sent"],
+)
+def test_a_rank_outlives_what_a_dead_peer_has_left_in_its_socket(count, jobs, signals):
     def body(world):
         pids = world.all_gather_object(os.getpid())
         pair = world.split(world.rank // 2)
-        pair.all_gather(x := np.zeros(1000))
+        pair.all_gather(x := np.zeros(count))
         if world.rank == 1:
             reset_connections_at_death()
         world.barrier()
         if world.rank == 2:
-            for victim, sent in (0, signal.SIGSTOP), (1, signal.SIGKILL), (0, signal.SIGCONT):
+            for rank, name in signals:
                 time.sleep(0.02)
-                os.kill(pids[victim], sent)
+                os.kill(pids[rank], signal.Signals[f"SIG{name}"])
             return
         with raises(rw.PeerLostError, "rank 1"):
             while True:
                 pair.all_gather(x)
 
     # The threshold makes short messages take the steps of long ones, so several steps pile up.
-    for _ in range(30):
+    for _ in range(jobs):
         Job(3, "ucx", UCX_RNDV_THRESH="1K").run(body, killed=[1])
 
 

@@ -51,8 +51,9 @@ Context make_context(const Access& access) {
   // The heartbeat timeout decides when a silent rank is lost.
   config.suggest("KEEPALIVE_INTERVAL", "inf");
   config.suggest_for_tcp("KEEPIDLE", "inf");
-  // UCX aborts if it reads the acknowledgement of a put after a send to that peer has failed.
-  config.suggest_for_tcp("PUT_ENABLE", "n");
+  // No zero-copy sends. Once a peer has died, UCX can abort on the acknowledgement of a put, or
+  // complete a half-sent message twice.
+  config.suggest_for_tcp("MAX_IOV", "0");
   // One of these without the other could be refused.
   if (!is_set("TCP_TX_SEG_SIZE") && !is_set("TCP_RX_SEG_SIZE")) {
     config.suggest_for_tcp("TX_SEG_SIZE", "272K");
