@@ -63,7 +63,8 @@ std::vector<Lobby::Guest> Lobby::enter(Guest guest) {
   }
   spoiled_.reset();
   if (const auto conflict = find_conflict(guest)) {
-    refuse(guest, *conflict);
+    guest.peer->reject(guest.id, *conflict);
+    spoil(guest.card.world_size, {guest.card.rank}, *conflict);
     return {};
   }
   const int world_size = guest.card.world_size;
@@ -78,13 +79,13 @@ std::vector<Lobby::Guest> Lobby::enter(Guest guest) {
   return everyone;
 }
 
-void Lobby::refuse(const Guest& guest, const Failure& conflict) {
+void Lobby::refuse_impostor(const Guest& guest, const Failure& conflict) {
   guest.peer->reject(guest.id, conflict);
-  spoil(guest.card, conflict);
+  spoil(guest.card.world_size, {}, conflict);
 }
 
-void Lobby::spoil(const Card& culprit, const Failure& cause) {
-  Spoiled spoiled{cause, culprit.world_size, {culprit.rank}, Deadline(kLatecomerTime)};
+void Lobby::spoil(int world_size, std::set<int> told, const Failure& cause) {
+  Spoiled spoiled{cause, world_size, std::move(told), Deadline(kLatecomerTime)};
   for (const auto& [rank, each] : guests_) {
     spoiled.told.insert(rank);
     spoiled.world_size = std::max(spoiled.world_size, each.card.world_size);
@@ -127,10 +128,11 @@ void Lobby::cancel(net::Peer& peer, std::uint32_t id) {
 void Lobby::forget(net::Peer& peer, const net::Ending& ending) {
   if (!holds(peer)) return;
   const int rank = ranks_.at(&peer);
-  spoil(guests_.at(rank).card, {Failure::PeerLost,
-                                fmt::format("{} was lost before the group had formed: {}",
-                                            describe_rank(rank, peer.process()), ending.reason),
-                                {rank}});
+  spoil(guests_.at(rank).card.world_size, {rank},
+        {Failure::PeerLost,
+         fmt::format("{} was lost before the group had formed: {}",
+                     describe_rank(rank, peer.process()), ending.reason),
+         {rank}});
 }
 
 }  // namespace rankwise::store

@@ -25,8 +25,9 @@ class Lobby {
   /// Returns all the guests, by rank, if this one completes them; the lobby is then empty again.
   std::vector<Guest> enter(Guest guest);
 
-  /// Rejects `guest`, and with it everyone who waits and the ranks that are still on their way.
-  void refuse(const Guest& guest, const Failure& conflict);
+  /// Rejects a guest whose rank is another's, and with it everyone who waits and the ranks that are
+  /// still on their way, the rightful one too.
+  void refuse_impostor(const Guest& guest, const Failure& conflict);
 
   void cancel(net::Peer& peer, std::uint32_t id);
   void forget(net::Peer& peer, const net::Ending& ending);
@@ -48,8 +49,8 @@ class Lobby {
   };
 
   std::optional<Failure> find_conflict(const Guest& guest) const;
-  /// Rejects those who wait, and for a while the ranks that come later, `culprit`'s apart.
-  void spoil(const Card& culprit, const Failure& cause);
+  /// Rejects those who wait, and for a while the ranks that come later, apart from the `told`.
+  void spoil(int world_size, std::set<int> told, const Failure& cause);
   void reject_all(const Failure& failure);
 
   std::map<int, Guest> guests_;  ///< By rank.

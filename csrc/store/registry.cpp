@@ -38,7 +38,7 @@ void Registry::join(net::Peer& peer, std::uint32_t id, const Card& card) {
   if (rank_0_hosts_ && card.rank == 0 && peer.process() != self_) {
     Failure conflict = double_claim(0, self_, peer.process());
     if (!jobs_.empty()) conflict.raise();
-    return lobby_.refuse({&peer, id, card}, conflict);
+    return lobby_.refuse_impostor({&peer, id, card}, conflict);
   }
   refuse_intruder(peer, card);
   if (const auto guests = lobby_.enter({&peer, id, card}); !guests.empty()) start_job(guests);

@@ -170,9 +170,11 @@ TEST_F(Jobs, RanksThatWereRefusedMayTryAgainAtOnce) {
   EXPECT_EQ(form({"a", "a"}).size(), 2);
 }
 
-TEST_F(Jobs, OnlyTheStoresHostMayBeRank0) {
+TEST_F(Jobs, OnlyTheStoresHostMayBeRank0AndItHearsOfAnEarlierRival) {
   serve(true);
   Remote(port, 10, card(0, 2)).expect_refusal(0, {Process::self().describe(), "pid 10"});
+  const auto error = thrown<RendezvousError>([this] { join(card(0, 2), kMoment); });
+  EXPECT_TRUE(says(error.what(), {"claim rank 0", "pid 10"}));
 }
 
 TEST_F(Jobs, AnIntruderIsRefusedAndTheRunningJobUnharmed) {
