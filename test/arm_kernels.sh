@@ -23,7 +23,7 @@ for name in gtest-all gtest_main; do
 done
 
 compile() {
-  $cxx -std=c++20 -Wall -Wextra -Wshadow -Werror -ffp-contract=off \
+  ${CMAKE_CXX_COMPILER_LAUNCHER-} $cxx -std=c++20 -Wall -Wextra -Wshadow -Werror -ffp-contract=off \
     -Iinclude -Icsrc -Itest/cpp -isystem $gtest/include -c "$@"
 }
 # As the release build compiles them, since the optimiser decides which instructions run.

@@ -1,12 +1,14 @@
 """Installing with pip, as a user does: from a copy of the sources into a new environment."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import tarfile
 import zipfile
 
+import pybind11
 import pytest
 
 from command_line import PATIENCE, REPO, environment
@@ -57,8 +59,12 @@ def test_pip_installs_from_git_and_needs_no_sources_afterwards(sources, tmp_path
     call(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     programs = tmp_path / "env" / "bin"
     # pip builds in a new directory each time, which would defeat a compiler cache.
-    relative = {"CCACHE_BASEDIR": os.fspath(tmp_path), "TMPDIR": os.fspath(tmp_path)}
-    call(programs / "pip", "install", f"git+{sources.as_uri()}", cwd=tmp_path, **relative)
+    steady = {
+        "CCACHE_BASEDIR": os.fspath(tmp_path),
+        "TMPDIR": os.fspath(tmp_path),
+        "CXXFLAGS": shlex.quote(f"-I{pybind11.get_include()}"),
+    }
+    call(programs / "pip", "install", f"git+{sources.as_uri()}", cwd=tmp_path, **steady)
     shutil.rmtree(sources)
 
     installed = call(programs / "pip", "freeze", cwd=tmp_path).splitlines()
