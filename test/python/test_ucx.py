@@ -146,13 +146,14 @@ def test_a_rank_outlives_what_a_dead_peer_has_left_in_its_socket(count, jobs, si
         pair.all_gather(x := np.zeros(count))
         if world.rank == 1:
             reset_connections_at_death()
-        world.barrier()
         if world.rank == 2:
+            world.barrier()
             for rank, name in signals:
                 time.sleep(0.02)
                 os.kill(pids[rank], signal.Signals[f"SIG{name}"])
             return
         with raises(rw.PeerLostError, "rank 1"):
+            world.barrier()
             while True:
                 pair.all_gather(x)
 
