@@ -29,8 +29,10 @@ struct Shortcut {
   vectorcallfunc call;
   PyObject* attributes;
   PyObject* function;  ///< It keeps the names and the defaults alive.
-  /// For a function of the module: the globals of rankwise._world.
+  /// For a function of the module: the globals of rankwise._world, and the method that it calls.
   PyObject* world;
+  PyObject* method;
+  PyObject* method_name;
   OpKind kind;
   std::array<Parameter, kRoles> parameters;
   Py_ssize_t positional;  ///< How many of them may be given by position.
@@ -113,15 +115,20 @@ py::object attribute(PyObject* owner, PyObject* name) {
 }
 
 /// The Group of a function's call, where `chosen` would do no more than look it up. Else null, as
-/// for a subclass, which may override the method.
-PyObject* choose(PyObject* world, PyObject* given) {
+/// where a subclass or a patch may have replaced the method.
+PyObject* choose(const Shortcut& shortcut, PyObject* given) {
+  PyObject* world = shortcut.world;
   PyObject* group = given;
   if (given == Py_None) {
     if (!attribute(PyDict_GetItem(world, names.here), names.worker).is_none()) return nullptr;
     group = PyDict_GetItem(world, names.default_group);
   }
   const py::handle group_class = PyDict_GetItem(world, names.group_class);
-  return py::type::handle_of(group).is(group_class) ? group : nullptr;
+  if (!py::type::handle_of(group).is(group_class)) return nullptr;
+  const py::object found = attribute(group, shortcut.method_name);
+  const bool usual = PyMethod_Check(found.ptr()) && PyMethod_GET_SELF(found.ptr()) == group &&
+                     PyMethod_GET_FUNCTION(found.ptr()) == shortcut.method;
+  return usual ? group : nullptr;
 }
 
 PyObject* call(PyObject* self, PyObject* const* arguments, std::size_t flags, PyObject* keywords) {
@@ -132,7 +139,7 @@ PyObject* call(PyObject* self, PyObject* const* arguments, std::size_t flags, Py
     };
     Values values = shortcut.defaults;
     if (!bind(shortcut, arguments, PyVectorcall_NARGS(flags), keywords, values)) return in_python();
-    PyObject* owner = shortcut.world ? choose(shortcut.world, values[kGroup]) : values[kGroup];
+    PyObject* owner = shortcut.world ? choose(shortcut, values[kGroup]) : values[kGroup];
     Op op{.kind = shortcut.kind};
     if (owner == nullptr || !describe(shortcut, values, op)) return in_python();
 
@@ -194,7 +201,12 @@ py::object make_shortcut(py::handle type, int kind, const py::function& function
   auto& shortcut = *reinterpret_cast<Shortcut*>(made);
   shortcut.call = call;
   shortcut.function = function.inc_ref().ptr();
-  shortcut.world = world ? world->inc_ref().ptr() : nullptr;
+  if (world) {
+    shortcut.world = world->inc_ref().ptr();
+    shortcut.method_name = py::getattr(function, "__name__").release().ptr();
+    const py::object group_class = (*world)[py::handle(names.group_class)];
+    shortcut.method = attribute(group_class.ptr(), shortcut.method_name).release().ptr();
+  }
   shortcut.kind = static_cast<OpKind>(kind);
   shortcut.defaults.fill(Py_None);
   shortcut.defaults[kAsync] = Py_False;

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -116,6 +117,17 @@ def test_a_subclass_overrides_and_calls_up():
     with Counting(rank=0, world_size=1) as group:
         assert rw.all_reduce(np.ones(2), group=group).tolist() == [1, 1]
         assert group.calls == 1
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_function_calls_a_patched_method(name):
+    arguments = {"barrier": (), "send": (np.ones(1), 0)}.get(name, (np.ones(1),))
+    options = {"out": np.ones(1)} if name in ("all_gather", "reduce_scatter", "all_to_all") else {}
+    with rw.Group(rank=0, world_size=1, timeout=5) as group:
+        for owner in (rw.Group, group):
+            with mock.patch.object(owner, name) as patched:
+                getattr(rw, name)(*arguments, **options, group=group)
+            patched.assert_called_once()
 
 
 def test_a_blocking_message_overtakes_nothing():
