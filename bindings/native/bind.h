@@ -8,6 +8,9 @@
 
 namespace rankwise::python {
 
+/// Seconds, or None.
+using Timeout = std::optional<double>;
+
 void bind_stores(py::module_& module);
 void bind_status(py::module_& module);
 void bind_groups(py::module_& module);

@@ -15,7 +15,6 @@ using detail::Block;
 using detail::Call;
 using detail::Node;
 using detail::Request;
-using Timeout = std::optional<double>;
 
 struct Link {
   detail::Link link;

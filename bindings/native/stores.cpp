@@ -7,7 +7,6 @@ namespace rankwise::python {
 namespace {
 
 using Strings = Store::Strings;
-using Timeout = std::optional<double>;
 
 template <class Kind, class... Args>
 std::shared_ptr<Kind> open_store(const Args&... args) {

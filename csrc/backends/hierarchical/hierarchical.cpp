@@ -75,12 +75,8 @@ class Hierarchy final : public Backend, private Mail {
       for (int index = 0; index < count; ++index) {
         const std::optional<int> peer = rank_at(index);
         if (!peer) continue;
-        if (call.is_sender(me) && call.is_receiver(*peer)) {
-          sends_[call.deals() ? index : 0] = call.to(*peer);
-        }
-        if (call.is_receiver(me) && call.is_sender(*peer)) {
-          receives_[call.one_sender() ? 0 : index] = call.from(*peer);
-        }
+        if (call.passes(me, *peer)) sends_[call.deals() ? index : 0] = call.to(*peer);
+        if (call.passes(*peer, me)) receives_[call.one_sender() ? 0 : index] = call.from(*peer);
       }
       backend.run({call.kind, call.signature, root, call.bytes, nullptr, nullptr, sends_.data(),
                    receives_.data()});

@@ -71,6 +71,7 @@ struct Collective {
   bool one_receiver() const { return kind == OpKind::Gather || kind == OpKind::Reduce; }
   bool is_sender(int rank) const { return !one_sender() || rank == root; }
   bool is_receiver(int rank) const { return !one_receiver() || rank == root; }
+  bool passes(int sender, int receiver) const { return is_sender(sender) && is_receiver(receiver); }
   bool reduces() const {
     return kind == OpKind::AllReduce || kind == OpKind::Reduce || kind == OpKind::ReduceScatter;
   }
@@ -92,7 +93,7 @@ struct Collective {
   /// Whether input and output overlap in a way that a backend does not take. For even parts.
   bool overlaps_badly(int rank, int size) const {
     using enum OpKind;
-    if (bytes == 0 || !is_sender(rank) || !is_receiver(rank)) return false;
+    if (bytes == 0 || !passes(rank, rank)) return false;
     const bool collects = kind == AllGather || kind == Gather || kind == AllToAll;
     const std::byte* output_end = output + (collects ? bytes * size : bytes);
     const std::less<> before;

@@ -143,10 +143,8 @@ class Nccl final : public GpuBackend {
   std::vector<GpuMessage> as_messages(const Collective& call) const {
     std::vector<GpuMessage> messages;
     for (int peer = 0; peer < size_; ++peer) {
-      const bool sends = call.is_sender(rank_) && call.is_receiver(peer);
-      const bool receives = call.is_receiver(rank_) && call.is_sender(peer);
-      const ConstBytes out = sends ? call.to(peer) : ConstBytes{};
-      const ConstBytes in = receives ? call.from(peer) : Bytes{};
+      const ConstBytes out = call.passes(rank_, peer) ? call.to(peer) : ConstBytes{};
+      const ConstBytes in = call.passes(peer, rank_) ? call.from(peer) : Bytes{};
       if (peer == rank_ && out.data() == in.data()) continue;
       if (!out.empty()) messages.push_back({true, peer, out.data(), out.size()});
       if (!in.empty()) messages.push_back({false, peer, in.data(), in.size()});

@@ -74,12 +74,8 @@ void Bulk::broadcast(const Collective& call) {
 /// Every part goes directly to its receivers. Each rank starts with a different peer.
 void Bulk::exchange(const Collective& call) {
   const int me = mesh_.rank();
-  const auto to = [&](int peer) {
-    return call.is_sender(me) && call.is_receiver(peer) ? call.to(peer) : ConstBytes{};
-  };
-  const auto from = [&](int peer) {
-    return call.is_receiver(me) && call.is_sender(peer) ? call.from(peer) : Bytes{};
-  };
+  const auto to = [&](int peer) { return call.passes(me, peer) ? call.to(peer) : ConstBytes{}; };
+  const auto from = [&](int peer) { return call.passes(peer, me) ? call.from(peer) : Bytes{}; };
   std::vector<int> peers = others(mesh_);
   std::erase_if(peers, [&](int peer) { return to(peer).empty() && from(peer).empty(); });
   mesh_.reach(peers);
