@@ -19,9 +19,13 @@ def test_a_dead_callee_fails_its_futures_and_the_others_go_on(backend):
         rpc.init_rpc(f"w{group.rank}")
         if group.rank == 0:
             futures = [rpc.rpc_async("w1", time.sleep, (60,)), rpc.rpc_async("w1", die)]
-            for future in [*futures, rpc.rpc_async("w1", print)]:
+            # Handlers run side by side, so a short call could be answered before the death.
+            for future in [*futures, rpc.rpc_async("w1", time.sleep, (60,))]:
                 with raises(rw.PeerLostError, '"w1"', ranks=[1]):
                     future.result()
+            late = rpc.rpc_async("w1", print)
+            with raises(rw.PeerLostError, '"w1"', ranks=[1]):
+                late.result()
             # The other survivor is in join_rpc, and goes on serving.
             time.sleep(0.2)
             with raises(rw.PeerLostError, '"w1"', ranks=[1]):
