@@ -60,7 +60,7 @@ std::vector<std::unique_ptr<Pending>> start_batch(const py::object& self,
 py::object join(bool as_default, std::string backend, std::optional<int> rank,
                 std::optional<int> world_size, std::optional<std::string> master_addr,
                 std::optional<int> master_port, std::shared_ptr<Store> store,
-                std::optional<std::string> device, std::optional<double> timeout,
+                std::optional<std::string> device, Timeout timeout,
                 std::optional<std::string> token, std::string nccl_library) {
   const GroupOptions options{.backend = std::move(backend),
                              .rank = rank,
@@ -139,12 +139,12 @@ void bind_groups(py::module_& module) {
              return made_without_gil([&] { return group.new_group(ranks); });
            })
       .def("subgroup",
-           [](const Group& group, const std::vector<int>& ranks, std::optional<double> timeout) {
+           [](const Group& group, const std::vector<int>& ranks, Timeout timeout) {
              return made_without_gil(
                  [&] { return group.subgroup(ranks, std::optional<Seconds>(timeout)); });
            })
       .def("shrink",
-           [](const Group& group, std::optional<double> timeout) {
+           [](const Group& group, Timeout timeout) {
              return made_without_gil([&] { return group.shrink(std::optional<Seconds>(timeout)); });
            })
       .def("history", &Group::history, Unlocked())
@@ -156,7 +156,7 @@ void bind_groups(py::module_& module) {
 
   module.def("join", join);
   module.def("default_group", [] { return to_python(default_group()); });
-  module.def("shrink", [](std::optional<double> timeout) {
+  module.def("shrink", [](Timeout timeout) {
     return made_without_gil([&] { return shrink(std::optional<Seconds>(timeout)); });
   });
   module.def("destroy_process_group", destroy_process_group, Unlocked());
