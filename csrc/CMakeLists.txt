@@ -32,7 +32,7 @@ rankwise_layer(store
           store.cpp survey.cpp tcp_store.cpp trace.cpp
   USES rankwise_net)
 
-rankwise_layer(backends/interface SOURCES signature.cpp USES rankwise_kernels)
+rankwise_layer(backends/interface SOURCES shape.cpp signature.cpp USES rankwise_kernels)
 
 rankwise_layer(backends/shm
   SOURCES lockstep.cpp mailboxes.cpp moves.cpp reducer.cpp segment.cpp shm.cpp
@@ -60,9 +60,10 @@ else()
 endif()
 
 rankwise_layer(group
-  SOURCES checks.cpp comparison.cpp completion.cpp core.cpp dispatch.cpp gpu_calls.cpp gpu_queue.cpp
-          group.cpp health.cpp journal.cpp letterbox.cpp lifecycle.cpp matcher.cpp messenger.cpp
-          reports.cpp sequencer.cpp shrink.cpp staged.cpp stalls.cpp subgroups.cpp watchdog.cpp
+  SOURCES checks.cpp comparison.cpp completion.cpp core.cpp dispatch.cpp exit_status.cpp
+          gpu_calls.cpp gpu_queue.cpp group.cpp health.cpp journal.cpp letterbox.cpp lifecycle.cpp
+          matcher.cpp messenger.cpp refusals.cpp reports.cpp send_queue.cpp sequencer.cpp shapes.cpp
+          shrink.cpp staged.cpp stalls.cpp subgroups.cpp transfer.cpp wait_graph.cpp watchdog.cpp
           witness.cpp
   USES rankwise_gpu rankwise_interface rankwise_store)
 

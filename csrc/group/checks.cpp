@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <limits>
 
+#include "group/shapes.h"
 #include "kernels/reduce.h"
 #include "rankwise/error.h"
 
@@ -85,14 +86,14 @@ void check_parts(const Op& op, std::size_t size) {
 }
 
 /// What ranks must agree on. It fits in registers.
-struct Shape {
+struct Extent {
   std::size_t count = 0;
   DType dtype;
 };
 
-Shape shape_of(const auto& buffer) { return {buffer.count, buffer.dtype}; }
+Extent extent_of(const auto& buffer) { return {buffer.count, buffer.dtype}; }
 
-[[gnu::always_inline]] inline Shape check_buffers(const Op& op, std::size_t size, bool is_root) {
+[[gnu::always_inline]] inline Extent check_buffers(const Op& op, std::size_t size, bool is_root) {
   using enum OpKind;
   switch (op.kind) {
     case Barrier:
@@ -100,22 +101,22 @@ Shape shape_of(const auto& buffer) { return {buffer.count, buffer.dtype}; }
     case Broadcast:
       check_buffer(op, op.output);
       if (is_root) check_pair(op, op.input, op.output, 1);
-      return shape_of(op.output);
+      return extent_of(op.output);
     case AllReduce:
     case Reduce:
       check_buffer(op, op.input);
       if (op.kind == AllReduce || is_root) check_pair(op, op.input, op.output, 1);
-      return shape_of(op.input);
+      return extent_of(op.input);
     case AllGather:
     case Gather:
       check_buffer(op, op.input);
       if (op.kind == AllGather || is_root) check_pair(op, op.output, op.input, size);
-      return shape_of(op.input);
+      return extent_of(op.input);
     case Scatter:
     case ReduceScatter:
       check_buffer(op, op.output);
       if (op.kind == ReduceScatter || is_root) check_pair(op, op.input, op.output, size);
-      return shape_of(op.output);
+      return extent_of(op.output);
     case AllToAll:
       check_pair(op, op.input, op.output, 1);
       check_divisible(op, size);
@@ -190,19 +191,24 @@ backends::Signature check_collective(const Op& op, const Identity& group) {
   const bool rooted = has_source || is_one_of(op.kind, Reduce, Gather, GatherObject);
   const bool reduces = is_one_of(op.kind, AllReduce, Reduce, ReduceScatter);
   if (rooted) check_rank(has_source ? "src" : "dst", op.peer, group);
-  const Shape agreed = check_buffers(op, group.size(), op.peer == group.rank);
+  const Extent agreed = check_buffers(op, group.size(), op.peer == group.rank);
   if (reduces) check_operator(op);
   if (op.kind > AllToAll) check_inbox(op);
   // Bit-fields that are set together become one store. Several would stall the load after them.
   const std::uint32_t root = rooted ? op.peer : 0;
   const auto kind = static_cast<std::uint32_t>(op.kind);
   const std::uint32_t reduce_op = reduces ? static_cast<std::uint32_t>(op.reduce_op) : 0;
+  std::uint64_t shape = 0;
+  if (has_shapes(op)) shape = check_shapes(op, group.size(), op.peer == group.rank);
+  const std::uint64_t variant = op.variant;
   backends::Signature signature;
   signature.count = agreed.count;
   signature.dtype = agreed.dtype;
   signature.root = root;
   signature.kind = kind;
   signature.op = reduce_op;
+  signature.shape = shape;
+  signature.variant = variant;
   return signature;
 }
 
@@ -210,11 +216,13 @@ void check_message(const Op& op, const Identity& group) {
   using enum OpKind;
   if (is_one_of(op.kind, Send, SendObject)) {
     check_rank("dst", op.peer, group);
+    if (op.input.shape.size() > 1) check_shape(op, op.input);
     return check_buffer(op, op.input);
   }
   if (!is_one_of(op.kind, Recv, RecvObject)) refuse(op, "this is not a send or a receive");
   if (op.peer != kAnySource) check_rank("src", op.peer, group);
   if (op.kind == RecvObject) return check_inbox(op);
+  if (op.output.shape.size() > 1) check_shape(op, op.output);
   check_buffer(op, op.output);
 }
 

@@ -42,9 +42,10 @@ void Completion::wait(const Deadline& deadline, const std::function<void()>& sta
 }
 
 void refuse_reentry() {
-  throw Error(
+  throw ReentryError(
       "a signal handler or a Work's callback cannot wait for a call, because it may be holding "
-      "that call up; start the call without waiting, or set a flag and make it afterwards");
+      "that call up; start the call without waiting, or set a flag and make it afterwards. "
+      "Collectives that overlap need a group for each thread or handler");
 }
 
 }  // namespace rankwise::group

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "base/bell.h"
@@ -33,6 +34,14 @@ class Completion {
   /// Makes a stream wait for such a call. Returns what sender() will.
   virtual int precede(void* /*stream*/) { return sender_; }
 
+  /// Whether it is a receive that a GPU carries out.
+  virtual bool receives_on_gpu() const { return false; }
+
+  /// A call is either claimed by a wait that returns it, or cancelled. These return false if the
+  /// other has come first, and cancel() also if it has been called before.
+  bool claim() { return settle_as(Claimed) != Cancelled; }
+  bool cancel() { return settle_as(Cancelled) == Open; }
+
   bool done() const { return done_.load(std::memory_order_acquire); }
 
   /// Only once done().
@@ -48,15 +57,39 @@ class Completion {
   void wait(const Deadline& deadline, const std::function<void()>& stalled);
 
  private:
+  enum Fate : std::uint8_t { Open, Claimed, Cancelled };
+
+  /// Returns what it was before.
+  Fate settle_as(Fate fate) {
+    Fate before = Open;
+    fate_.compare_exchange_strong(before, fate);
+    return before;
+  }
+
   Origin origin_;
   std::weak_ptr<Core> core_;
   bool message_;
   int sender_ = -1;
   std::optional<Failure> failure_;
   std::atomic<bool> done_{false};
+  std::atomic<Fate> fate_{Open};
   Bell bell_;
   std::mutex mutex_;
   std::vector<std::function<void()>> callbacks_;
+};
+
+/// A collective on host memory that the Sequencer's worker runs.
+struct Started final : Completion {
+  using Completion::Completion;
+
+  std::uint64_t ticket = 0;
+  std::thread::id starter;  ///< None if the caller keeps its threads' calls in order.
+};
+
+/// What require_free_thread() throws.
+class ReentryError : public Error {
+ public:
+  using Error::Error;
 };
 
 [[noreturn]] void refuse_reentry();

@@ -8,6 +8,11 @@
 #include "group/checks.h"
 
 namespace rankwise::group {
+namespace {
+
+constexpr std::size_t kMaxReasonBytes = 4096;
+
+}  // namespace
 
 int Core::run(const Op& op) {
   if (is_on_gpu(op)) [[unlikely]] {
@@ -36,7 +41,7 @@ std::shared_ptr<Completion> Core::start(const Op& op) {
   if (is_message(op.kind)) return start_messages({&op, 1}).front();
   if (is_on_gpu(op)) return enqueue(op, true);
   origin_.require_same_process("group");
-  auto call = std::make_shared<Completion>(weak_from_this());
+  auto call = std::make_shared<Started>(weak_from_this());
   telling([&] { sequencer_->start(op, check_collective(op, identity()), call); });
   return call;
 }
@@ -62,12 +67,26 @@ void Core::await(Completion& call, const Deadline& deadline) {
       health_.check_interrupt();
     });
   }
-  try {
-    call.wait(deadline, [this] { health_.check_interrupt(); });
-  } catch (...) {
-    call.wait(Deadline::never(), [] {});  // The caller may free the buffers next.
-    throw;
+  sequencer_->await(static_cast<Started&>(call), deadline);
+}
+
+void Core::refuse(const Op& op, std::string_view reason) {
+  if (origin_.forked() || health_.failed()) return;
+  reason = reason.substr(0, kMaxReasonBytes);
+  is_message(op.kind) ? messenger_->refuse(op, reason) : sequencer_->refuse(std::string(reason));
+}
+
+bool Core::cancel(const std::shared_ptr<Completion>& call) {
+  const auto transfer = call->is_message() ? std::static_pointer_cast<Transfer>(call) : nullptr;
+  if (transfer ? transfer->sends() : !call->receives_on_gpu()) return false;
+  require_free_thread();
+  if (!call->cancel()) return false;
+  if (transfer) {
+    messenger_->cancel(transfer);
+  } else {
+    health_.abort("cancelled a receive on a GPU, which NCCL cannot withdraw");
   }
+  return true;
 }
 
 void Core::raise(const Failure& failure) {
@@ -87,7 +106,6 @@ JobStatus Core::histories() const {
 
 void Core::abort(std::string_view reason) {
   if (origin_.forked()) return;
-  constexpr std::size_t kMaxReasonBytes = 4096;
   health_.abort(reason.empty() ? "called abort()"
                                : fmt::format("gave up: {}", reason.substr(0, kMaxReasonBytes)));
 }

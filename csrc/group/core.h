@@ -44,6 +44,14 @@ class Core : public std::enable_shared_from_this<Core> {
   /// it is on a GPU.
   void await(Completion& call, const Deadline& deadline);
 
+  /// As those of Group and Work.
+  void refuse(const Op& op, std::string_view reason);
+  bool cancel(const std::shared_ptr<Completion>& call);
+  void drain();
+
+  /// At exit: the error of GPU calls whose outputs the program may have used, if it was never told.
+  std::optional<Failure> untold_failure();
+
   /// Throws the group's error, if it has one.
   void require_healthy() {
     telling([this] { health_.require_healthy(); });
@@ -77,6 +85,7 @@ class Core : public std::enable_shared_from_this<Core> {
     std::mutex mutex;
     int open = 0;
     bool failed = false;
+    RecentFailure recent;
   };
 
   /// The groups that close with a first group. The family's mutex guards them.
@@ -108,6 +117,7 @@ class Core : public std::enable_shared_from_this<Core> {
 
   Gpu check_gpu(const Op& op) const;
   std::shared_ptr<Completion> finished(int sender);
+  static void keep_staged(Completion& call, std::shared_ptr<void> staged);
   std::vector<std::shared_ptr<Completion>> start_gpu_messages(std::span<const Op> ops);
 
   /// Notes whether the program has been told of the group's error.

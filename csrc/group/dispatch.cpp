@@ -6,6 +6,8 @@
 #include <memory>
 #include <vector>
 
+#include "backends/interface/scratch.h"
+
 namespace rankwise::group {
 namespace {
 
@@ -27,6 +29,31 @@ ConstBytes bytes_of(ConstBuffer buffer) {
   const std::vector<std::byte> copy(call.input, call.input + call.input_bytes(group.size()));
   call.input = copy.data();
   backend.run(call);
+}
+
+/// A Python integer travels as one int64, and its sums and products must not overflow. Every rank
+/// decides this by the signature, because another may give an array for the same call.
+bool gathers_terms(const Op& op, const Signature& signature) {
+  return signature.count == 1 && (op.kind == AllReduce || op.kind == Reduce) &&
+         (signature.dtype == DType::Int64 || signature.dtype == DType::Bool) &&
+         (op.reduce_op == ReduceOp::Sum || op.reduce_op == ReduceOp::Prod);
+}
+
+[[gnu::noinline]] void reduce_terms(const Op& op, const Signature& signature,
+                                    backends::Backend& backend, const Identity& group) {
+  thread_local backends::Scratch scratch;
+  thread_local std::vector<const std::byte*> sources;
+  const Collective call = as_collective(op, signature, group.size());
+  const bool receives = call.is_receiver(group.rank);
+  const std::size_t bytes = call.bytes * group.size();
+  std::byte* const terms = receives && op.inbox != nullptr
+                               ? static_cast<std::byte*>(op.inbox->allocate(0, bytes))
+                               : scratch.hold(bytes);
+  backend.run({AllGather, signature, 0, call.bytes, call.input, terms});
+  if (!receives) return;
+  sources.clear();
+  for (std::size_t at = 0; at < bytes; at += call.bytes) sources.push_back(terms + at);
+  call.arithmetic.apply(sources, {call.output, call.bytes});
 }
 
 /// A call that takes several of the backend's.
@@ -157,8 +184,9 @@ class Dispatch {
       calls[rank].kind = static_cast<std::uint32_t>(Scatter);
       calls[rank].count = expected.count;
       calls[rank].dtype = expected.dtype;
+      calls[rank].shape = 0;  // The first step has compared the shapes.
     }
-    if (std::ranges::count(calls, calls[root_]) != size_) health_.mismatch(calls);
+    health_.compare(calls);
 
     even(Broadcast, label.data(), allocate(0, source.label_bytes).data(), source.label_bytes);
     const std::size_t bytes = source.count * source.dtype.size();
@@ -181,6 +209,8 @@ void dispatch(const Op& op, const Signature& signature, backends::Backend& backe
   if (op.staging != nullptr) op.staging->before();
   if (op.kind == Barrier) {
     backend.run({Barrier, signature});
+  } else if (gathers_terms(op, signature)) {
+    reduce_terms(op, signature, backend, health.identity());
   } else if (op.kind <= AllToAll) {
     Collective call = as_collective(op, signature, health.identity().size());
     run_even(call, backend, health.identity());

@@ -6,7 +6,7 @@
 
 #include "gpu/device.h"
 #include "group/comparison.h"
-#include "group/matcher.h"
+#include "group/transfer.h"
 
 namespace rankwise::group {
 

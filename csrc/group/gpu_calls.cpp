@@ -24,6 +24,24 @@ std::shared_ptr<Completion> Core::finished(int sender) {
   return call;
 }
 
+void Core::keep_staged(Completion& call, std::shared_ptr<void> staged) {
+  if (call.is_message() && !static_cast<Transfer&>(call).sends()) {
+    // A receive may be cancelled after it has finished, and then its message is read again.
+    static_cast<Transfer&>(call).landing_owner = staged;
+  }
+  call.add_done_callback([staged = std::move(staged)] {});
+}
+
+std::optional<Failure> Core::untold_failure() {
+  if (!gpu_ || told_) return std::nullopt;
+  const bool broke_promise = broke_promise_ || gpu_->breaks_promise_at_exit();
+  if (!broke_promise || told_.exchange(true)) return std::nullopt;
+  if (health_.failed()) return health_.failure();
+  return Failure{
+      Failure::Timeout,
+      fmt::format("the ranks of group \"{}\" had not confirmed it at exit", identity().id)};
+}
+
 std::shared_ptr<Completion> Core::enqueue(const Op& op, bool aside) {
   if (!is_on_gpu(op)) return finished(run(op));
   origin_.require_same_process("group");
@@ -38,7 +56,7 @@ std::shared_ptr<Completion> Core::enqueue(const Op& op, bool aside) {
     const bool uneven = op.kind == OpKind::AllGatherV || op.kind == OpKind::AllToAllV;
     if (!aside || uneven) return finished(run(staged->op()));
     auto call = start(staged->op());
-    call->add_done_callback([staged] {});
+    keep_staged(*call, staged);
     return call;
   });
 }
@@ -75,7 +93,7 @@ std::vector<std::shared_ptr<Completion>> Core::start_gpu_messages(std::span<cons
   auto transfer = transfers.begin();
   for (std::size_t i = 0; i < ops.size(); ++i) {
     calls.push_back(direct && is_on_gpu(ops[i]) ? *leg++ : *transfer++);
-    if (staged[i]) calls.back()->add_done_callback([kept = staged[i]] {});
+    if (staged[i]) keep_staged(*calls.back(), staged[i]);
   }
   return calls;
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "group/dispatch.h"
+#include "group/exit_status.h"
 
 namespace rankwise::group {
 namespace {
@@ -44,6 +45,7 @@ class Leg final : public Completion {
       : Completion(std::move(core)), flight_(std::move(flight)), from_(from) {}
 
   std::optional<void*> stream() const override { return flight_->stream(); }
+  bool receives_on_gpu() const override { return from_ >= 0; }
   int precede(void* stream) override {
     flight_->precede(stream);
     return from_;
@@ -90,6 +92,7 @@ std::unique_lock<std::mutex> GpuQueue::enter() {
   health_.require_healthy();  // Otherwise stop() may have missed the thread.
   watchdog_ = Watchdog::start(health_, journal_, *device_, backend_);
   index_ = device_->index();
+  check_at_exit(core_);
   return queue;
 }
 
@@ -153,6 +156,7 @@ void GpuQueue::fly(const FlightPtr& flight, const std::function<void()>& introdu
     try {
       introduce();
       const bool captured = device_->is_capturing(flight->callers);
+      if (captured) watchdog_->note_captured();
       // NCCL launches from another thread, where the per-thread stream is a different one.
       const bool detour = aside || flight->callers == gpu::per_thread_stream();
       gpu::Stream stream = detour ? side_.get() : flight->callers;
@@ -289,6 +293,16 @@ void GpuQueue::drain(bool patient) {
                 });
   }
   if (!health_.failed()) watching->expect_close();
+}
+
+bool GpuQueue::breaks_promise_at_exit() {
+  const auto watching = watchdog();
+  if (!watching) return false;
+  drain(false);
+  if (health_.failed()) return stop();
+  return std::ranges::any_of(watching->flights(), [](const FlightPtr& flight) {
+    return flight->promised && !flight->done();
+  });
 }
 
 bool GpuQueue::stop() {

@@ -41,6 +41,10 @@ class GpuQueue {
   /// collectives. Without it, it waits only a few seconds.
   void drain(bool patient);
 
+  /// As drain(false), for a group that may stay open. Returns whether a call that has returned has
+  /// failed, or has not finished.
+  bool breaks_promise_at_exit();
+
   /// The group must have failed or closed. Returns whether a call failed after it had returned.
   bool stop();
 

@@ -36,6 +36,24 @@ void check_members(const char* call, const std::vector<int>& ranks, const group:
   }
 }
 
+/// Makes a call. If this rank refuses it, the ranks that expect it are told.
+template <class Make>
+auto or_refuse(group::Core& core, const Op& op, Make make) {
+  try {
+    return make();
+  } catch (const std::invalid_argument& error) {
+    core.refuse(op, error.what());
+    throw;
+  } catch (const group::ReentryError& error) {
+    if (!group::is_message(op.kind)) core.refuse(op, error.what());
+    throw;
+  }
+}
+
+[[noreturn]] void raise_cancelled() {
+  throw AbortedError("the receive was cancelled, and its message is left for the next receive");
+}
+
 Seconds above_zero(Seconds timeout) {
   if (timeout.count() > 0) return timeout;
   throw std::invalid_argument("timeout must be above 0 seconds");
@@ -54,6 +72,7 @@ int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
   if (on_gpu && !timeout && !state_->done()) {
     if (const auto core = state_->core()) {
       core->require_healthy();
+      state_->claim();
       const int sender = state_->precede(stream);
       core->require_healthy();  // The watchdog may have looked before the promise was made.
       return sender;
@@ -72,6 +91,7 @@ int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
                                      deadline.timeout().count()));
     }
   }
+  if (!state_->claim() && !on_gpu) raise_cancelled();
   if (const std::optional<Failure>& failure = state_->failure()) {
     if (const auto core = state_->core(); core && !state_->origin().forked()) core->raise(*failure);
     failure->raise();
@@ -80,6 +100,12 @@ int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
 }
 
 bool Work::done() const { return state_->done(); }
+
+bool Work::cancel() const {
+  state_->origin().require_same_process("Work");
+  const auto core = state_->core();
+  return core && core->cancel(state_);
+}
 
 void Work::add_done_callback(std::function<void()> callback) const {
   state_->origin().require_same_process("Work");
@@ -103,9 +129,23 @@ std::string Group::address() const { return core_->job().address(); }
 bool Group::closed() const { return core_->closed(); }
 bool Group::failed() const { return core_->failed(); }
 
-int Group::run(const Op& op) const { return core_->run(op); }
-Work Group::start(const Op& op) const { return Work(core_->start(op)); }
-Work Group::enqueue(const Op& op) const { return Work(core_->enqueue(op, false)); }
+int Group::run(const Op& op) const {
+  return or_refuse(*core_, op, [&] { return core_->run(op); });
+}
+
+Work Group::start(const Op& op) const {
+  return Work(or_refuse(*core_, op, [&] { return core_->start(op); }));
+}
+
+Work Group::enqueue(const Op& op) const {
+  return Work(or_refuse(*core_, op, [&] { return core_->enqueue(op, false); }));
+}
+
+void Group::refuse(std::string_view reason) const { core_->refuse(Op::barrier(), reason); }
+void Group::refuse(const Op& message, std::string_view reason) const {
+  core_->refuse(message, reason);
+}
+void Group::drain() const { core_->drain(); }
 void Group::abort(std::string_view reason) const { core_->abort(reason); }
 void Group::close(bool drain) const { core_->close(drain); }
 
@@ -156,16 +196,20 @@ void Group::export_trace(const std::filesystem::path& path) const {
 
 std::optional<Group> Group::split(std::optional<std::int64_t> color,
                                   std::optional<std::int64_t> key) const {
-  auto core = core_->split(color, key.value_or(rank()), backends::Signature::kSplit, 0);
+  auto core = or_refuse(*core_, Op::barrier(), [&] {
+    return core_->split(color, key.value_or(rank()), backends::Signature::kSplit, 0);
+  });
   return core ? std::optional(Group(std::move(core))) : std::nullopt;
 }
 
 std::optional<Group> Group::new_group(const std::vector<int>& ranks) const {
-  check_members("new_group", ranks, core_->identity());
-  const auto place = std::ranges::find(ranks, rank());
-  auto core = core_->split(place != ranks.end() ? std::optional<std::int64_t>(0) : std::nullopt,
-                           place - ranks.begin(), backends::Signature::kNewGroup,
-                           fingerprint(encode(ranks)) | 1);
+  auto core = or_refuse(*core_, Op::barrier(), [&] {
+    check_members("new_group", ranks, core_->identity());
+    const auto place = std::ranges::find(ranks, rank());
+    return core_->split(place != ranks.end() ? std::optional<std::int64_t>(0) : std::nullopt,
+                        place - ranks.begin(), backends::Signature::kNewGroup,
+                        fingerprint(encode(ranks)) | 1);
+  });
   return core ? std::optional(Group(std::move(core))) : std::nullopt;
 }
 

@@ -5,14 +5,33 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "group/reports.h"
 
 namespace rankwise::group {
 
 using store::Notice;
 
-Health::Health(Identity identity, Seconds timeout, std::shared_ptr<store::Membership> membership)
-    : identity_(std::move(identity)),
+namespace {
+
+/// How long after an error a rank may still be on its way out because of it.
+constexpr Seconds kAftermath{5};
+
+}  // namespace
+
+void RecentFailure::set(std::optional<Failure> failure) {
+  const std::lock_guard lock(mutex_);
+  failure_ = std::move(failure);
+  expiry_ = Deadline(kAftermath);
+}
+
+std::optional<Failure> RecentFailure::get() const {
+  const std::lock_guard lock(mutex_);
+  return expiry_.passed() ? std::nullopt : failure_;
+}
+
+Health::Health(Identity identity, Seconds timeout, std::shared_ptr<store::Membership> membership,
+               RecentFailure& recent)
+    : recent_(recent),
+      identity_(std::move(identity)),
       timeout_(timeout),
       membership_(std::move(membership)),
       letterbox_([this](int rank, std::string letter) {
@@ -35,6 +54,14 @@ std::shared_ptr<store::Membership> Health::membership() const {
 
 void Health::settle_locked(const Failure& failure) {
   if (failed()) return;
+  if (failure.kind == Failure::Timeout) {
+    timed_out_ = waits_locked();
+    timed_out_expiry_ = Deadline(kAftermath);
+  }
+  if ((failure.kind == Failure::Timeout || failure.kind == Failure::PeerLost) &&
+      !failure.ranks.empty() && std::ranges::count(failure.ranks, identity_.global_rank()) == 0) {
+    recent_.set(failure);
+  }
   failure_ = failure;
   failed_.store(true);
   if (wake_) wake_();
@@ -42,11 +69,19 @@ void Health::settle_locked(const Failure& failure) {
 
 const Failure& Health::settle(const Failure& failure, std::optional<Notice::Kind> tell) {
   // The notice is queued under the lock, so it precedes the goodbye of whoever wakes and closes.
-  const std::lock_guard lock(mutex_);
-  if (!failed() && tell && membership_) {
-    membership_->publish({*tell, identity_.id, {}, failure});
+  std::unique_lock lock(mutex_);
+  const auto store = failed() || !tell ? nullptr : membership_;
+  if (store) {
+    store->publish({*tell, identity_.id, {}, failure});
     told_peers_ = true;
     failed_for_all_ |= tell == Notice::Failed;
+    // The process may die of this error, and then the peers must hear of the error first. An abort
+    // blames this rank as its death would, so it need not wait.
+    if (failure.kind != Failure::Aborted) {
+      lock.unlock();
+      store->synchronize();
+      lock.lock();
+    }
   }
   settle_locked(failure);
   return failure_;
@@ -67,6 +102,7 @@ void Health::close() {
 }
 
 void Health::retire() {
+  recent_.set(std::nullopt);  // The program has dealt with it.
   if (failed()) return spread("called shrink()");
   const int me = identity_.global_rank();
   const std::lock_guard lock(mutex_);
@@ -92,6 +128,11 @@ void Health::leave() {
   std::unique_lock lock(mutex_);
   const auto membership = std::move(membership_);
   if (!membership) return;
+  if (!parting_ && !failed_for_all_ && (parting_ = recent_.get())) {
+    parting_->message = fmt::format("{} left group \"{}\" after an error in another group: {}",
+                                    store::describe_rank(identity_.global_rank(), Process::self()),
+                                    identity_.id, parting_->message);
+  }
   if (!told_peers_) membership->publish({Notice::Left, identity_.id, {}, parting_});
   lock.unlock();
   membership->unsubscribe(*this);
@@ -125,6 +166,7 @@ void Health::hear(const Notice& notice) {
     failed_for_all_ = true;
     return settle_locked(*notice.failure);
   }
+  if (notice.kind == Notice::Refused) return hear_refusal_locked(notice);
   for (const int rank : notice.ranks) {
     const auto member = local_ranks_.find(rank);
     if (member != local_ranks_.end()) departures_.emplace(member->second, notice.failure);
@@ -156,11 +198,14 @@ std::vector<int> Health::to_global(const std::vector<int>& ranks) const {
 }
 
 std::string Health::name(const std::vector<int>& ranks) const {
+  return name_global(to_global(ranks));
+}
+
+std::string Health::name_global(const std::vector<int>& ranks) const {
   constexpr std::size_t kMostInFull = 2;
-  const std::vector<int> global = to_global(ranks);
   const auto store = membership();
-  if (global.size() > kMostInFull || !store) return format_ranks(global);
-  return fmt::format("{}", fmt::join(store->describe(global), ", "));
+  if (ranks.size() > kMostInFull || !store) return format_ranks(ranks);
+  return fmt::format("{}", fmt::join(store->describe(ranks), ", "));
 }
 
 Failure Health::deserted(const Departures& departures, const std::vector<int>& ranks,
@@ -189,14 +234,14 @@ void Health::cut_off(int rank, Failure::Kind kind, std::string_view trouble,
         to_global({identity_.rank, rank})});
 }
 
-void Health::mismatch(std::span<const backends::Signature> calls) {
-  fail(report_mismatch(*this, calls)).raise();
-}
-
 std::map<int, std::string> Health::meet(std::string_view meeting, std::string note,
                                         const std::function<void()>& stalled) {
+  backends::Stall stall;
   const auto check = [&] {
     check_wait();
+    list_wait(stall, [this] {
+      return Wait{"the set-up", store::RankRuns::of(identity_.global_ranks)};
+    });
     if (stalled) stalled();
   };
   check();
@@ -207,9 +252,12 @@ std::map<int, std::string> Health::meet(std::string_view meeting, std::string no
   } catch (const TimeoutError& error) {
     require_healthy();
     if (error.ranks().empty()) throw;
-    throw TimeoutError(fmt::format("{} did not take part in setting up group \"{}\" within {:g} s",
-                                   name(error.ranks()), identity_.id, timeout().count()),
-                       to_global(error.ranks()));
+    Failure failure{Failure::Timeout,
+                    fmt::format("{} did not take part in setting up group \"{}\" within {:g} s",
+                                name(error.ranks()), identity_.id, timeout().count()),
+                    to_global(error.ranks())};
+    follow_chain(failure);
+    failure.raise();
   }
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "group/comparison.h"
-#include "group/matcher.h"
+#include "group/transfer.h"
 
 namespace rankwise::group {
 namespace {
@@ -87,9 +87,8 @@ std::vector<CallRecord> Journal::read(std::span<const int> global_ranks, bool br
       record.start = scale.time(entry.start);
       record.duration = scale.between(entry.start, ended ? entry.end : scale.now());
       if (&ring == &rings.front()) {
-        const std::array words = {entry.words[0], entry.words[1], entry.words[2]};
         record.number = entry.id;
-        record.call = std::bit_cast<backends::Signature>(words).describe();
+        record.call = std::bit_cast<backends::Signature>(entry.words).describe();
         record.awaited = true;
       } else {
         const auto [tag, count, dtype, rest] = entry.words;

@@ -25,7 +25,7 @@ class Journal {
   static constexpr std::size_t kCapacity = 1024;
 
   void begin(std::uint64_t number, const backends::Signature& call, std::uint64_t when) {
-    collectives_.begin(number, std::bit_cast<std::array<std::uint64_t, 3>>(call), when);
+    collectives_.begin(number, std::bit_cast<Words>(call), when);
   }
   void end(std::uint64_t number, CallRecord::State state, std::uint64_t when) {
     collectives_.end(number, state, when);

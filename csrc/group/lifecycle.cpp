@@ -6,13 +6,14 @@
 
 #include "base/log.h"
 #include "group/core.h"
+#include "group/exit_status.h"
 
 namespace rankwise::group {
 
 Core::Core(std::shared_ptr<Family> family, Identity identity,
            std::shared_ptr<store::Membership> membership)
     : family_(std::move(family)),
-      health_(std::move(identity), family_->job->timeout, membership),
+      health_(std::move(identity), family_->job->timeout, membership, family_->recent),
       witness_(health_, journal_, replaced_, std::move(membership)) {
   const Identity& group = health_.identity();
   const Job& job = *family_->job;
@@ -40,6 +41,7 @@ void Core::destroy(Core* core) {
     core->close_alone(false);
   } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt only cuts the lingering short.
   }
+  if (const auto failure = core->untold_failure()) fail_exit_status(*failure);
   delete core;
 }
 
@@ -97,6 +99,31 @@ std::shared_ptr<Core> Core::make(std::shared_ptr<Job> job, int rank, int size) {
   return core;
 }
 
+void Core::drain() {
+  constexpr Seconds kBetweenLooks{0.25};
+  if (origin_.forked() || Reentry::active()) return;
+  const Health::Blocked blocked(health_);
+  const Deadline for_sends(health_.timeout());
+  Deadline next_look(kBetweenLooks);
+  backends::Stall stall;
+  // One look could catch a rank in a wait that is just ending.
+  int deadlocks = 0;
+  poll_until(Deadline::never(), [&] {
+    const std::vector<int> receivers =
+        for_sends.passed() ? std::vector<int>{} : messenger_->awaited_receivers();
+    if (health_.failed() || (receivers.empty() && !sequencer_->has_started_calls())) return true;
+    health_.list_wait(stall, [&] {
+      return Wait{"the sends that it started before its exit",
+                  store::RankRuns::of(health_.to_global(receivers))};
+    });
+    if (!next_look.passed()) return false;
+    deadlocks = health_.is_deadlocked() ? deadlocks + 1 : 0;
+    next_look = Deadline(kBetweenLooks);
+    return deadlocks == 2;
+  });
+  if (deadlocks < 2) gpu_->drain(true);
+}
+
 void Core::close(bool drain) {
   if (origin_.forked()) return;
   Subgroups subgroups;
@@ -128,13 +155,19 @@ void Core::close_alone(bool drain) {
   }
   if (drain && sequencer_) sequencer_->drain();
   if (gpu_) gpu_->drain(drain);
+  std::exception_ptr interrupt;
+  try {
+    if (messenger_) messenger_->flush();
+  } catch (...) {
+    interrupt = std::current_exception();
+  }
 
   std::unique_lock closing(closing_);
   if (std::exchange(left_family_, true)) return;
   const bool failed = health_.failed() && !closed_ && !replaced_;
   closed_ = true;
   health_.close();
-  const std::exception_ptr interrupt = release();
+  if (const std::exception_ptr later = release()) interrupt = later;
   excuse();
   witness_.leave();
   closing.unlock();

@@ -1,8 +1,8 @@
 #include "group/matcher.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
+#include <cstring>
+#include <utility>
 
 namespace rankwise::group {
 namespace {
@@ -11,128 +11,192 @@ using backends::ConstBytes;
 using backends::Envelope;
 using backends::Record;
 
-/// A rank whose own sends are held up keeps this much mail that it has not asked for. That frees
-/// two ranks that both send many short messages before they receive.
-constexpr std::size_t kMaxEarlyBytes = std::size_t{16} << 20;
-constexpr std::size_t kEarlyOverhead = 128;
-
 /// One peer that streams must not keep a thread from the others, or from its deadline.
 constexpr int kRecordsPerRound = 8;
 
-ConstBytes payload_of(const Transfer& send) {
-  if (send.on_gpu()) return {};
-  return {static_cast<const std::byte*>(send.op.input.data), send.op.input.bytes()};
-}
-
-/// GPUs pair their messages in order, whatever the tags.
-bool is_meant_for(const Transfer& receive, const Envelope& sent) {
-  return receive.op.tag == sent.tag || (sent.gpu && receive.on_gpu());
+bool fits(const Envelope& sent, const Envelope& expected) {
+  if (sent.type == Envelope::Refusal || sent.object != expected.object ||
+      sent.gpu != expected.gpu || sent.tag != expected.tag) {
+    return false;
+  }
+  return sent.object || (sent.count == expected.count && sent.dtype == expected.dtype &&
+                         backends::shapes_meet(sent.shape, expected.shape));
 }
 
 }  // namespace
 
-std::string describe(bool sends, const Envelope& envelope, int peer) {
-  return fmt::format(
-      "{}{}({}{}={}, tag={}){}", sends ? "send" : "recv", envelope.object ? "_object" : "",
-      envelope.object ? "" : fmt::format("{}[{}], ", envelope.dtype.name(), envelope.count),
-      sends ? "dst" : "src", peer == kAnySource ? "any" : std::to_string(peer), envelope.tag,
-      envelope.gpu ? " on the GPU" : "");
-}
-
-int& Matcher::expecting(const Transfer& receive) {
-  return receive.op.peer == kAnySource ? expecting_any_ : links_[receive.op.peer].expecting;
+Matcher::Matcher(int rank, int size, backends::Mail& mail) : rank_(rank), mail_(mail) {
+  links_.reserve(size);
+  for (int peer = 0; peer < size; ++peer) links_.push_back({SendQueue(peer, mail, finished_)});
 }
 
 void Matcher::post(const TransferPtr& transfer) {
-  transfer->sends() ? post_send(transfer) : post_receive(transfer);
+  if (!transfer->sends()) return post_receive(transfer);
+  if (transfer->peer == rank_) return post_own_send(transfer);
+  SendQueue& sends = sends_to(transfer->peer);
+  try {
+    // The credit that it needs may have arrived already.
+    while (transfer->envelope.type == Envelope::Whole &&
+           !sends.has_credit(transfer->payload().size()) && pull(transfer->peer)) {
+    }
+    sends.post(transfer);
+  } catch (...) {
+    unqueued_.insert(transfer);  // So that it ends with the group's error.
+    throw;
+  }
 }
 
 Matcher::Attempt Matcher::attempt(const Op& op) {
   using enum Attempt;
-  const Link& link = links_[op.peer];
+  Link& link = links_[op.peer];
   if (op.kind == OpKind::Send) {
     const ConstBytes payload{static_cast<const std::byte*>(op.input.data), op.input.bytes()};
-    const bool sent = link.unsent.empty() && mail_.try_send(op.peer, {envelope_of(op), payload});
-    return sent ? Done : NeedsTransfer;
+    if (!link.sends.has_credit(payload.size())) return NeedsTransfer;
+    return link.sends.try_send({envelope_of(op), payload}) ? Done : NotYet;
   }
-  if (!link.early.empty() || wants_mail(link)) return NeedsTransfer;
+  if (link.unexpected > 0 || expects_messages(link)) return NeedsTransfer;
   const std::optional<Record> record = mail_.peek(op.peer);
-  if (!record) return NotYet;
-  const Envelope& sent = record->envelope;
-  // No message for a GPU is Whole.
-  if (sent.type != Envelope::Whole || sent.object || sent.tag != op.tag ||
-      sent.count != op.output.count || sent.dtype != op.output.dtype) {
+  if (!record) return link.sends.has_backlog() ? NeedsTransfer : NotYet;
+  if (record->envelope.type != Envelope::Whole || !fits(record->envelope, envelope_of(op))) {
     return NeedsTransfer;
   }
   record->take(static_cast<std::byte*>(op.output.data));
   mail_.pop(op.peer);
+  note_received(op.peer, op.tag, charge_for(record->payload.size()));
   return Done;
 }
 
-void Matcher::post_send(const TransferPtr& send) {
-  Link& link = links_[send->peer];
-  send->id = link.next_id++;
-  if (send->peer != rank_) return link.unsent.push_back(send);
-
-  link.offered.emplace(send->id, send);
-  const Envelope envelope = send->envelope();
-  if (envelope.type == Envelope::Offer) return handle(rank_, {envelope, {}}, send);
-  handle(rank_, {envelope, payload_of(*send)});
-  link.offered.erase(send->id);
+void Matcher::post_own_send(const TransferPtr& send) {
+  Envelope envelope = send->envelope;
+  const std::size_t charge = charge_for(send->payload().size());
+  if (envelope.type == Envelope::Whole && own_charge_ + charge > kWindowBytes) {
+    envelope.type = Envelope::Offer;
+    links_[rank_].stuck = send->blocking;
+  }
+  unqueued_.insert(send);  // It is in flight from here on, even if it does not fit its receive.
+  if (envelope.type == Envelope::Offer)
+    return arrive({rank_, ++serial_, true, send}, {envelope, {}});
+  own_charge_ += charge;
+  arrive({rank_, ++serial_}, {envelope, send->payload()});
+  unqueued_.erase(send);
   finished_.push_back(send);
 }
 
-void Matcher::post_receive(const TransferPtr& receive) {
-  unmatched_.push_back(receive);
-  ++expecting(*receive);
-  const bool any = receive->peer == kAnySource;
+std::optional<MatchQueue<Matcher::Unexpected>::Place> Matcher::find_unexpected(MatchKey key) {
+  if (key.peer != kAnySource || unexpected_.empty()) return unexpected_.find(key);
   const int size = static_cast<int>(links_.size());
-  for (int i = 0; i < (any ? size : 1); ++i) {
-    if (match_early(receive, any ? (next_sender_ + i) % size : receive->peer)) {
-      unmatched_.pop_back();
-      return;
-    }
+  for (int i = 0; i < size; ++i) {
+    key.peer = (next_sender_ + i) % size;
+    if (links_[key.peer].unexpected == 0) continue;
+    if (const auto found = unexpected_.find(key)) return found;
+  }
+  return std::nullopt;
+}
+
+void Matcher::drop_unexpected(MatchQueue<Unexpected>::Place place) {
+  --links_[place->key.peer].unexpected;
+  unexpected_.take(place);
+}
+
+void Matcher::post_receive(const TransferPtr& receive) {
+  const MatchKey key{receive->peer, receive->op.tag, receive->envelope.gpu};
+  receive->place = posted_.add(key, ++serial_, receive);
+  ++expecting(key.peer);
+  if (const auto found = find_unexpected(key)) {
+    const Unexpected& message = (*found)->item;
+    deliver(receive, message.arrival, {message.envelope, message.payload});
+    drop_unexpected(*found);
   }
 }
 
-bool Matcher::match_early(const TransferPtr& receive, int sender) {
-  std::list<Early>& early = links_[sender].early;
-  const auto found = std::ranges::find_if(
-      early, [&](const Early& each) { return is_meant_for(*receive, each.envelope); });
-  if (found == early.end()) return false;
-  deliver(receive, sender, {found->envelope, found->payload}, found->own_send);
-  early_bytes_ -= found->payload.size() + kEarlyOverhead;
-  early.erase(found);
+bool Matcher::withdraw(Transfer& receive) {
+  if (!receive.place) return false;
+  --expecting(receive.op.peer);
+  posted_.take(*std::exchange(receive.place, std::nullopt));
   return true;
 }
 
-void Matcher::deliver(const TransferPtr& receive, int sender, const Record& record,
-                      const TransferPtr& own_send) {
+void Matcher::put_back(const Transfer& receive) {
+  Envelope envelope = receive.matched;
+  envelope.type = Envelope::Whole;
+  arrive({receive.peer, receive.arrival, false}, {envelope, receive.landing});
+}
+
+void Matcher::refuse(const Op& op, std::string_view reason) {
+  if (is_send(op) && op.peer != rank_) return sends_to(op.peer).post_refusal(op.tag, reason);
+  if (is_send(op)) return;  // This rank has been told.
+  const auto found = find_unexpected({op.peer, op.tag});
+  if (!found || (*found)->item.envelope.type != Envelope::Refusal) {
+    ++refused_[{op.peer, op.tag}];
+    return;
+  }
+  give_credit((*found)->key.peer, charge_for((*found)->item.payload.size()));
+  drop_unexpected(*found);
+}
+
+/// Returns whether a refused receive was waiting for a refused send.
+bool Matcher::cancels_out(int sender, std::int64_t tag) {
+  auto found = refused_.find({sender, tag});
+  if (found == refused_.end()) found = refused_.find({kAnySource, tag});
+  if (found == refused_.end()) return false;
+  if (--found->second == 0) refused_.erase(found);
+  return true;
+}
+
+void Matcher::give_credit(int sender, std::size_t charge) {
+  Link& link = links_[sender];
+  if (charge > 0) link.stuck = false;
+  if (sender == rank_) {
+    own_charge_ -= charge;
+    return;
+  }
+  link.credit += charge;
+  if (link.credit < (link.asked ? 1 : kCreditStep)) return;
+  link.sends.reply({.count = std::exchange(link.credit, 0), .dtype = {}, .type = Envelope::Credit});
+  link.asked = link.stuck = false;
+  link.sends.push_replies();
+  has_backlog_ |= link.sends.has_backlog();
+}
+
+void Matcher::note_received(int sender, std::int64_t tag, std::size_t charge) {
+  give_credit(sender, charge);
+  if (refused_.empty()) return;
+  // The program has made those receives again, so a later refusal is news to it.
+  refused_.erase({sender, tag});
+  refused_.erase({kAnySource, tag});
+}
+
+void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const Record& record) {
   const Envelope& sent = record.envelope;
-  const Envelope expected = receive->envelope();
-  if (sent.object != expected.object || sent.gpu != expected.gpu || sent.tag != expected.tag ||
-      (!sent.object && (sent.count != expected.count || sent.dtype != expected.dtype))) {
-    throw Mismatch{sender, sent, expected};
+  const int sender = arrival.sender;
+  if (!fits(sent, receive->envelope)) {
+    std::string refusal(sent.type == Envelope::Refusal ? record.payload.size() : 0, ' ');
+    if (!refusal.empty()) record.take(reinterpret_cast<std::byte*>(refusal.data()));
+    throw Mismatch{sender, sent, receive->envelope, std::move(refusal)};
   }
   const Op& op = receive->op;
   const std::size_t bytes = sent.gpu ? 0 : sent.count * sent.dtype.size();
   void* room = sent.object ? op.inbox->allocate(0, bytes) : op.output.data;
+  withdraw(*receive);
   receive->landing = {static_cast<std::byte*>(room), bytes};
   receive->peer = sender;
-  --expecting(*receive);
+  receive->matched = sent;
+  receive->arrival = arrival.serial;
   next_sender_ = (sender + 1) % static_cast<int>(links_.size());
 
-  Link& link = links_[sender];
-  if (own_send) {
-    fill(receive, {sent, payload_of(*own_send)});
-    link.offered.erase(own_send->id);
-    finished_.push_back(own_send);
-  } else if (sent.type == Envelope::Whole) {
+  const bool whole = sent.type == Envelope::Whole;
+  if (arrival.own_send) {
+    fill(receive, {sent, arrival.own_send->payload()});
+    unqueued_.erase(arrival.own_send);
+    finished_.push_back(arrival.own_send);
+  } else if (whole) {
     fill(receive, record);
   } else {
-    link.accepts.push_back(sent.transfer);
+    Link& link = links_[sender];
     link.arriving.push_back(receive);
+    link.sends.reply({.dtype = {}, .transfer = sent.transfer, .type = Envelope::Accept});
   }
+  note_received(sender, sent.tag, whole && arrival.charged ? charge_for(bytes) : 0);
 }
 
 void Matcher::fill(const TransferPtr& receive, const Record& record) {
@@ -148,81 +212,57 @@ void Matcher::fill(const TransferPtr& receive, const Record& record) {
   if (receive->moved == receive->landing.size()) finished_.push_back(receive);
 }
 
-void Matcher::handle(int peer, const Record& record, const TransferPtr& own_send) {
+void Matcher::arrive(Arrival arrival, const Record& record) {
+  const Envelope& envelope = record.envelope;
+  const MatchKey key{arrival.sender, envelope.tag, envelope.gpu};
+  auto found = posted_.find(key);
+  if (expecting_any_ > 0) {
+    found = MatchQueue<TransferPtr>::older(found, posted_.find({kAnySource, key.tag, key.gpu}));
+  }
+  if (found) {
+    const TransferPtr receive = (*found)->item;
+    return deliver(receive, arrival, record);
+  }
+  std::vector<std::byte> payload(record.payload.size());
+  record.take(payload.data());
+  const std::uint64_t serial = arrival.serial;
+  unexpected_.add(key, serial, {std::move(arrival), envelope, std::move(payload)});
+  ++links_[key.peer].unexpected;
+}
+
+void Matcher::handle(int peer, const Record& record) {
   Link& link = links_[peer];
   const Envelope& envelope = record.envelope;
-  if (envelope.type == Envelope::Accept) {
-    if (auto send = link.offered.extract(envelope.transfer)) {
-      link.streaming.push_back(std::move(send.mapped()));
-    }
-    return;
-  }
-  if (envelope.type == Envelope::Fragment) {
-    if (link.arriving.empty()) return;
-    const TransferPtr& receive = link.arriving.front();
-    fill(receive, record);
-    if (receive->moved == receive->landing.size()) link.arriving.pop_front();
-    return;
-  }
-  const auto receive = std::ranges::find_if(unmatched_, [&](const TransferPtr& each) {
-    return is_meant_for(*each, envelope) && (each->peer == peer || each->peer == kAnySource);
-  });
-  if (receive != unmatched_.end()) {
-    deliver(*receive, peer, record, own_send);
-    unmatched_.erase(receive);
-  } else {
-    link.early.push_back({envelope, std::vector<std::byte>(record.payload.size()), own_send});
-    record.take(link.early.back().payload.data());
-    early_bytes_ += record.payload.size() + kEarlyOverhead;
+  switch (envelope.type) {
+    case Envelope::Accept:
+    case Envelope::Credit:
+      return link.sends.hear(envelope);
+    case Envelope::CreditRequest:
+      link.asked = true;
+      link.stuck = envelope.count != 0;
+      return give_credit(peer, 0);
+    case Envelope::Fragment:
+      if (link.arriving.empty()) return;
+      fill(link.arriving.front(), record);
+      if (link.arriving.front()->moved == link.arriving.front()->landing.size())
+        link.arriving.pop_front();
+      return;
+    default:
+      link.stuck = false;
+      if (envelope.type == Envelope::Refusal && cancels_out(peer, envelope.tag)) {
+        return give_credit(peer, charge_for(record.payload.size()));
+      }
+      return arrive({peer, ++serial_}, record);
   }
 }
 
-bool Matcher::push(int peer) {
-  Link& link = links_[peer];
-  bool sent = false;
-  for (; !link.accepts.empty(); link.accepts.pop_front(), sent = true) {
-    Envelope accept;
-    accept.type = Envelope::Accept;
-    accept.transfer = link.accepts.front();
-    if (!mail_.try_send(peer, {accept, {}})) return sent;
-  }
-  for (; !link.unsent.empty(); link.unsent.pop_front(), sent = true) {
-    TransferPtr& send = link.unsent.front();
-    const Envelope envelope = send->envelope();
-    const bool whole = envelope.type == Envelope::Whole;
-    if (!mail_.try_send(peer, {envelope, whole ? payload_of(*send) : ConstBytes{}})) return sent;
-    if (whole) {
-      finished_.push_back(std::move(send));
-    } else {
-      link.offered.emplace(envelope.transfer, std::move(send));
-    }
-  }
-  for (int round = 0; round < kRecordsPerRound && !link.streaming.empty(); ++round, sent = true) {
-    TransferPtr& send = link.streaming.front();
-    const ConstBytes rest = payload_of(*send).subspan(send->moved);
-    const std::size_t size =
-        std::min(rest.size(), mail_.fragment_bytes(peer, send->op.input.bytes()));
-    Envelope fragment;
-    fragment.type = Envelope::Fragment;
-    if (!mail_.try_send(peer, {fragment, rest.first(size)})) return sent;
-    send->moved += size;
-    if (size < rest.size()) continue;
-    finished_.push_back(std::move(send));
-    link.streaming.pop_front();
-  }
-  return sent;
-}
-
-/// Mail that is left in the backend holds its sender back, which bounds our memory.
-bool Matcher::wants_mail(const Link& link) const {
-  return link.expecting > 0 || expecting_any_ > 0 || !link.arriving.empty() ||
-         !link.offered.empty() ||
-         ((!link.unsent.empty() || !link.streaming.empty()) && early_bytes_ < kMaxEarlyBytes);
-}
-
+/// Records stay in the Mail until they are of use, where the quick path of attempt() can take them.
 bool Matcher::pull(int peer) {
+  const Link& link = links_[peer];
   int records = 0;
-  for (; records < kRecordsPerRound && wants_mail(links_[peer]); ++records) {
+  for (; records < kRecordsPerRound &&
+         (expects_messages(link) || link.sends.needs_replies() || link.leaving);
+       ++records) {
     const std::optional<Record> record = mail_.peek(peer);
     if (!record) break;
     handle(peer, *record);
@@ -233,16 +273,24 @@ bool Matcher::pull(int peer) {
 
 bool Matcher::advance() {
   bool moved = !finished_.empty();
+  has_backlog_ = false;
   const int size = static_cast<int>(links_.size());
   for (int i = 0, peer = next_sender_; i < size; ++i, peer = peer + 1 < size ? peer + 1 : 0) {
     if (peer == rank_) continue;
-    moved |= push(peer);
+    Link& link = links_[peer];
+    moved |= link.sends.push();
     if (pull(peer)) {
       moved = true;
-      push(peer);
+      link.sends.push();
     }
+    has_backlog_ |= link.leaving || link.sends.has_backlog();
   }
   return moved;
+}
+
+void Matcher::take_all_from(int peer) {
+  links_[peer].leaving = true;
+  has_backlog_ = true;
 }
 
 void Matcher::take_finished(std::vector<TransferPtr>& into) {
@@ -251,30 +299,38 @@ void Matcher::take_finished(std::vector<TransferPtr>& into) {
 }
 
 std::vector<TransferPtr> Matcher::in_flight() const {
-  std::vector<TransferPtr> all(unmatched_.begin(), unmatched_.end());
+  std::vector<TransferPtr> all(unqueued_.begin(), unqueued_.end());
+  posted_.for_each([&](const TransferPtr& receive) { all.push_back(receive); });
   for (const Link& link : links_) {
-    for (const auto* queue : {&link.unsent, &link.streaming, &link.arriving}) {
-      all.insert(all.end(), queue->begin(), queue->end());
-    }
-    for (const auto& [id, send] : link.offered) all.push_back(send);
+    link.sends.list_sends(all);
+    all.insert(all.end(), link.arriving.begin(), link.arriving.end());
   }
   return all;
 }
 
-void Matcher::withdraw(const TransferPtr& transfer) {
-  if (const auto found = std::ranges::find(unmatched_, transfer); found != unmatched_.end()) {
-    --expecting(*transfer);
-    unmatched_.erase(found);
-    return;
+std::vector<TransferPtr> Matcher::abandon(const std::vector<int>& left) {
+  const bool is_alone = std::ranges::count(left, rank_) + links_.size() == left.size() + 1;
+  std::vector<bool> is_gone(links_.size());
+  bool expected = is_alone && links_.size() > 1 && expecting_any_ > 0;
+  std::vector<TransferPtr> dropped;
+  for (const int peer : left) {
+    if (peer == rank_) continue;
+    Link& link = links_[peer];
+    is_gone[peer] = true;
+    expected |= link.expecting > 0;
+    link.sends.list_sends(dropped);
+    link.sends.clear();
+    std::ranges::move(link.arriving, std::back_inserter(dropped));
+    link.arriving.clear();
+    link.leaving = false;
   }
-  Link& link = links_[transfer->peer];
-  if (transfer->sends() && link.offered.erase(transfer->id) > 0) return;
-  for (auto* queue : {&link.unsent, &link.streaming, &link.arriving}) {
-    if (const auto found = std::ranges::find(*queue, transfer); found != queue->end()) {
-      queue->erase(found);
-      return;
-    }
-  }
+  if (!expected) return dropped;
+  const std::size_t first = dropped.size();
+  posted_.for_each([&](const TransferPtr& receive) {
+    if (receive->peer == kAnySource ? is_alone : is_gone[receive->peer]) dropped.push_back(receive);
+  });
+  for (const TransferPtr& receive : std::span(dropped).subspan(first)) withdraw(*receive);
+  return dropped;
 }
 
 }  // namespace rankwise::group

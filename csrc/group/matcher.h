@@ -1,70 +1,14 @@
 #pragma once
 
 #include <deque>
-#include <list>
-#include <memory>
-#include <optional>
+#include <map>
 #include <string>
-#include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
-#include "backends/interface/mail.h"
-#include "group/completion.h"
+#include "group/send_queue.h"
 
 namespace rankwise::group {
-
-/// Longer messages wait for their receive.
-inline constexpr std::size_t kMaxWholeBytes = backends::Mail::kMinPayload;
-
-inline bool is_send(const Op& op) {
-  return op.kind == OpKind::Send || op.kind == OpKind::SendObject;
-}
-
-/// What a send says about itself, or what a receive expects.
-inline backends::Envelope envelope_of(const Op& op) {
-  using backends::Envelope;
-  const bool object = op.kind == OpKind::SendObject || op.kind == OpKind::RecvObject;
-  const ConstBuffer data = is_send(op) ? op.input : ConstBuffer(op.output);
-  const bool gpu = data.gpu.device >= 0;
-  return {.tag = op.tag,
-          .count = object ? data.bytes() : data.count,
-          .dtype = object ? DType::UInt8 : data.dtype,
-          .type = data.bytes() <= kMaxWholeBytes && !gpu ? Envelope::Whole : Envelope::Offer,
-          .object = object,
-          .gpu = gpu};
-}
-
-/// A send or a receive in flight.
-struct Transfer : Completion {
-  Transfer(std::weak_ptr<Core> core, const Op& call)
-      : Completion(std::move(core), true), op(call), peer(call.peer) {}
-
-  bool sends() const { return is_send(op); }
-
-  /// Whether it only announces a message that passes from GPU to GPU.
-  bool on_gpu() const { return (sends() ? op.input.gpu : op.output.gpu).device >= 0; }
-
-  backends::Envelope envelope() const {
-    backends::Envelope numbered = envelope_of(op);
-    numbered.transfer = id;
-    return numbered;
-  }
-
-  const Op op;
-  int peer;                   ///< A receive from any source learns it when it is matched.
-  backends::Bytes landing{};  ///< Where a matched receive puts the bytes.
-  std::size_t moved = 0;
-  std::uint32_t id = 0;     ///< The sender's number for it.
-  std::uint64_t entry = 0;  ///< Its number in the Journal.
-};
-
-/// "send(float32[4], dst=1, tag=0)"
-std::string describe(bool sends, const backends::Envelope& envelope, int peer);
-inline std::string describe(const Transfer& transfer) {
-  return describe(transfer.sends(), transfer.envelope(), transfer.op.peer);
-}
-
-using TransferPtr = std::shared_ptr<Transfer>;
 
 /// Pairs sends with receives, over a backend's Mail. It never blocks and has no lock.
 ///
@@ -79,9 +23,12 @@ class Matcher {
     int sender;
     backends::Envelope sent;
     backends::Envelope expected;
+    std::string refusal;  ///< The sender's reason, if what it sent is a Refusal.
   };
 
-  Matcher(int rank, int size, backends::Mail& mail) : rank_(rank), mail_(mail), links_(size) {}
+  Matcher(int rank, int size, backends::Mail& mail);
+  Matcher(const Matcher&) = delete;
+  Matcher& operator=(const Matcher&) = delete;
 
   void post(const TransferPtr& transfer);
 
@@ -98,58 +45,100 @@ class Matcher {
   /// Carries out a simple call without a Transfer, if it would overtake nothing.
   Attempt attempt(const Op& op);
 
+  /// Takes the place of a call whose peer is valid. A refused send fails the receive that it meets,
+  /// unless a refused receive is waiting for it.
+  void refuse(const Op& op, std::string_view reason);
+
   /// Does what can be done without waiting. Returns whether anything happened.
   bool advance();
 
-  /// Moves out the transfers that have succeeded.
+  /// The number of transfers that have succeeded, and moving them out.
+  std::size_t finished() const { return finished_.size(); }
   void take_finished(std::vector<TransferPtr>& into);
 
   std::vector<TransferPtr> in_flight() const;
 
-  /// Drops a transfer in flight. Nothing more may be exchanged with its peer.
-  void withdraw(const TransferPtr& transfer);
+  /// Whether advance() may have work that no transfer in flight stands for.
+  bool has_backlog() const { return has_backlog_; }
+  /// Only for another rank.
+  SendQueue& sends_to(int peer) { return links_[peer].sends; }
+
+  /// Whether the peer's only thread can send no more until this rank receives what it has sent.
+  bool holds_back(int peer) const { return links_[peer].stuck; }
+
+  /// From now on, takes in all of the peer's records, because it is about to leave.
+  void take_all_from(int peer);
+
+  /// Drops a receive that has no message yet. Returns whether it was one.
+  bool withdraw(Transfer& receive);
+  /// Puts the message of a receive that has succeeded back in its place.
+  void put_back(const Transfer& receive);
+
+  /// Drops all that needs the ranks in `left`, and returns the transfers among it.
+  std::vector<TransferPtr> abandon(const std::vector<int>& left);
 
  private:
+  /// What is known of a message apart from its record.
+  struct Arrival {
+    int sender;
+    std::uint64_t serial;
+    bool charged = true;     ///< Whether it would still count against its sender's window.
+    TransferPtr own_send{};  ///< A long message to this very rank, which is copied when matched.
+  };
+
   /// A message that came before its receive.
-  struct Early {
+  struct Unexpected {
+    Arrival arrival;
     backends::Envelope envelope;
     std::vector<std::byte> payload;
-    TransferPtr own_send{};  ///< A long message to this very rank, which is copied when matched.
   };
 
   /// Everything in flight with one peer.
   struct Link {
-    std::deque<TransferPtr> unsent;
-    std::unordered_map<std::uint32_t, TransferPtr> offered;
-    std::deque<TransferPtr> streaming;
-    std::deque<std::uint32_t> accepts;
-    std::deque<TransferPtr> arriving;  ///< In the order accepted, which is how they are sent.
-    std::list<Early> early;
-    int expecting = 0;  ///< Receives that name this peer and have no message yet.
-    std::uint32_t next_id = 0;
+    SendQueue sends;
+    std::deque<TransferPtr> arriving{};  ///< In the order accepted, which is how they are sent.
+    std::size_t unexpected = 0;
+    std::size_t expecting = 0;  ///< Receives that name this peer and have no message yet.
+    std::size_t credit = 0;     ///< What the peer has not been given yet.
+    bool asked = false;         ///< Whether it is waiting for that.
+    bool stuck = false;
+    bool leaving = false;
   };
 
-  void post_send(const TransferPtr& send);
+  void post_own_send(const TransferPtr& send);
   void post_receive(const TransferPtr& receive);
-  bool match_early(const TransferPtr& receive, int sender);
+  std::optional<MatchQueue<Unexpected>::Place> find_unexpected(MatchKey key);
+  void drop_unexpected(MatchQueue<Unexpected>::Place place);
+  std::size_t& expecting(int peer) {
+    return peer == kAnySource ? expecting_any_ : links_[peer].expecting;
+  }
 
-  bool push(int peer);
+  bool expects_messages(const Link& link) const {
+    return link.expecting > 0 || expecting_any_ > 0 || !link.arriving.empty();
+  }
   bool pull(int peer);
-  bool wants_mail(const Link& link) const;
-  void handle(int peer, const backends::Record& record, const TransferPtr& own_send = {});
-  void deliver(const TransferPtr& receive, int sender, const backends::Record& record,
-               const TransferPtr& own_send);
+  void handle(int peer, const backends::Record& record);
+  void arrive(Arrival arrival, const backends::Record& record);
+  bool cancels_out(int sender, std::int64_t tag);
+  void deliver(const TransferPtr& receive, const Arrival& arrival, const backends::Record& record);
   void fill(const TransferPtr& receive, const backends::Record& record);
-  int& expecting(const Transfer& receive);
+  void note_received(int sender, std::int64_t tag, std::size_t charge);
+  void give_credit(int sender, std::size_t charge);
 
   int rank_;
   backends::Mail& mail_;
-  std::vector<Link> links_;
-  std::list<TransferPtr> unmatched_;  ///< Receives, in the order posted.
-  int expecting_any_ = 0;
-  int next_sender_ = 0;  ///< Any-source receives take the senders in turn, so none starves.
-  std::size_t early_bytes_ = 0;
   std::vector<TransferPtr> finished_;
+  std::vector<Link> links_;
+  std::unordered_set<TransferPtr> unqueued_;  ///< Sends in flight that no SendQueue has.
+  MatchQueue<TransferPtr> posted_;
+  MatchQueue<Unexpected> unexpected_;
+  /// How many receives were refused since the last message, by source and tag.
+  std::map<std::pair<int, std::int64_t>, int> refused_;
+  std::uint64_t serial_ = 0;
+  std::size_t expecting_any_ = 0;
+  int next_sender_ = 0;         ///< Any-source receives take the senders in turn, so none starves.
+  std::size_t own_charge_ = 0;  ///< Of the short messages to this very rank.
+  bool has_backlog_ = false;
 };
 
 }  // namespace rankwise::group

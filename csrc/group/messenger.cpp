@@ -4,6 +4,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <set>
 
 #include "group/reports.h"
 
@@ -16,10 +17,12 @@ constexpr int kLooks = 100;
 constexpr int kCrowdedLooks = 12;
 constexpr int kYields = 4;
 
-bool all_left(const std::vector<int>& ranks, const Health::Departures& departures) {
-  return !ranks.empty() &&
-         std::ranges::all_of(ranks, [&](int rank) { return departures.contains(rank); });
-}
+/// A send that has waited this long for credit asks for it. A quick receiver gives it unasked.
+constexpr Seconds kAskAfter{0.02};
+/// How long a rank waits for one that it holds back, in case another thread begins to receive.
+constexpr Seconds kStuckAfter{5};
+
+constexpr const char* kFlushTopic = "flush";
 
 }  // namespace
 
@@ -29,7 +32,10 @@ Messenger::Messenger(const std::shared_ptr<backends::Backend>& backend, Health& 
       health_(health),
       journal_(journal),
       crowded_(backend->crowded()),
-      matcher_(std::in_place, health.identity().rank, health.identity().size(), backend->mail()) {}
+      matcher_(std::in_place, health.identity().rank, health.identity().size(), backend->mail()) {
+  health_.courier().listen(kFlushTopic,
+                           [this](int sender, const std::string&) { hear_flush(sender); });
+}
 
 Messenger::~Messenger() { stop(); }
 
@@ -42,8 +48,13 @@ bool Messenger::update(Change change) {
   bool changed = false;
   try {
     changed = !health_.failed() && change(*matcher_);
+    if (!summoned_ &&
+        (matcher_->has_backlog() || (unattended_ && in_flight_ > matcher_->finished()))) {
+      summoned_ = true;
+      summon_thread();
+    }
   } catch (const Matcher::Mismatch& mismatch) {
-    health_.fail(report(mismatch));
+    health_.fail(report_mismatch(health_, mismatch));
   } catch (...) {
     health_.abort("could not receive a message: " + Failure::current().message);
   }
@@ -91,6 +102,7 @@ bool Messenger::attempt(const Op& op) {
     if (crowded_ && looks <= kYields) sched_yield();
     Matcher::Attempt outcome = NeedsTransfer;
     update([&](Matcher& matcher) {
+      note_caller();
       outcome = matcher.attempt(op);
       if (outcome != Done) return false;
       if (sends) now = ticks();
@@ -117,11 +129,10 @@ void Messenger::post(std::span<const TransferPtr> transfers, bool background) {
 
   std::size_t posted = 0;
   update([&](Matcher& matcher) {
-    if (background && !thread_.joinable()) {
-      thread_ = start_thread("rankwise-mail", [this] { run_in_background(); });
-    }
+    note_caller();
     while (posted < transfers.size()) {
       ++in_flight_;
+      transfers[posted]->blocking = !background;
       journal_.begin(*transfers[posted]);
       matcher.post(transfers[posted++]);
     }
@@ -130,33 +141,98 @@ void Messenger::post(std::span<const TransferPtr> transfers, bool background) {
     return true;
   });
   for (const TransferPtr& transfer : transfers.subspan(posted)) transfer->finish(health_.failure());
-  if (background && !std::ranges::all_of(transfers, &Transfer::done)) posted_.notify_one();
+}
+
+void Messenger::note_caller() {
+  const std::thread::id caller = std::this_thread::get_id();
+  if (caller == caller_) return;
+  has_one_caller_ &= caller_ == std::thread::id();
+  caller_ = caller;
+}
+
+void Messenger::refuse(const Op& op, std::string_view reason) {
+  const bool takes_any = !is_send(op) && op.peer == kAnySource;
+  if (!takes_any && (op.peer < 0 || op.peer >= health_.identity().size())) return;
+  update([&](Matcher& matcher) {
+    matcher.refuse(op, reason);
+    matcher.advance();
+    return true;
+  });
+}
+
+void Messenger::cancel(const TransferPtr& receive) {
+  bool withdrawn = false;
+  update([&](Matcher& matcher) {
+    withdrawn = matcher.withdraw(*receive);
+    if (!withdrawn) return false;
+    --in_flight_;
+    journal_.end(*receive, CallRecord::Failed);
+    return true;
+  });
+  if (withdrawn) return receive->finish(Failure{Failure::Aborted, "the receive was cancelled"});
+  wait(*receive, Deadline::never());
+  if (receive->failure()) return;
+  update([&](Matcher& matcher) {
+    matcher.put_back(*receive);
+    return true;
+  });
+}
+
+void Messenger::stalled(Transfer& transfer, backends::Stall& stall, std::uint64_t& progress,
+                        bool is_endless) {
+  const int me = health_.identity().rank;
+  const Seconds waited = stall.since ? Seconds(Clock::now() - *stall.since) : Seconds{};
+  std::vector<int> needed;
+  bool is_held = false;
+  std::vector<int> stuck;
+  update([&](Matcher& matcher) {
+    needed = needed_by(transfer);
+    journal_.await(transfer);
+    std::uint64_t moved = transfer.moved;
+    if (transfer.sends() && transfer.peer != me) {
+      SendQueue& sends = matcher.sends_to(transfer.peer);
+      is_held = sends.holds(transfer);
+      if (is_held && waited >= kAskAfter) sends.ask_for_credit(has_one_caller_);
+      moved += sends.progress();
+    }
+    if (std::exchange(progress, moved) != moved) {
+      stall = {};
+    } else if (is_endless && has_one_caller_ && waited >= kStuckAfter) {
+      const std::vector<int> peers = needed.empty() ? std::vector{me} : needed;
+      if (std::ranges::all_of(peers, [&](int rank) { return matcher.holds_back(rank); }))
+        stuck = peers;
+    }
+    return is_held && matcher.advance();
+  });
+  if (transfer.done() || health_.failed()) return;
+  if (!stuck.empty()) health_.fail(report_overrun(health_, transfer, stuck)).raise();
+
+  health_.list_wait(stall, [&] {
+    return Wait{describe(transfer), store::RankRuns::of(health_.to_global(needed))};
+  });
+  health_.watch_clock(stall, [&] {
+    const std::string whom = needed.empty() ? "itself" : health_.name(needed);
+    return Failure{Failure::Timeout,
+                   fmt::format("{} for {}{}", describe(transfer), whom,
+                               is_held ? ". " + explain_window() : ""),
+                   health_.to_global(needed)};
+  });
 }
 
 void Messenger::wait(Transfer& transfer, const Deadline& deadline) {
   const auto backend = backend_.lock();
   backends::Stall stall;
-  std::size_t moved = 0;
-  const auto stalled = [&] {
+  std::uint64_t progress = 0;
+  const auto before_sleep = [&] {
     abandon_deserted();
     backend->mail().rest();
     health_.check_interrupt();
-    std::unique_lock lock(mutex_);
-    const std::vector<int> needed = needed_by(transfer);
-    journal_.await(transfer);
-    if (std::exchange(moved, transfer.moved) != transfer.moved) stall = {};
-    lock.unlock();
-    if (transfer.done()) return;
-    health_.watch_clock(stall, [&] {
-      const std::string whom = needed.empty() ? "itself" : health_.name(needed);
-      return Failure{Failure::Timeout, fmt::format("{} for {}", describe(transfer), whom),
-                     health_.to_global(needed)};
-    });
+    stalled(transfer, stall, progress, deadline.timeout() == Seconds::max());
   };
   try {
     const auto ready = [&] { return transfer.done() || advance() || deadline.passed(); };
     while (backend && !transfer.done() && !health_.failed()) {
-      backend->mail().bell().wait(crowded_, ready, stalled, deadline);
+      backend->mail().bell().wait(crowded_, ready, before_sleep, deadline);
       if (deadline.passed()) break;
     }
   } catch (...) {
@@ -189,13 +265,11 @@ void Messenger::abandon_deserted() {
   update([&](Matcher& matcher) {
     // What a rank sent before it left still counts.
     if (matcher.advance()) return true;
-    for (const TransferPtr& transfer : matcher.in_flight()) {
-      if (!all_left(needed_by(*transfer), left)) continue;
-      matcher.withdraw(transfer);
-      --in_flight_;
-      journal_.end(*transfer, CallRecord::Failed);
-      deserted.push_back(transfer);
-    }
+    std::vector<int> ranks;
+    for (const auto& [rank, cause] : left) ranks.push_back(rank);
+    deserted = matcher.abandon(ranks);
+    in_flight_ -= deserted.size();
+    for (const TransferPtr& transfer : deserted) journal_.end(*transfer, CallRecord::Failed);
     return !deserted.empty();
   });
   for (const TransferPtr& transfer : deserted) {
@@ -204,50 +278,93 @@ void Messenger::abandon_deserted() {
   if (const auto backend = backend_.lock(); backend && !deserted.empty()) backend->wake();
 }
 
+std::vector<int> Messenger::awaited_receivers() {
+  std::set<int> receivers;
+  const std::lock_guard lock(mutex_);
+  if (!matcher_ || in_flight_ == 0) return {};
+  for (const TransferPtr& transfer : matcher_->in_flight()) {
+    if (transfer->sends() && !transfer->blocking && !transfer->envelope.gpu)
+      receivers.insert(transfer->peer);
+  }
+  receivers.erase(health_.identity().rank);
+  return {receivers.begin(), receivers.end()};
+}
+
+void Messenger::flush() {
+  const auto behind = [this] {
+    std::vector<int> ranks;
+    const std::lock_guard lock(mutex_);
+    if (!matcher_ || !matcher_->has_backlog()) return ranks;
+    for (int rank = 0; rank < health_.identity().size(); ++rank) {
+      if (matcher_->sends_to(rank).has_copies()) ranks.push_back(rank);
+    }
+    return ranks;
+  };
+  advance();
+  for (const int rank : behind()) health_.courier().write(rank, kFlushTopic, {});
+  // The background thread moves the backlog, and drops that of ranks that have left.
+  poll_until(Deadline(health_.timeout()), [&] { return health_.failed() || behind().empty(); });
+}
+
+void Messenger::summon_thread() {
+  const std::lock_guard lock(thread_mutex_);
+  if (stopping_) return;
+  if (!thread_.joinable()) thread_ = start_thread("rankwise-mail", [this] { run_in_background(); });
+  wanted_ = true;
+  wanted_changed_.notify_one();
+}
+
+void Messenger::hear_flush(int sender) {
+  try {
+    std::unique_lock lock(thread_mutex_);
+    leaving_.push_back(sender);
+    lock.unlock();
+    summon_thread();
+  } catch (const std::exception&) {
+    health_.abort("could not receive a message: " + Failure::current().message);
+  }
+}
+
 void Messenger::run_in_background() {
   const auto backend = backend_.lock();
   const auto idle = [this] {
     const std::lock_guard lock(mutex_);
-    return !unattended_;
+    summoned_ = matcher_ && (unattended_ || matcher_->has_backlog());
+    return !summoned_;
   };
-  const auto stalled = [&] {
+  const auto before_sleep = [&] {
     abandon_deserted();
     backend->mail().rest();
   };
   for (;;) {
-    std::unique_lock lock(mutex_);
-    posted_.wait(lock, [this] { return unattended_ || !matcher_; });
-    if (!matcher_) return;
+    const bool rests = idle();
+    std::unique_lock lock(thread_mutex_);
+    if (rests) wanted_changed_.wait(lock, [this] { return wanted_ || stopping_; });
+    if (stopping_) return;
+    wanted_ = false;
+    const std::vector<int> leaving = std::exchange(leaving_, {});
     lock.unlock();
+    for (const int rank : leaving) {
+      update([&](Matcher& matcher) {
+        matcher.take_all_from(rank);
+        return false;
+      });
+    }
     // It never spins: the caller is computing, and may need this core.
     backend->mail().bell().wait(
-        true, [&] { return advance() || idle(); }, stalled);
+        true, [&] { return advance() || wanted_ || idle(); }, before_sleep);
   }
 }
 
 void Messenger::stop() {
+  health_.courier().listen(kFlushTopic, nullptr);
   advance();
-  std::unique_lock lock(mutex_);
+  std::unique_lock lock(thread_mutex_);
+  stopping_ = true;
   std::thread thread = std::move(thread_);
   lock.unlock();
-  posted_.notify_one();
+  wanted_changed_.notify_one();
   if (thread.joinable()) thread.join();
-}
-
-Failure Messenger::report(const Matcher::Mismatch& mismatch) const {
-  const int me = health_.identity().rank;
-  const std::string sides =
-      table({{health_.name({mismatch.sender}), describe(true, mismatch.sent, me)},
-             {health_.name({me}), describe(false, mismatch.expected, mismatch.sender)}});
-  return {Failure::Mismatch,
-          fmt::format("a message on group \"{}\" differs from its receive{}\n"
-                      "A receive must have the dtype and the count of the message.{}",
-                      health_.identity().id, sides,
-                      mismatch.sent.gpu || mismatch.expected.gpu
-                          ? " On GPUs, both ends must be there, and messages arrive in the order "
-                            "sent, whatever their tags."
-                          : ""),
-          health_.to_global({std::max(me, mismatch.sender)})};
 }
 
 }  // namespace rankwise::group

@@ -2,13 +2,46 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "group/dispatch.h"
 
 namespace rankwise::group {
 
 Sequencer::~Sequencer() { stop(); }
 
-void Sequencer::wait_for_turn(std::uint64_t ticket) {
+void Sequencer::check_overlap(std::uint64_t ticket, std::uint64_t awaited) {
+  const std::uint64_t serving = serving_;
+  const auto ahead = [&](std::uint64_t of) { return static_cast<std::int64_t>(of - serving); };
+  const bool overlaps = std::cmp_greater_equal(ahead(ticket), kBlocking) ||
+                        (ahead(ticket) >= 0 && awaited != kNoTicket && ahead(awaited) >= 0);
+  const Identity& group = health_.identity();
+  if (!overlaps || group.size() == 1 || health_.failed()) return;
+  health_.fail(
+      {Failure::Mismatch,
+       fmt::format("two threads of {} made collectives on group \"{}\" at the same time, so "
+                   "their calls could pair with the wrong ones on other ranks.\n"
+                   "Use a group for each thread, from split() or new_group().",
+                   health_.name({group.rank}), group.id),
+       {group.global_rank()}});
+}
+
+/// Threads that begin together may each finish a short call before the next has made its own, in a
+/// different order on each rank. So the first few calls from another thread give the rest time to
+/// show up.
+void Sequencer::watch_for_overlap() {
+  constexpr Seconds kWatchTime{0.02};
+  last_caller_ = std::this_thread::get_id();
+  if (watches_left_ == 0 || health_.identity().size() == 1) return;
+  --watches_left_;
+  const Reentry uninterrupted;
+  poll_until(Deadline(kWatchTime), [this] { return health_.failed(); });
+}
+
+void Sequencer::wait_for_turn(Ticket ticket) {
+  if (ticket.count == kBlocking) check_overlap(ticket.first, awaited_);
+  std::optional<Health::Blocked> blocked;
+  if (!health_.is_worker()) blocked.emplace(health_);
   // This needs no deadline, because each call ahead has its own.
   const auto ready = [&] { return is_serving(ticket); };
   hurry();
@@ -22,9 +55,45 @@ void Sequencer::wait_for_turn(std::uint64_t ticket) {
   }
 }
 
-std::uint64_t Sequencer::execute(std::uint64_t ticket, const Op& op,
-                                 backends::Signature& signature) {
+void Sequencer::await(Started& call, const Deadline& deadline) {
+  const bool is_own = call.starter == std::this_thread::get_id();
+  if (is_own) check_overlap(call.ticket, awaited_.exchange(call.ticket));
+  const Health::Blocked blocked(health_);
+  try {
+    call.wait(deadline, [this] { health_.check_interrupt(); });
+  } catch (...) {
+    call.wait(Deadline::never(), [] {});  // The caller may free the buffers next.
+    throw;
+  }
+  std::uint64_t mine = call.ticket;
+  if (is_own) awaited_.compare_exchange_strong(mine, kNoTicket);
+}
+
+void Sequencer::skip(Ticket ticket, std::string_view reason) {
   const Turn turn(*this, ticket);
+  if (health_.failed()) return;
+  const auto sequence = static_cast<std::uint32_t>(++calls_);
+  journal_.begin(calls_, {.dtype = {}, .sequence = sequence, .kind = backends::Signature::kRefused},
+                 ticks());
+  journal_.end(calls_, CallRecord::Failed, ticks());
+  health_.refuse(sequence, reason);
+}
+
+void Sequencer::refuse(std::string reason) {
+  std::uint64_t ticket = serving_;
+  if (next_.compare_exchange_strong(ticket, ticket + 1)) return skip({ticket}, reason);
+  try {
+    push({0, {}, {}, nullptr, nullptr, std::move(reason)});
+  } catch (const std::exception&) {
+    health_.abort("could not refuse a call: " + Failure::current().message);
+  }
+}
+
+std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, backends::Signature& signature) {
+  const Turn turn(*this, ticket);
+  if (ticket.count == kBlocking && last_caller_ != std::this_thread::get_id()) [[unlikely]] {
+    watch_for_overlap();
+  }
   health_.require_healthy();
   signature.sequence = static_cast<std::uint32_t>(++calls_);
   running_ = &signature;
@@ -62,12 +131,15 @@ void Sequencer::push(Task task) {
   if (!worker_.joinable()) worker_ = start_thread("rankwise-work", [this] { work(); });
   tasks_.push_back(std::move(task));
   // Last, because a ticket that is lost would block the rest.
-  tasks_.back().ticket = take_ticket();
+  tasks_.back().ticket = take_ticket().first;
+  if (tasks_.back().end) tasks_.back().end->ticket = tasks_.back().ticket;
+  ++unfinished_;
   if (!polling_ || !tasks_.back().comparison) queued_.notify_one();
 }
 
 void Sequencer::start(const Op& op, const backends::Signature& signature,
-                      std::shared_ptr<Completion> end) {
+                      std::shared_ptr<Started> end) {
+  if (!op.ordered) end->starter = std::this_thread::get_id();
   push({0, op, signature, std::move(end)});
 }
 
@@ -89,7 +161,7 @@ void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
   std::size_t count = calls.size();
   {
     const Reentry uninterrupted;
-    Turn turn(*this, first);
+    Turn turn(*this, {first});
     try {
       health_.require_healthy();
       for (std::size_t i = 0; i < count; ++i) {
@@ -109,10 +181,12 @@ void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
   }
   lock.lock();
   tasks_.erase(tasks_.begin(), tasks_.begin() + count);
+  unfinished_ -= count;
 }
 
 void Sequencer::work() {
   constexpr int kPolls = 100;
+  health_.note_worker();
   const auto has_work = [this] { return stopping_ || !tasks_.empty(); };
   for (;;) {
     std::unique_lock lock(mutex_);
@@ -133,11 +207,13 @@ void Sequencer::work() {
 
     std::optional<Failure> failure;
     try {
-      execute(task.ticket, task.op, task.signature);
+      task.refusal ? skip({task.ticket}, *task.refusal)
+                   : void(execute({task.ticket}, task.op, task.signature));
     } catch (...) {
-      failure = health_.failure();
+      failure = health_.abort("could not make a call: " + Failure::current().message);
     }
-    task.end->finish(std::move(failure));
+    if (task.end) task.end->finish(std::move(failure));
+    --unfinished_;
   }
 }
 

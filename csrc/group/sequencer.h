@@ -16,6 +16,9 @@ namespace rankwise::group {
 
 /// Runs a group's collectives one at a time, in the order in which they were called. Each takes a
 /// ticket. A blocking call runs on its caller's thread, and the others on one worker.
+///
+/// If two threads wait for collectives of their own at once, then chance has ordered those calls,
+/// and may have ordered them differently on another rank. That fails the group.
 class Sequencer final : private backends::Stopwatch::Listener {
  public:
   Sequencer(backends::Backend& backend, Health& health, Journal& journal)
@@ -25,9 +28,18 @@ class Sequencer final : private backends::Stopwatch::Listener {
 
   /// Returns the call's number, which it also puts into the signature.
   std::uint64_t run(const Op& op, backends::Signature& signature) {
-    return execute(take_ticket(), op, signature);
+    return execute(take_ticket(op.ordered ? 1 : kBlocking), op, signature);
   }
-  void start(const Op& op, const backends::Signature& signature, std::shared_ptr<Completion> end);
+  void start(const Op& op, const backends::Signature& signature, std::shared_ptr<Started> end);
+
+  /// Waits for a started call until the deadline. After an exception the call is done.
+  void await(Started& call, const Deadline& deadline);
+
+  /// Uses up the next call's number, and tells the peers why. It does not wait.
+  void refuse(std::string reason);
+
+  /// Whether the worker has calls to finish.
+  bool has_started_calls() const { return unfinished_ > 0; }
 
   /// Has the worker compare a GPU call. While such calls keep coming it looks for them every
   /// millisecond, so that the caller makes no system call. hurry() makes it look now.
@@ -41,18 +53,29 @@ class Sequencer final : private backends::Stopwatch::Listener {
   void stop();
 
  private:
+  /// A blocking call takes this many numbers for its ticket, and others take one. So the distance
+  /// between two tickets tells whether a blocking call lies between them, at no cost to that call.
+  static constexpr std::uint64_t kBlocking = std::uint64_t{1} << 32;
+  static constexpr std::uint64_t kNoTicket = ~std::uint64_t{0};
+
+  struct Ticket {
+    std::uint64_t first;
+    std::uint64_t count = 1;
+  };
+
   struct Task {
     std::uint64_t ticket;
     Op op;
     backends::Signature signature;
-    std::shared_ptr<Completion> end;
+    std::shared_ptr<Started> end;
     std::shared_ptr<Comparison> comparison{};  ///< In place of the three above.
+    std::optional<std::string> refusal{};      ///< Likewise.
   };
 
   /// Holds the turn of one ticket.
   class Turn {
    public:
-    Turn(Sequencer& sequencer, std::uint64_t ticket) : sequencer_(sequencer), ticket_(ticket) {
+    Turn(Sequencer& sequencer, Ticket ticket) : sequencer_(sequencer), ticket_(ticket) {
       if (!sequencer.is_serving(ticket)) sequencer.wait_for_turn(ticket);
     }
     ~Turn() { sequencer_.pass(ticket_); }
@@ -60,24 +83,31 @@ class Sequencer final : private backends::Stopwatch::Listener {
     Turn& operator=(const Turn&) = delete;
 
     /// Takes over the next tickets too.
-    void extend(std::size_t tickets) { ticket_ += tickets; }
+    void extend(std::size_t tickets) { ticket_.count += tickets; }
 
    private:
     Sequencer& sequencer_;
-    std::uint64_t ticket_;
+    Ticket ticket_;
   };
 
-  std::uint64_t take_ticket() { return next_.fetch_add(1, std::memory_order_relaxed); }
-  bool is_serving(std::uint64_t ticket) const {
-    return serving_.load(std::memory_order_acquire) == ticket;
+  Ticket take_ticket(std::uint64_t count = 1) {
+    return {next_.fetch_add(count, std::memory_order_relaxed), count};
   }
-  void pass(std::uint64_t ticket) {
-    serving_.store(ticket + 1, std::memory_order_release);
+  bool is_serving(Ticket ticket) const {
+    return serving_.load(std::memory_order_acquire) == ticket.first;
+  }
+  void pass(Ticket ticket) {
+    serving_.store(ticket.first + ticket.count, std::memory_order_release);
     turns_.ring();
   }
-  void wait_for_turn(std::uint64_t ticket);
+  void wait_for_turn(Ticket ticket);
 
-  std::uint64_t execute(std::uint64_t ticket, const Op& op, backends::Signature& signature);
+  /// Fails the group if a blocking call is ahead of the ticket, or `awaited` is unfinished too.
+  void check_overlap(std::uint64_t ticket, std::uint64_t awaited);
+  void watch_for_overlap();
+
+  void skip(Ticket ticket, std::string_view reason);
+  std::uint64_t execute(Ticket ticket, const Op& op, backends::Signature& signature);
   void began(std::uint64_t when) override { journal_.begin(calls_, *running_, when); }
   void push(Task task);
   void work();
@@ -90,8 +120,12 @@ class Sequencer final : private backends::Stopwatch::Listener {
   Journal& journal_;
   std::atomic<std::uint64_t> next_{0};
   std::atomic<std::uint64_t> serving_{0};
+  std::atomic<std::uint64_t> awaited_{kNoTicket};  ///< A call that its starter is waiting for.
+  std::atomic<std::size_t> unfinished_{0};
   Bell turns_;
-  std::uint64_t calls_ = 0;  ///< Guarded by the turn, as are the next two.
+  std::uint64_t calls_ = 0;  ///< Guarded by the turn, as are the next four.
+  std::thread::id last_caller_ = std::this_thread::get_id();
+  int watches_left_ = 4;
   const backends::Signature* running_ = nullptr;
   std::shared_ptr<Comparison> last_on_gpu_;
 

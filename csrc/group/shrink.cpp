@@ -53,6 +53,7 @@ void Core::require_open() const {
 void Core::retire() {
   sequencer_->drain();
   gpu_->drain(true);
+  messenger_->flush();
   const std::lock_guard closing(closing_);
   replaced_ = true;
   told_ = true;

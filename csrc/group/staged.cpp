@@ -13,7 +13,9 @@ Staged::Staged(const Op& op, Gpu where, Health& health)
           .reduce_op = op.reduce_op,
           .peer = op.peer,
           .tag = op.tag,
-          .row = op.row} {
+          .row = op.row,
+          .variant = op.variant,
+          .ordered = op.ordered} {
   using enum OpKind;
   const gpu::Device::Scope scope(device_);
   if (device_.is_capturing(callers_)) {
@@ -24,7 +26,7 @@ Staged::Staged(const Op& op, Gpu where, Health& health)
   }
   ready_ = device_.mark(callers_);
   op_.staging = this;
-  op_.inbox = this;
+  if (op.kind == AllGatherV || op.kind == AllToAllV) op_.inbox = this;
 
   const bool is_root = op.peer == health.identity().rank;
   const bool reads = op.kind != Recv && op.kind != AllToAllV &&
@@ -40,7 +42,7 @@ Staged::Staged(const Op& op, Gpu where, Health& health)
   const bool in_place =
       reads && op.input.data == op.output.data && op.input.count == op.output.count;
   void* const output = in_place ? const_cast<void*>(op_.input.data) : pin(op.output.bytes());
-  op_.output = {output, op.output.count, op.output.dtype};
+  op_.output = Buffer(output, op.output.count, op.output.dtype).with_shape(op.output.shape);
   // In place, a broadcast's source is only read.
   if (!in_place || op.kind != Broadcast) {
     uploads_.push_back({op.output.data, output, op.output.bytes()});
@@ -51,7 +53,7 @@ void* Staged::pin(std::size_t bytes) { return pinned_.emplace_back(device_.pin(b
 
 ConstBuffer Staged::stage_input(ConstBuffer input) {
   downloads_.push_back({pin(input.bytes()), input.data, input.bytes()});
-  return {downloads_.back().to, input.count, input.dtype};
+  return ConstBuffer(downloads_.back().to, input.count, input.dtype).with_shape(input.shape);
 }
 
 void* Staged::allocate(int index, std::size_t bytes) {

@@ -20,9 +20,11 @@ constexpr Clock::duration kLongestBusyPause = 5ms;
 /// A peer's death shows in the backend as an error without a name. The store names it in this time.
 constexpr Seconds kTimeForNews{0.5};
 
-/// An abort lets the peers' kernels finish with undefined outputs, so they should hear of the
-/// failure before they see that.
+/// If the store is lost, the peers find that out for themselves within about this time.
 constexpr Clock::duration kHeadStart = 50ms;
+
+/// After a longer gap between two looks, the process may have been stopped and have missed news.
+constexpr Clock::duration kLongestGap = 400ms;
 
 constexpr Seconds kTimeToEnd{5};
 
@@ -124,6 +126,10 @@ bool Watchdog::advance() {
 
   // An error also lets a kernel finish, so it is looked for afterwards.
   backend_->idle();
+  if (Clock::now() - last_look_ > kLongestGap) {
+    if (const auto store = health_.membership()) store->synchronize();
+  }
+  last_look_ = Clock::now();
   if (health_.failed()) return false;
   for (std::size_t i = 0; i < ended; ++i) {
     const FlightPtr flight = at(0);
@@ -174,9 +180,13 @@ std::deque<FlightPtr> Watchdog::give_up() {
   std::unique_lock lock(mutex_);
   std::deque<FlightPtr> dropped = std::exchange(flights_, {});
   lock.unlock();
-  if (!dropped.empty()) health_.spread("dropped its GPU calls");
+  const bool spoils_replays = captured_ && !orderly_;
+  if (!dropped.empty() || spoils_replays) health_.spread("dropped its GPU calls");
   for (const FlightPtr& flight : dropped) journal_.end(*flight, CallRecord::Failed);
-  if (std::ranges::any_of(dropped, [](const auto& flight) { return flight->promised.load(); })) {
+  // The program may also use the output of a call that it never waits for, once done() is true.
+  broke_promise_ = !orderly_ && !dropped.empty();
+  if (spoils_replays ||
+      std::ranges::any_of(dropped, [](const auto& flight) { return flight->promised.load(); })) {
     broke_promise_ = true;
     log::write(log::Warning,
                "a GPU call failed after it had returned, and its output is undefined: " +
@@ -186,9 +196,20 @@ std::deque<FlightPtr> Watchdog::give_up() {
   return dropped;
 }
 
+/// An abort lets the peers' kernels finish with undefined outputs and no error, so they must hear
+/// of the failure first. A store that stays silent is declared lost by its heartbeats.
+void Watchdog::let_peers_hear() {
+  const auto soonest = Clock::now() + kHeadStart;
+  for (bool heard = false; !heard;) {
+    const auto store = membership_.lock();
+    heard = !store || store->await_delivery();
+  }
+  std::this_thread::sleep_until(soonest);
+}
+
 void Watchdog::end(const std::deque<FlightPtr>& dropped, const Failure& failure) {
   const bool orderly = orderly_ && dropped.empty();
-  if (!orderly) std::this_thread::sleep_for(kHeadStart);
+  if (!orderly) let_peers_hear();
   // On a thread of its own, because it can block for longer than the calls take to end.
   start_thread("rankwise-end", [self = shared_from_this(), orderly] {
     try {

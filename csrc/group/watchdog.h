@@ -33,7 +33,11 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   /// The calls that are not done, oldest first.
   std::deque<FlightPtr> flights() const;
 
-  /// Whether a call has failed after its caller had gone on.
+  /// A graph has captured a call. Its replays cannot be followed, so from now on any failure of the
+  /// group may have spoilt one.
+  void note_captured() { captured_ = true; }
+
+  /// Whether a call has failed whose output the program may have used.
   bool broke_promise() const { return broke_promise_; }
 
   /// Whether the ranks have connected their GPUs. Until then it is their set-up that keeps the
@@ -61,6 +65,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   /// Returns the calls that were in flight.
   std::deque<FlightPtr> give_up();
   void end(const std::deque<FlightPtr>& dropped, const Failure& failure);
+  void let_peers_hear();
   template <class Change>
   void announce(Change change);
 
@@ -68,9 +73,12 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   Journal& journal_;
   gpu::Device& device_;
   std::shared_ptr<backends::GpuBackend> backend_;
+  std::weak_ptr<store::Membership> membership_ = health_.membership();
+  Clock::time_point last_look_ = Clock::now();
   backends::Stall stall_;  ///< Of the oldest call.
   std::atomic<bool> joined_{false};
   std::atomic<bool> orderly_{false};
+  std::atomic<bool> captured_{false};
   std::atomic<bool> broke_promise_{false};
 
   mutable std::mutex mutex_;

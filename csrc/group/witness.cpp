@@ -34,7 +34,7 @@ GroupStatus Witness::status(bool brief) const {
 }
 
 std::string Witness::answer(store::Question question, const std::string& /*group*/) const {
-  if (question == store::Question::Progress) return {};
+  if (question != store::Question::Status && question != store::Question::History) return {};
   GroupStatus group = status(question == store::Question::Status);
   if (group.calls.size() > most_calls_) {
     group.calls.erase(group.calls.begin(), group.calls.end() - most_calls_);

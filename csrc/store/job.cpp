@@ -30,14 +30,17 @@ void Job::relay(int rank, Notice notice) {
 }
 
 void Job::announce(Notice notice) {
-  const auto plain_departure = [](const Notice& n) { return n.kind == Notice::Left && !n.failure; };
-  if (plain_departure(notice) && !outbox_.empty() && plain_departure(outbox_.back()) &&
-      outbox_.back().group == notice.group) {
+  const bool can_wait = notice.kind == Notice::Left || notice.kind == Notice::Refused;
+  const auto says_the_same = [&](const Notice& other) {
+    return other.kind == notice.kind && other.group == notice.group && other.text == notice.text &&
+           !other.failure && !notice.failure;
+  };
+  if (can_wait && !outbox_.empty() && says_the_same(outbox_.back())) {
     outbox_.back().ranks.push_back(notice.ranks.front());
     return;
   }
   outbox_.push_back(std::move(notice));
-  if (outbox_.back().kind != Notice::Left) return flush();
+  if (!can_wait) return flush();
   // A flush costs a write per member, so large jobs take longer between them.
   if (!flush_timer_.running()) flush_timer_.start(Seconds{20e-6 * present_});
 }

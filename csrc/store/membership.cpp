@@ -158,14 +158,42 @@ JobStatus Membership::histories() {
   return alone;
 }
 
-std::map<int, std::string> Membership::call_roll(const std::string& group) {
-  if (!client_) return {};
+std::string Membership::ask_briefly(std::string request, Seconds limit) {
+  const Reentry uninterrupted;  // This is part of reporting an error, and may hold locks.
+  // With the deadline itself, the client would go on to wait for the store to confirm it.
+  return client_->call(std::move(request), Deadline::never(), [deadline = Deadline(limit)] {
+    if (deadline.passed()) throw TimeoutError("the store did not answer");
+  });
+}
+
+std::string Membership::ask_ranks(Question question, const std::string& group) {
+  const Seconds limit = question == Question::Waits ? kWaitsRollCallTime : kRollCallTime;
+  return ask_briefly(encode(Topic::RollCall, question, group), 2 * limit);
+}
+
+std::map<int, std::string> Membership::call_roll(Question question, const std::string& group) {
   try {
-    const Reentry uninterrupted;  // This is part of reporting an error.
-    return decode_notes(client_->call(encode(Topic::RollCall, Question::Progress, group),
-                                      Deadline(2 * kRollCallTime)));
-  } catch (const std::exception&) {
-    return {};
+    if (client_) return decode_notes(ask_ranks(question, group));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as without a store.
+  }
+  return {};
+}
+
+bool Membership::await_delivery() {
+  try {
+    // The first may join a roll call that began before the notices were passed on.
+    for (int roll = 0; client_ && roll < 2; ++roll) ask_ranks(Question::Waits, {});
+  } catch (const TimeoutError&) {
+    return false;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): all ranks see the store go.
+  }
+  return true;
+}
+
+void Membership::synchronize() {
+  try {
+    if (client_) ask_briefly(encode(Topic::Identify, std::vector<int>{}), Seconds{0.5});
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is nobody else to tell.
   }
 }
 
@@ -173,9 +201,8 @@ std::vector<std::string> Membership::describe(const std::vector<int>& ranks) {
   std::vector<Process> processes(ranks.size(), Process::self());
   try {
     if (client_) {
-      const Reentry uninterrupted;  // This is part of reporting an error, and may hold locks.
-      processes = decode<std::vector<Process>>(
-          client_->call(encode(Topic::Identify, ranks), Deadline(Seconds{1})));
+      processes =
+          decode<std::vector<Process>>(ask_briefly(encode(Topic::Identify, ranks), Seconds{1}));
     }
   } catch (const std::exception&) {
     processes.clear();

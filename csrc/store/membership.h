@@ -49,6 +49,14 @@ class Membership {
   /// Tells all the job's ranks, this one included. It does not wait.
   void publish(const Notice& notice);
 
+  /// Waits briefly for a round trip. After one, the store has what this rank has published, and
+  /// this rank has heard what the store had passed on.
+  void synchronize();
+
+  /// Waits until the ranks that answer the store have heard what this rank has published. Returns
+  /// false if the store is still there, and did not reply in time.
+  bool await_delivery();
+
   /// Waits for all who attend, and returns the notes that are not empty, by index. A TimeoutError
   /// holds the indexes of those who did not come. `check` may throw to end the wait.
   std::map<int, std::string> meet(const Attendance& attendance, const Deadline& deadline,
@@ -60,8 +68,8 @@ class Membership {
   /// The histories of all the job's ranks, or of this one alone if there is no store to ask.
   JobStatus histories();
 
-  /// What the group's ranks answer, by global rank. Empty if the store does not.
-  std::map<int, std::string> call_roll(const std::string& group);
+  /// What the ranks answer about Progress or Waits, by global rank. Empty if the store does not.
+  std::map<int, std::string> call_roll(Question question, const std::string& group = {});
 
   /// "rank 3 (node-b, pid 4121)" for each global rank, or "rank 3" if the store does not answer.
   /// Ranks ask when they need this, so that joining does not download the whole job.
@@ -69,6 +77,9 @@ class Membership {
 
  private:
   void hear(const Notice& notice);
+  /// These throw if the store does not reply in time.
+  std::string ask_briefly(std::string request, Seconds limit);
+  std::string ask_ranks(Question question, const std::string& group);
   std::string answer_locked(Question question, const std::string& group) const;
   Failure loss(const net::Ending& ending) const;
   void store_ended(const net::Ending& ending);

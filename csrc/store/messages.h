@@ -77,6 +77,7 @@ struct Notice {
     Failed,    ///< The rank has failed the group.
     Left,      ///< The ranks will make no more calls on the group. That is an error only for those
                ///< who come to need them.
+    Refused,   ///< The ranks did not make a collective. `text` has its number and their reason.
     Letter,    ///< For one rank. `ranks` has the receiver on its way in, and the sender on its way
                ///< out.
     RollCall,  ///< From the server. `ranks` has the roll's number, and `text` its Question.
@@ -137,6 +138,8 @@ Failure woke_too_late(int rank, const Process& process);
 
 /// How long the server waits for the answers to a roll call.
 inline constexpr Seconds kRollCallTime{2};
+/// The same for Question::Waits, which every timeout asks before it is reported.
+inline constexpr Seconds kWaitsRollCallTime{0.5};
 
 /// "rank 3 (node-b, pid 4121)"
 inline std::string describe_rank(int rank, const Process& process) {

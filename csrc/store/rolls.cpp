@@ -3,12 +3,19 @@
 #include "store/messages.h"
 
 namespace rankwise::store {
+namespace {
+
+/// Whether every rank may ask it at once. The other questions must not get answers from before.
+bool is_shared(Question question) {
+  return question == Question::Progress || question == Question::Waits;
+}
+
+}  // namespace
 
 void Rolls::ask(net::Peer& asker, std::uint32_t id, Question question, const std::string& group) {
-  if (question > Question::History) throw Error("received a malformed question");
+  if (question > Question::Waits) throw Error("received a malformed question");
   for (auto& [number, roll] : rolls_) {
-    // Only Progress is asked by every rank at once. The others must not get answers from before.
-    if (question == Question::Progress && roll.question == question && roll.group == group) {
+    if (is_shared(question) && roll.question == question && roll.group == group) {
       roll.askers.emplace_back(&asker, id);
       return;
     }
@@ -19,7 +26,7 @@ void Rolls::ask(net::Peer& asker, std::uint32_t id, Question question, const std
   roll.group = group;
   roll.askers.emplace_back(&asker, id);
   roll.patience.emplace(loop_, [this, number] { close(number); });
-  roll.patience->start(kRollCallTime);
+  roll.patience->start(question == Question::Waits ? kWaitsRollCallTime : kRollCallTime);
   const Notice call{Notice::RollCall, group, {number}, {}, encode(question)};
   const auto payload = std::make_shared<const std::string>(encode(std::vector{call}));
   for (int rank = 0; rank < std::ssize(members_); ++rank) {
@@ -33,7 +40,7 @@ void Rolls::take_answer(int rank, int roll, std::string_view answer) {
   const auto found = rolls_.find(roll);
   if (found == rolls_.end() || found->second.awaited.erase(rank) == 0) return;
   Roll& open = found->second;
-  if (!answer.empty() || open.question != Question::Progress) open.answers.put(rank, answer);
+  if (!answer.empty() || !is_shared(open.question)) open.answers.put(rank, answer);
   if (open.awaited.empty()) close(roll);
 }
 

@@ -10,8 +10,8 @@
 
 namespace rankwise::store {
 
-/// Puts a question to all of a job's ranks, on the server. Those who ask for one group's Progress
-/// meanwhile share the answers.
+/// Puts a question to all of a job's ranks, on the server. Those who ask for one group's Progress,
+/// or for the Waits, meanwhile share the answers.
 class Rolls {
  public:
   /// `members` has null for a rank that is gone.

@@ -16,6 +16,7 @@ enum class Question : std::uint8_t {
   Progress,  ///< Which call a rank has reached in one group.
   Status,
   History,
+  Waits,  ///< Which ranks a rank is waiting for, in any group.
 };
 
 /// What the server knows of a job without asking its ranks.

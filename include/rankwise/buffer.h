@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <ranges>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -103,6 +104,7 @@ struct BasicBuffer {
   std::size_t count = 0;
   DType dtype;
   Gpu gpu{};
+  std::span<const std::int64_t> shape{};  ///< Empty for a flat buffer. See with_shape().
 
   constexpr BasicBuffer() = default;
   constexpr BasicBuffer(Void* first, std::size_t elements, DType type)
@@ -119,7 +121,18 @@ struct BasicBuffer {
       : BasicBuffer(std::ranges::data(range), std::ranges::size(range)) {}
 
   constexpr operator BasicBuffer<const void>() const requires(!std::is_const_v<Void>) {
-    return BasicBuffer<const void>(data, count, dtype).on_gpu(gpu.device, gpu.stream);
+    return BasicBuffer<const void>(data, count, dtype)
+        .on_gpu(gpu.device, gpu.stream)
+        .with_shape(shape);
+  }
+
+  /// The same view, as an array in row-major order. Ranks then compare their shapes too: two that
+  /// both have several dimensions longer than 1 must have the same ones. A call reads `dimensions`
+  /// only as it starts.
+  constexpr BasicBuffer with_shape(std::span<const std::int64_t> dimensions) const {
+    BasicBuffer shaped = *this;
+    shaped.shape = dimensions;
+    return shaped;
   }
 
   /// The same view, of a GPU's memory. A call on it takes its place in the stream's order.

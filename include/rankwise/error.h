@@ -10,7 +10,7 @@
 namespace rankwise {
 
 /// A failure of communication. A bad argument is a std::invalid_argument instead: it is thrown
-/// before anything is sent, and the group stays usable.
+/// before any data is sent, and the group stays usable if all ranks refuse the call.
 class RANKWISE_API Error : public std::runtime_error {
  public:
   explicit Error(const std::string& message, std::vector<int> ranks = {})
@@ -23,7 +23,7 @@ class RANKWISE_API Error : public std::runtime_error {
   std::vector<int> ranks_;
 };
 
-/// Ranks made different calls. No output was touched.
+/// Ranks made different calls, or only some refused one. No output in host memory was touched.
 class RANKWISE_API MismatchError : public Error {
  public:
   using Error::Error;

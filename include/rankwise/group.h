@@ -42,7 +42,8 @@ struct GroupOptions {
 ///
 /// Every rank must make the same collective calls in the same order. Ranks given as arguments are
 /// ranks in this group. Inputs and outputs may overlap. After an Error the group has failed, and
-/// every later call throws that error again.
+/// every later call throws that error again. Threads that make blocking collectives at the same
+/// time need a group each.
 ///
 /// On NCCL, a call returns once it is on its buffers' stream, and they must live until the stream
 /// has passed it. A mismatch or a lost rank then shows in a later call, at the latest in barrier().
@@ -83,6 +84,14 @@ class RANKWISE_API Group {
 
   /// As run(), but the Work says when a GPU has finished the call too.
   Work enqueue(const Op& op) const;
+
+  /// Takes the place of a collective that this rank cannot make. Ranks that do make it get a
+  /// MismatchError with the reason, and if none does the group stays usable. The group does this
+  /// itself for the arguments that it rejects.
+  void refuse(std::string_view reason) const;
+  /// The same for a send or a receive, of which only the kind, the peer and the tag count. The
+  /// receive that a refused send was meant for fails, unless it was refused too.
+  void refuse(const Op& message, std::string_view reason) const;
 
   /// Waits for all ranks, and for their GPUs to finish the group's earlier collectives.
   void barrier() const { run(Op::barrier()); }
@@ -127,9 +136,10 @@ class RANKWISE_API Group {
   }
 
   /// Messages with the same sender, receiver and tag arrive in order. A send of up to 8 KiB
-  /// normally returns at once; a longer one waits for its receive.
+  /// returns at once, until 32 MiB of them wait for their receives at one rank. A longer send waits
+  /// for its receive.
   void send(ConstBuffer x, int dst, std::int64_t tag = 0) const { run(Op::send(x, dst, tag)); }
-  /// Returns the sender. The message must have the dtype and count of `x`.
+  /// Returns the sender. The message must have the dtype, the count and the shape of `x`.
   int recv(Buffer x, int src = kAnySource, std::int64_t tag = 0) const {
     return run(Op::recv(x, src, tag));
   }
@@ -183,6 +193,10 @@ class RANKWISE_API Group {
 
   /// Fails the group on every rank with AbortedError, and ends the calls in flight.
   void abort(std::string_view reason = {}) const;
+
+  /// For a process that is about to exit: waits for the collectives and sends that it has started.
+  /// It returns early if the group fails, or if the ranks that they need are waiting for this one.
+  void drain() const;
 
   /// Leaves the group; closing the first group of a job also closes those split from it. Started
   /// collectives finish first if `drain` is set, and whatever else is in flight ends with

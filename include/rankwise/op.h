@@ -96,6 +96,9 @@ class RANKWISE_API Staging {
 /// Describes one call, for Group::run or Group::start. It owns nothing: what it points to must
 /// live until the call has finished. The methods of Group say what each call does.
 struct Op {
+  /// What a layer above the group does around a call. The group only compares these between ranks.
+  enum Variant : std::uint8_t { Averaged = 1, Premultiplied = 2, Widened = 4, FromComplex = 8 };
+
   OpKind kind = OpKind::Barrier;
   ConstBuffer input{};
   Buffer output{};
@@ -104,8 +107,14 @@ struct Op {
   std::int64_t tag = 0;
   std::span<const ConstBuffer> parts{};  ///< One input per destination.
   std::size_t row = 1;                   ///< Uneven parts are whole rows of this many elements.
+  /// It is optional for the sum or product of one int64 or bool in host memory. It then gets every
+  /// rank's value as part 0, so that the caller can compute a result that does not overflow.
   Inbox* inbox = nullptr;
   Staging* staging = nullptr;
+  std::uint8_t variant = 0;  ///< Any of the Variant flags.
+  /// Whether the caller sees to it that its threads make their collectives in the same order on all
+  /// ranks. Otherwise the group fails if two threads wait for collectives of their own at once.
+  bool ordered = false;
 
   static Op barrier() { return {}; }
   static Op broadcast(Buffer x, int src = 0) {

@@ -32,6 +32,12 @@ class RANKWISE_API Work {
   /// Whether the call has finished, by success or failure.
   bool done() const;
 
+  /// Withdraws a receive that no wait has returned, and returns whether it was one. Its buffer must
+  /// still be alive and unchanged: a message that has already arrived there goes back to the group,
+  /// for the next receive. wait() then throws AbortedError, and the group stays usable. NCCL cannot
+  /// withdraw a receive, so there this aborts the group.
+  bool cancel() const;
+
   /// Runs `callback` once the call has finished: at once if it has, else on the thread that
   /// finishes it. The callback may start calls but not wait for any.
   void add_done_callback(std::function<void()> callback) const;

@@ -131,9 +131,9 @@ class Script {
     } else if (topic == Topic::Muster) {
       out.put(store::Muster{name(), static_cast<std::uint32_t>(number()), {ranks()}, Seconds{9}});
     } else if (topic == Topic::RollCall) {
-      out.put(static_cast<store::Question>(below(4)), name());
+      out.put(static_cast<store::Question>(below(5)), name());
     } else if (topic == Topic::Survey) {
-      out.put(std::uint64_t{1}, static_cast<store::Question>(below(4)));
+      out.put(std::uint64_t{1}, static_cast<store::Question>(below(5)));
     } else {
       out.put(ranks());
     }

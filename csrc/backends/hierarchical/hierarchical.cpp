@@ -20,7 +20,7 @@ class Hierarchy final : public Backend, private Mail {
         inside_(makers.inside(host_.setup(setup))),
         direct_(makers.between(setup, &inside_->mail().bell())),
         between_(layout_.leads() ? makers.between(leaders_.setup(setup), nullptr) : nullptr),
-        levels_(layout_, monitor_, *inside_, between_.get()),
+        levels_(layout_, monitor_, host_, *inside_, between_.get()),
         funnel_(levels_) {}
 
   std::string name() const override { return inside_->name() + "+" + direct_->name(); }

@@ -1,12 +1,11 @@
 #include "backends/hierarchical/levels.h"
 
-#include "backends/hierarchical/subset.h"
-
 namespace rankwise::backends::hierarchical {
 
 void Levels::inside(const Collective& step) {
   try {
     inside_.run(step);
+    unequal_ = host_.take_unequal();
   } catch (const Subset::Differ& differ) {
     if (between_ == nullptr) {
       // The leader never comes to this step. It fails the group instead.
@@ -18,20 +17,26 @@ void Levels::inside(const Collective& step) {
     try {
       between_->run({OpKind::Barrier, unique});
     } catch (const Subset::Differ&) {
-      report(step.signature, differ.calls);
+      report(differ.calls);
     }
   }
 }
 
 void Levels::between(const Collective& step) {
+  if (between_ == nullptr) return;
+  // The leader's array may be flat where another rank's has a shape.
+  Signature merged = step.signature;
+  for (const Signature& call : unequal_) merged.merge(call);
   try {
-    if (between_ != nullptr) between_->run(step);
+    between_->run({step.kind, merged, step.root, step.bytes, step.input, step.output, step.sends,
+                   step.receives, step.arithmetic});
   } catch (const Subset::Differ&) {
-    report(step.signature, std::vector(layout_.neighbours().size(), step.signature));
+    if (unequal_.empty()) unequal_.assign(layout_.neighbours().size(), step.signature);
+    report(unequal_);
   }
 }
 
-void Levels::report(const Signature& call, const std::vector<Signature>& here) {
+void Levels::report(const std::vector<Signature>& here) {
   std::vector<std::vector<Signature>> by_host(layout_.hosts());
   std::vector<Bytes> receives;
   std::size_t longest = 0;
@@ -41,14 +46,15 @@ void Levels::report(const Signature& call, const std::vector<Signature>& here) {
     longest = std::max(longest, receives.back().size());
   }
   const ConstBytes mine = std::as_bytes(std::span(here));
-  const Signature common{.dtype = {}, .sequence = call.sequence};
+  // After a refusal the ranks differ even in their calls' numbers, so this step has none.
+  const Signature common{.dtype = {}, .kind = Signature::kSetUp};
   between_->run({OpKind::AllGather, common, 0, longest, nullptr, nullptr, &mine, receives.data()});
 
   std::vector<Signature> calls(layout_.size());
   for (int rank = 0; rank < layout_.size(); ++rank) {
     calls[rank] = by_host[layout_.host_of(rank)][layout_.index_of(rank)];
   }
-  monitor_.mismatch(calls);
+  monitor_.compare(calls);
   __builtin_unreachable();
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/hierarchical/layout.h"
+#include "backends/hierarchical/subset.h"
 #include "backends/interface/backend.h"
 
 namespace rankwise::backends::hierarchical {
@@ -13,8 +14,8 @@ namespace rankwise::backends::hierarchical {
 class Levels {
  public:
   /// `between` is null unless this rank leads.
-  Levels(const Layout& layout, Monitor& monitor, Backend& inside, Backend* between)
-      : layout_(layout), monitor_(monitor), inside_(inside), between_(between) {}
+  Levels(const Layout& layout, Monitor& monitor, Subset& host, Backend& inside, Backend* between)
+      : layout_(layout), monitor_(monitor), host_(host), inside_(inside), between_(between) {}
 
   const Layout& layout() const { return layout_; }
 
@@ -24,12 +25,15 @@ class Levels {
 
  private:
   /// `here` has the calls of this host's ranks.
-  [[noreturn]] void report(const Signature& call, const std::vector<Signature>& here);
+  [[noreturn]] void report(const std::vector<Signature>& here);
 
   const Layout& layout_;
   Monitor& monitor_;
+  Subset& host_;
   Backend& inside_;
   Backend* between_;
+  /// The calls of this host's ranks in the last step inside, unless they were equal.
+  std::vector<Signature> unequal_;
 };
 
 }  // namespace rankwise::backends::hierarchical

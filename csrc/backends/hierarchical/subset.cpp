@@ -34,8 +34,9 @@ void Subset::stalled(Stall& stall, const Signature& call,
   });
 }
 
-void Subset::mismatch(std::span<const Signature> calls) {
-  throw Differ{{calls.begin(), calls.end()}};
+void Subset::compare(std::span<const Signature> calls) {
+  if (!are_compatible(calls)) throw Differ{{calls.begin(), calls.end()}};
+  unequal_.assign(calls.begin(), calls.end());
 }
 
 void Subset::cut_off(int rank, Failure::Kind kind, std::string_view trouble,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "backends/interface/backend.h"
@@ -23,12 +24,15 @@ class Subset final : private Monitor, private Courier {
   /// part in the same ones.
   Setup setup(const Setup& group);
 
+  /// The members' calls, if since the last time they have been compatible without being equal.
+  std::vector<Signature> take_unequal() { return std::exchange(unequal_, {}); }
+
  private:
   int index_of(int rank) const;
 
   void stalled(Stall& stall, const Signature& call,
                const std::function<std::vector<Absentee>()>& absent) override;
-  [[noreturn]] void mismatch(std::span<const Signature> calls) override;
+  void compare(std::span<const Signature> calls) override;
   void entered(const Signature& /*call*/) override {}
   bool gone(int rank) const override { return monitor_.gone(members_[rank]); }
   void cut_off(int rank, Failure::Kind kind, std::string_view trouble,
@@ -41,6 +45,7 @@ class Subset final : private Monitor, private Courier {
   Courier& courier_;
   std::string name_;
   std::vector<int> members_;
+  std::vector<Signature> unequal_;
 };
 
 }  // namespace rankwise::backends::hierarchical

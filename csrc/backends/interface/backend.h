@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,8 +24,8 @@ class Backend {
   virtual std::string name() const = 0;
 
   /// Runs one collective; never two at once. It writes no output before it has seen that all ranks
-  /// have the same signature. After an exception it is not called again, unless that came
-  /// from Monitor::mismatch.
+  /// have compatible signatures. After an exception it is not called again, unless that came
+  /// from Monitor::compare.
   virtual void run(const Collective& call) = 0;
 
   virtual Mail& mail() = 0;
@@ -54,6 +55,7 @@ struct Absentee {
 struct Stall {
   std::optional<Clock::time_point> since;
   bool warned = false;
+  std::shared_ptr<void> listing;  ///< While this lives, other ranks can ask about the wait.
 };
 
 /// How a backend reports to its group.
@@ -67,8 +69,8 @@ class Monitor {
   virtual void stalled(Stall& stall, const Signature& call,
                        const std::function<std::vector<Absentee>()>& absent) = 0;
 
-  /// `calls` has each rank's signature.
-  [[noreturn]] virtual void mismatch(std::span<const Signature> calls) = 0;
+  /// Call it if the ranks' signatures are not all equal. It throws unless they are compatible.
+  virtual void compare(std::span<const Signature> calls) = 0;
 
   /// Says which call this rank has reached. A backend that reports relaying absentees must.
   virtual void entered(const Signature& call) = 0;

@@ -11,11 +11,12 @@ namespace rankwise::backends {
 
 /// The head of a point-to-point record. Backends carry it without looking inside.
 struct Envelope {
-  enum Type : std::uint8_t { Whole, Offer, Accept, Fragment };
+  enum Type : std::uint8_t { Whole, Offer, Accept, Fragment, Refusal, Credit, CreditRequest };
 
   std::int64_t tag = 0;
   std::uint64_t count = 0;
   DType dtype;
+  std::uint64_t shape = 0;     ///< As by shape_code().
   std::uint32_t transfer = 0;  ///< Ties an Accept and the Fragments to their Offer.
   Type type = Whole;
   bool object = false;

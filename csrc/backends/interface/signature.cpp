@@ -2,12 +2,35 @@
 
 #include <fmt/core.h>
 
-#include <array>
+#include <algorithm>
 #include <bit>
 
 namespace rankwise::backends {
+namespace {
 
-using Words = std::array<std::uint64_t, 3>;
+std::string describe_variant(std::uint64_t variant) {
+  std::string text;
+  if ((variant & Op::Averaged) != 0) text += ", then averaged";
+  if ((variant & Op::Premultiplied) != 0) text += ", premultiplied";
+  if ((variant & Op::Widened) != 0) text += ", widened from a narrower type";
+  if ((variant & Op::FromComplex) != 0) text += ", of complex numbers";
+  return text;
+}
+
+}  // namespace
+
+bool Signature::merge(const Signature& other) {
+  Signature alike = other;
+  alike.shape = shape;
+  if (alike != *this || !shapes_meet(shape, other.shape)) return false;
+  if (shape == 0) shape = other.shape;
+  return true;
+}
+
+bool are_compatible(std::span<const Signature> calls) {
+  Signature merged = calls.front();
+  return std::ranges::all_of(calls, [&](const Signature& call) { return merged.merge(call); });
+}
 
 void Signature::write(Writer& out) const {
   for (const std::uint64_t word : std::bit_cast<Words>(*this)) out.put(word);
@@ -20,11 +43,13 @@ Signature Signature::read(Reader& in) {
 }
 
 std::string Signature::describe() const {
-  if (gpu != 0) {
+  if (gpu != 0 || variant != 0) {
     Signature plain = *this;
     plain.gpu = 0;
-    return plain.describe() + " on the GPU";
+    plain.variant = 0;
+    return plain.describe() + (gpu != 0 ? " on the GPU" : "") + describe_variant(variant);
   }
+  if (kind == kRefused) return "a call that was refused";
   if (kind == kSetUp) return "the set-up";
   if (kind == kSplit) return "split()";
   if (kind == kNewGroup) return fmt::format("new_group(a list with checksum {:x})", count);
@@ -32,7 +57,11 @@ std::string Signature::describe() const {
   const auto call = static_cast<OpKind>(kind);
   const std::string_view name = to_string(call);
   const std::string_view reducer = to_string(static_cast<ReduceOp>(op));
-  const std::string data = fmt::format("{}[{}]", dtype.name(), count);
+  const std::string part = fmt::format("{}[{}]", dtype.name(), count);
+  const std::string data = part + describe_shape(shape);
+  // In these calls the shape is that of the whole input.
+  const std::string dealt =
+      part + " per rank" + (shape != 0 ? " from an array" : "") + describe_shape(shape);
   const int peer = static_cast<int>(root);
   switch (call) {
     case OpKind::Broadcast:
@@ -48,16 +77,18 @@ std::string Signature::describe() const {
     case OpKind::Scatter:
       return fmt::format("{}({} per rank, src={})", name, data, peer);
     case OpKind::ReduceScatter:
-      return fmt::format("{}({} per rank, {})", name, data, reducer);
+      return fmt::format("{}({}, {})", name, dealt, reducer);
     case OpKind::AllToAll:
-      return fmt::format("{}({} per rank)", name, data);
+      return fmt::format("{}({})", name, dealt);
     case OpKind::AllGatherV:
     case OpKind::AllToAllV:
       return fmt::format("{}(rows of {})", name, data);
     case OpKind::BroadcastObject:
     case OpKind::ScatterObject:
-    case OpKind::LabelledScatter:
       return fmt::format("{}(src={})", name, peer);
+    case OpKind::LabelledScatter:
+      if (shape == 0) return fmt::format("{}(src={})", name, peer);
+      return fmt::format("{}(parts{}, src={})", name, describe_shape(shape), peer);
     case OpKind::GatherObject:
       return fmt::format("{}(dst={})", name, peer);
     default:

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstring>
+#include <span>
 #include <string>
 #include <type_traits>
 
+#include "backends/interface/shape.h"
 #include "base/wire.h"
 #include "rankwise/op.h"
 
@@ -12,7 +15,10 @@ namespace rankwise::backends {
 
 /// What ranks compare before they use a collective's payload.
 struct Signature {
+  using Words = std::array<std::uint64_t, 4>;
+
   /// Collective calls that are no OpKind.
+  static constexpr std::uint8_t kRefused = 60;
   static constexpr std::uint8_t kSetUp = 61;
   static constexpr std::uint8_t kSplit = 62;
   static constexpr std::uint8_t kNewGroup = 63;
@@ -24,6 +30,12 @@ struct Signature {
   std::uint32_t kind : 6 = 0;
   std::uint32_t op : 5 = 0;
   std::uint32_t gpu : 1 = 0;  ///< Whether the payload passes from GPU to GPU.
+  std::uint64_t shape : kShapeBits = 0;
+  std::uint64_t variant : 4 = 0;
+
+  /// Returns whether the two calls may meet: they are equal, but for a flat array on one side. If
+  /// so, this one takes on the other's shape, so that it stands for both.
+  bool merge(const Signature& other);
 
   /// "all_reduce(float32[1024], sum)"
   std::string describe() const;
@@ -36,6 +48,10 @@ struct Signature {
   }
 };
 
-static_assert(sizeof(Signature) == 24 && std::has_unique_object_representations_v<Signature>);
+static_assert(sizeof(Signature) == sizeof(Signature::Words) &&
+              std::has_unique_object_representations_v<Signature>);
+
+/// Whether all the calls may meet.
+bool are_compatible(std::span<const Signature> calls);
 
 }  // namespace rankwise::backends

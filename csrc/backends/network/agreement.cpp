@@ -16,8 +16,8 @@ constexpr std::size_t kMaxCargoBytes = std::size_t{256} << 10;
 constexpr int kMaxUnfoldedRanks = 8;
 
 struct alignas(kernels::kCacheLine) Header {
-  Signature signature;
-  bool agreed;  ///< Whether all that the sender has heard of have this signature.
+  Signature signature;  ///< Merged from all that the sender has heard of.
+  bool agreed;          ///< Whether those are compatible.
 };
 
 }  // namespace
@@ -76,8 +76,8 @@ Bytes Agreement::blocks(const Cargo& cargo, Run about) {
   return {table_ + about.first * cargo.block, (about.end - about.first) * cargo.block};
 }
 
-void Agreement::tell(const Partner& partner, const Signature& call, const Cargo& cargo, Run about) {
-  const Header header{call, agreed_};
+void Agreement::tell(const Partner& partner, const Cargo& cargo, Run about) {
+  const Header header{merged_, agreed_};
   const Bytes payload = agreed_ ? blocks(cargo, about) : Bytes{table_, table_};
   // The header borrows the bytes before the payload, which saves copying that.
   std::byte* start = payload.data() - sizeof header;
@@ -89,12 +89,12 @@ void Agreement::tell(const Partner& partner, const Signature& call, const Cargo&
   std::memcpy(start, borrowed.data(), sizeof header);
 }
 
-void Agreement::hear(Partner& partner, const Signature& call, const Cargo& cargo, Run about) {
+void Agreement::hear(Partner& partner, const Cargo& cargo, Run about) {
   Inlet& inlet = partner.inlets[std::exchange(partner.next, 1 - partner.next)];
   mesh_.await(partner.rank, *inlet.request);
   Header header{};
   std::memcpy(&header, inlet.room.data(), sizeof header);
-  agreed_ &= header.agreed && header.signature == call;
+  agreed_ &= header.agreed && merged_.merge(header.signature);
 
   const Bytes place = agreed_ ? blocks(cargo, about) : Bytes{};
   const std::byte* payload = inlet.room.data() + sizeof header;
@@ -112,24 +112,25 @@ void Agreement::hear(Partner& partner, const Signature& call, const Cargo& cargo
 bool Agreement::circulate(const Signature& call, const Cargo& cargo) {
   const int me = mesh_.rank();
   const Run everyone{0, mesh_.size()};
+  merged_ = call;
   agreed_ = true;
   if (twin_ && me % 2 == 0) {
-    tell(*twin_, call, cargo, {me, me + 1});
-    hear(*twin_, call, cargo, everyone);
+    tell(*twin_, cargo, {me, me + 1});
+    hear(*twin_, cargo, everyone);
     return agreed_;
   }
-  if (twin_) hear(*twin_, call, cargo, {me - 1, me});
+  if (twin_) hear(*twin_, cargo, {me - 1, me});
   const int member = twin_ ? me / 2 : me - extra_;
   int span = 1;
   for (Partner& partner : rounds_) {
     const auto run_of = [&](int one) {
       return Run{first_of(one / span * span), first_of(one / span * span + span)};
     };
-    tell(partner, call, cargo, run_of(member));
-    hear(partner, call, cargo, run_of(member ^ span));
+    tell(partner, cargo, run_of(member));
+    hear(partner, cargo, run_of(member ^ span));
     span *= 2;
   }
-  if (twin_) tell(*twin_, call, cargo, everyone);
+  if (twin_) tell(*twin_, cargo, everyone);
   return agreed_;
 }
 
@@ -181,7 +182,7 @@ void Agreement::report(const Signature& call) {
   circulate({}, cargo);
   std::vector<Signature> calls(mesh_.size());
   std::memcpy(calls.data(), table_, calls.size() * sizeof call);
-  monitor_.mismatch(calls);
+  monitor_.compare(calls);
   __builtin_unreachable();
 }
 

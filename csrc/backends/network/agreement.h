@@ -54,10 +54,10 @@ class Agreement {
   void load(const Collective& call, const Cargo& cargo);
   void unload(const Collective& call, const Cargo& cargo);
 
-  /// Returns whether all signatures are equal. If so, every rank has the whole table.
+  /// Returns whether all signatures are compatible. If so, every rank has the whole table.
   bool circulate(const Signature& call, const Cargo& cargo);
-  void tell(const Partner& partner, const Signature& call, const Cargo& cargo, Run about);
-  void hear(Partner& partner, const Signature& call, const Cargo& cargo, Run about);
+  void tell(const Partner& partner, const Cargo& cargo, Run about);
+  void hear(Partner& partner, const Cargo& cargo, Run about);
   void post(const Partner& partner, Inlet& inlet);
   Bytes blocks(const Cargo& cargo, Run about);
   [[noreturn]] void report(const Signature& call);
@@ -75,6 +75,7 @@ class Agreement {
   Scratch memory_;
   std::byte* table_;  ///< In memory_, after room for a header.
   std::vector<const std::byte*> sources_;
+  Signature merged_;
   bool agreed_ = true;
 };
 

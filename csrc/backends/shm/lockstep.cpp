@@ -50,11 +50,10 @@ std::vector<Absentee> Lockstep::absentees() const {
   return absent;
 }
 
-void Lockstep::report_mismatch() const {
+void Lockstep::compare_all() const {
   std::vector<Signature> calls(size_);
   for (int rank = 0; rank < size_; ++rank) calls[rank] = header(rank, step_).signature;
-  monitor_.mismatch(calls);
-  __builtin_unreachable();
+  monitor_.compare(calls);
 }
 
 }  // namespace rankwise::backends::shm

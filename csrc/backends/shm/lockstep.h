@@ -25,7 +25,8 @@ class Lockstep {
   struct alignas(kLine) Header {
     std::atomic<std::uint64_t> step;
     Signature signature;
-    std::array<std::byte, 2 * kLine - 32> payload;  ///< Tiny payloads travel with the flag.
+    /// Tiny payloads travel with the flag.
+    std::array<std::byte, 2 * kLine - sizeof step - sizeof signature> payload;
   };
 
   /// `headers` has two per rank, and each of `buffers` twice kBufferBytes.
@@ -80,7 +81,7 @@ class Lockstep {
     // A first look is under way during the lap.
     if (size_ <= kMostFlat) __builtin_prefetch(&header(rank_ == 0 ? size_ - 1 : 0, step_));
     stopwatch_.lap();
-    if (!(size_ <= kMostFlat ? read_all(call) : hear_verdict(call))) report_mismatch();
+    if (!(size_ <= kMostFlat ? read_all(call) : hear_verdict(call))) compare_all();
   }
 
  private:
@@ -88,7 +89,7 @@ class Lockstep {
   /// the Tree's follow each other.
   static constexpr int kMostFlat = 16;
 
-  /// These wait for the step to end, and return whether the ranks agree.
+  /// These wait for the step to end, and return whether the signatures are equal.
   bool read_all(const Signature& call) {
     bool agreed = true;
     for (int peer = 0; peer < size_; ++peer) {
@@ -121,7 +122,7 @@ class Lockstep {
 
   void wait_for(int peer, const Signature& call);
   std::vector<Absentee> absentees() const;
-  [[noreturn]] void report_mismatch() const;
+  void compare_all() const;
 
   int rank_;
   int size_;

@@ -36,7 +36,7 @@ class Mailboxes final : public Mail {
     Envelope envelope;
     std::uint32_t size;
     std::uint32_t offset;  ///< In the byte ring.
-    std::array<std::byte, 80> payload;
+    std::array<std::byte, 72> payload;
   };
 
   /// The byte ring follows it.

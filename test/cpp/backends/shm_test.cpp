@@ -19,7 +19,7 @@ using enum OpKind;
 class Patient final : public backends::Monitor {
   void stalled(backends::Stall&, const Signature&,
                const std::function<std::vector<backends::Absentee>()>&) override {}
-  [[noreturn]] void mismatch(std::span<const Signature>) override { throw Error("a mismatch"); }
+  void compare(std::span<const Signature>) override { throw Error("a mismatch"); }
   void entered(const Signature&) override {}
   bool gone(int) const override { return false; }
   void cut_off(int, Failure::Kind, std::string_view, std::string_view) override {}

@@ -1,0 +1,28 @@
+#pragma once
+
+// An array's shape in 60 bits, for ranks to compare. Only the dimensions longer than 1 count. The
+// code is 0 for a flat array, which has at most one of those or no elements, and meets any shape.
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+namespace rankwise::backends {
+
+using Dimensions = std::span<const std::int64_t>;
+
+inline constexpr int kShapeBits = 60;
+
+/// As shape_code, for an array that has two or more dimensions.
+std::uint64_t encode_dimensions(Dimensions dimensions);
+
+inline std::uint64_t shape_code(Dimensions dimensions) {
+  return dimensions.size() < 2 ? 0 : encode_dimensions(dimensions);
+}
+
+inline bool shapes_meet(std::uint64_t a, std::uint64_t b) { return a == b || a == 0 || b == 0; }
+
+/// " of shape (2, 3)", or nothing for a flat array.
+std::string describe_shape(std::uint64_t code);
+
+}  // namespace rankwise::backends
