@@ -9,6 +9,7 @@ namespace rankwise::python {
 namespace {
 
 using enum OpKind;
+enum Place { kKind, kInput, kOutput, kOp, kPeer, kTag, kParts, kRow, kAllocator };
 
 template <class Integer>
 Integer integer(py::handle value, const char* name) {
@@ -51,11 +52,42 @@ int peer_of(OpKind kind, py::handle peer) {
 
 }  // namespace
 
-Call::Call(const Group& group, std::span<PyObject* const> arguments) {
-  enum Place { kKind, kInput, kOutput, kOp, kPeer, kTag, kParts, kRow, kAllocator };
+void refuse(const Group& group, std::string_view reason, int kind, py::handle peer,
+            py::handle tag) {
+  Op op{.kind = static_cast<OpKind>(kind)};
+  try {
+    if (op.kind >= Send) {
+      op.peer = peer_of(op.kind, peer);
+      op.tag = integer<std::int64_t>(tag, "tag");
+    }
+  } catch (const std::exception&) {
+    return;
+  }
+  const WithoutGil released;
+  group.refuse(op, reason);
+}
+
+Call::Call(const Group& group, std::span<PyObject* const> arguments, bool in_batch) {
+  try {
+    read(group, arguments);
+  } catch (const std::exception& error) {
+    const auto given = [&](std::size_t place) {
+      return place < arguments.size() ? arguments[place] : Py_None;
+    };
+    if (!in_batch)
+      refuse(group, error.what(), static_cast<int>(op_.kind), given(kPeer), given(kTag));
+    throw;
+  }
+}
+
+void Call::read(const Group& group, std::span<PyObject* const> arguments) {
   const auto given = [&](std::size_t place) { return place < arguments.size(); };
   if (!given(kKind)) throw py::type_error("a call needs a kind");
-  op_.kind = static_cast<OpKind>(integer<std::uint8_t>(arguments[kKind], "kind"));
+  const int kind = integer<std::uint16_t>(arguments[kKind], "kind");
+  op_.kind = static_cast<OpKind>(kind % (1 << kVariantShift));
+  op_.variant = static_cast<std::uint8_t>(kind % kOrdered >> kVariantShift);
+  op_.ordered = (kind & kOrdered) != 0;
+  if ((kind & kWithTerms) != 0) op_.inbox = this;
   if (!given(kOutput)) return;
 
   if (op_.kind == AllReduce || op_.kind == Reduce || op_.kind == ReduceScatter) {

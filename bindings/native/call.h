@@ -10,14 +10,24 @@
 
 namespace rankwise::python {
 
+/// Flags that Python adds to a call's kind. The Op's variant lies just above the kind.
+inline constexpr int kVariantShift = 8;
+inline constexpr int kOrdered = 1 << 12;
+inline constexpr int kWithTerms = 1 << 13;  ///< A reduction gets an inbox.
+
+/// Tells the group that this rank could not make a call. `peer` and `tag` are for a message, and
+/// nothing happens if they are not valid.
+void refuse(const Group& group, std::string_view reason, int kind, py::handle peer, py::handle tag);
+
 /// An Op with everything that it points to. Only the library's use of it goes without the GIL.
 class Call final : Staging, Inbox {
  public:
   /// `arguments` are kind, input, output, op, peer, tag, parts, row and allocator; all but the
   /// first optional. The allocator turns a number of bytes into a GpuMemory, for an uneven call on
   /// a GPU. On the host it may be a list with an array to fill from each rank. To work in place,
-  /// pass one array as both input and output.
-  Call(const Group& group, std::span<PyObject* const> arguments);
+  /// pass one array as both input and output. If it throws, the call counts as refused, unless it
+  /// is one of a batch.
+  Call(const Group& group, std::span<PyObject* const> arguments, bool in_batch = false);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() override = default;
@@ -33,6 +43,7 @@ class Call final : Staging, Inbox {
     std::size_t bytes = 0;
   };
 
+  void read(const Group& group, std::span<PyObject* const> arguments);
   void add_parts(py::handle parts);
   void add_rooms(py::handle rooms);
 

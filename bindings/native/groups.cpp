@@ -43,7 +43,7 @@ std::vector<std::unique_ptr<Pending>> start_batch(const py::object& self,
   std::vector<Op> ops;
   ops.reserve(batch.size());
   for (const py::tuple& arguments : batch) {
-    ops.push_back(calls.emplace_back(std::make_unique<Call>(group, items(arguments)))->op());
+    ops.push_back(calls.emplace_back(std::make_unique<Call>(group, items(arguments), true))->op());
   }
   std::vector<Work> works;
   {
@@ -101,6 +101,12 @@ void bind_kinds(py::module_& module) {
       {"RECV_OBJECT", RecvObject},
   };
   for (const auto& [name, kind] : kinds) module.attr(name) = static_cast<int>(kind);
+  module.attr("AVERAGED") = Op::Averaged << kVariantShift;
+  module.attr("PREMULTIPLIED") = Op::Premultiplied << kVariantShift;
+  module.attr("WIDENED") = Op::Widened << kVariantShift;
+  module.attr("FROM_COMPLEX") = Op::FromComplex << kVariantShift;
+  module.attr("ORDERED") = kOrdered;
+  module.attr("WITH_TERMS") = kWithTerms;
 }
 
 }  // namespace
@@ -130,6 +136,9 @@ void bind_groups(py::module_& module) {
       .def("start", start<&Group::start>)
       .def("enqueue", start<&Group::enqueue>)
       .def("start_batch", start_batch)
+      .def("refuse", refuse, py::arg("reason"), py::arg("kind") = 0, py::arg("peer") = py::none(),
+           py::arg("tag") = py::none())
+      .def("drain", &Group::drain, Unlocked())
       .def("split",
            [](const Group& group, Number color, Number key) {
              return made_without_gil([&] { return group.split(color, key); });

@@ -1,5 +1,6 @@
 #include "operand.h"
 
+#include <algorithm>
 #include <bit>
 #include <optional>
 #include <string_view>
@@ -34,6 +35,42 @@ std::optional<DType> number_type(const py::dtype& dtype) {
     default:
       return std::nullopt;
   }
+}
+
+std::span<const std::int64_t> shape_of(const py::array& array) {
+  return {array.shape(), static_cast<std::size_t>(array.ndim())};
+}
+
+/// Adds the bytes of an element that belong to its fields, at that offset.
+void add_fields(const py::dtype& dtype, std::size_t offset, std::vector<bool>& used) {
+  const auto size = static_cast<std::size_t>(dtype.itemsize());
+  if (const auto base = dtype.attr("base").cast<py::dtype>();
+      !base.is(dtype) && base.has_fields()) {
+    for (std::size_t at = 0; at < size; at += base.itemsize()) add_fields(base, offset + at, used);
+  } else if (dtype.has_fields()) {
+    for (const py::handle name : dtype.attr("names")) {
+      const auto field = dtype.attr("fields")[name].cast<py::tuple>();
+      add_fields(field[0].cast<py::dtype>(), offset + field[1].cast<std::size_t>(), used);
+    }
+  } else {
+    std::fill_n(used.begin() + static_cast<std::ptrdiff_t>(offset), size, true);
+  }
+}
+
+/// The runs of an element's bytes that are its own, or nothing if all are. In a view of some of a
+/// record's fields, the gaps hold the other fields.
+std::optional<std::vector<Packed::Field>> fields_between_gaps(const py::dtype& dtype) {
+  if (!dtype.has_fields()) return std::nullopt;
+  std::vector<bool> used(dtype.itemsize());
+  add_fields(dtype, 0, used);
+  if (std::find(used.begin(), used.end(), false) == used.end()) return std::nullopt;
+  std::vector<Packed::Field> fields;
+  for (std::size_t at = 0; at < used.size(); ++at) {
+    if (!used[at]) continue;
+    if (at == 0 || !used[at - 1]) fields.push_back({at, 0});
+    ++fields.back().size;
+  }
+  return fields;
 }
 
 [[noreturn]] void refuse_read_only() {
@@ -72,6 +109,7 @@ bool view_plain(PyObject* value, bool written, Buffer& buffer) {
   buffer.data = const_cast<void*>(array.data());
   buffer.count = array.size();
   buffer.dtype = last_type;
+  buffer.shape = shape_of(array);
   return true;
 }
 
@@ -105,7 +143,9 @@ Operand::Operand(py::handle array, bool written) {
   if (array.is_none()) return;
   array_ = py::reinterpret_borrow<py::object>(array);
   if (!py::isinstance<py::array>(array)) {
-    buffer_ = buffer_of(array.cast<const GpuMemory&>(), written);
+    const auto& memory = array.cast<const GpuMemory&>();
+    for (const py::handle length : memory.shape) gpu_shape_.push_back(length.cast<std::int64_t>());
+    buffer_ = buffer_of(memory, written).with_shape(gpu_shape_);
     return;
   }
   const auto view = py::reinterpret_borrow<py::array>(array);
@@ -114,11 +154,14 @@ Operand::Operand(py::handle array, bool written) {
   const std::optional<DType> number = number_type(dtype);
   buffer_ = {const_cast<void*>(view.data()), static_cast<std::size_t>(view.size()),
              number ? *number : DType::named(name_of(dtype), dtype.itemsize())};
+  buffer_.shape = shape_of(view);
 
   const bool swapped = number && dtype.byteorder() == kForeignOrder;
-  if (buffer_.count == 0 || (!swapped && (view.flags() & py::array::c_style) != 0)) return;
+  auto fields = fields_between_gaps(dtype);
+  if (buffer_.count == 0 || (!swapped && !fields && (view.flags() & py::array::c_style) != 0))
+    return;
   const std::size_t component = buffer_.dtype.size() / (dtype.kind() == 'c' ? 2 : 1);
-  packed_ = std::make_unique<Packed>(view, swapped ? component : 1);
+  packed_ = std::make_unique<Packed>(view, swapped ? component : 1, std::move(fields));
   buffer_.data = packed_->data();
   if (written && packed_->may_overlap()) {
     throw py::value_error(

@@ -3,6 +3,7 @@
 #include <rankwise/buffer.h>
 
 #include <memory>
+#include <vector>
 
 #include "gil.h"
 #include "packed.h"
@@ -24,6 +25,7 @@ class Operand {
 
  private:
   py::object array_;
+  std::vector<std::int64_t> gpu_shape_;
   Buffer buffer_;
   std::unique_ptr<Packed> packed_;
 };

@@ -6,16 +6,19 @@
 
 namespace rankwise::python {
 
-Packed::Packed(const pybind11::array& array, std::size_t swap)
+Packed::Packed(const pybind11::array& array, std::size_t swap,
+               std::optional<std::vector<Field>> fields)
     : first_(static_cast<std::byte*>(const_cast<void*>(array.data()))),
       bytes_(array.nbytes()),
       swap_(swap),
+      fields_(std::move(fields)),
       run_(array.itemsize()),
       copy_(new std::byte[bytes_]) {
   for (int axis = 0; axis < array.ndim(); ++axis) {
     if (array.shape(axis) > 1) axes_.push_back({array.shape(axis), array.strides(axis)});
   }
-  for (; !axes_.empty() && std::cmp_equal(axes_.back().stride, run_); axes_.pop_back()) {
+  for (; !fields_ && !axes_.empty() && std::cmp_equal(axes_.back().stride, run_);
+       axes_.pop_back()) {
     run_ *= axes_.back().length;
   }
   if (axes_.empty()) axes_.push_back({1, static_cast<std::ptrdiff_t>(run_)});
@@ -39,6 +42,15 @@ std::byte* Packed::walk(std::size_t axis, std::byte* spread, std::byte* packed) 
   if (axis + 1 < axes_.size()) {
     for (std::ptrdiff_t i = 0; i < along.length; ++i) {
       packed = walk<Packs>(axis + 1, spread + i * along.stride, packed);
+    }
+    return packed;
+  }
+  if (fields_) {
+    for (std::ptrdiff_t i = 0; i < along.length; ++i, packed += run_, spread += along.stride) {
+      if (Packs) std::memset(packed, 0, run_);
+      for (const auto& [offset, size] : *fields_) {
+        std::memcpy((Packs ? packed : spread) + offset, (Packs ? spread : packed) + offset, size);
+      }
     }
     return packed;
   }
@@ -70,6 +82,7 @@ void Packed::pack() const {
 void Packed::unpack() const {
   swap_bytes();
   walk<false>(0, first_, data());
+  swap_bytes();  // A receive that is cancelled gives its message back from the copy.
 }
 
 }  // namespace rankwise::python

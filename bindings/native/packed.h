@@ -4,16 +4,24 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace rankwise::python {
 
-/// A contiguous copy, in native byte order, of an array that is strided or byte-swapped. Only
-/// making it needs the GIL.
+/// A contiguous copy, in native byte order, of an array that is strided or byte-swapped, or has
+/// gaps between its fields. Only making it needs the GIL.
 class Packed {
  public:
-  /// Each run of `swap` bytes is reversed on the way; 1 for none. The array has elements.
-  Packed(const pybind11::array& array, std::size_t swap);
+  /// Bytes of an element.
+  struct Field {
+    std::size_t offset;
+    std::size_t size;
+  };
+
+  /// Each run of `swap` bytes is reversed on the way; 1 for none. With `fields`, an element's other
+  /// bytes are zeros in the copy, and are left alone in the array. The array has elements.
+  Packed(const pybind11::array& array, std::size_t swap, std::optional<std::vector<Field>> fields);
 
   std::byte* data() const { return copy_.get(); }
 
@@ -36,6 +44,7 @@ class Packed {
   std::byte* first_;
   std::size_t bytes_;
   std::size_t swap_;
+  std::optional<std::vector<Field>> fields_;
   std::size_t run_;         ///< The bytes that lie together in the array too.
   std::vector<Axis> axes_;  ///< Over the runs, outermost first. There is at least one.
   std::unique_ptr<std::byte[]> copy_;

@@ -73,6 +73,8 @@ void bind_pending(py::module_& module) {
                                           std::optional<Seconds>(timeout));
           },
           Unlocked())
+      .def(
+          "cancel", [](const Pending& pending) { return pending.work().cancel(); }, Unlocked())
       .def("take_result", &Pending::take_result)
       .def("report_to",
            [](const Pending& pending, Finished& finished, std::uint64_t ticket) {

@@ -72,9 +72,13 @@ bool read_natural(PyObject* value, bool optional, Integer& number) {
 
 bool read_operator(PyObject* value, ReduceOp& op) {
   if (!PyUnicode_CheckExact(value) || !PyUnicode_IS_COMPACT_ASCII(value)) return false;
-  op = parse_reduce_op({static_cast<const char*>(PyUnicode_DATA(value)),
-                        static_cast<std::size_t>(PyUnicode_GET_LENGTH(value))});
-  return true;
+  try {
+    op = parse_reduce_op({static_cast<const char*>(PyUnicode_DATA(value)),
+                          static_cast<std::size_t>(PyUnicode_GET_LENGTH(value))});
+    return true;
+  } catch (const std::invalid_argument&) {
+    return false;
+  }
 }
 
 /// Returns whether the call is a plain one. Then `kOut` is what it returns, unless it is a receive.
@@ -98,6 +102,7 @@ bool describe(const Shortcut& shortcut, Values& values, Op& op) {
   op.input.data = input.data;
   op.input.count = input.count;
   op.input.dtype = input.dtype;
+  op.input.shape = input.shape;
   if (op.kind == Send) {
     op.output = {};
   } else if (in_place) {
@@ -119,7 +124,7 @@ py::object attribute(PyObject* owner, PyObject* name) {
 PyObject* choose(const Shortcut& shortcut, PyObject* given) {
   PyObject* world = shortcut.world;
   PyObject* group = given;
-  if (given == Py_None) {
+  if (given == shortcut.defaults[kGroup]) {
     if (!attribute(PyDict_GetItem(world, names.here), names.worker).is_none()) return nullptr;
     group = PyDict_GetItem(world, names.default_group);
   }

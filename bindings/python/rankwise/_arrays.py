@@ -105,12 +105,16 @@ def _viewer_for(cls: type) -> Callable[[Any], tuple[View, str]]:
     return _view_other
 
 
+class _TooLarge(OverflowError, ValueError):
+    """A bad argument, and also what Python raises for an int that does not fit."""
+
+
 def _view_number(x: complex) -> tuple[Array, str]:
     dtype = next(dtype for cls, dtype in _NUMBER_TYPES.items() if isinstance(x, cls))
     try:
         return np.array(x, dtype), NUMBER
     except OverflowError:
-        raise ValueError(f"{x} does not fit in 64 bits; use a float, or an object call") from None
+        raise _TooLarge(f"{x} does not fit in 64 bits; use a float, or an object call") from None
 
 
 def view_tensor(x: Any) -> tuple[View, str]:

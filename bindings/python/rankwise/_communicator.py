@@ -36,17 +36,39 @@ class Communicator:
         self._rank = handle.rank
         self._size = handle.size
 
-    def _perform(self, plan: _plans.Plan, async_op: bool = False) -> Any:
-        if async_op:
-            return self._start(plan)
-        arguments, finish = plan
-        if is_on_gpu(arguments):
-            return GpuCall(plan, self._rank, False).run(self._handle)
-        return finish(self._run(*arguments))
+    def _call(
+        self,
+        async_op: bool,
+        make_plan: Callable[..., _plans.Plan],
+        *given: Any,
+        message: tuple[Any, ...] = (),
+    ) -> Any:
+        """Makes the call that `make_plan(*given)` describes.
 
-    def _start(self, plan: _plans.Plan) -> Work:
-        arguments, make_work = self._prepare(plan)
-        return make_work(self._handle.start(*arguments))
+        `message` is the kind, the peer and the tag of a send or a receive.
+        """
+        try:
+            plan = make_plan(*given)
+            on_gpu = GpuCall(plan, self._rank, async_op) if is_on_gpu(plan[0]) else None
+        except BaseException as error:
+            self._refuse(error, *message)
+            raise
+        if on_gpu is None:
+            arguments, finish = plan
+            if async_op:
+                return Work(self._handle.start(*arguments), finish)
+            return finish(self._run(*arguments))
+        if async_op:
+            return on_gpu.work(self._handle.start(*on_gpu.arguments))
+        return on_gpu.run(self._handle)
+
+    def _refuse(self, error: BaseException, *message: Any) -> None:
+        """Tells the ranks that expect a call why this rank did not get as far as making it."""
+        reason = f"{type(error).__name__}: {error}"
+        self._handle.refuse(reason.encode(errors="backslashreplace"), *message)
+
+    def _perform(self, plan: _plans.Plan) -> Any:
+        return self._call(False, lambda: plan)
 
     def _prepare(
         self, plan: _plans.Plan
@@ -58,12 +80,12 @@ class Communicator:
         return call.arguments, call.work
 
     def _even(self, kind: int, x: Any, out: Any, op: str, root: int, async_op: bool) -> Any:
-        return self._perform(_plans.even(kind, x, out, op, root, self._rank, self._size), async_op)
+        return self._call(async_op, _plans.even, kind, x, out, op, root, self._rank, self._size)
 
     @shortcut
     def barrier(self, *, async_op: bool = False) -> Any:
         """Waits until every rank has called it, and the GPUs have finished earlier collectives."""
-        return self._perform(_plans.barrier(), async_op)
+        return self._call(async_op, _plans.barrier)
 
     @shortcut
     def broadcast(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
@@ -104,7 +126,7 @@ class Communicator:
         On a GPU they need `x` or `out`. If `x` has one row for each rank, rank r gets `x[r]`. If it
         has a multiple of that, rank r gets the r-th block of rows.
         """
-        return self._perform(_plans.scatter(x, out, src, self._rank, self._size), async_op)
+        return self._call(async_op, _plans.scatter, x, out, src, self._rank, self._size)
 
     @shortcut
     def reduce_scatter(
@@ -120,39 +142,43 @@ class Communicator:
 
     def all_gather_v(self, x: Any, *, async_op: bool = False) -> Any:
         """Returns a list of the ranks' `x`, whose first dimensions may differ."""
-        return self._perform(_plans.all_gather_v(x), async_op)
+        return self._call(async_op, _plans.all_gather_v, x)
 
     def all_to_all_v(self, parts: Iterable[Any], *, async_op: bool = False) -> Any:
         """Sends `parts[r]` to rank r, and returns a list of what each rank sent here.
 
         The parts' first dimensions may differ.
         """
-        return self._perform(_plans.all_to_all_v(parts, self._size), async_op)
+        return self._call(async_op, _plans.all_to_all_v, parts, self._size)
 
     @shortcut
     def send(self, x: Any, dst: int, tag: int = 0) -> None:
         """Sends `x`. Messages with the same sender, receiver and tag arrive in order.
 
-        Up to 8 KiB it normally returns at once; a longer send waits for its receive.
+        Up to 8 KiB it returns at once, until 32 MiB of such messages wait for their receives at one
+        rank. A longer send waits for its receive.
         """
-        self._perform(_plans.send(x, dst, tag))
+        self._call(False, _plans.send, x, dst, tag, message=(_native.SEND, dst, tag))
 
     @shortcut
     def recv(self, x: Any, src: int | None = None, tag: int = 0) -> int:
         """Fills `x` from `src`, or from any rank, and returns the sender.
 
-        The message must have the dtype and the number of elements of `x`.
+        The message must have the dtype and the number of elements of `x`, and its shape unless one
+        of them is flat.
         """
-        sender: int = self._perform(_plans.recv(x, src, tag))
+        sender: int = self._call(False, _plans.recv, x, src, tag, message=(_native.RECV, src, tag))
         return sender
 
     def isend(self, x: Any, dst: int, tag: int = 0) -> Work:
         """Starts a send, which goes on while the caller computes."""
-        return self._start(_plans.send(x, dst, tag))
+        work: Work = self._call(True, _plans.send, x, dst, tag, message=(_native.SEND, dst, tag))
+        return work
 
     def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Work:
         """Starts a receive, which goes on while the caller computes. `wait` returns the sender."""
-        return self._start(_plans.recv(x, src, tag))
+        work: Work = self._call(True, _plans.recv, x, src, tag, message=(_native.RECV, src, tag))
+        return work
 
     def batch_p2p(self, ops: Iterable[P2POp | tuple[Any, ...]]) -> list[Work]:
         """Starts sends and receives together, and returns a Work for each.
@@ -166,29 +192,33 @@ class Communicator:
 
     def broadcast_object(self, obj: Any = None, src: int = 0, *, async_op: bool = False) -> Any:
         """Returns the `obj` of `src` on every rank. Objects travel pickled."""
-        return self._perform(_plans.broadcast_object(obj, src, self._rank), async_op)
+        return self._call(async_op, _plans.broadcast_object, obj, src, self._rank)
 
     def all_gather_object(self, obj: Any, *, async_op: bool = False) -> Any:
         """Returns a list of the ranks' `obj`."""
-        return self._perform(_plans.all_gather_object(obj), async_op)
+        return self._call(async_op, _plans.all_gather_object, obj)
 
     def gather_object(self, obj: Any, dst: int = 0, *, async_op: bool = False) -> Any:
         """Returns a list of the ranks' `obj` on `dst`, and None elsewhere."""
-        return self._perform(_plans.gather_object(obj, dst), async_op)
+        return self._call(async_op, _plans.gather_object, obj, dst)
 
     def scatter_object(
         self, objects: Iterable[Any] | None = None, src: int = 0, *, async_op: bool = False
     ) -> Any:
         """Returns this rank's entry of the `objects` of `src`. The other ranks may pass None."""
-        return self._perform(_plans.scatter_object(objects, src, self._rank), async_op)
+        return self._call(async_op, _plans.scatter_object, objects, src, self._rank)
 
     def send_object(self, obj: Any, dst: int, tag: int = 0) -> None:
         """Sends `obj` to a recv_object."""
-        self._perform(_plans.send_object(obj, dst, tag))
+        self._call(
+            False, _plans.send_object, obj, dst, tag, message=(_native.SEND_OBJECT, dst, tag)
+        )
 
     def recv_object(self, src: int | None = None, tag: int = 0) -> Any:
         """Returns the object that `src`, or any rank, sends."""
-        return self._perform(_plans.recv_object(src, tag))
+        return self._call(
+            False, _plans.recv_object, src, tag, message=(_native.RECV_OBJECT, src, tag)
+        )
 
 
 def _plan_message(entry: Any) -> _plans.Plan:

@@ -18,7 +18,7 @@ class Error(RuntimeError):
 
 
 class MismatchError(Error):
-    """Ranks made different calls. No output was touched."""
+    """Ranks made different calls, or only some refused one. No output on the CPU was touched."""
 
     __module__ = "rankwise"
 

@@ -7,7 +7,7 @@ from rankwise import _world
 from rankwise._communicator import P2POp, shortcut
 from rankwise._group import Group
 from rankwise._work import Work
-from rankwise._world import chosen
+from rankwise._world import DEFAULT, chosen
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -23,20 +23,25 @@ def _with_shortcut(function: F) -> F:
 
 
 @_with_shortcut
-def barrier(*, group: Group | None = None, async_op: bool = False) -> Any:
+def barrier(*, group: Group | None = DEFAULT, async_op: bool = False) -> Any:
     return chosen(group).barrier(async_op=async_op)
 
 
 @_with_shortcut
 def broadcast(
-    x: Any, src: int = 0, *, out: Any = None, group: Group | None = None, async_op: bool = False
+    x: Any, src: int = 0, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
     return chosen(group).broadcast(x, src, out=out, async_op=async_op)
 
 
 @_with_shortcut
 def all_reduce(
-    x: Any, op: str = "sum", *, out: Any = None, group: Group | None = None, async_op: bool = False
+    x: Any,
+    op: str = "sum",
+    *,
+    out: Any = None,
+    group: Group | None = DEFAULT,
+    async_op: bool = False,
 ) -> Any:
     return chosen(group).all_reduce(x, op, out=out, async_op=async_op)
 
@@ -48,7 +53,7 @@ def reduce(
     op: str = "sum",
     *,
     out: Any = None,
-    group: Group | None = None,
+    group: Group | None = DEFAULT,
     async_op: bool = False,
 ) -> Any:
     return chosen(group).reduce(x, dst, op, out=out, async_op=async_op)
@@ -56,14 +61,14 @@ def reduce(
 
 @_with_shortcut
 def all_gather(
-    x: Any, *, out: Any = None, group: Group | None = None, async_op: bool = False
+    x: Any, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
     return chosen(group).all_gather(x, out=out, async_op=async_op)
 
 
 @_documented
 def gather(
-    x: Any, dst: int = 0, *, out: Any = None, group: Group | None = None, async_op: bool = False
+    x: Any, dst: int = 0, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
     return chosen(group).gather(x, dst, out=out, async_op=async_op)
 
@@ -74,7 +79,7 @@ def scatter(
     src: int = 0,
     *,
     out: Any = None,
-    group: Group | None = None,
+    group: Group | None = DEFAULT,
     async_op: bool = False,
 ) -> Any:
     return chosen(group).scatter(x, src, out=out, async_op=async_op)
@@ -82,70 +87,77 @@ def scatter(
 
 @_with_shortcut
 def reduce_scatter(
-    x: Any, op: str = "sum", *, out: Any = None, group: Group | None = None, async_op: bool = False
+    x: Any,
+    op: str = "sum",
+    *,
+    out: Any = None,
+    group: Group | None = DEFAULT,
+    async_op: bool = False,
 ) -> Any:
     return chosen(group).reduce_scatter(x, op, out=out, async_op=async_op)
 
 
 @_with_shortcut
 def all_to_all(
-    x: Any, *, out: Any = None, group: Group | None = None, async_op: bool = False
+    x: Any, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
     return chosen(group).all_to_all(x, out=out, async_op=async_op)
 
 
 @_documented
-def all_gather_v(x: Any, *, group: Group | None = None, async_op: bool = False) -> Any:
+def all_gather_v(x: Any, *, group: Group | None = DEFAULT, async_op: bool = False) -> Any:
     return chosen(group).all_gather_v(x, async_op=async_op)
 
 
 @_documented
 def all_to_all_v(
-    parts: Iterable[Any], *, group: Group | None = None, async_op: bool = False
+    parts: Iterable[Any], *, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
     return chosen(group).all_to_all_v(parts, async_op=async_op)
 
 
 @_with_shortcut
-def send(x: Any, dst: int, tag: int = 0, *, group: Group | None = None) -> None:
+def send(x: Any, dst: int, tag: int = 0, *, group: Group | None = DEFAULT) -> None:
     chosen(group).send(x, dst, tag)
 
 
 @_with_shortcut
-def recv(x: Any, src: int | None = None, tag: int = 0, *, group: Group | None = None) -> int:
+def recv(x: Any, src: int | None = None, tag: int = 0, *, group: Group | None = DEFAULT) -> int:
     return chosen(group).recv(x, src, tag)
 
 
 @_documented
-def isend(x: Any, dst: int, tag: int = 0, *, group: Group | None = None) -> Work:
+def isend(x: Any, dst: int, tag: int = 0, *, group: Group | None = DEFAULT) -> Work:
     return chosen(group).isend(x, dst, tag)
 
 
 @_documented
-def irecv(x: Any, src: int | None = None, tag: int = 0, *, group: Group | None = None) -> Work:
+def irecv(x: Any, src: int | None = None, tag: int = 0, *, group: Group | None = DEFAULT) -> Work:
     return chosen(group).irecv(x, src, tag)
 
 
 @_documented
-def batch_p2p(ops: Iterable[P2POp | tuple[Any, ...]], *, group: Group | None = None) -> list[Work]:
+def batch_p2p(
+    ops: Iterable[P2POp | tuple[Any, ...]], *, group: Group | None = DEFAULT
+) -> list[Work]:
     return chosen(group).batch_p2p(ops)
 
 
 @_documented
 def broadcast_object(
-    obj: Any = None, src: int = 0, *, group: Group | None = None, async_op: bool = False
+    obj: Any = None, src: int = 0, *, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
     return chosen(group).broadcast_object(obj, src, async_op=async_op)
 
 
 @_documented
-def all_gather_object(obj: Any, *, group: Group | None = None, async_op: bool = False) -> Any:
+def all_gather_object(obj: Any, *, group: Group | None = DEFAULT, async_op: bool = False) -> Any:
     return chosen(group).all_gather_object(obj, async_op=async_op)
 
 
 @_documented
 def gather_object(
-    obj: Any, dst: int = 0, *, group: Group | None = None, async_op: bool = False
+    obj: Any, dst: int = 0, *, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
     return chosen(group).gather_object(obj, dst, async_op=async_op)
 
@@ -155,27 +167,29 @@ def scatter_object(
     objects: Iterable[Any] | None = None,
     src: int = 0,
     *,
-    group: Group | None = None,
+    group: Group | None = DEFAULT,
     async_op: bool = False,
 ) -> Any:
     return chosen(group).scatter_object(objects, src, async_op=async_op)
 
 
 @_documented
-def send_object(obj: Any, dst: int, tag: int = 0, *, group: Group | None = None) -> None:
+def send_object(obj: Any, dst: int, tag: int = 0, *, group: Group | None = DEFAULT) -> None:
     chosen(group).send_object(obj, dst, tag)
 
 
 @_documented
-def recv_object(src: int | None = None, tag: int = 0, *, group: Group | None = None) -> Any:
+def recv_object(src: int | None = None, tag: int = 0, *, group: Group | None = DEFAULT) -> Any:
     return chosen(group).recv_object(src, tag)
 
 
 @_documented
-def split(color: int | None, key: int | None = None, *, group: Group | None = None) -> Group | None:
+def split(
+    color: int | None, key: int | None = None, *, group: Group | None = DEFAULT
+) -> Group | None:
     return chosen(group).split(color, key)
 
 
 @_documented
-def new_group(ranks: Iterable[int], *, group: Group | None = None) -> Group | None:
+def new_group(ranks: Iterable[int], *, group: Group | None = DEFAULT) -> Group | None:
     return chosen(group).new_group(ranks)

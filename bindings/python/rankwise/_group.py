@@ -26,19 +26,32 @@ from rankwise._stores import Store, native_store
 _handles: "weakref.WeakSet[_native.Handle]" = weakref.WeakSet()
 
 
+class Omissions:
+    """Whether split or new_group has given None to this rank, which it might pass as a group."""
+
+    any = False
+
+
+omissions = Omissions()
+"""Those of this process. A Session's worker has its own."""
+
+
 class Group(Communicator):
     """Processes that communicate. It takes the arguments of init_process_group, and sets no global.
 
     Every rank must make the same collective calls in the same order. Ranks given as arguments are
     ranks in this group. With `async_op=True` a collective returns a Work. A bad argument raises
-    TypeError or ValueError before anything is sent; after a rankwise.Error the group has failed.
-    As a context manager, it closes at the end.
+    TypeError or ValueError before any data is sent, and the ranks that do make the call get a
+    MismatchError. After a rankwise.Error the group has failed. Threads that make blocking
+    collectives at the same time need a group each. As a context manager, it closes at the end.
     """
 
     __module__ = "rankwise"
 
     _kin: "weakref.WeakSet[Group] | None" = None
     """If set, it collects the groups that are made from this one."""
+
+    _omissions = omissions
 
     def __init__(
         self,
@@ -62,10 +75,17 @@ class Group(Communicator):
 
     def _child(self, handle: _native.Handle) -> "Group":
         child = adopt(handle)
+        child._omissions = self._omissions
         if self._kin is not None:
             child._kin = self._kin
             self._kin.add(child)
         return child
+
+    def _child_or_none(self, handle: _native.Handle | None) -> "Group | None":
+        if handle is not None:
+            return self._child(handle)
+        self._omissions.any = True
+        return None
 
     @property
     def rank(self) -> int:
@@ -117,19 +137,24 @@ class Group(Communicator):
 
         A rank whose color is None gets None.
         """
-        handle = self._handle.split(
-            optional_integer(color, "color", 64), optional_integer(key, "key", 64)
-        )
-        return None if handle is None else self._child(handle)
+        try:
+            numbers = optional_integer(color, "color", 64), optional_integer(key, "key", 64)
+        except BaseException as error:
+            self._refuse(error)
+            raise
+        return self._child_or_none(self._handle.split(*numbers))
 
     def new_group(self, ranks: Iterable[int]) -> "Group | None":
         """Collective, with the same list on every rank. Those listed form a group, in that order.
 
         The other ranks get None.
         """
-        members = [integer(rank, "a rank for new_group") for rank in listed(ranks, "ranks")]
-        handle = self._handle.new_group(members)
-        return None if handle is None else self._child(handle)
+        try:
+            members = [integer(rank, "a rank for new_group") for rank in listed(ranks, "ranks")]
+        except BaseException as error:
+            self._refuse(error)
+            raise
+        return self._child_or_none(self._handle.new_group(members))
 
     def subgroup(self, ranks: Iterable[int], timeout: Time | None = None) -> "Group":
         """As new_group, but only the listed ranks call it, and it is not ordered with other calls.
@@ -233,7 +258,12 @@ def nccl_of_wheel() -> str:
 
 @atexit.register
 def close_all() -> None:
-    """Says goodbye while the interpreter is whole, and before it frees any array in flight."""
+    """Finishes the started calls and says goodbye, before the interpreter frees their arrays."""
+    # After an uncaught exception, the other ranks may never make the calls that are in flight.
+    if not hasattr(sys, "last_value"):
+        with contextlib.suppress(KeyboardInterrupt):
+            for handle in list(_handles):
+                handle.drain()
     for handle in list(_handles):
         with contextlib.suppress(KeyboardInterrupt):  # It only cuts the store's lingering short.
             handle.close(False)

@@ -7,7 +7,7 @@ from typing import Any
 from rankwise import _native
 from rankwise._arguments import integer, text
 from rankwise._group import Group
-from rankwise._world import chosen
+from rankwise._world import DEFAULT, chosen, is_default
 
 DRIVE_VARIABLE = "RANKWISE_DRIVE"
 
@@ -30,12 +30,12 @@ class Mesh:
         self,
         shape: str | Mapping[str, int] | None = None,
         *,
-        group: Group | None = None,
+        group: Group | None = DEFAULT,
         **sizes: int,
     ) -> None:
         if shape is not None and sizes:
             raise TypeError("give the mesh's shape or its sizes as keywords, not both")
-        shared = shape is None and group is None and not sizes and DRIVE_VARIABLE in os.environ
+        shared = shape is None and is_default(group) and not sizes and DRIVE_VARIABLE in os.environ
         if shared and _driven:
             vars(self).update(vars(_driven[0]))
             return

@@ -18,6 +18,7 @@ Plan = tuple[tuple[Any, ...], Finish]
 
 _IN_PLACE = (_native.BROADCAST, _native.ALL_REDUCE, _native.REDUCE)
 _ONE_RECEIVER = (_native.REDUCE, _native.GATHER)
+_EXACT: dict[str, Callable[[list[int]], int]] = {"sum": sum, "prod": math.prod}
 
 
 def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) -> Plan:
@@ -25,11 +26,18 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
     if x is None and out is not None and kind == _native.BROADCAST and root != rank:
         x = out
     source, family = _arrays.view(x)
-    if family == _arrays.NUMBER and source.dtype.kind in "bi" and _is_average(op):
-        source = np.asarray(source, np.float64)
+    exact = None
+    if family == _arrays.NUMBER and source.dtype.kind in "bi" and isinstance(op, str):
+        name = op.strip().lower()
+        if name == "avg":
+            source = np.asarray(source, np.float64)
+        elif kind in (_native.ALL_REDUCE, _native.REDUCE):
+            exact = _EXACT.get(name)
 
     if kind in _ONE_RECEIVER and integer(root, "dst") != rank:
         return (kind, source, None, op, root), lambda _: None
+    if exact is not None:
+        return _reduce_integer(kind, source, out, op, root, exact)
     if out is not None:
         target = source if out is x and family not in _arrays.IMMUTABLE else _output(out)
         if kind == _native.BROADCAST:
@@ -185,8 +193,21 @@ def _require_alike(source: View, target: View) -> None:
         raise ValueError(f"broadcast: x has {source.size} elements and out has {target.size}")
 
 
-def _is_average(op: Any) -> bool:
-    return isinstance(op, str) and op.strip().lower() == "avg"
+def _reduce_integer(
+    kind: int, source: View, out: Any, op: str, root: int, exact: Callable[[list[int]], int]
+) -> Plan:
+    """The sum or product of a Python int or bool, which Python computes from the ranks' values."""
+    target = _arrays.empty((), source) if out is None else _output(out)
+
+    def finish(received: list[Array]) -> Any:
+        result = exact(received[0].view(source.dtype).tolist())
+        if out is None:
+            return result
+        if source.dtype.kind == "i" and not -(1 << 63) <= result < 1 << 63:
+            raise OverflowError(f"the result {result} does not fit in `out`, which is int64")
+        return out
+
+    return (kind | _native.WITH_TERMS, source, target, op, root), finish
 
 
 def _share_of(shape: tuple[int, ...], size: int, call: str) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ class Work:
     """A call in flight. Until it has finished, leave its input unchanged and its output unread.
 
     Dropping a Work does not cancel the call, and its arrays stay alive. `await work` gives the
-    result without blocking the event loop.
+    result without blocking the event loop. Cancelling the await of a receive withdraws it.
     """
 
     __module__ = "rankwise"
@@ -29,6 +29,7 @@ class Work:
         self._taken = False
         self._value: Any = None
         self._lock = threading.RLock()
+        self._awaiters = 0
 
     def wait(self, timeout: Time | None = None) -> Any:
         """Returns what the blocking call would have, or raises its error.
@@ -47,6 +48,15 @@ class Work:
     def done(self) -> bool:
         """Whether the call has finished, by success or failure."""
         return self._pending.done()
+
+    def cancel(self) -> bool:
+        """Withdraws a receive that no wait has returned, and returns whether it was one.
+
+        Its message is left for the next receive, even if it has already reached the array. `wait`
+        then raises AbortedError, and the group stays usable. NCCL cannot withdraw a receive, so
+        there this aborts the group.
+        """
+        return self._pending.cancel()
 
     def add_done_callback(self, callback: Callable[["Work"], object]) -> None:
         """Runs `callback(work)` once the call has finished, by success or failure.
@@ -73,7 +83,15 @@ class Work:
                     loop.call_soon_threadsafe(finished.set)
 
             self.add_done_callback(wake)
-            yield from finished.wait().__await__()
+            self._awaiters += 1
+            try:
+                yield from finished.wait().__await__()
+            except asyncio.CancelledError:
+                if self._awaiters == 1:
+                    self.cancel()
+                raise
+            finally:
+                self._awaiters -= 1
         return self.wait()
 
 

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 from rankwise import _native
 from rankwise._arguments import Time, integer, optional_seconds
-from rankwise._group import Group, adopt, join
+from rankwise._group import Group, adopt, join, omissions
 from rankwise._stores import Store
 
 P = ParamSpec("P")
@@ -17,6 +17,18 @@ R = TypeVar("R")
 
 _default: Group | None = None
 """The wrapper of the library's default group, which C++ code in this process shares."""
+
+
+class _DefaultGroup:
+    def __repr__(self) -> str:
+        return "<the default group>"
+
+    def __reduce__(self) -> str:
+        return "DEFAULT"
+
+
+DEFAULT: Any = _DefaultGroup()
+"""Stands for a `group` that is not given. None may be what split gave a rank that it left out."""
 
 
 class _Worker(Protocol):
@@ -59,6 +71,7 @@ def init_process_group(
     global _default
     options = (backend, rank, world_size, master_addr, master_port, store, device, timeout, token)
     _default = adopt(join(True, *options))
+    omissions.any = False
     return _default
 
 
@@ -66,22 +79,34 @@ def destroy_process_group() -> None:
     """Closes the default group and those split from it. Does nothing if there is none."""
     global _default
     _default = None
+    omissions.any = False
     _native.destroy_process_group()
 
 
-def shrink(timeout: Time | None = None, *, group: Group | None = None) -> Group:
+def shrink(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Group:
     """As Group.shrink. Without `group`, the result replaces the default group."""
     global _default
-    if group is not None:
+    if not is_default(group):
         return chosen(group).shrink(timeout)
     _default = adopt(_native.shrink(optional_seconds(timeout)))
     return _default
 
 
-def chosen(group: Group | None) -> Group:
+def is_default(group: Group | None) -> bool:
+    """Whether the argument asks for the default group. Raises if it may be a rank's missing one."""
+    if group is None and (here.worker.group._omissions if here.worker else omissions).any:
+        raise ValueError(
+            "group is None, which is what split() or new_group() gave this rank for a group that "
+            "it is not in. Skip the call where the group is None; for the default group, leave "
+            "the argument out"
+        )
+    return group is None or group is DEFAULT
+
+
+def chosen(group: Group | None = DEFAULT) -> Group:
     """`group`, or else the default group. native/shortcut.cpp repeats its usual case."""
     global _default
-    if group is None:
+    if group is DEFAULT or is_default(group):
         if (worker := here.worker) is not None:
             return worker.group
         if _default is None or _default._handle.closed():
@@ -102,14 +127,14 @@ def is_distributed() -> bool:
     return here.worker.group.size > 1 if here.worker else _native.is_distributed()
 
 
-def get_rank(group: Group | None = None) -> int:
+def get_rank(group: Group | None = DEFAULT) -> int:
     """This process's rank. Without any group: the launcher's word for it, or 0."""
-    return _native.get_rank() if group is None and not here.worker else chosen(group).rank
+    return _native.get_rank() if is_default(group) and not here.worker else chosen(group).rank
 
 
-def get_world_size(group: Group | None = None) -> int:
+def get_world_size(group: Group | None = DEFAULT) -> int:
     """The number of ranks. Without any group: the launcher's word for it, or 1."""
-    return _native.get_world_size() if group is None and not here.worker else chosen(group).size
+    return _native.get_world_size() if is_default(group) and not here.worker else chosen(group).size
 
 
 def get_local_rank() -> int:
@@ -117,7 +142,7 @@ def get_local_rank() -> int:
     return here.worker.local_id if here.worker else _native.get_local_rank()
 
 
-def get_backend(group: Group | None = None) -> str:
+def get_backend(group: Group | None = DEFAULT) -> str:
     """The backend that was chosen, such as "shm"."""
     return chosen(group).backend
 
@@ -150,7 +175,7 @@ def _then_barrier() -> Iterator[None]:
     if not is_distributed():
         yield
         return
-    group = chosen(None)
+    group = chosen()
     try:
         yield
     except BaseException as error:
@@ -183,7 +208,7 @@ def main_first() -> Iterator[None]:
     If it raises on rank 0, the others get an AbortedError instead of running it.
     """
     if is_distributed() and get_rank() != 0:
-        chosen(None).barrier()
+        chosen().barrier()
         yield
     else:
         with _then_barrier():

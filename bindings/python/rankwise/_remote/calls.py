@@ -13,7 +13,7 @@ from rankwise._errors import Error
 from rankwise._group import Group
 from rankwise._remote import futures
 from rankwise._remote.agent import Agent, Handler
-from rankwise._world import chosen
+from rankwise._world import DEFAULT, chosen
 
 _agent: Agent | None = None
 _handlers: dict[str, Handler] = {}
@@ -22,7 +22,7 @@ _handlers: dict[str, Handler] = {}
 def init_rpc(
     name: str,
     *,
-    group: Group | None = None,
+    group: Group | None = DEFAULT,
     timeout: Time | None = None,
     threads: int = _native.RPC_THREADS,
     max_message_bytes: int = _native.MAX_MESSAGE_BYTES,

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Iterable
 
-from rankwise._group import Group
+from rankwise._group import Group, Omissions
 
 
 class Groups:
@@ -25,8 +25,10 @@ class Groups:
             self.subgroup = control.subgroup(range(first, first + size), timeout)
         control.timeout = math.inf  # It waits for tasks.
         self._all = weakref.WeakSet([self.group, self.subgroup, *others])
+        omissions = Omissions()
         for group in self._all:
             group._kin = self._all
+            group._omissions = omissions
 
     def abort(self, reason: str) -> None:
         self._failed = True

@@ -18,6 +18,7 @@ from rankwise._session.executor import value_of
 from rankwise._session.life import SHUTDOWN_SECONDS, Life
 from rankwise._session.outcomes import Calls
 from rankwise._session.starts import Options
+from rankwise._world import DEFAULT
 
 _USUAL_PORT = 29600
 
@@ -78,7 +79,7 @@ class Session:
         )
 
     @classmethod
-    def attach(cls, group: Group | None = None, **options: Any) -> "Session":
+    def attach(cls, group: Group | None = DEFAULT, **options: Any) -> "Session":
         """Collective. Makes workers of ranks that a launcher has started, the first included.
 
         Only the first rank returns. The others serve it, and raise SystemExit when it shuts down.

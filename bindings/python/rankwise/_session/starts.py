@@ -154,8 +154,8 @@ def _own_node(seat: terms.Seat, token: bytes) -> Iterator["subprocess.Popen[byte
 @contextlib.contextmanager
 def attached(group: Group | None, options: Options) -> Start:
     """On every rank but the first it serves, and then ends the process."""
-    driven = group is None and DRIVE_VARIABLE in os.environ
-    forms = group is None and not _world.is_initialized()
+    driven = _world.is_default(group) and DRIVE_VARIABLE in os.environ
+    forms = _world.is_default(group) and not _world.is_initialized()
     if forms:
         _world.init_process_group("auto" if driven else options.backend, timeout=options.timeout)
     has = _world.get_backend(group)
