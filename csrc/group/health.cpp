@@ -58,10 +58,10 @@ void Health::settle_locked(const Failure& failure) {
     timed_out_ = waits_locked();
     timed_out_expiry_ = Deadline(kAftermath);
   }
-  if ((failure.kind == Failure::Timeout || failure.kind == Failure::PeerLost) &&
-      !failure.ranks.empty() && std::ranges::count(failure.ranks, identity_.global_rank()) == 0) {
+  // Either end of a message may be blamed for a mismatch, so its text matters even on that rank.
+  const bool blames_others = std::ranges::count(failure.ranks, identity_.global_rank()) == 0;
+  if (!failure.ranks.empty() && (blames_others || failure.kind == Failure::Mismatch))
     recent_.set(failure);
-  }
   failure_ = failure;
   failed_.store(true);
   if (wake_) wake_();
@@ -129,6 +129,7 @@ void Health::leave() {
   const auto membership = std::move(membership_);
   if (!membership) return;
   if (!parting_ && !failed_for_all_ && (parting_ = recent_.get())) {
+    if (parting_->kind != Failure::Timeout) parting_->kind = Failure::PeerLost;
     parting_->message = fmt::format("{} left group \"{}\" after an error in another group: {}",
                                     store::describe_rank(identity_.global_rank(), Process::self()),
                                     identity_.id, parting_->message);

@@ -27,8 +27,8 @@ struct Identity {
   int global_rank() const { return global_ranks[rank]; }
 };
 
-/// The last error for which a group of this process blamed other ranks. If the process leaves its
-/// other groups just after it, then those ranks are at fault there too.
+/// The last error of any of a job's groups in this process. If the process leaves its other groups
+/// just after it, then the ranks that it blamed are at fault there too.
 class RecentFailure {
  public:
   void set(std::optional<Failure> failure);

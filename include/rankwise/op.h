@@ -5,11 +5,13 @@
 #include <deque>
 #include <iterator>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "rankwise/buffer.h"
+#include "rankwise/error.h"
 
 namespace rankwise {
 
@@ -63,9 +65,13 @@ template <class Container>
 class Parts final : public Inbox {
  public:
   void* allocate(int index, std::size_t bytes) override {
+    constexpr std::size_t kElement = sizeof(typename Container::value_type);
+    if (bytes % kElement != 0) {
+      throw MismatchError("whose Inbox takes elements of " + std::to_string(kElement) + " bytes");
+    }
     const auto at = static_cast<std::size_t>(index);
     if (parts_.size() <= at) parts_.resize(at + 1);
-    parts_[at].resize(bytes / sizeof(typename Container::value_type));
+    parts_[at].resize(bytes / kElement);
     return parts_[at].data();
   }
 

@@ -8,6 +8,7 @@ add_executable(rankwise-unit-tests
   backends/tree_test.cpp
   base/process_test.cpp
   base/text_test.cpp
+  group/agreement_test.cpp
   group/calls_test.cpp
   group/failure_test.cpp
   group/history_test.cpp

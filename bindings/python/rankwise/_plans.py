@@ -158,7 +158,7 @@ class _Rows:
         self._on_gpu: list[View] = []
         self.sent = array
         if self._hollow:  # A byte stands for each row, so that their number arrives.
-            name = f"empty rows of {_native.name_of(array.dtype)}"
+            name = f"empty rows of {_native.name_of(self._dtype)}"
             self.sent = np.zeros(len(array), _native.stand_in(name, 1))
 
     @property

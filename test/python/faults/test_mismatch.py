@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import rankwise as rw
-from jobs import Job, raises
+from jobs import Job, die, raises
 
 SIZE = 3
 
@@ -70,6 +70,27 @@ def test_dtype_operator_root_and_kind(backend, usual, odd, shown):
             (odd if group.rank == 1 else usual)()
 
     Job(SIZE, backend).run(body)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("call", ["collective", "message"])
+def test_a_rank_that_dies_of_a_mismatch_is_not_reported_as_lost(backend, call, victim):
+    def body(group):
+        with raises(rw.MismatchError):
+            try:
+                if call == "collective":
+                    group.all_reduce(fresh(1 + (group.rank == 2)))
+                elif group.rank == victim:
+                    group.recv(fresh(2), 2)
+                elif group.rank == 2:
+                    group.send(fresh(1), victim)
+                group.barrier()
+            finally:
+                if group.rank == victim:
+                    die()
+
+    for _ in range(5 if backend == "shm" else 1):
+        Job(SIZE, backend).run(body, killed=[victim])
 
 
 def test_a_tie_blames_those_unlike_rank_0(backend):
