@@ -1,7 +1,10 @@
 #include "dlpack.h"
 
+#include <pybind11/stl.h>
+
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,6 +27,12 @@ struct Tensor {
   const std::int64_t* shape;
   const std::int64_t* strides;  ///< In elements. Null for row-major order.
   std::uint64_t byte_offset;
+};
+
+struct LegacyTensor {
+  Tensor tensor;
+  void* context;
+  void (*deleter)(LegacyTensor*);
 };
 
 struct VersionedTensor {
@@ -69,9 +78,13 @@ struct Unpacked {
   bool writable = true;
 };
 
+std::string_view capsule_name(const py::capsule& capsule) {
+  return capsule.name() != nullptr ? capsule.name() : "";
+}
+
 Unpacked unpack(const py::capsule& capsule) {
-  const std::string_view name = capsule.name() != nullptr ? capsule.name() : "";
-  if (name == "dltensor") return {capsule.get_pointer<Tensor>()};
+  const std::string_view name = capsule_name(capsule);
+  if (name == "dltensor") return {&capsule.get_pointer<LegacyTensor>()->tensor};
   if (name != "dltensor_versioned" || capsule.get_pointer<VersionedTensor>()->major != 1) {
     throw py::type_error("__dlpack__ did not return an unused capsule of DLPack 0.x or 1.x");
   }
@@ -80,13 +93,35 @@ Unpacked unpack(const py::capsule& capsule) {
   return {&versioned->tensor, (versioned->flags & (kReadOnly | kCopied)) == 0};
 }
 
+/// The address of the deleter, if the capsule is from before DLPack 1.0.
+std::optional<std::uintptr_t> legacy_deleter(const py::capsule& capsule) {
+  if (capsule_name(capsule) != "dltensor") return std::nullopt;
+  return reinterpret_cast<std::uintptr_t>(capsule.get_pointer<LegacyTensor>()->deleter);
+}
+
+/// Whether every element is within the `size` bytes at `address`. No stride may be negative.
+bool lies_in(const py::capsule& capsule, std::uintptr_t address, std::size_t size) {
+  const Tensor& tensor = *unpack(capsule).tensor;
+  std::int64_t count = 1;
+  std::int64_t last = 0;
+  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
+    last += (tensor.shape[axis] - 1) * (tensor.strides != nullptr ? tensor.strides[axis] : count);
+    count *= tensor.shape[axis];
+  }
+  if (count == 0) return true;
+  const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset;
+  const std::uintptr_t end = first + (last + 1) * (tensor.bits * tensor.lanes / 8);
+  return address != 0 && first >= address && end <= address + size;
+}
+
 [[noreturn]] void refuse_device() {
   throw py::value_error("the array is neither in host memory nor on a CUDA GPU; move it first");
 }
 
 /// A NumPy view of the host memory in a capsule. Unlike numpy.from_dlpack it takes bfloat16 and the
-/// 8-bit floats, as stand-in dtypes.
-py::array view_dlpack(const py::capsule& capsule) {
+/// 8-bit floats, as stand-in dtypes. The view holds `owner`, which keeps the memory alive. That may
+/// be the capsule: it stays unused, so its own destructor frees the tensor.
+py::array view_dlpack(const py::capsule& capsule, py::handle owner) {
   const auto [tensor, writable] = unpack(capsule);
   if (tensor->device_type != kCpu && tensor->device_type != kPinnedForCuda) refuse_device();
 
@@ -96,9 +131,8 @@ py::array view_dlpack(const py::capsule& capsule) {
   for (int axis = 0; tensor->strides != nullptr && axis < tensor->ndim; ++axis) {
     strides.push_back(tensor->strides[axis] * dtype.itemsize());
   }
-  // The capsule stays unused, so its own destructor frees the tensor, after the view has gone.
   const std::byte* data = tensor->data != nullptr ? tensor->data + tensor->byte_offset : nullptr;
-  py::array view(dtype, std::move(shape), std::move(strides), data, capsule);
+  py::array view(dtype, std::move(shape), std::move(strides), data, owner);
   if (data == nullptr && view.size() > 0) throw py::value_error("the array has no memory");
   if (!writable) view.attr("setflags")(false);
   return view;
@@ -129,6 +163,8 @@ GpuMemory::GpuMemory(py::capsule exported, std::uintptr_t stream) : capsule(std:
 
 void bind_dlpack(py::module_& module) {
   module.def("view_dlpack", view_dlpack);
+  module.def("legacy_deleter", legacy_deleter);
+  module.def("lies_in", lies_in);
   py::class_<GpuMemory>(module, "GpuMemory")
       .def(py::init<py::capsule, std::uintptr_t>())
       .def_readonly("shape", &GpuMemory::shape)

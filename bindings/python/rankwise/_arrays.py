@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from rankwise import _gpu_arrays, _native
+from rankwise import _dlpack, _gpu_arrays, _native, _tensors
 from rankwise._gpu_arrays import GpuView
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -35,6 +35,8 @@ def view_output(x: Any, name: str) -> View:
     array, kind = view(x)
     if kind in IMMUTABLE:
         raise TypeError(f"{name} is a {type(x).__name__}, which cannot be written to")
+    if kind == TORCH:
+        _tensors.mark_written(x)
     return array
 
 
@@ -118,21 +120,19 @@ def _view_number(x: complex) -> tuple[Array, str]:
 
 
 def view_tensor(x: Any) -> tuple[View, str]:
-    torch = sys.modules["torch"]
+    if type(x) is not sys.modules["torch"].Tensor:
+        x = _tensors.unwrap(x)
     if not x.is_cpu and not x.is_cuda:
         raise ValueError(f"the tensor is on {x.device}; move it to the CPU or a CUDA GPU first")
+    capsule, storage = _tensors.export(x)
     if x.is_conj() or x.is_neg():
         raise ValueError(
             "the tensor is a lazily conjugated or negated view, whose memory holds other values; "
             "call resolve_conj() and resolve_neg() first"
         )
-    try:
-        if x.is_cuda:
-            return GpuView(x, _gpu_arrays.TORCH), TORCH
-        # Unlike __dlpack__, this takes parameters as they are, and is several times faster.
-        return _native.view_dlpack(torch.utils.dlpack.to_dlpack(x)), TORCH
-    except (BufferError, RuntimeError) as error:
-        raise TypeError(f"only a plain dense tensor can be sent: {error}") from None
+    if x.is_cuda:
+        return GpuView(x, _gpu_arrays.TORCH), TORCH
+    return _native.view_dlpack(capsule, _tensors.StorageHold(storage)), TORCH
 
 
 def _view_other(x: Any) -> tuple[View, str]:
@@ -153,8 +153,8 @@ def _view_other(x: Any) -> tuple[View, str]:
                 f"expected an array or a number, not {type(x).__name__}; convert it with "
                 "numpy.asarray, or use a call for objects, such as broadcast_object"
             ) from None
-    try:
-        capsule = x.__dlpack__(max_version=(1, 0))
-    except TypeError:  # A producer from before DLPack 1.0.
-        capsule = x.__dlpack__()
-    return _native.view_dlpack(capsule), NUMPY
+    capsule = _dlpack.export(x)
+    array = _native.view_dlpack(capsule, capsule)
+    if _dlpack.may_be_immutable(capsule):
+        array.setflags(write=False)
+    return array, NUMPY

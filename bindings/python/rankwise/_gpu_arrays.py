@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any
 
-from rankwise import _native
+from rankwise import _dlpack, _native
 
 CUDA_MEMORY = (2, 13)
 """DLPack's numbers for device memory and managed memory."""
@@ -16,19 +16,25 @@ _LEGACY_STREAM = 1
 class Library:
     """Any producer of DLPack. Its arrays are used on the default stream."""
 
-    has_streams = True
-    """Whether the library's later work on a result waits for `stream`."""
+    has_streams = False
+    """Whether the library's later work on a result waits for `stream`. If not, the host waits.
+
+    DLPack orders the consumer after the producer, and has no way to order the producer after us.
+    """
+
+    has_immutable_arrays = True
+    """Whether it may have some."""
 
     def stream(self, device: int) -> int:
         return 0
 
     def export(self, x: Any) -> _native.GpuMemory:
         stream = self.stream(x.__dlpack_device__()[1])
-        try:
-            capsule = x.__dlpack__(stream=stream or _LEGACY_STREAM, max_version=(1, 0))
-        except TypeError:  # A producer from before DLPack 1.0.
-            capsule = x.__dlpack__(stream=stream or _LEGACY_STREAM)
-        return _native.GpuMemory(capsule, stream)
+        capsule = _dlpack.export(x, stream=stream or _LEGACY_STREAM)
+        memory = _native.GpuMemory(capsule, stream)
+        if self.has_immutable_arrays and _dlpack.may_be_immutable(capsule):
+            memory.writable = False
+        return memory
 
     def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
         if not hasattr(like, "__array_namespace__"):
@@ -42,11 +48,14 @@ class Library:
 
 
 class _Torch(Library):
+    has_streams = True
+
     def stream(self, device: int) -> int:
         return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
 
     def export(self, x: Any) -> _native.GpuMemory:
-        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(x)
+        # The alias holds the storage, even if `x` is given another one.
+        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(x.detach())
         return _native.GpuMemory(capsule, self.stream(x.get_device()))
 
     def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
@@ -57,6 +66,9 @@ class _Torch(Library):
 
 
 class _CuPy(Library):
+    has_streams = True
+    has_immutable_arrays = False
+
     def stream(self, device: int) -> int:
         return int(sys.modules["cupy"].cuda.get_current_stream(device).ptr)
 
@@ -70,8 +82,6 @@ class _CuPy(Library):
 
 
 class _Jax(Library):
-    has_streams = False
-
     def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
         # The copy has memory of its own, which no cached constant shares.
         return super().empty(like, shape).copy()
@@ -99,13 +109,16 @@ class GpuView:
 
     def new(self, shape: tuple[int, ...]) -> "GpuView":
         """An uninitialised array of the same kind and dtype, on the same GPU."""
-        made = GpuView(self.library.empty(self.array, shape), self.library)
-        made.memory.writable = True  # Even JAX's, since nobody else has seen it.
-        return made
+        return self._view_new(self.library.empty(self.array, shape))
 
     def contiguous(self) -> "GpuView":
         if self.memory.contiguous:
             return self
-        copy = self.new(self.shape)
-        self.library.assign(copy.array, self.array)
-        return copy
+        copy = self.library.empty(self.array, self.shape)
+        self.library.assign(copy, self.array)
+        return self._view_new(copy)  # Only an export made now orders the call after the copying.
+
+    def _view_new(self, array: Any) -> "GpuView":
+        made = GpuView(array, self.library)
+        made.memory.writable = True  # Even JAX's, since nobody else has seen it.
+        return made

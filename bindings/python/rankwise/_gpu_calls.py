@@ -75,8 +75,12 @@ class GpuCall:
             work.add_done_callback(_let_go)
         return work
 
-    def run(self, handle: _native.Handle) -> Any:
-        result = self.work(handle.enqueue(*self.arguments)).wait()
+    def run(self, handle: _native.Handle, works: list[Work] | None = None) -> Any:
+        """Adds the call to `works`, for a caller that will ask later whether it has failed."""
+        work = self.work(handle.enqueue(*self.arguments))
+        if works is not None:
+            works.append(work)
+        result = work.wait()
         if self._copy_back is not None:
             target, copy = self._copy_back
             target.library.assign(target.array, copy.array)

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -75,6 +77,52 @@ def test_an_async_call_leaves_the_stream_free_and_wait_orders_the_current_one():
         eventually(work.done)
 
     GpuJob(2).run(on_own_stream(body))
+
+
+class Foreign:
+    """An array of a library whose work is on a stream that rankwise cannot know."""
+
+    def __init__(self, array, stream):
+        self.array, self.stream = array, stream
+        self.dtype, self.device = array.dtype, array.device
+        self.__dlpack_device__ = array.__dlpack_device__
+
+    def __dlpack__(self, *, stream):
+        self.stream.synchronize()
+        return self.array.__dlpack__(stream=stream)
+
+    def __array_namespace__(self):
+        return self
+
+    def empty(self, shape, dtype, device):
+        with self.stream:
+            return Foreign(cupy().empty(shape, dtype), self.stream)
+
+    def __setitem__(self, index, source):
+        """The copy is late, as it would be behind other work."""
+        with self.stream:
+            hold = held_up()
+            hold.__enter__()
+            self.array[index] = source.array
+        threading.Timer(0.05, hold.__exit__, [None] * 3).start()
+
+
+@only_doubles
+@pytest.mark.parametrize("make", [blocking, started])
+def test_the_work_of_an_unknown_library_is_ordered_around_a_call(make):
+    def body(group):
+        stream = cupy().cuda.Stream(non_blocking=True)
+        group.all_reduce(up(np.ones(1))).get()
+        for step in (1, 2):
+            x, total = up(np.full(4 * step, 1.0 + group.rank))[::step], up(np.zeros(4))
+            group.barrier()
+            if group.rank == 1:
+                time.sleep(0.1)
+            make(group.all_reduce, Foreign(x, stream), out=Foreign(total, stream))
+            with stream:
+                assert total.get().tolist() == [3] * 4
+
+    GpuJob(2).run(body)
 
 
 def test_barrier_callbacks_and_await_mean_that_the_gpu_has_finished():
