@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, cast
 
-from rankwise import _native, _plans
+from rankwise import _native, _plans, _tensors
 from rankwise._arguments import listed
 from rankwise._gpu_calls import GpuCall, is_on_gpu
 from rankwise._work import Work
@@ -75,6 +75,7 @@ class Communicator:
     ) -> tuple[tuple[Any, ...], Callable[[_native.Pending], Work]]:
         arguments, finish = plan
         if not is_on_gpu(arguments):
+            _tensors.lock_storages(arguments)
             return arguments, lambda pending: Work(pending, finish)
         call = GpuCall(plan, self._rank, True)
         return call.arguments, call.work

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rankwise import _arrays, _native
+from rankwise import _arrays, _native, _tensors
 from rankwise._arguments import integer, listed
 from rankwise._arrays import Array, View
 from rankwise._gpu_arrays import GpuView
@@ -39,12 +39,13 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
     if exact is not None:
         return _reduce_integer(kind, source, out, op, root, exact)
     if out is not None:
-        target = source if out is x and family not in _arrays.IMMUTABLE else _output(out)
+        in_place = out is x and family not in _arrays.IMMUTABLE
+        target = _written(x, source, family, kind, root, rank) if in_place else _output(out)
         if kind == _native.BROADCAST:
             _require_alike(source, target)
         return (kind, source, target, op, root), lambda _: out
     if kind in _IN_PLACE and family not in _arrays.IMMUTABLE:
-        return (kind, source, source, op, root), lambda _: x
+        return (kind, source, _written(x, source, family, kind, root, rank), op, root), lambda _: x
 
     shape = source.shape
     if kind in (_native.ALL_GATHER, _native.GATHER):
@@ -182,6 +183,13 @@ class _Rows:
         shape = (len(data), *self.shape)
         like = self._like
         return like.new(shape) if isinstance(like, GpuView) else np.empty(shape, self._dtype)
+
+
+def _written(x: Any, array: View, family: str, kind: int, root: int, rank: int) -> View:
+    """The view of an `x` that takes the result in place. A broadcast only reads its source."""
+    if family == _arrays.TORCH and (kind != _native.BROADCAST or root != rank):
+        _tensors.mark_written(x)
+    return array
 
 
 def _output(out: Any) -> View:
