@@ -129,6 +129,27 @@ def test_calls_from_a_hooks_callbacks_have_one_order(pair):
     pair.run(body)
 
 
+def test_a_hooks_callback_that_waits_for_a_later_call_gets_an_error(pair):
+    queued = context.Event()
+
+    def body(rank, _):
+        futures, works = [], []
+
+        def hook():
+            assert rank == 0 or queued.wait(PATIENCE)
+            futures.append(future_sum(1).then(lambda _: rank or works[0].wait()))
+            works.append(dist.all_reduce(torch.ones(1), async_op=True))
+            queued.set()
+
+        in_a_backward_pass(hook)
+        if rank == 0:
+            with raises(RuntimeError, "cannot wait for a later call"):
+                futures[0].wait()
+        assert works[0].wait() and total(rank) == 1
+
+    pair.run(body)
+
+
 def test_a_callback_does_not_overtake_a_call_that_was_made_before_it(pair):
     def body(rank, _):
         time.sleep(0.1 * rank)

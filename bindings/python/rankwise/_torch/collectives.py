@@ -18,6 +18,8 @@ from rankwise._torch.tensors import (
     one_for_each,
     only,
     source,
+    target,
+    to_fill,
     view,
 )
 
@@ -36,7 +38,7 @@ class Collectives:
         return (_native.BARRIER,), []
 
     def broadcast(self, tensors: Tensors, options: Any) -> Planned:
-        x = view(only(tensors))
+        x = (view if options.rootRank == self._rank else target)(only(tensors))
         return (_native.BROADCAST, x, x, None, options.rootRank), tensors
 
     def allreduce(self, tensors: Tensors, options: Any) -> Planned:
@@ -74,7 +76,7 @@ class Collectives:
         return in_turn(each), [output for row in lists for output in row]
 
     def all_gather_single(self, output: Tensor, x: Tensor, _: Any) -> Planned:
-        return (_native.ALL_GATHER, source(x), view(output)), [output]
+        return (_native.ALL_GATHER, source(x), target(output)), [output]
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, _: Any) -> Planned:
         pairs = zip(outputs, inputs, strict=True)
@@ -85,24 +87,25 @@ class Collectives:
         if root != self._rank:
             return self.gather_single(x, x, options)
         outputs = self._alike(only(lists), x)
+        sent, rooms = source(x), list(map(to_fill, outputs))
 
         def through_a_copy(run: Run) -> None:
-            stacked = x.new_empty(self._size, x.numel())
-            run((_native.GATHER, source(x), view(stacked), None, root))
-            for output, part in zip(outputs, stacked, strict=True):
-                fill(output, part)
+            stacked = rooms[0].new_empty(self._size, *sent.shape)
+            run((_native.GATHER, sent, view(stacked), None, root))
+            for room, part in zip(rooms, stacked, strict=True):
+                fill(room, part)
 
         return through_a_copy, outputs
 
     def gather_single(self, output: Tensor, x: Tensor, options: Any) -> Planned:
         outputs = [output] * (options.rootRank == self._rank)
-        target = view(output) if outputs else None
-        return (_native.GATHER, source(x), target, None, options.rootRank), outputs
+        room = target(output) if outputs else None
+        return (_native.GATHER, source(x), room, None, options.rootRank), outputs
 
     def scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
         output, root = only(outputs), options.rootRank
         sent = source(joined(self._alike(only(lists), output))) if root == self._rank else None
-        return (_native.PLAIN_SCATTER, sent, view(output), None, root), outputs
+        return (_native.PLAIN_SCATTER, sent, target(output), None, root), outputs
 
     def reduce_scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
         output = only(outputs)
@@ -123,8 +126,8 @@ class Collectives:
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, _: Any) -> Planned:
         like = inputs[0] if inputs else torch.empty(0)
-        checked = (one_for_each(tensors, self._size, like) for tensors in (outputs, inputs))
-        return uneven.all_to_all(*checked), outputs
+        lists = (one_for_each(tensors, self._size, like) for tensors in (outputs, inputs))
+        return uneven.all_to_all(*lists), outputs
 
     def all_to_all_single(
         self, output: Tensor, x: Tensor, output_rows: list[int], input_rows: list[int], _: Any
@@ -133,7 +136,7 @@ class Collectives:
         outputs = uneven.split_rows(output, output_rows, self._size)
         inputs = uneven.split_rows(x, input_rows, self._size)
         if x.is_cuda and not output_rows and not input_rows:  # There it would make the host wait.
-            return (_native.ALL_TO_ALL, source(x), view(output)), [output]
+            return (_native.ALL_TO_ALL, source(x), target(output)), [output]
         return self.alltoall(outputs, inputs, None)[0], [output]
 
     def _alike(self, tensors: Tensors, like: Tensor) -> Tensors:

@@ -20,7 +20,8 @@ _IN_LINE = "rankwise-torch"
 class Task:
     """A function's turn, with the wait() and done() of a native call."""
 
-    def __init__(self, function: Callable[[], object]) -> None:
+    def __init__(self, function: Callable[[], object], lane: "Lane") -> None:
+        self._lane = lane
         self._function: Callable[[], object] | None = function
         self._error: BaseException | None = None
         self._finished = threading.Event()
@@ -49,6 +50,11 @@ class Task:
         return self._finished.is_set()
 
     def wait(self, timeout: float | None) -> None:
+        if self._lane.is_current and not self.done():
+            raise rankwise.Error(
+                "a callback of a future from a backward pass cannot wait for a later call of its "
+                "group, because that call waits for the callback"
+            )
         if not self._finished.wait(timeout):
             raise rankwise.TimeoutError(
                 f"the call has not finished within {timeout:g} s; it is still running"
@@ -76,7 +82,7 @@ class Lane:
         return threading.current_thread() is self._thread
 
     def add(self, function: Callable[[], object]) -> Task:
-        task = Task(function)
+        task = Task(function, self)
         if self.is_current:
             task.run()
             task.finish()

@@ -5,6 +5,7 @@ without passing through the dispatcher.
 """
 
 import collections
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -17,13 +18,16 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 import rankwise
+from rankwise import _tensors
+from rankwise._gpu_calls import GpuCall, is_on_gpu
+from rankwise._torch import registry
 from rankwise._torch.backend import NAME, Backend
 from rankwise._torch.collectives import Collectives, Planned
 from rankwise._torch.eager import never_compiled
-from rankwise._torch.gpu_work import GpuWork
+from rankwise._torch.gpu_work import BatchedMessage, GpuWork, on_side_stream
 from rankwise._torch.lane import Lane
-from rankwise._torch.tensors import Action, Arguments, only, perform, source, view
-from rankwise._torch.work import Work
+from rankwise._torch.tensors import Action, Arguments, only, perform, source, target
+from rankwise._torch.work import Call, Work
 
 _NO_TIME = timedelta()
 
@@ -60,6 +64,10 @@ def _limit_in(options: Any) -> timedelta | None:
     return options.timeout if options.timeout > _NO_TIME else None
 
 
+def _unchanged(returned: Any) -> Any:
+    return returned
+
+
 def _may_count_joiners(x: Tensor) -> bool:
     """DDP's join() hands the Work of such a sum to C++, which does not keep its Python half alive,
     and would wait for the other half for ever.
@@ -80,8 +88,8 @@ class ProcessGroup(dist.ProcessGroup):
         self._lane = Lane()
         self._side_stream = functools.cache(torch.cuda.Stream)
         self._name = self._description = ""
-        self._batch: list[rankwise.P2POp] | None = None
-        self._batched: list[dist.Work] = []
+        self._batch: list[tuple[rankwise.P2POp, BatchedMessage]] | None = None
+        self._batched: list[Work] = []
         self._kept: collections.deque[dist.Work] = collections.deque(maxlen=1024)
 
     barrier = _collective("barrier", c10d.BarrierOptions)
@@ -114,63 +122,91 @@ class ProcessGroup(dist.ProcessGroup):
         "all_to_all_single", c10d.AllToAllOptions, "alltoall_base"
     )
 
-    def _make(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> dist.Work:
+    def _make(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> Work:
         action, outputs = plan(self._collectives, *arguments)
         if type(action) is tuple and outputs and outputs[0].is_cpu and not self._lane.tasks:
             self._run(*action)
-        else:
-            self._lane.drain()
-            self._perform(action, _limit_in(arguments[-1]))
+            return Work((), outputs, None)
+        self._lane.drain()
+        on_gpu: list[rankwise.Work] = []
+        self._perform(action, _limit_in(arguments[-1]), on_gpu)
+        if on_gpu:
+            device = next(_tensors_in(arguments)).device
+            return GpuWork(on_gpu, outputs, torch.cuda.current_stream(device))
         return Work((), outputs, None)
 
-    def _start(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> dist.Work:
-        options, lane = arguments[-1], self._lane
+    def _start(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> Work:
+        options = arguments[-1]
         tensors, limit = list(_tensors_in(arguments)), _limit_in(options)
-        work: dist.Work
+        work: Work
         if tensors and tensors[0].is_cuda:
 
-            def enqueue() -> Sequence[Tensor]:
+            def enqueue(on_gpu: list[rankwise.Work]) -> Sequence[Tensor]:
                 action, outputs = plan(self._collectives, *arguments)  # It notes the stream.
-                self._perform(action, limit)
+                self._perform(action, limit, on_gpu)
                 return outputs
 
             work = self._on_side_stream(enqueue, tensors)
         else:
             action, outputs = plan(self._collectives, *arguments)
-            if isinstance(action, tuple) and not (lane.tasks or limit):
-                work = Work([self._group._handle.start(*action)], outputs, lane)
-            else:
-                work = Work([lane.add(lambda: self._perform(action, limit))], outputs, lane)
-        if self._batch is not None:
-            self._batched.append(work)
+            work = Work([self._start_on_cpu(action, limit, tensors)], outputs, self._lane)
         if type(options) is c10d.AllreduceOptions and _may_count_joiners(tensors[0]):
             self._kept.append(work)
+        return self._started(work)
+
+    def _start_on_cpu(
+        self, action: Action, limit: timedelta | None, tensors: Sequence[Tensor]
+    ) -> Call:
+        if isinstance(action, tuple) and not (self._lane.tasks or limit):
+            _tensors.lock_storages(action)
+            return rankwise.Work(self._group._handle.start(*action), _unchanged)
+        held = [source(x) for x in tensors if not x.is_sparse]
+        _tensors.lock_storages(held)
+
+        def perform_at_its_turn() -> None:
+            self._perform(action, limit, [])
+            held.clear()
+
+        return self._lane.add(perform_at_its_turn)
+
+    def _started(self, work: Work) -> Work:
+        if registry.is_enabled():
+            work.register()
+        if self._batch is not None:
+            self._batched.append(work)
         return work
 
     def _on_side_stream(
-        self, enqueue: Callable[[], Sequence[Tensor]], tensors: Sequence[Tensor]
+        self, enqueue: Callable[[list[rankwise.Work]], Sequence[Tensor]], tensors: Sequence[Tensor]
     ) -> GpuWork:
         self._lane.drain()
-        return GpuWork(self._side_stream(tensors[0].device), enqueue, tensors)
+        return on_side_stream(self._side_stream(tensors[0].device), enqueue, tensors)
 
-    def _perform(self, action: Action, limit: timedelta | None) -> None:
+    def _perform(
+        self, action: Action, limit: timedelta | None, on_gpu: list[rankwise.Work]
+    ) -> None:
+        """Adds to `on_gpu` the calls that go on after it has returned."""
+
+        def run(arguments: Arguments) -> Any:
+            if not is_on_gpu(arguments):
+                return self._run(*arguments)
+            call = GpuCall((arguments, _unchanged), self._group.rank, False)
+            return call.run(self._group._handle, on_gpu)
+
         if limit is None:
-            return perform(action, self._run_anywhere)
+            return perform(action, run)
         usual, self._group.timeout = self._group.timeout, limit
         try:
-            perform(action, self._run_anywhere)
+            perform(action, run)
         finally:
             self._group.timeout = usual
-
-    def _run_anywhere(self, arguments: Arguments) -> Any:
-        return self._group._perform((arguments, lambda returned: returned))
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Any barrier of ours names all the ranks that have not come."""
         self._lane.drain()
-        self._perform(self._collectives.barrier(None)[0], timeout)
+        self._perform(self._collectives.barrier(None)[0], timeout, [])
 
     def send(self, tensors: Sequence[Tensor], dstRank: int, tag: int) -> Any:
         return self._message(rankwise.P2POp("send", only(tensors), dstRank, tag))
@@ -183,23 +219,24 @@ class ProcessGroup(dist.ProcessGroup):
 
     recvAnysource = recv_anysource
 
-    def _message(self, message: rankwise.P2POp) -> dist.Work:
-        if not message.x.is_cuda:
-            array = (source if message.op == "send" else view)(message.x)
-            work = Work(self._group.batch_p2p([message._replace(x=array)]), [message.x], None)
-            if self._batch is not None:
-                self._batched.append(work)
-            return work
+    def _message(self, message: rankwise.P2POp) -> Work:
+        tensor = message.x
+        if not tensor.is_cuda:
+            # The group itself refuses a tensor that has no view.
+            with contextlib.suppress(TypeError, ValueError):
+                message = message._replace(x=(source if message.op == "send" else target)(tensor))
+            return self._started(Work(self._group.batch_p2p([message]), [tensor], None))
         if self._batch is None:
-            return self._start_on_gpu([message])
-        self._batch.append(message)
-        return Work((), [message.x], None)  # As with NCCL, it is the batch that has the real one.
+            return self._started(self._start_on_gpu([message]))
+        self._batch.append((message, work := BatchedMessage(tensor)))
+        return work
 
     def _start_on_gpu(self, messages: Sequence[rankwise.P2POp]) -> GpuWork:
         tensors = [message.x for message in messages]
 
-        def enqueue() -> Sequence[Tensor]:
-            for work in self._group.batch_p2p(messages):
+        def enqueue(on_gpu: list[rankwise.Work]) -> Sequence[Tensor]:
+            on_gpu += self._group.batch_p2p(messages)
+            for work in on_gpu:
                 work.wait()
             return tensors
 
@@ -208,13 +245,15 @@ class ProcessGroup(dist.ProcessGroup):
     def start_coalescing(self, device: torch.device) -> None:
         self._batch, self._batched = [], []
 
-    def end_coalescing(self, device: torch.device) -> dist.Work:
-        messages, works = self._batch, self._batched
+    def end_coalescing(self, device: torch.device) -> Work:
+        batch, works = self._batch, self._batched
         self._batch, self._batched = None, []
-        if messages:
-            works.append(self._start_on_gpu(messages))
+        if batch:
+            works.append(self._started(self._start_on_gpu([message for message, _ in batch])))
+            for _, waiting in batch:
+                waiting.batch = works[-1]
         if works and all(isinstance(work, GpuWork) for work in works):
-            return works[-1]  # They share a stream.
+            return works[-1].joined_with(works[:-1])  # They share a stream.
         return Work.of_all(works, self._lane)
 
     _start_coalescing = start_coalescing

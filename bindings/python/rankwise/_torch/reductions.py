@@ -7,7 +7,17 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from rankwise import _native
-from rankwise._torch.tensors import Action, Run, fill, joined, source, view
+from rankwise._torch.tensors import (
+    Action,
+    Run,
+    fill,
+    for_later,
+    joined,
+    source,
+    target,
+    to_fill,
+    view,
+)
 from rankwise._torch.uneven import gather_parts
 
 _NAMES = {
@@ -36,14 +46,15 @@ def reduction(
     whole_average = name == "avg" and not (dtype.is_floating_point or dtype.is_complex)
     if name is not None and not whole_average and dtype not in _WIDER:
         if out is x:
-            return kind, (both := view(x)), both, name, root
-        return kind, source(x), None if out is None else view(out), name, root
+            return kind, (both := target(x)), both, name, root
+        return kind, source(x), None if out is None else target(out), name, root
     if dtype == torch.bool or (name is None and not (dtype.is_floating_point or dtype.is_complex)):
         raise TypeError(f"{op.op.name} is not defined for {dtype}")
+    x, out = for_later(x), None if out is None else to_fill(out)
 
     def through_a_copy(run: Run) -> None:
         # The sum of small integers would wrap around before it is divided.
-        values = x.detach().to(torch.int64 if whole_average else _WIDER.get(dtype, dtype))
+        values = x.to(torch.int64 if whole_average else _WIDER.get(dtype, dtype))
         if name is None:  # PREMUL_SUM
             values = (values * op.__getstate__()[1]).to(values.dtype)
         result = None if out is None else values.new_empty(out.shape)

@@ -1,13 +1,13 @@
 """Tensors as the arguments of native calls."""
 
-import sys
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rankwise import _arrays
+from rankwise import _arrays, _tensors
 from rankwise._arrays import View
 
 Arguments = tuple[Any, ...]
@@ -23,16 +23,27 @@ def view(tensor: Tensor) -> View:
     """Its own memory, whatever its strides."""
     try:
         return _arrays.view_tensor(tensor)[0]
-    except (TypeError, ValueError):
-        # The dispatcher, which our calls do not pass through, would have seen to this.
-        lazy = sys.modules.get("torch.distributed._functional_collectives")
-        if lazy is not None and isinstance(tensor, lazy.AsyncCollectiveTensor):
-            return view(tensor.wait())
-        plain = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_neg())
-        if not plain or tensor.is_complex():
+    except TypeError:
+        if tensor.is_quantized or _has_dlpack_name(tensor.dtype):
             raise
-        # DLPack has no name for some dtypes, such as bits8.
         return _arrays.view_tensor(tensor.detach().view(_SAME_SIZE[tensor.element_size()]))[0]
+
+
+@functools.cache
+def _has_dlpack_name(dtype: torch.dtype) -> bool:
+    """Some have none, such as bits8."""
+    try:
+        _arrays.view_tensor(torch.empty(0, dtype=dtype, device="cpu"))
+    except TypeError:
+        return False
+    return True
+
+
+def target(tensor: Tensor) -> View:
+    """Of a tensor that is written."""
+    array = view(tensor)
+    _tensors.mark_written(tensor)
+    return array
 
 
 def source(tensor: Tensor) -> View:
@@ -41,6 +52,29 @@ def source(tensor: Tensor) -> View:
         return view(tensor)
     except ValueError:
         return view(tensor.resolve_conj().resolve_neg())
+
+
+def checked(tensor: Tensor) -> Tensor:
+    """An alias for torch's own operators, which would crash on a tensor without memory."""
+    source(tensor)
+    alias: Tensor = _tensors.unwrap(tensor).detach()
+    return alias
+
+
+def for_later(tensor: Tensor) -> Tensor:
+    """An alias for an action that may run on another thread. It stays on the tensor's present
+    memory, even if the program then gives the tensor another storage or frees this one.
+    """
+    x = checked(tensor).resolve_conj().resolve_neg()
+    if not x.is_cpu or x.numel() == 0:
+        return x
+    return x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
+
+
+def to_fill(tensor: Tensor) -> Tensor:
+    """As for_later, of a tensor that is written."""
+    target(tensor)
+    return for_later(tensor)
 
 
 def only(tensors: Sequence[Any]) -> Any:
@@ -62,7 +96,7 @@ def one_for_each(tensors: Sequence[Tensor], size: int, like: Tensor) -> Sequence
 
 
 def fill(tensor: Tensor, values: Tensor) -> None:
-    """As a collective does: unseen by autograd."""
+    """`tensor` comes from to_fill."""
     if tensor.numel() != values.numel():
         raise ValueError(f"{values.numel()} elements arrived for a tensor of {tensor.numel()}")
     with torch.inference_mode():  # The caller may have been in it, on another thread.
@@ -71,7 +105,7 @@ def fill(tensor: Tensor, values: Tensor) -> None:
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     """Their elements in a row."""
-    flat = [tensor.detach().reshape(-1) for tensor in tensors]
+    flat = [checked(tensor).reshape(-1) for tensor in tensors]
     return torch.cat(flat, out=flat[0].new_empty(0))  # `out` keeps autocast away.
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rankwise import _native, _plans
-from rankwise._torch.tensors import Action, Run, fill, source, view
+from rankwise._torch.tensors import Action, Run, checked, fill, source, target, to_fill, view
 
 
 def gather_parts(x: Tensor, run: Run) -> list[Tensor]:
@@ -17,7 +17,8 @@ def gather_parts(x: Tensor, run: Run) -> list[Tensor]:
 
 def all_gather(outputs: Sequence[Tensor], x: Tensor) -> Action:
     if x.is_cpu:
-        return _native.ALL_GATHER_V, source(x), None, None, 0, 0, (), 1, list(map(view, outputs))
+        return _native.ALL_GATHER_V, source(x), None, None, 0, 0, (), 1, list(map(target, outputs))
+    x, outputs = checked(x), list(map(to_fill, outputs))
 
     def on_a_gpu(run: Run) -> None:
         parts: Sequence[Tensor]
@@ -35,8 +36,9 @@ def all_gather(outputs: Sequence[Tensor], x: Tensor) -> Action:
 
 def all_to_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Action:
     if inputs[0].is_cpu:
-        sent, rooms = list(map(source, inputs)), list(map(view, outputs))
+        sent, rooms = list(map(source, inputs)), list(map(target, outputs))
         return _native.ALL_TO_ALL_V, None, None, None, 0, 0, sent, 1, rooms
+    inputs, outputs = list(map(checked, inputs)), list(map(to_fill, outputs))
 
     def on_a_gpu(run: Run) -> None:
         arguments, finish = _plans.all_to_all_v([x.reshape(-1) for x in inputs], len(inputs))
@@ -51,4 +53,4 @@ def split_rows(x: Tensor, rows: Sequence[int], size: int) -> Sequence[Tensor]:
     rows = list(rows) or [len(x) // size] * size
     if len(rows) != size or min(rows) < 0 or sum(rows) != len(x):
         raise ValueError(f"the splits {rows} do not divide {len(x)} rows among {size} ranks")
-    return list(x.detach().split(rows))
+    return list(checked(x).split(rows))

@@ -11,11 +11,27 @@ from torch import Tensor
 from torch.futures import Future
 
 import rankwise
-from rankwise import _native
+from rankwise._torch import registry
 from rankwise._torch.eager import never_compiled
 from rankwise._torch.lane import Lane, Task, crew, holding_a_lane
 
-Call = _native.Pending | rankwise.Work | Task
+Call = rankwise.Work | Task
+
+
+def seconds_in(timeout: timedelta | None) -> float | None:
+    """torch says "no limit" with 0 or less."""
+    return timeout.total_seconds() if timeout and timeout > timedelta() else None
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def with_real_errors(future: Future[list[Tensor]]) -> Future[list[Tensor]]:
+    """C++ takes the exception of a future that Python has set for a value, and DDP crashes on it.
+    One that a callback raises is a real error to both.
+    """
+    return future.then(lambda done: done.wait())
 
 
 @never_compiled
@@ -25,6 +41,7 @@ class Work(dist.Work):
     _future: Future[list[Tensor]] | None = None
     _turn: Task | None = None
     """In the lane, for the future's callbacks."""
+    _entries: Sequence[registry.Entry] = ()
 
     def __init__(self, calls: Sequence[Call], outputs: Sequence[Tensor], lane: Lane | None) -> None:
         """Without a lane, the calls are messages, which no collective has to wait for."""
@@ -34,18 +51,34 @@ class Work(dist.Work):
         self._lane = lane
 
     @classmethod
-    def of_all(cls, works: Sequence[dist.Work], lane: Lane) -> "Work":
-        ours = [work for work in works if isinstance(work, Work)]
-        if len(ours) < len(works):
+    def of_all(cls, works: Sequence["Work"], lane: Lane) -> "Work":
+        if any(type(work) is not Work for work in works):
             raise ValueError("calls that are coalesced must be on one kind of device")
-        calls = [call for work in ours for call in work._calls]
-        return cls(calls, [tensor for work in ours for tensor in work._outputs], lane)
+        return cls((), (), lane).joined_with(works)
+
+    def joined_with(self, earlier: Sequence["Work"]) -> "Work":
+        """From now on it also stands for those calls."""
+        works = [*earlier, self]
+        self._calls = [call for work in works for call in work._calls]
+        self._outputs = [tensor for work in works for tensor in work._outputs]
+        self._entries = [entry for work in works for entry in work._entries]
+        return self
+
+    def register(self) -> None:
+        """Lets `wait_tensor` wait for it."""
+        self._entries = registry.enter(self, self._outputs)
+
+    def _unregister(self) -> None:
+        entries, self._entries = self._entries, ()
+        for entry in entries:
+            entry.remove()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        # torch says "no limit" with 0 or less.
-        seconds = timeout.total_seconds() if timeout and timeout > timedelta() else None
+        seconds = seconds_in(timeout)
         for call in self._calls:
             call.wait(seconds)
+        if self._entries:
+            self._unregister()
         if self._turn is not None and not holding_a_lane():
             self._turn.wait(seconds)
         elif self._turn is None and self._future is not None:
@@ -56,7 +89,7 @@ class Work(dist.Work):
         return all(call.done() for call in self._calls)
 
     def exception(self) -> Any:
-        return self._outcome() if self.is_completed() else None
+        return self._outcome() if all(call.done() for call in self._calls) else None
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -64,6 +97,9 @@ class Work(dist.Work):
     def result(self) -> list[Tensor]:
         self.wait()
         return list(self._outputs)
+
+    def synchronize(self) -> None:
+        self.wait()
 
     def source_rank(self) -> int:
         return cast(int, self._calls[0].wait(None))
@@ -73,6 +109,10 @@ class Work(dist.Work):
     def get_future(self) -> Future[list[Tensor]]:
         if self._future is None:
             self._future = self._make_future()
+            if in_backward_pass():
+                # A future turns any error into a RuntimeError. This comes before DDP's wait for it,
+                # at the end of the backward pass, and raises the error as it is.
+                torch.autograd.Variable._execution_engine.queue_callback(self.wait)
         return self._future
 
     def _outcome(self) -> Exception | None:
@@ -86,30 +126,21 @@ class Work(dist.Work):
     def _make_future(self) -> Future[list[Tensor]]:
         self._inner: Future[list[Tensor]] = Future()
         self._settling = threading.RLock()
-        # C++ takes the exception of a future that Python has set for a value, and DDP crashes on
-        # it. One that a callback raises is a real error to both.
-        outer = self._inner.then(lambda done: done.wait())
-        in_backward_pass = torch._C._current_graph_task_id() >= 0
+        outer = with_real_errors(self._inner)
         if self.is_completed() or (self._lane is not None and holding_a_lane()):
             self._settle()
-        elif self._lane is not None and in_backward_pass:
+        elif self._lane is not None and in_backward_pass():
             # The callbacks of DDP's hooks make calls themselves. Those must come before the next
             # bucket's on every rank, whichever is ready first.
             self._turn = self._lane.add(self._settle)
         else:
             self._settle_when_done()
-        if in_backward_pass:
-            # A future turns any error into a RuntimeError. This comes before DDP's wait for it, at
-            # the end of the backward pass, and raises the error as it is.
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)
         return outer
 
     def _settle_when_done(self, _: object = None) -> None:
         call = next((call for call in self._calls if not call.done()), None)
         if call is None:
             return crew.run(self._settle)
-        if isinstance(call, _native.Pending):
-            call = rankwise.Work(call, lambda returned: returned)
         call.add_done_callback(self._settle_when_done)
 
     def _settle(self) -> None:

@@ -1,0 +1,65 @@
+"""torch's registry of calls in flight, in which `wait_tensor` finds those that fill a tensor.
+
+torch's own ProcessGroup enters eager calls there under allow_inflight_collective_as_graph_input_ctx,
+and its Work takes them out again. A subclass in Python has to do both itself.
+"""
+
+import threading
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import _distributed_c10d as c10d
+
+from rankwise import _tensors
+from rankwise._torch.eager import never_compiled
+
+is_enabled = c10d._allow_inflight_collective_as_graph_input
+
+
+class _Removal(threading.local):
+    popped: "list[Entry] | None" = None
+    """While set, entries are collected here, and do not wait."""
+
+
+_removal = _Removal()
+
+
+@never_compiled
+class Entry(dist.Work):
+    """Stands for a Work under one of its tensors."""
+
+    def __init__(self, work: dist.Work, tensor: Tensor) -> None:
+        super().__init__()
+        self._work, self._tensor = work, tensor
+        self._enter()
+
+    def _enter(self) -> None:
+        c10d._register_work(self._tensor, self)
+        self._entered = True
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._entered = False  # torch has popped it.
+        if _removal.popped is None:
+            return self._work.wait()
+        _removal.popped.append(self)
+        return True
+
+    def remove(self) -> None:
+        """Python can only pop all entries of a storage, so the others are entered again."""
+        if not self._entered:
+            return
+        popped = _removal.popped = []
+        try:
+            torch.ops._c10d_functional.wait_tensor(self._tensor)
+        finally:
+            _removal.popped = None
+            for entry in popped:
+                if entry is not self:
+                    entry._enter()
+
+
+def enter(work: dist.Work, tensors: Sequence[Tensor]) -> list[Entry]:
+    return [Entry(work, _tensors.unwrap(x).detach()) for x in tensors if not x.is_sparse]
