@@ -173,7 +173,7 @@ class Group(Communicator):
 
         The job's store must be alive, so without a launcher rank 0 must be.
         """
-        return adopt(self._handle.shrink(optional_seconds(timeout)))
+        return self._child(self._handle.shrink(optional_seconds(timeout)))
 
     def history(self) -> list[CallRecord]:
         """This rank's last 1024 collectives and 1024 messages on the group, oldest first.

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 from rankwise import _native
 from rankwise._arguments import Time, integer, optional_seconds
+from rankwise._errors import Error
 from rankwise._group import Group, adopt, join, omissions
 from rankwise._stores import Store
 
@@ -66,9 +67,15 @@ def init_process_group(
     With no launcher and none of the first four, the group has one rank.
     `store` is a place to meet instead of an address and a port. `timeout` limits the meeting and
     each later wait, by default to 600 seconds. `device` is the GPU for NCCL, such as "cuda:1", or
-    "cuda" for that of the local rank.
+    "cuda" for that of the local rank. In a Session's task it returns the worker's group.
     """
     global _default
+    if (worker := here.worker) is not None:
+        if any(each is not None for each in (rank, world_size, master_addr, master_port, store)):
+            raise Error(
+                "in a Session's task the default group is the worker's; make another with rw.Group"
+            )
+        return worker.group
     options = (backend, rank, world_size, master_addr, master_port, store, device, timeout, token)
     _default = adopt(join(True, *options))
     omissions.any = False
@@ -76,8 +83,13 @@ def init_process_group(
 
 
 def destroy_process_group() -> None:
-    """Closes the default group and those split from it. Does nothing if there is none."""
+    """Closes the default group and those split from it. Does nothing if there is none.
+
+    Nor does it in a Session's task, whose default group belongs to the Session.
+    """
     global _default
+    if here.worker is not None:
+        return
     _default = None
     omissions.any = False
     _native.destroy_process_group()
@@ -88,6 +100,9 @@ def shrink(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Gro
     global _default
     if not is_default(group):
         return chosen(group).shrink(timeout)
+    if (worker := here.worker) is not None:
+        worker.group = worker.group.shrink(timeout)
+        return worker.group
     _default = adopt(_native.shrink(optional_seconds(timeout)))
     return _default
 
