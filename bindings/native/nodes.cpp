@@ -138,6 +138,7 @@ void bind_messages(py::module_& module) {
                              })
       .def_property_readonly("handler",
                              [](const Taken& request) { return readable(request.handler); })
+      .def_readonly("abandoned", &Request::abandoned)
       .def_readonly("last_taker", &Request::last_taker)
       .def("take", [](Taken& request) { return views_of(std::exchange(request.parts, {})); });
 }

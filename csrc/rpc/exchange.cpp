@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace rankwise::rpc {
@@ -21,11 +22,14 @@ constexpr int kMostDepth = 256;
 thread_local const Exchange* serving = nullptr;
 thread_local int nested_depth = 0;
 
-void wait_until_sent(const std::future<void>& released, const Deadline& deadline) {
-  if (!released.valid()) return;
-  while (released.wait_for(deadline.slice()) != std::future_status::ready && !deadline.passed()) {
+/// Returns false if the deadline passed first.
+bool wait_until_sent(const std::future<void>& released, const Deadline& deadline) {
+  if (!released.valid()) return true;
+  while (released.wait_for(deadline.slice()) != std::future_status::ready) {
+    if (deadline.passed()) return false;
     check_interrupt();
   }
+  return true;
 }
 
 }  // namespace
@@ -83,6 +87,7 @@ std::vector<detail::Call> Exchange::call(const std::vector<detail::Node::Order>&
 
   std::vector<detail::Call> calls;
   std::vector<std::future<void>> loans;
+  std::vector<std::weak_ptr<Parcel>> sending;
   std::vector<std::pair<Link, std::shared_ptr<const Parcel>>> parcels;
   std::unique_lock lock(mutex_);
   wait_for_room(needing_room, depth, deadline, lock);
@@ -102,6 +107,7 @@ std::vector<detail::Call> Exchange::call(const std::vector<detail::Node::Order>&
     count_locked(1);
     auto parcel = std::make_shared<Parcel>(envelope, message);
     loans.push_back(parcel->released());
+    sending.push_back(parcel);
     parcels.emplace_back(link, std::move(parcel));
   }
   lock.unlock();
@@ -118,8 +124,23 @@ std::vector<detail::Call> Exchange::call(const std::vector<detail::Node::Order>&
     }
     parcels.clear();
   });
-  for (const auto& loan : loans) wait_until_sent(loan, deadline);
+  // The caller may change the messages' memory once this has returned or thrown.
+  try {
+    const auto is_sent = [&](const auto& loan) { return wait_until_sent(loan, deadline); };
+    if (!std::ranges::all_of(loans, is_sent)) abandon(sending);
+  } catch (...) {
+    abandon(sending);
+    throw;
+  }
   return calls;
+}
+
+void Exchange::abandon(const std::vector<std::weak_ptr<Parcel>>& parcels) {
+  switchboard_.loop().call([&] {
+    for (const auto& each : parcels) {
+      if (const auto parcel = each.lock()) parcel->abandon();
+    }
+  });
 }
 
 void Exchange::time_out(LinkState& link, std::uint64_t id, Seconds timeout) {
@@ -157,10 +178,11 @@ void Exchange::reply(const detail::Request& request, detail::Message message, bo
 }
 
 void Exchange::received(const Link& link, Envelope envelope, std::vector<detail::Block> parts) {
-  if (envelope.kind == Envelope::Call) {
+  const bool abandoned = envelope.kind == Envelope::AbandonedCall;
+  if (envelope.kind == Envelope::Call || abandoned) {
     count(1);
     return inbox_.add({link, link->number, std::nullopt, envelope.id, envelope.depth,
-                       std::move(envelope.handler), std::move(parts)});
+                       std::move(envelope.handler), std::move(parts), abandoned});
   }
   std::unique_lock lock(mutex_);
   const auto entry = link->unanswered.extract(envelope.id);

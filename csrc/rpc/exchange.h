@@ -46,6 +46,7 @@ class Exchange final : Switchboard::Listener {
   std::size_t checked_size(const detail::Message& message) const;
   void wait_for_room(const std::vector<detail::Link>& links, int depth, const Deadline& deadline,
                      std::unique_lock<std::mutex>& lock);
+  void abandon(const std::vector<std::weak_ptr<Parcel>>& parcels);
   void time_out(LinkState& link, std::uint64_t id, Seconds timeout);
   void count_locked(int change);
 

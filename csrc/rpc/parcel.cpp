@@ -35,6 +35,13 @@ Parcel::Parcel(const Envelope& envelope, detail::Message message) : bytes_(encod
   pieces = {bytes_};
 }
 
+void Parcel::abandon() {
+  if (!loan_) return;
+  // In place, because the connection has the address. The kind is the envelope's first field.
+  const std::string kind = encode(Envelope::AbandonedCall);
+  kind.copy(bytes_.data(), kind.size());
+}
+
 Parcel::~Parcel() {
   owner_.reset();
   if (loan_) loan_->set_value();

@@ -14,7 +14,8 @@
 namespace rankwise::rpc {
 
 struct Envelope {
-  enum Kind : std::uint8_t { Call, Result, Raised };
+  /// An AbandonedCall is one whose caller stopped waiting while its parts were being sent.
+  enum Kind : std::uint8_t { Call, Result, Raised, AbandonedCall };
 
   Kind kind = Call;
   std::uint64_t id = 0;
@@ -37,6 +38,10 @@ class Parcel final : public net::Frames {
 
   /// Ready once the message's memory is free again. Not valid if it was copied.
   std::future<void> released() { return loan_ ? loan_->get_future() : std::future<void>(); }
+
+  /// Marks a call as abandoned, unless all its parts have been sent. The envelope goes last, so the
+  /// mark reaches the callee if any part can still change. Only on the loop's thread.
+  void abandon();
 
  private:
   std::vector<net::FrameHeader> headers_;

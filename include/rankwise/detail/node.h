@@ -61,6 +61,8 @@ struct Request {
   int depth = 0;  ///< The number of handlers that it was made under.
   std::string handler{};
   std::vector<Block> parts{};
+  /// The caller stopped waiting while the parts were being sent, and may have changed their memory.
+  bool abandoned = false;
   bool last_taker = false;  ///< No thread is left waiting in take().
 };
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import rankwise as rw
 from command_line import PATIENCE, environment, started
 from hosts import Network, may_make_hosts
-from jobs import Job, Launched
+from jobs import Job, Launched, eventually
 
 TOKEN = "only for this test"
 needs_hosts = pytest.mark.skipif(not may_make_hosts(), reason="network namespaces need root")
@@ -76,6 +77,17 @@ IN_PROCESSES = [
     pytest.param(_attached, id="attached"),
 ]
 KINDS = [pytest.param(threads, id="threads"), *IN_PROCESSES]
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        tasks = list(Path(f"/proc/{pid}/task").glob("*/stat"))
+        eventually(lambda: all(each.read_text().rpartition(") ")[2][0] == "T" for each in tasks))
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def alive(pid):

@@ -433,6 +433,19 @@ def test_what_the_script_has_defined_on_both_workers_runs_on_the_callees_globals
     ]
 
 
+def test_functions_that_differ_only_in_a_nested_constant_are_not_taken_for_the_same():
+    outcomes = Job(2).scripts("""
+        from rankwise import rpc
+        rank = rw.init_process_group().rank
+        exec(f"def in_a_tuple(): return (0, {rank})")
+        exec(f"def in_a_lambda(): return (lambda: {rank})()")
+        exec(f"def in_bytes(): return b'{rank}'")
+        with rpc.init_rpc(f"w{rank}"):
+            print([rpc.rpc_sync("w1", f) for f in (in_a_tuple, in_a_lambda, in_bytes)])
+    """)
+    assert outcomes[0] == (0, "[(0, 0), 0, b'0']\n", "")
+
+
 def test_tensors_and_jax_arrays():
     (outcome,) = Job(1).scripts("""
         import tracemalloc, jax.numpy as jnp, torch
@@ -448,6 +461,9 @@ def test_tensors_and_jax_arrays():
             assert (type(y), y.dtype, y.requires_grad) == (type(x), x.dtype, x.requires_grad)
             assert y.is_leaf and y.to_dense().tolist() == x.to_dense().tolist()
         grid.resize_(100)
+        (freed := torch.ones(9)).untyped_storage().resize_(0)
+        try: sys.exit(f"a tensor without memory arrived as {echo(freed)}")
+        except TypeError as error: assert "freed" in str(error)
         image = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
         assert echo(image).stride() == image.stride() and torch.equal(echo(image), image)
         assert torch.equal(echo(model := torch.nn.Linear(3, 2)).weight, model.weight)

@@ -1,3 +1,4 @@
+import builtins
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ import rankwise as rw
 from hosts import Network, may_make_hosts
 from jobs import Job, Launched, die, eventually, freeze, raises
 from rankwise import rpc
+from sessions import stopped
 from strangers import listening_ports, send_a_trap
 
 
@@ -55,6 +57,33 @@ def test_a_frozen_callee_is_lost_even_in_the_middle_of_a_large_message():
         os.kill(pids[1], signal.SIGKILL)
 
     Job(2, RANKWISE_HEARTBEAT_TIMEOUT="2").run(body, killed=[1])
+
+
+@pytest.mark.parametrize("cause", ["timeout", "interrupt"])
+def test_a_call_whose_caller_gave_up_in_mid_send_is_not_run_on_changed_arguments(cause):
+    def note(x):
+        builtins.seen.append(np.unique(x).tolist())
+
+    def body(group):
+        builtins.seen = []
+        pids = group.all_gather_object(os.getpid())
+        with rpc.init_rpc(f"w{group.rank}"):
+            if group.rank == 0:
+                x = np.zeros(64 << 20, np.uint8)  # It is more than the sockets hold.
+                rpc.rpc_sync("w1", note, (x[:1],))
+                with stopped(pids[1]):
+                    if cause == "timeout":
+                        with raises(rw.TimeoutError):
+                            rpc.rpc_async("w1", note, (x,), timeout=0.1).result()
+                    else:
+                        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+                        with raises(KeyboardInterrupt):
+                            rpc.rpc_sync("w1", note, (x,))
+                    x[:] = 1
+                rpc.rpc_sync("w1", note, (x,))
+        return builtins.seen
+
+    assert Job(2).run(body) == [[], [[0], [1]]]
 
 
 def test_a_worker_that_leaves_by_an_exception_holds_nobody_up():

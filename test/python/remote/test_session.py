@@ -183,6 +183,58 @@ def test_a_task_that_raises_frees_the_others_and_leaves_the_session_whole(drive)
 
 
 @every_kind
+def test_the_default_group_of_a_task_is_the_workers_for_every_call(drive):
+    def recover():
+        me = rw.worker()
+        assert rw.init_process_group() is me.group
+        with raises(rw.Error, "rw.Group"):
+            rw.init_process_group(world_size=1)
+        rw.destroy_process_group()
+        if me.id == 1:
+            return me.group.close()
+        with raises(rw.Error, ranks=[1]):
+            rw.barrier()
+        assert rw.shrink() is me.group
+        return rw.get_rank(), rw.get_world_size(), rw.all_gather_object(me.id)
+
+    def fail_after_shrinking():
+        rw.shrink()
+        return rw.barrier() if rw.get_rank() else 1 / 0
+
+    def body(session):
+        for _ in range(2):
+            first, second, third = ((rank, 3, [0, 2, 3]) for rank in range(3))
+            assert session.submit_sync(recover) == [first, None, second, third]
+            assert session.submit_sync(rw.all_reduce, 1) == [4] * 4
+            with raises(ZeroDivisionError):
+                session.submit_sync(fail_after_shrinking)
+            assert session.submit_sync(rw.all_reduce, 1) == [4] * 4
+
+    drive(body, 4)
+
+
+@every_kind
+def test_a_failure_costs_no_message_of_a_group_that_it_did_not_touch(drive):
+    def send():
+        if rw.worker().id == 0:
+            rw.worker().subgroup.send_object("early", 1)
+
+    def receive():
+        me = rw.worker()
+        if me.id == 0:
+            me.subgroup.send_object("late", 1)
+        return [me.subgroup.recv_object(0) for _ in range(2)] if me.id == 1 else None
+
+    def body(session):
+        session.submit_sync(send)
+        with raises(ZeroDivisionError):
+            session.submit_sync(lambda: 1 / (3 - rw.worker().id))
+        assert session.submit_sync(receive)[1] == ["early", "late"]
+
+    drive(body, 4, num_groups=2)
+
+
+@every_kind
 def test_an_error_behind_a_ref_is_raised_once_it_matters(drive):
     def fail(text):
         return rw.barrier() if rw.worker().id == 0 else {}[text]

@@ -11,13 +11,14 @@ import textwrap
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import rankwise as rw
 import sessions
 from command_line import PATIENCE, environment, rankwise
 from jobs import eventually, raises
-from sessions import TOKEN, alive, apart, node
+from sessions import TOKEN, alive, apart, node, stopped
 from strangers import listening_ports, send_a_trap
 
 
@@ -48,6 +49,66 @@ def test_a_script_without_a_guard_runs_once_and_its_modules_reach_the_workers(tm
     )
     assert (ran.returncode, ran.stdout) == (0, "started\nat exit\n")
     assert ran.stderr.startswith("a task behind a Ref raised") and "ZeroDivisionError" in ran.stderr
+
+
+PICKLING_TASKS = """
+import dataclasses, enum, pickle, rankwise as rw
+@dataclasses.dataclass
+class Score:
+    value: int
+class Outer:
+    class Color(enum.Enum):
+        RED = 1
+    class Inner: pass
+def main(): return "a name that the worker's own program has too"
+def gather(): return [each.value for each in rw.all_gather_object(Score(rw.get_rank()))]
+def keep(value): rw.worker().state["kept"] = value
+def save(): return pickle.dumps(rw.worker().state["kept"])
+with rw.Session.{start} as session:
+    assert session.submit_sync(gather) == [[0, 1]] * 2
+    session.call(keep, (Score(3), Outer.Color.RED, Outer.Inner, {function}))
+    for saved in session.submit_sync(save):
+        assert pickle.loads(saved) == (Score(3), Outer.Color.RED, Outer.Inner, {function})
+    class Score:
+        def __init__(self, value): self.value = -value
+    assert session.submit_sync(gather) == [[0, -1]] * 2
+print("done")
+"""
+
+
+@pytest.mark.parametrize("start", ["threads(2)", "processes(2)", "attach()"])
+def test_a_task_can_pickle_what_the_script_defines(tmp_path, start):
+    source = PICKLING_TASKS.format(start=start, function="main" if "proc" in start else None)
+    (script := tmp_path / "main.py").write_text(source)
+    ran = rankwise("run", "-n", 2 if start == "attach()" else 1, script)
+    assert (ran.stdout, ran.stderr) == ("done\n", "")
+
+
+def test_a_task_behind_a_ref_that_the_shutdown_cuts_short_is_reported(caplog):
+    def body():
+        with rw.Session.threads(1) as session:
+            session.call(rw.recv_object)
+            session.shutdown(0.1)
+        assert "a task behind a Ref raised" in caplog.text and "shut down" in caplog.text
+
+    apart(body)
+
+
+def test_a_task_that_was_interrupted_in_mid_send_is_not_run_on_changed_arguments():
+    def note(x):
+        rw.worker().state["seen"] = rw.all_gather_object(np.unique(x).tolist())
+
+    def body(session):
+        x = np.zeros(64 << 20, np.uint8)  # It is more than the sockets hold.
+        with stopped(session.submit_sync(os.getpid)[1]):
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+            with raises(KeyboardInterrupt):
+                session.submit(note, x)
+            x[:] = 1
+        assert session.submit_sync(lambda: rw.worker().state) == [{}, {}]
+        assert session.submit_sync(rw.all_reduce, 1) == [2, 2]
+
+    sessions.processes(body, 2)
 
 
 def test_an_interactive_interpreter():

@@ -10,7 +10,7 @@ from typing import Any
 from rankwise import _native
 from rankwise._group import Group
 from rankwise._remote import errors, script
-from rankwise._remote.pickling import Parts, Shared, dumps, loads
+from rankwise._remote.pickling import Parts, Shared, dumps, loads, require_intact
 
 Handler = Callable[[bytes], bytes]
 
@@ -78,6 +78,7 @@ class Agent:
                 result = handlers[name](bytes(request.take()[0]))
                 reply = [_as_bytes(result, "a named handler's result")]
             else:
+                require_intact(request)
                 caller, fn, args, kwargs = loads(request.take())
                 shared = self._shared_with(caller)
                 reply = dumps(fn(*args, **kwargs), shared)

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import types
 import zlib
 from typing import Any
 
@@ -29,9 +30,18 @@ def _is_function(value: Any) -> bool:
 def _outline(value: Any) -> bytes:
     if isinstance(value, type):
         members = (getattr(each, "__func__", each) for each in vars(value).values())
-        return b"".join(_outline(each) for each in members if inspect.isfunction(each))
+        methods = (each.fget if isinstance(each, property) else each for each in members)
+        return b"".join(_outline(each) for each in methods if inspect.isfunction(each))
     code = getattr(inspect.unwrap(value), "__code__", None)
-    if code is None:
-        return b""
-    plain = [each for each in code.co_consts if isinstance(each, int | float | str)]
-    return ascii((code.co_firstlineno, code.co_names, plain, code.co_code)).encode()
+    return b"" if code is None else _constant_text(code).encode()
+
+
+def _constant_text(value: Any) -> str:
+    """The same in every process for a code object, or for any constant in one."""
+    if isinstance(value, types.CodeType):
+        value = value.co_firstlineno, value.co_names, value.co_consts, value.co_code
+    if isinstance(value, tuple):
+        return f"({','.join(map(_constant_text, value))})"
+    if isinstance(value, frozenset):
+        return f"{{{','.join(sorted(map(_constant_text, value)))}}}"
+    return ascii(value)

@@ -102,6 +102,8 @@ class Controller:
             if not self._in_on_message():
                 for call in self._last:
                     call.wait(max(deadline - time.monotonic(), 0))
+            if patience > 0:  # The program meant its tasks to finish, so it is told if one has not.
+                self._node.abandon_calls(terms.TASK, _SHUT_DOWN)
             for error in iter(self.outcomes.take_untold, None):
                 logging.getLogger("rankwise").error("a task behind a Ref raised", exc_info=error)
         finally:

@@ -12,9 +12,10 @@ from rankwise import _native, _world
 from rankwise._errors import Error
 from rankwise._group import Group
 from rankwise._remote import errors
-from rankwise._remote.pickling import Parts, dumps, loads
+from rankwise._remote.pickling import Parts, dumps, loads, require_intact
 from rankwise._session import terms
 from rankwise._session.groups import Groups
+from rankwise._session.main_module import MainModule
 from rankwise._session.worker import Worker, worker
 
 _LONGEST_REASON = 300
@@ -41,6 +42,7 @@ class Executor:
         self._line = terms.Line(seat.host, seat.port, token, seat.max_message_bytes)
         self._stay = self._line.call(terms.WORKER, seat.id)
         self._groups: Groups | None = None
+        self._main_module = MainModule() if whole_process else None
         self._busy = False
         self._finished = threading.Event()
         threading.Thread(target=self._watch, name="rankwise-watch", daemon=True).start()
@@ -86,7 +88,8 @@ class Executor:
         place = type(_world.here) if self._whole_process else _world.here
         place.worker = made
         stack.callback(setattr, place, "worker", None)
-        if self._whole_process:
+        if self._main_module is not None:
+            stack.callback(self._main_module.restore)
             sys.path[:] = dict.fromkeys([*seat.path, *sys.path, os.getcwd()])
         return made
 
@@ -110,8 +113,8 @@ class Executor:
             if is_task:
                 if not settled:
                     self._groups.settle()
-                fn, args, kwargs = loads(parts)
-                result = fn(*args, **kwargs)
+                require_intact(request)
+                result = self._run_task(*loads(parts))
                 if keep:
                     values[number], result = result, None
                 if self._groups.find_failure():
@@ -131,6 +134,15 @@ class Executor:
                 self._await_messages()
             self._line.node.reply(request, reply, True)
         self._busy = False
+
+    def _run_task(self, fn: Any, args: Any, kwargs: Any, definitions: dict[str, Any]) -> Any:
+        if self._main_module is not None:
+            self._main_module.define(definitions)
+        whole = self._worker.group
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            self._worker.group = whole  # The task may have called rw.shrink().
 
     def _pack(self, error: BaseException, origin: int) -> Parts:
         """The last part is the key of the Ref whose task raised it first, or -1."""

@@ -9,7 +9,7 @@ from rankwise._group import Group, Omissions
 
 class Groups:
     """A task that raises aborts every group that its worker could be waited for in. Before the next
-    task the workers connect each of those Group objects anew, so that those in `state` work again.
+    task the workers connect each failed Group object anew, so that those in `state` work again.
     """
 
     def __init__(
@@ -49,11 +49,14 @@ class Groups:
         if not self._control.all_reduce(self._failed, "max"):
             return
         ours = {group.id: group for group in self._in_use()}
-        everyones = self._control.all_gather_object(set(ours))
+        broken = {name: _is_broken(group) for name, group in ours.items()}
+        everyones = self._control.all_gather_object(broken)
         ranks = {rank: index for index, rank in enumerate(self._control.global_ranks)}
         for name, group in sorted(ours.items()):
             members = [ranks[rank] for rank in group.global_ranks]
-            if all(name in everyones[member] for member in members):
+            states = [everyones[member].get(name) for member in members]
+            # A healthy group is left alone, since it may hold messages that are yet to be received.
+            if None not in states and any(states):
                 group._attach(self._control.subgroup(members, group.timeout)._handle)
         self._failed = False
 
@@ -65,3 +68,7 @@ class Groups:
     def close(self) -> None:
         for group in (*self._all, self._control):
             group._handle.close(False)
+
+
+def _is_broken(group: Group) -> bool:
+    return group._handle.failed() or group._handle.closed()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rankwise import _native
-from rankwise._remote.pickling import loads
+from rankwise._remote.pickling import loads, require_intact
 
 _PARTING_SECONDS = 1.0
 
@@ -42,6 +42,7 @@ class Messages:
             if self._closed:
                 return
             try:
+                require_intact(request)
                 on_message(*[worker] * with_id, loads(request.take()))
             except BaseException:
                 logging.getLogger("rankwise").exception("on_message raised, for worker %d", worker)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import types
 
 import rankwise
 from rankwise._session import terms
@@ -10,6 +11,7 @@ from rankwise._session.executor import Executor
 
 def main() -> int:
     seat = terms.Seat.from_json(os.environ.pop(terms.SEAT_VARIABLE))
+    sys.modules["__main__"] = types.ModuleType("__main__")  # For the controller's definitions.
     try:
         return 0 if Executor(seat, os.environb[b"RANKWISE_TOKEN"], True).run() else 1
     except rankwise.Error as error:

@@ -11,7 +11,7 @@ from rankwise import _native
 from rankwise._arguments import Time, integer, positive, seconds
 from rankwise._group import Group
 from rankwise._remote.futures import Future
-from rankwise._remote.pickling import Parts, dumps
+from rankwise._remote.pickling import Parts, ScriptDefinitions, dumps
 from rankwise._session import starts
 from rankwise._session.controller import Controller, wait_for
 from rankwise._session.executor import value_of
@@ -168,7 +168,7 @@ class Session:
     def _task(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Parts:
         if not callable(fn):
             raise TypeError(f"a task must be callable, not {type(fn).__name__}")
-        return dumps((fn, args, kwargs), reducers={Ref: self._reduce})
+        return dumps((fn, args, kwargs, ScriptDefinitions()), reducers={Ref: self._reduce})
 
     def _for_all(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> list[Parts]:
         return [self._task(fn, args, kwargs)] * self.num_workers

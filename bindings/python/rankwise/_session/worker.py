@@ -19,7 +19,8 @@ class Worker:
     local_id: int
     """Its number on its node."""
     group: Group
-    """All the workers. It is the default group of a task's calls."""
+    """All the workers. It is the default group of a task's calls, which `rw.shrink()` replaces
+    until the task ends."""
     subgroup: Group
     """Its own of the `num_groups` equal runs of consecutive workers."""
     state: dict[Any, Any]
