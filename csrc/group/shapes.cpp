@@ -96,6 +96,15 @@ std::uint64_t check_rows(const Op& op) {
   return common;
 }
 
+/// An uneven call has no output. A caller whose parts may differ in any dimension gives an empty
+/// one instead, whose other dimensions are those that it expects of every rank's rows, if it knows
+/// any.
+std::uint64_t expected_rows_code(const Op& op) {
+  Shape two_rows(op.output.shape.begin(), op.output.shape.end());
+  two_rows.front() = 2;
+  return shape_code(two_rows);
+}
+
 }  // namespace
 
 void check_shape(const Op& op, const ConstBuffer& buffer) {
@@ -131,8 +140,9 @@ std::uint64_t check_shapes(const Op& op, int size, bool is_root) {
       check_part(op, size);
       return shape_code(op.input.shape);
     case AllGatherV:
-      return row_code(op.input);
     case AllToAllV:
+      if (!op.output.shape.empty()) return expected_rows_code(op);
+      if (op.kind == AllGatherV) return row_code(op.input);
       return check_rows(op);
     default:
       return 0;

@@ -82,6 +82,10 @@ std::string Signature::describe() const {
       return fmt::format("{}({})", name, dealt);
     case OpKind::AllGatherV:
     case OpKind::AllToAllV:
+      if (count == 1 && shape != 0) {
+        return fmt::format("{}({}, where two rows are{})", name, dtype.name(),
+                           describe_shape(shape));
+      }
       return fmt::format("{}(rows of {})", name, data);
     case OpKind::BroadcastObject:
     case OpKind::ScatterObject:
