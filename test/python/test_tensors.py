@@ -94,10 +94,10 @@ def test_an_async_call_holds_the_memory_whatever_happens_to_the_tensor():
             grow,
         ]
         starts = [
-            lambda x: group.all_reduce(x, async_op=True),
-            lambda x: group.irecv(x, 0) if group.rank else group.isend(x, 1),
+            (lambda x: group.all_reduce(x, async_op=True), 3),
+            (lambda x: group.irecv(x, 0) if group.rank else group.isend(x, 1), 1),
         ]
-        for change, (start, expected) in itertools.product(changes, zip(starts, (3, 1))):
+        for change, (start, expected) in itertools.product(changes, starts):
             x = torch.full([length], 1.0 + group.rank)
             if group.rank == 0:
                 work = start(x)

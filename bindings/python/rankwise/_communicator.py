@@ -56,7 +56,9 @@ class Communicator:
         if on_gpu is None:
             arguments, finish = plan
             if async_op:
-                return Work(self._handle.start(*arguments), finish)
+                pending = self._handle.start(*arguments)
+                _tensors.lock_storages(arguments, pending)
+                return Work(pending, finish)
             return finish(self._run(*arguments))
         if async_op:
             return on_gpu.work(self._handle.start(*on_gpu.arguments))

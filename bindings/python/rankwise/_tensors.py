@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from rankwise import _native
 
 
@@ -49,61 +51,63 @@ class StorageHold:
 
     def lock(self) -> None:
         """Also keeps a resize from freeing the memory, for as long as this object lives."""
-        storage = self._storage
-        if (lock := _locks.get(id(storage))) is None and _ResizeLock.applies_to(storage):
-            lock = _locks[id(storage)] = _ResizeLock(storage)
-        self._lock = lock
+        self._lock = _ResizeLock.of(self._storage)
 
 
-def lock_storages(arguments: Iterable[Any]) -> None:
-    """For the arguments of an async native call, during which the program goes on."""
-    if "torch" not in sys.modules:
+def lock_storages(arguments: Iterable[Any], pending: _native.Pending | None = None) -> None:
+    """For the arguments of an async native call, during which the program goes on.
+
+    `pending` is that call, if it has started. A short message has often finished by then.
+    """
+    if "torch" not in sys.modules or (pending is not None and pending.done()):
         return
     for each in arguments:
-        if type(each) is list:
-            lock_storages(each)
-        elif type(hold := getattr(each, "base", None)) is StorageHold:
+        if type(each) is np.ndarray and type(hold := each.base) is StorageHold:
             hold.lock()
+        elif type(each) is list:
+            lock_storages(each)
 
 
 class _ResizeLock:
     """Owns a storage's memory until it is dropped. The storage meanwhile has an alias of the same
-    memory, which torch refuses to resize.
+    memory, which torch refuses to resize, and a _LockedResize in place of its method `resize_`.
     """
 
-    @staticmethod
-    def applies_to(storage: Any) -> bool:
+    __slots__ = ("__weakref__", "_owner", "_resize", "_storage")
+
+    @classmethod
+    def of(cls, storage: Any) -> "_ResizeLock | None":
+        if type(resize := storage.resize_) is _LockedResize:
+            return resize.lock()
         # Under an alias, torch would not see that memory is shared with other processes.
         movable = hasattr(storage, "_swap_data_ptr_") and not storage.is_shared()
-        return bool(movable and storage.resizable() and storage.nbytes())
+        return cls(storage) if movable and storage.resizable() and storage.nbytes() else None
 
     def __init__(self, storage: Any) -> None:
         self._storage, self._owner = storage, storage[:]
         storage._swap_data_ptr_(self._owner)
-        storage.resize_ = self._make_resize(storage)
-
-    @staticmethod
-    def _make_resize(storage: Any) -> Any:
-        def resize_(size: int) -> Any:
-            if size == storage.nbytes():
-                return storage
-            if size != 0:
-                raise RuntimeError("an async call is using this storage; wait for it first")
-            # Sharded models free a storage this way. The call keeps the memory until it ends.
-            storage._swap_data_ptr_(type(storage)(0, device=storage.device))
-            del storage.resize_
-            _locks.pop(id(storage), None)
-            return storage
-
-        return resize_
+        self._resize = storage.resize_ = _LockedResize(storage, weakref.ref(self))
 
     def __del__(self) -> None:
         storage = self._storage
-        if _locks.get(id(storage), self) is self:
-            _locks.pop(id(storage), None)
-            vars(storage).pop("resize_", None)
         if storage.data_ptr() == self._owner.data_ptr():
             storage._swap_data_ptr_(self._owner)
+        if storage.resize_ is self._resize:
+            del storage.resize_
 
 
-_locks: "weakref.WeakValueDictionary[int, _ResizeLock]" = weakref.WeakValueDictionary()
+class _LockedResize:
+    __slots__ = ("_storage", "lock")
+
+    def __init__(self, storage: Any, lock: "weakref.ref[_ResizeLock]") -> None:
+        self._storage, self.lock = storage, lock
+
+    def __call__(self, size: int) -> Any:
+        storage = self._storage
+        if size == 0:
+            # Sharded models free a storage this way. The call keeps the memory until it ends.
+            storage._swap_data_ptr_(type(storage)(0, device=storage.device))
+            del storage.resize_
+        elif size != storage.nbytes():
+            raise RuntimeError("an async call is using this storage; wait for it first")
+        return storage
