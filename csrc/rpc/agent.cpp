@@ -21,12 +21,17 @@ constexpr std::size_t kMostNamesListed = 16;
 }  // namespace
 
 Agent::Agent(const std::string& name, const rpc::Options& options, std::string_view note) {
-  if (options.threads < 1 || options.max_message_bytes < 1) {
-    throw std::invalid_argument("threads and max_message_bytes must be 1 or more");
-  }
   const Group group = options.group ? *options.group : default_group();
   rank_ = group.rank();
-  timeout_ = checked_timeout(options.timeout.value_or(group.timeout()));
+  try {
+    if (options.threads < 1 || options.max_message_bytes < 1) {
+      throw std::invalid_argument("threads and max_message_bytes must be 1 or more");
+    }
+    timeout_ = checked_timeout(options.timeout.value_or(group.timeout()));
+  } catch (const std::invalid_argument& error) {
+    group.refuse(error.what());
+    throw;
+  }
 
   const std::uint64_t own_limit = options.max_message_bytes;
   std::uint64_t limit = own_limit;

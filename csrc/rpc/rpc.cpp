@@ -9,6 +9,7 @@
 
 #include "base/process.h"
 #include "rankwise/detail/agent.h"
+#include "rankwise/world.h"
 
 namespace rankwise::rpc {
 namespace {
@@ -112,8 +113,13 @@ void register_handler(const std::string& name, Handler handler) {
 
 void init_rpc(const std::string& name, const Options& options) {
   std::unique_lock lock(Registry::get().mutex);
-  if (Registry::get().agent) throw Error("RPC is running already; call join_rpc() first");
+  const bool running = Registry::get().agent != nullptr;
   lock.unlock();
+  if (running) {
+    constexpr const char* kReason = "RPC is running already; call join_rpc() first";
+    (options.group ? *options.group : default_group()).refuse(kReason);
+    throw Error(kReason);
+  }
   const auto agent = std::make_shared<Agent>(name, options);
   lock.lock();
   Registry::get().agent = agent;

@@ -80,6 +80,37 @@ def test_names():
     Job(3).run(body)
 
 
+@pytest.mark.parametrize(
+    ("bad", "kind"),
+    [({"name": 1}, TypeError), ({"threads": 0}, ValueError), ({"timeout": -1}, ValueError)],
+)
+def test_the_others_are_told_when_one_rank_cannot_start(bad, kind):
+    def body(group):
+        with raises(kind):
+            rpc.init_rpc(**{"name": "w", **bad})
+        assert group.all_reduce(1) == 2
+        if group.rank == 1:
+            with raises(kind):
+                rpc.init_rpc(**{"name": "w1", **bad})
+        with raises(rw.MismatchError, *bad, ranks=[1]):
+            group.all_gather_object("something else") if group.rank else rpc.init_rpc("w0")
+
+    Job(2).run(body)
+
+
+def test_handlers_whose_collectives_overlap_get_an_error():
+    def add_up(value):
+        return {rw.all_reduce(value) for _ in range(2000)}
+
+    def body(rank):
+        futures = [rpc.rpc_async(f"w{rank}", add_up, (value,)) for value in (1.0, 1000.0)]
+        for future in futures:
+            with raises(rw.MismatchError):
+                future.result()
+
+    run(2, body)
+
+
 def test_bad_arguments_send_nothing():
     def body(_):
         with raises(TypeError, "args must be a tuple"):

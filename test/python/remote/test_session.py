@@ -1,5 +1,6 @@
 """One suite for every kind of Session."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import copy
@@ -211,6 +212,39 @@ def test_the_default_group_of_a_task_is_the_workers_for_every_call(drive):
             assert session.submit_sync(rw.all_reduce, 1) == [4] * 4
 
     drive(body, 4)
+
+
+@pytest.mark.parametrize("drive", KINDS[:2])
+def test_the_groups_checks_hold_in_tasks_and_the_session_goes_on(drive):
+    def transposed():
+        rw.all_reduce(np.ones((3, 2) if rw.get_rank() else (2, 3)))
+
+    def goes_on_after_a_refusal():
+        with contextlib.suppress(TypeError):
+            return rw.all_gather_object(threading.Lock() if rw.get_rank() else "first")
+
+    def cancels_a_receive():
+        async def poll():
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(rw.irecv(np.zeros(1), 1), 0.01)
+
+        if rw.get_rank() == 0:
+            asyncio.run(poll())
+
+    def message():
+        x = np.full(1, 42.0 * rw.get_rank())
+        rw.send(x, 0) if rw.get_rank() else rw.recv(x, 1)
+        return x[0]
+
+    def body(session):
+        for task, words in [(transposed, "(3, 2)"), (goes_on_after_a_refusal, "cannot pickle")]:
+            with raises(rw.MismatchError, words):
+                session.submit_sync(task)
+            assert session.submit_sync(rw.all_gather_object, "next") == [["next"] * 2] * 2
+        session.submit_sync(cancels_a_receive)
+        assert session.submit_sync(message) == [42, 42]
+
+    drive(body, 2)
 
 
 @every_kind

@@ -36,10 +36,16 @@ def init_rpc(
     As a context manager it calls join_rpc() at the end, or after an exception just stops.
     """
     global _agent
-    if _agent is not None:
-        raise Error("RPC is running already; call join_rpc() first")
-    limits = positive(threads, "threads"), positive(max_message_bytes, "max_message_bytes", 64)
-    _agent = Agent(_name(name, "name"), chosen(group), optional_seconds(timeout), *limits)
+    ranks = chosen(group)
+    try:
+        if _agent is not None:
+            raise Error("RPC is running already; call join_rpc() first")
+        limits = positive(threads, "threads"), positive(max_message_bytes, "max_message_bytes", 64)
+        name, seconds = _name(name, "name"), optional_seconds(timeout)
+    except Exception as error:
+        ranks._refuse(error)
+        raise
+    _agent = Agent(name, ranks, seconds, *limits)
     _agent.serve(_handlers)
     return _Serving()
 
@@ -79,7 +85,7 @@ def rpc_sync(
     """Runs `fn(*args, **kwargs)` on worker `to`, and returns its result or raises its exception.
 
     `fn` may also be the name of a registered handler. A call is never repeated, and one that has
-    timed out may still run.
+    timed out may still run, with the arguments as they were.
     """
     call, decode = _running().start(*_checked(to, fn, args, kwargs, timeout))
     call.wait(None)
