@@ -12,6 +12,9 @@ from rankwise._work import Work
 
 _INPUT, _OUTPUT, _PEER, _PARTS = 1, 2, 4, 6
 
+_KIND_BITS = 0xFF
+"""The others are flags."""
+
 _LARGE = 1 << 20
 """Arrays of this many bytes are let go as soon as the GPU has. Others may wait for a later call."""
 
@@ -55,7 +58,8 @@ class GpuCall:
             arguments[_OUTPUT] = arguments[_INPUT]
         else:
             arguments[_OUTPUT] = self._memory(target)
-        only_read = target is source and given[0] == _native.BROADCAST and given[_PEER] == rank
+        is_broadcast = given[0] & _KIND_BITS == _native.BROADCAST
+        only_read = target is source and is_broadcast and given[_PEER] == rank
         if type(target) is GpuView and not target.memory.contiguous and not only_read:
             _require_writable(target, async_op)
             self._copy_back = target, self._views[-1]

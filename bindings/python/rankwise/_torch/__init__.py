@@ -4,8 +4,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from rankwise._torch import refusals
 from rankwise._torch.meeting import meet
 from rankwise._torch.process_group import ProcessGroup
+
+refusals.listen()
 
 
 def create(options: Any) -> ProcessGroup:

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from rankwise import _native
-from rankwise._torch import reductions, uneven
+from rankwise._arrays import Array
+from rankwise._torch import reductions, shapes, uneven
+from rankwise._torch.agreement import noting_complex
 from rankwise._torch.reductions import reduction
 from rankwise._torch.tensors import (
     Action,
@@ -30,22 +32,25 @@ Planned = tuple[Action, Tensors]
 class Collectives:
     """The methods have the names and arguments of ProcessGroup's."""
 
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, global_ranks: Sequence[int]) -> None:
         self._rank = rank
-        self._size = size
+        self._ranks = global_ranks
+        self._size = len(global_ranks)
 
     def barrier(self, _: Any) -> Planned:
         return (_native.BARRIER,), []
 
     def broadcast(self, tensors: Tensors, options: Any) -> Planned:
         x = (view if options.rootRank == self._rank else target)(only(tensors))
-        return (_native.BROADCAST, x, x, None, options.rootRank), tensors
+        return noting_complex(
+            (_native.BROADCAST, x, x, None, options.rootRank), tensors[0]
+        ), tensors
 
     def allreduce(self, tensors: Tensors, options: Any) -> Planned:
-        return reductions.all_reduce(only(tensors), options.reduceOp, self._size), tensors
+        return reductions.all_reduce(only(tensors), options.reduceOp, self._ranks), tensors
 
     def allreduce_coalesced(self, tensors: Tensors, options: Any) -> Planned:
-        each = [reductions.all_reduce(x, options.reduceOp, self._size) for x in tensors]
+        each = [reductions.all_reduce(x, options.reduceOp, self._ranks) for x in tensors]
         return in_turn(each), tensors
 
     def reduce(self, tensors: Tensors, options: Any) -> Planned:
@@ -55,13 +60,13 @@ class Collectives:
 
     def _reduce(self, x: Tensor, out: Tensor, op: Any, root: int) -> Action:
         return reduction(
-            _native.REDUCE, x, out if root == self._rank else None, op, self._size, root
+            _native.REDUCE, x, out if root == self._rank else None, op, self._ranks, root
         )
 
     def allgather(self, lists: Sequence[Tensors], inputs: Tensors, _: Any) -> Planned:
         x = only(inputs)
         outputs = one_for_each(only(lists), self._size, x)
-        return uneven.all_gather(outputs, x), outputs
+        return self._all_gather(outputs, x), outputs
 
     def allgather_coalesced(self, lists: Sequence[Tensors], inputs: Tensors, _: Any) -> Planned:
         """There is a list for each rank, with a tensor for each input."""
@@ -70,13 +75,17 @@ class Collectives:
                 f"each output list must have a tensor for each of {len(inputs)} inputs"
             )
         each = [
-            uneven.all_gather(one_for_each([row[i] for row in lists], self._size, x), x)
+            self._all_gather(one_for_each([row[i] for row in lists], self._size, x), x)
             for i, x in enumerate(inputs)
         ]
         return in_turn(each), [output for row in lists for output in row]
 
+    def _all_gather(self, outputs: Tensors, x: Tensor) -> Action:
+        shapes.require_alike(x.shape, outputs[self._rank].shape)
+        return noting_complex(uneven.all_gather(outputs, x), x)
+
     def all_gather_single(self, output: Tensor, x: Tensor, _: Any) -> Planned:
-        return (_native.ALL_GATHER, source(x), target(output)), [output]
+        return noting_complex((_native.ALL_GATHER, source(x), target(output)), x), [output]
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, _: Any) -> Planned:
         pairs = zip(outputs, inputs, strict=True)
@@ -88,11 +97,14 @@ class Collectives:
             return self.gather_single(x, x, options)
         outputs = self._alike(only(lists), x)
         sent, rooms = source(x), list(map(to_fill, outputs))
+        shape = shapes.common(each.shape for each in (x, *outputs))
 
         def through_a_copy(run: Run) -> None:
-            stacked = rooms[0].new_empty(self._size, *sent.shape)
+            stacked = rooms[0].new_empty(self._size * rooms[0].numel())
+            if shape != shapes.FLAT:
+                stacked = stacked.view(self._size, *shape)
             run((_native.GATHER, sent, view(stacked), None, root))
-            for room, part in zip(rooms, stacked, strict=True):
+            for room, part in zip(rooms, stacked.view(self._size, rooms[0].numel()), strict=True):
                 fill(room, part)
 
         return through_a_copy, outputs
@@ -104,19 +116,21 @@ class Collectives:
 
     def scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
         output, root = only(outputs), options.rootRank
-        sent = source(joined(self._alike(only(lists), output))) if root == self._rank else None
-        return (_native.PLAIN_SCATTER, sent, target(output), None, root), outputs
+        sent = source(_stacked(self._alike(only(lists), output))) if root == self._rank else None
+        action = _native.PLAIN_SCATTER, sent, target(output), None, root
+        return noting_complex(action, output), outputs
 
     def reduce_scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
         output = only(outputs)
         inputs = one_for_each(only(lists), self._size, output)
+        shapes.require_alike(inputs[self._rank].shape, output.shape)
         if len({x.numel() for x in inputs}) == 1:
-            return self.reduce_scatter_single(output, joined(inputs), options)
+            return self.reduce_scatter_single(output, _stacked(inputs), options)
         each = [self._reduce(x, output, options.reduceOp, root) for root, x in enumerate(inputs)]
         return in_turn(each), outputs
 
     def reduce_scatter_single(self, output: Tensor, x: Tensor, options: Any) -> Planned:
-        return reduction(_native.REDUCE_SCATTER, x, output, options.reduceOp, self._size), [output]
+        return reduction(_native.REDUCE_SCATTER, x, output, options.reduceOp, self._ranks), [output]
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, options: Any
@@ -125,9 +139,14 @@ class Collectives:
         return in_turn([self.reduce_scatter_single(*pair, options)[0] for pair in pairs]), outputs
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, _: Any) -> Planned:
-        like = inputs[0] if inputs else torch.empty(0)
-        lists = (one_for_each(tensors, self._size, like) for tensors in (outputs, inputs))
-        return uneven.all_to_all(*lists), outputs
+        rows = shapes.rows_of_exchanged(tuple(x.shape for x in (*outputs, *inputs)))
+        return noting_complex(self._all_to_all(outputs, inputs, rows), inputs[0]), outputs
+
+    def _all_to_all(self, outputs: Tensors, inputs: Tensors, rows: Array) -> Action:
+        for tensors in (outputs, inputs):
+            one_for_each(tensors, self._size, inputs[0] if inputs else torch.empty(0))
+        shapes.require_alike(inputs[self._rank].shape, outputs[self._rank].shape)
+        return uneven.all_to_all(outputs, inputs, rows)
 
     def all_to_all_single(
         self, output: Tensor, x: Tensor, output_rows: list[int], input_rows: list[int], _: Any
@@ -136,8 +155,9 @@ class Collectives:
         outputs = uneven.split_rows(output, output_rows, self._size)
         inputs = uneven.split_rows(x, input_rows, self._size)
         if x.is_cuda and not output_rows and not input_rows:  # There it would make the host wait.
-            return (_native.ALL_TO_ALL, source(x), target(output)), [output]
-        return self.alltoall(outputs, inputs, None)[0], [output]
+            return noting_complex((_native.ALL_TO_ALL, source(x), target(output)), x), [output]
+        rows = shapes.rows_of_split(x.shape[1:], output.shape[1:])
+        return noting_complex(self._all_to_all(outputs, inputs, rows), x), [output]
 
     def _alike(self, tensors: Tensors, like: Tensor) -> Tensors:
         for tensor in one_for_each(tensors, self._size, like):
@@ -146,4 +166,12 @@ class Collectives:
                     f"a tensor of the list has {tensor.numel()} elements, and the other argument "
                     f"{like.numel()}"
                 )
+            shapes.require_alike(tensor.shape, like.shape)
         return tensors
+
+
+def _stacked(tensors: Tensors) -> Tensor:
+    """Of tensors of one size. The result is flat unless they have a shape in common."""
+    shape = shapes.common(x.shape for x in tensors)
+    flat = joined(tensors)
+    return flat if shape == shapes.FLAT else flat.view(len(tensors), *shape)

@@ -11,7 +11,7 @@ from torch.futures import Future
 
 import rankwise
 from rankwise._torch.eager import never_compiled
-from rankwise._torch.work import Work, seconds_in, with_real_errors
+from rankwise._torch.work import Call, Work, seconds_in, with_real_errors
 
 
 @never_compiled
@@ -76,17 +76,17 @@ class GpuWork(Work):
 class _CheckedFuture(Future[list[Tensor]]):
     """Raises if the calls have failed since it was completed."""
 
-    def __init__(self, calls: Sequence[Any], stream: torch.cuda.Stream) -> None:
+    def __init__(self, calls: Sequence[Call], stream: torch.cuda.Stream) -> None:
         super().__init__(devices=[stream.device])
         self._calls, self._stream = calls, stream
 
     def wait(self) -> list[Tensor]:
         self._check()
-        return super().wait()
+        return list(super().wait())
 
     def value(self) -> list[Tensor]:
         self._check()
-        return super().value()
+        return list(super().value())
 
     def _check(self) -> None:
         with torch.cuda.stream(self._stream):

@@ -18,7 +18,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 import rankwise
-from rankwise import _tensors
+from rankwise import _native, _tensors
 from rankwise._gpu_calls import GpuCall, is_on_gpu
 from rankwise._torch import registry
 from rankwise._torch.backend import NAME, Backend
@@ -26,7 +26,16 @@ from rankwise._torch.collectives import Collectives, Planned
 from rankwise._torch.eager import never_compiled
 from rankwise._torch.gpu_work import BatchedMessage, GpuWork, on_side_stream
 from rankwise._torch.lane import Lane
-from rankwise._torch.tensors import Action, Arguments, only, perform, source, target
+from rankwise._torch.tensors import (
+    Action,
+    Arguments,
+    only,
+    perform,
+    source,
+    target,
+    view,
+    with_flags,
+)
 from rankwise._torch.work import Call, Work
 
 _NO_TIME = timedelta()
@@ -42,7 +51,12 @@ def _collective(name: str, options_class: Any, old_name: str = "") -> Callable[.
             arguments = (*arguments, named.pop("opts"))
         if named or not arguments or type(options := arguments[-1]) is not options_class:
             # torch turns its short forms into this one, and calls back.
-            return getattr(dist.ProcessGroup, inherited)(self, *arguments, **named)
+            try:
+                return getattr(dist.ProcessGroup, inherited)(self, *arguments, **named)
+            except Exception as error:
+                if error.__traceback__ is not None and error.__traceback__.tb_next is None:
+                    self.refuse(error)  # torch did not get as far as calling back.
+                raise
         submit = self._start if options.asyncOp else self._make
         if profiler._is_profiler_enabled:
             with profiler.record_function(f"{NAME}:{name}"):
@@ -84,7 +98,7 @@ class ProcessGroup(dist.ProcessGroup):
         self._group = group
         self._store = store
         self._run = group._run
-        self._collectives = Collectives(group.rank, group.size)
+        self._collectives = Collectives(group.rank, group.global_ranks)
         self._lane = Lane()
         self._side_stream = functools.cache(torch.cuda.Stream)
         self._name = self._description = ""
@@ -122,12 +136,34 @@ class ProcessGroup(dist.ProcessGroup):
         "all_to_all_single", c10d.AllToAllOptions, "alltoall_base"
     )
 
+    def refuse(self, error: BaseException) -> None:
+        """Takes the place of a collective that this rank could not make, so the others are told."""
+        if self._lane.tasks:
+            self._lane.add(lambda: self._group._refuse(error))
+        else:
+            self._group._refuse(error)
+
+    def _plan(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> Planned:
+        try:
+            return plan(self._collectives, *arguments)
+        except BaseException as error:
+            self.refuse(error)
+            raise
+
+    def _drain(self) -> None:
+        """Before a collective that is not made on the lane. A signal handler may raise in here."""
+        try:
+            self._lane.drain()
+        except BaseException as error:
+            self.refuse(error)
+            raise
+
     def _make(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> Work:
-        action, outputs = plan(self._collectives, *arguments)
+        action, outputs = self._plan(plan, arguments)
         if type(action) is tuple and outputs and outputs[0].is_cpu and not self._lane.tasks:
             self._run(*action)
             return Work((), outputs, None)
-        self._lane.drain()
+        self._drain()
         on_gpu: list[rankwise.Work] = []
         self._perform(action, _limit_in(arguments[-1]), on_gpu)
         if on_gpu:
@@ -142,13 +178,14 @@ class ProcessGroup(dist.ProcessGroup):
         if tensors and tensors[0].is_cuda:
 
             def enqueue(on_gpu: list[rankwise.Work]) -> Sequence[Tensor]:
-                action, outputs = plan(self._collectives, *arguments)  # It notes the stream.
+                action, outputs = self._plan(plan, arguments)  # It notes the stream.
                 self._perform(action, limit, on_gpu)
                 return outputs
 
-            work = self._on_side_stream(enqueue, tensors)
+            self._drain()
+            work = on_side_stream(self._side_stream(tensors[0].device), enqueue, tensors)
         else:
-            action, outputs = plan(self._collectives, *arguments)
+            action, outputs = self._plan(plan, arguments)
             work = Work([self._start_on_cpu(action, limit, tensors)], outputs, self._lane)
         if type(options) is c10d.AllreduceOptions and _may_count_joiners(tensors[0]):
             self._kept.append(work)
@@ -160,7 +197,11 @@ class ProcessGroup(dist.ProcessGroup):
         if isinstance(action, tuple) and not (self._lane.tasks or limit):
             _tensors.lock_storages(action)
             return rankwise.Work(self._group._handle.start(*action), _unchanged)
-        held = [source(x) for x in tensors if not x.is_sparse]
+        held = []
+        for x in tensors:
+            # One that has no view is sparse, or the plan would have refused it had it any use.
+            with contextlib.suppress(TypeError, ValueError):
+                held.append(view(x))
         _tensors.lock_storages(held)
 
         def perform_at_its_turn() -> None:
@@ -176,36 +217,41 @@ class ProcessGroup(dist.ProcessGroup):
             self._batched.append(work)
         return work
 
-    def _on_side_stream(
-        self, enqueue: Callable[[list[rankwise.Work]], Sequence[Tensor]], tensors: Sequence[Tensor]
-    ) -> GpuWork:
-        self._lane.drain()
-        return on_side_stream(self._side_stream(tensors[0].device), enqueue, tensors)
-
     def _perform(
         self, action: Action, limit: timedelta | None, on_gpu: list[rankwise.Work]
     ) -> None:
         """Adds to `on_gpu` the calls that go on after it has returned."""
+        in_group = False
 
         def run(arguments: Arguments) -> Any:
-            if not is_on_gpu(arguments):
-                return self._run(*arguments)
-            call = GpuCall((arguments, _unchanged), self._group.rank, False)
-            return call.run(self._group._handle, on_gpu)
+            nonlocal in_group
+            rank, handle = self._group.rank, self._group._handle
+            call = GpuCall((arguments, _unchanged), rank, False) if is_on_gpu(arguments) else None
+            in_group = True  # From here the group tells the other ranks of any error itself.
+            returned = self._run(*arguments) if call is None else call.run(handle, on_gpu)
+            in_group = False
+            return returned
 
-        if limit is None:
-            return perform(action, run)
-        usual, self._group.timeout = self._group.timeout, limit
+        if self._lane.is_current:
+            action = with_flags(action, _native.ORDERED)
+        usual = self._group.timeout
         try:
+            if limit is not None:
+                self._group.timeout = limit
             perform(action, run)
+        except BaseException as error:
+            if not in_group and not isinstance(error, rankwise.Error):
+                self._group._refuse(error)
+            raise
         finally:
-            self._group.timeout = usual
+            if limit is not None:
+                self._group.timeout = usual
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
         """Any barrier of ours names all the ranks that have not come."""
-        self._lane.drain()
+        self._drain()
         self._perform(self._collectives.barrier(None)[0], timeout, [])
 
     def send(self, tensors: Sequence[Tensor], dstRank: int, tag: int) -> Any:
@@ -225,22 +271,31 @@ class ProcessGroup(dist.ProcessGroup):
             # The group itself refuses a tensor that has no view.
             with contextlib.suppress(TypeError, ValueError):
                 message = message._replace(x=(source if message.op == "send" else target)(tensor))
-            return self._started(Work(self._group.batch_p2p([message]), [tensor], None))
+            return self._started(Work([self._start_message(message)], [tensor], None))
         if self._batch is None:
             return self._started(self._start_on_gpu([message]))
         self._batch.append((message, work := BatchedMessage(tensor)))
+        return work
+
+    def _start_message(self, message: rankwise.P2POp) -> rankwise.Work:
+        start: Any = self._group.isend if message.op == "send" else self._group.irecv
+        work: rankwise.Work = start(message.x, message.peer, message.tag)
         return work
 
     def _start_on_gpu(self, messages: Sequence[rankwise.P2POp]) -> GpuWork:
         tensors = [message.x for message in messages]
 
         def enqueue(on_gpu: list[rankwise.Work]) -> Sequence[Tensor]:
-            on_gpu += self._group.batch_p2p(messages)
+            if len(messages) == 1:
+                on_gpu.append(self._start_message(messages[0]))
+            else:
+                on_gpu += self._group.batch_p2p(messages)
             for work in on_gpu:
                 work.wait()
             return tensors
 
-        return self._on_side_stream(enqueue, tensors)
+        self._lane.drain()
+        return on_side_stream(self._side_stream(tensors[0].device), enqueue, tensors)
 
     def start_coalescing(self, device: torch.device) -> None:
         self._batch, self._batched = [], []

@@ -1,12 +1,14 @@
 """torch's reductions as ours, with the operators and dtypes that ours lack."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from rankwise import _native
+from rankwise import _native, _tensors
+from rankwise._torch.agreement import noting_complex, require_agreement
 from rankwise._torch.tensors import (
     Action,
     Run,
@@ -38,9 +40,12 @@ _WIDER = {
 
 
 def reduction(
-    kind: int, x: Tensor, out: Tensor | None, op: Any, size: int, root: int = 0
+    kind: int, x: Tensor, out: Tensor | None, op: Any, ranks: Sequence[int], root: int = 0
 ) -> Action:
-    """`out` is `x` to work in place, and None on a rank that gets no result."""
+    """`out` is `x` to work in place, and None on a rank that gets no result.
+
+    `ranks` are the group's, as torch's world numbers them.
+    """
     name = _NAMES.get(op.op.value)
     dtype = x.dtype
     whole_average = name == "avg" and not (dtype.is_floating_point or dtype.is_complex)
@@ -50,37 +55,53 @@ def reduction(
         return kind, source(x), None if out is None else target(out), name, root
     if dtype == torch.bool or (name is None and not (dtype.is_floating_point or dtype.is_complex)):
         raise TypeError(f"{op.op.name} is not defined for {dtype}")
+    if out is not None and out.dtype != dtype:
+        raise TypeError(f"the input is {dtype} and the output is {out.dtype}")
     x, out = for_later(x), None if out is None else to_fill(out)
+    # The sum of small integers would wrap around before it is divided.
+    wider = torch.int64 if whole_average else _WIDER.get(dtype, dtype)
+    kind |= _native.AVERAGED * whole_average
+    kind |= _native.PREMULTIPLIED * (name is None)
+    kind |= _native.WIDENED * (wider != dtype)
 
     def through_a_copy(run: Run) -> None:
-        # The sum of small integers would wrap around before it is divided.
-        values = x.to(torch.int64 if whole_average else _WIDER.get(dtype, dtype))
-        if name is None:  # PREMUL_SUM
-            values = (values * op.__getstate__()[1]).to(values.dtype)
+        values = x.to(wider)
+        if name is None:  # PREMUL_SUM. As in NCCL, each rank has a factor of its own.
+            values = (values * op.__getstate__()[1]).to(wider)
         result = None if out is None else values.new_empty(out.shape)
         summed = "sum" if name is None or whole_average else name
         run((kind, source(values), None if result is None else view(result), summed, root))
+        if wider != dtype:
+            require_agreement(f"a reduction of {dtype}", ranks, run)
         if out is not None and result is not None:
-            fill(out, result.div(size, rounding_mode="trunc") if whole_average else result)
+            fill(out, result.div(len(ranks), rounding_mode="trunc") if whole_average else result)
 
     return through_a_copy
 
 
-def sparse_sum(x: Tensor, op: Any, size: int) -> Action:
+def sparse_sum(x: Tensor, op: Any, ranks: Sequence[int]) -> Action:
     """As DDP needs it for sparse gradients."""
     if op.op not in (ReduceOp.SUM, ReduceOp.AVG):
         raise ValueError(f"a sparse tensor takes SUM or AVG, not {op.op.name}")
+    description = (
+        f"all_reduce(sparse {x.dtype} of shape {tuple(x.shape)} with {x.sparse_dim()} sparse "
+        f"dimensions, {op.op.name})"
+    )
+    _tensors.mark_written(x)
 
     def add_up(run: Run) -> None:
+        require_agreement(description, ranks, run)
         mine = x.detach().coalesce()
         places = joined(gather_parts(mine.indices().t(), run)).view(-1, mine.sparse_dim())
         values = joined(gather_parts(mine.values(), run)).view(-1, *mine.values().shape[1:])
         total = torch.sparse_coo_tensor(places.t(), values, x.shape, check_invariants=True)
         with torch.inference_mode(x.is_inference()), torch.no_grad():
-            x.copy_((total / size if op.op == ReduceOp.AVG else total).coalesce())
+            x.copy_((total / len(ranks) if op.op == ReduceOp.AVG else total).coalesce())
 
     return add_up
 
 
-def all_reduce(x: Tensor, op: Any, size: int) -> Action:
-    return sparse_sum(x, op, size) if x.is_sparse else reduction(_native.ALL_REDUCE, x, x, op, size)
+def all_reduce(x: Tensor, op: Any, ranks: Sequence[int]) -> Action:
+    if x.is_sparse:
+        return sparse_sum(x, op, ranks)
+    return noting_complex(reduction(_native.ALL_REDUCE, x, x, op, ranks), x)

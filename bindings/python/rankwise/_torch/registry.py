@@ -1,7 +1,7 @@
 """torch's registry of calls in flight, in which `wait_tensor` finds those that fill a tensor.
 
-torch's own ProcessGroup enters eager calls there under allow_inflight_collective_as_graph_input_ctx,
-and its Work takes them out again. A subclass in Python has to do both itself.
+Under allow_inflight_collective_as_graph_input_ctx, torch's own ProcessGroup enters eager calls
+there, and its Work takes them out again. A subclass in Python has to do both itself.
 """
 
 import threading
@@ -43,7 +43,7 @@ class Entry(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         self._entered = False  # torch has popped it.
         if _removal.popped is None:
-            return self._work.wait()
+            return bool(self._work.wait())
         _removal.popped.append(self)
         return True
 

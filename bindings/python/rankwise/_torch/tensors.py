@@ -116,6 +116,13 @@ def perform(action: Action, run: Run) -> None:
         action(run)
 
 
+def with_flags(action: Action, flags: int) -> Action:
+    """Adds flags to the kind of each native call."""
+    if isinstance(action, tuple):
+        return (action[0] | flags, *action[1:])
+    return lambda run: action(lambda arguments: run((arguments[0] | flags, *arguments[1:])))
+
+
 def in_turn(actions: Sequence[Action]) -> Action:
     def perform_all(run: Run) -> None:
         for action in actions:

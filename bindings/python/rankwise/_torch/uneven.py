@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from rankwise import _native, _plans
+from rankwise._arrays import Array
+from rankwise._torch import shapes
 from rankwise._torch.tensors import Action, Run, checked, fill, source, target, to_fill, view
 
 
@@ -17,13 +20,15 @@ def gather_parts(x: Tensor, run: Run) -> list[Tensor]:
 
 def all_gather(outputs: Sequence[Tensor], x: Tensor) -> Action:
     if x.is_cpu:
-        return _native.ALL_GATHER_V, source(x), None, None, 0, 0, (), 1, list(map(target, outputs))
+        sent, rooms = source(x), list(map(target, outputs))
+        rows = shapes.rows_of_gathered(sent.shape, tuple(room.shape for room in rooms))
+        return _native.ALL_GATHER_V, sent, rows, None, 0, 0, (), 1, rooms
     x, outputs = checked(x), list(map(to_fill, outputs))
 
     def on_a_gpu(run: Run) -> None:
         parts: Sequence[Tensor]
         if all(output.numel() == x.numel() for output in outputs):  # Then the host need not wait.
-            stacked = x.new_empty(len(outputs), x.numel())
+            stacked = x.new_empty(len(outputs), *x.shape)
             run((_native.ALL_GATHER, source(x), view(stacked)))
             parts = stacked.unbind()
         else:
@@ -34,10 +39,11 @@ def all_gather(outputs: Sequence[Tensor], x: Tensor) -> Action:
     return on_a_gpu
 
 
-def all_to_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Action:
+def all_to_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rows: Array) -> Action:
+    """`rows` comes from the module `shapes`."""
     if inputs[0].is_cpu:
         sent, rooms = list(map(source, inputs)), list(map(target, outputs))
-        return _native.ALL_TO_ALL_V, None, None, None, 0, 0, sent, 1, rooms
+        return _native.ALL_TO_ALL_V, None, rows, None, 0, 0, sent, 1, rooms
     inputs, outputs = list(map(checked, inputs)), list(map(to_fill, outputs))
 
     def on_a_gpu(run: Run) -> None:
@@ -53,4 +59,6 @@ def split_rows(x: Tensor, rows: Sequence[int], size: int) -> Sequence[Tensor]:
     rows = list(rows) or [len(x) // size] * size
     if len(rows) != size or min(rows) < 0 or sum(rows) != len(x):
         raise ValueError(f"the splits {rows} do not divide {len(x)} rows among {size} ranks")
-    return list(checked(x).split(rows))
+    # Each part is checked later, but split() itself needs a plain tensor that has its memory.
+    usual = type(x) is Tensor and x.layout == torch.strided and x.untyped_storage().nbytes() > 0
+    return list((x.detach() if usual else checked(x)).split(rows))

@@ -24,7 +24,7 @@ def seconds_in(timeout: timedelta | None) -> float | None:
 
 
 def in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() >= 0
+    return bool(torch._C._current_graph_task_id() >= 0)
 
 
 def with_real_errors(future: Future[list[Tensor]]) -> Future[list[Tensor]]:

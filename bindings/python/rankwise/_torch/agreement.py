@@ -1,0 +1,38 @@
+"""What ranks must agree on in torch's calls, beyond the native call that carries the data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+import rankwise
+from rankwise import _native
+from rankwise._torch.tensors import Action, Run, with_flags
+
+
+def noting_complex(action: Action, x: Tensor) -> Action:
+    """torch turns a complex tensor into pairs of reals, which must not meet a real tensor."""
+    base = x._base
+    if base is None or not base.is_complex() or x.is_complex() or x.shape[-1:] != (2,):
+        return action
+    return with_flags(action, _native.FROM_COMPLEX) if x.stride(-1) == 1 else action
+
+
+def require_agreement(description: str, global_ranks: Sequence[int], run: Run) -> None:
+    """Collective. Raises MismatchError on every rank unless all describe their call alike."""
+    text = np.frombuffer(description.encode(), np.uint8)
+    sides: dict[str, list[int]] = {}
+    for rank, part in zip(global_ranks, run((_native.ALL_GATHER_OBJECT, text, None)), strict=True):
+        sides.setdefault(part.tobytes().decode(errors="replace"), []).append(rank)
+    if len(sides) == 1:
+        return
+    majority = max(sides.values(), key=len)  # On a tie it is the side of the first rank.
+    lines = [
+        f"  rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}   {call}"
+        for call, ranks in sides.items()
+    ]
+    advice = "Every rank must make the same collective calls in the same order."
+    raise rankwise.MismatchError(
+        "\n".join(["a call differs between ranks", *lines, advice]),
+        sorted(set(global_ranks) - set(majority)),
+    )
