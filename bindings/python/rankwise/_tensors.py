@@ -62,8 +62,9 @@ def lock_storages(arguments: Iterable[Any], pending: _native.Pending | None = No
     if "torch" not in sys.modules or (pending is not None and pending.done()):
         return
     for each in arguments:
-        if type(each) is np.ndarray and type(hold := each.base) is StorageHold:
-            hold.lock()
+        base: object = each.base if type(each) is np.ndarray else None
+        if isinstance(base, StorageHold):
+            base.lock()
         elif type(each) is list:
             lock_storages(each)
 

@@ -113,6 +113,7 @@ class Executor:
             if is_task:
                 if not settled:
                     self._groups.settle()
+                self._worker.group = self._groups.group  # The last task may have shrunk it.
                 require_intact(request)
                 result = self._run_task(*loads(parts))
                 if keep:
@@ -138,11 +139,7 @@ class Executor:
     def _run_task(self, fn: Any, args: Any, kwargs: Any, definitions: dict[str, Any]) -> Any:
         if self._main_module is not None:
             self._main_module.define(definitions)
-        whole = self._worker.group
-        try:
-            return fn(*args, **kwargs)
-        finally:
-            self._worker.group = whole  # The task may have called rw.shrink().
+        return fn(*args, **kwargs)
 
     def _pack(self, error: BaseException, origin: int) -> Parts:
         """The last part is the key of the Ref whose task raised it first, or -1."""
