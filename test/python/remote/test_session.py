@@ -192,8 +192,9 @@ def test_the_default_group_of_a_task_is_the_workers_for_every_call(drive):
             rw.init_process_group(world_size=1)
         rw.destroy_process_group()
         if me.id == 1:
+            me.group.abort()
             return me.group.close()
-        with raises(rw.Error, ranks=[1]):
+        with raises(rw.AbortedError, ranks=[1]):
             rw.barrier()
         assert rw.shrink() is me.group
         return rw.get_rank(), rw.get_world_size(), rw.all_gather_object(me.id)
@@ -207,8 +208,8 @@ def test_the_default_group_of_a_task_is_the_workers_for_every_call(drive):
             first, second, third = ((rank, 3, [0, 2, 3]) for rank in range(3))
             assert session.submit_sync(recover) == [first, None, second, third]
             assert session.submit_sync(rw.all_reduce, 1) == [4] * 4
-            with raises(ZeroDivisionError):
-                session.submit_sync(fail_after_shrinking)
+            errors = [type(each.exception()) for each in session.submit(fail_after_shrinking)]
+            assert errors == [ZeroDivisionError] + [rw.AbortedError] * 3
             assert session.submit_sync(rw.all_reduce, 1) == [4] * 4
 
     drive(body, 4)
