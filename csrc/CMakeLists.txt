@@ -28,8 +28,8 @@ rankwise_layer(net
 
 rankwise_layer(store
   SOURCES file_store.cpp inspect.cpp job.cpp key_service.cpp key_table.cpp lobby.cpp membership.cpp
-          messages.cpp musters.cpp registry.cpp request.cpp rolls.cpp server.cpp service.cpp
-          store.cpp survey.cpp tcp_store.cpp trace.cpp
+          messages.cpp musters.cpp record_file.cpp registry.cpp request.cpp rolls.cpp server.cpp
+          service.cpp store.cpp survey.cpp tcp_store.cpp trace.cpp
   USES rankwise_net)
 
 rankwise_layer(backends/interface SOURCES shape.cpp signature.cpp USES rankwise_kernels)

@@ -26,7 +26,8 @@ std::optional<Number> parse_number(std::string_view text) {
 /// "rank 3", or "ranks 0-2, 4, 5". The ranks must ascend.
 std::string format_ranks(std::span<const int> ranks);
 
-/// 64-bit FNV-1a. For telling honest values apart, not for secrets.
+/// 64-bit FNV-1a. For telling honest values apart, not for secrets. It is the checksum of
+/// FileStore's files, so it must not change.
 std::uint64_t fingerprint(std::string_view bytes);
 
 }  // namespace rankwise

@@ -1,14 +1,7 @@
-// FileStore. The file is the line "rankwise filestore 1", then one record per change: a 64-bit
-// length and that many bytes, holding for each changed key its name, whether it is set, and its
-// value, in the encoding of base/wire.h. Every process replays the records under a lock. A record
-// that a crash cut short never took effect, and the next change overwrites it.
+// FileStore. Every process replays the file's new records under a lock, before each call.
 
-#include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
-#include <cerrno>
 #include <map>
 #include <mutex>
 
@@ -16,6 +9,7 @@
 #include "base/process.h"
 #include "rankwise/store.h"
 #include "store/key_table.h"
+#include "store/record_file.h"
 
 namespace rankwise {
 
@@ -23,10 +17,7 @@ using store::Request;
 
 class FileStore::Log {
  public:
-  explicit Log(const std::filesystem::path& path)
-      : name_(path.string()), file_(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600)) {
-    if (!file_) throw_errno(fmt::format("open the FileStore {}", name_));
-  }
+  explicit Log(const std::filesystem::path& path) : file_(path) {}
 
   Strings execute(const Request& request, const Deadline& deadline) {
     origin_.require_same_process("FileStore");
@@ -36,8 +27,8 @@ class FileStore::Log {
     const Deadline limit(deadline.timeout() + Seconds{2});
     poll_until(limit, [&] {
       const std::lock_guard threads(mutex_);
-      if (!set_lock(F_WRLCK)) return false;
-      const Unlock unlock{*this};
+      if (!file_.try_lock()) return false;
+      const Unlock unlock{file_};
       catch_up();
       if (!request.waits() || table_.has_all(request.keys)) {
         reply = request.changes() ? change(request) : table_.apply(request);
@@ -47,82 +38,33 @@ class FileStore::Log {
       return reply || missing;
     });
     if (missing) missing->raise();
-    if (!reply) throw TimeoutError(fmt::format("another process keeps {} locked", name_));
+    if (!reply) throw TimeoutError(fmt::format("another process keeps {} locked", file_.name()));
     return std::move(*reply);
   }
 
  private:
-  static constexpr std::string_view kHeader = "rankwise filestore 1\n";
-
   struct Unlock {
-    Log& log;
-    ~Unlock() { log.set_lock(F_UNLCK); }
+    store::RecordFile& file;
+    ~Unlock() { file.unlock(); }
   };
 
-  bool set_lock(short type) {
-    struct flock range {};
-    range.l_type = type;
-    if (fcntl(file_.get(), F_OFD_SETLK, &range) == 0) return true;
-    if (type != F_UNLCK && errno != EAGAIN && errno != EACCES) throw_errno("lock " + name_);
-    return false;
+  /// For when the table may differ from the records that were read and written.
+  void start_over() {
+    table_ = {};
+    file_.rewind();
   }
 
-  std::string read_at(std::size_t offset, std::size_t size) const {
-    std::string bytes(size, '\0');
-    if (pread(file_.get(), bytes.data(), size, static_cast<off_t>(offset)) != std::ssize(bytes)) {
-      throw_errno("read " + name_);
-    }
-    return bytes;
-  }
-
-  void append(std::string_view bytes) {
-    const auto offset = static_cast<off_t>(replayed_);
-    errno = ENOSPC;  // What a short write means.
-    if (ftruncate(file_.get(), offset) != 0 ||
-        pwrite(file_.get(), bytes.data(), bytes.size(), offset) != std::ssize(bytes)) {
-      table_ = {};  // It is ahead of the file now, so start over.
-      replayed_ = 0;
-      throw_errno("write " + name_);
-    }
-    replayed_ += bytes.size();
-  }
-
-  void catch_up() {
-    struct stat status {};
-    if (fstat(file_.get(), &status) != 0) throw_errno("read " + name_);
-    const auto size = static_cast<std::size_t>(status.st_size);
-    if (size < replayed_) throw Error(fmt::format("{} was cut short while in use", name_));
-    if (size == 0) return append(kHeader);
-    if (replayed_ == 0) {
-      if (read_at(0, std::min(size, kHeader.size())) != kHeader) {
-        throw Error(
-            fmt::format("{} is not a FileStore that this version of rankwise can read; it "
-                        "was left unchanged",
-                        name_));
+  void catch_up() try {
+    file_.refresh();
+    while (auto changes = file_.next()) {
+      for (auto& [key, value] : *changes) {
+        table_.apply(
+            {value ? Request::Set : Request::Delete, {std::move(key)}, {value.value_or("")}});
       }
-      replayed_ = kHeader.size();
     }
-    while (size - replayed_ >= sizeof(std::uint64_t)) {
-      const auto length = decode<std::uint64_t>(read_at(replayed_, sizeof(std::uint64_t)));
-      if (length > 2 * kMaxCallBytes) throw damaged();
-      if (length > size - replayed_ - sizeof length) break;
-      replay(read_at(replayed_ + sizeof length, length));
-      replayed_ += sizeof length + length;
-    }
-  }
-
-  Error damaged() const {
-    return Error(fmt::format("the FileStore {} is damaged at byte {}", name_, replayed_));
-  }
-
-  void replay(std::string_view record) try {
-    for (Reader in(record); !in.rest().empty();) {
-      auto key = in.get<std::string>();
-      const auto verb = in.get<bool>() ? Request::Set : Request::Delete;
-      table_.apply({verb, {std::move(key)}, {in.get<std::string_view>()}});
-    }
-  } catch (const Error&) {
-    throw damaged();
+  } catch (const std::bad_alloc&) {
+    start_over();
+    throw;
   }
 
   std::optional<std::string_view> value_of(const std::string& key) const {
@@ -130,33 +72,35 @@ class FileStore::Log {
     return std::nullopt;
   }
 
-  /// Records each key once, which keeps a record within the size that catch_up() believes, and only
-  /// if it changed, so that polling with compare_set or add does not grow the file.
-  Strings change(const Request& request) {
+  /// Records each key once, which keeps a record within the size that readers believe, and only if
+  /// it changed, so that polling with compare_set or add does not grow the file.
+  Strings change(const Request& request) try {
     std::map<std::string, std::optional<std::string>> before;
     for (const std::string& key : request.keys) before.try_emplace(key, value_of(key));
     Strings reply = table_.apply(request);
-    Writer changes;
+    std::vector<store::Change> changes;
     for (const auto& [key, old] : before) {
-      const auto value = value_of(key);
-      if (value != old) changes.put(key, value.has_value(), value.value_or(""));
+      if (const auto value = value_of(key); value != old) changes.push_back({key, value});
     }
-    if (const std::string record = changes.take(); !record.empty()) append(encode(record));
+    if (!changes.empty()) file_.append(changes);
     return reply;
+  } catch (const std::invalid_argument&) {
+    throw;  // The table refused the request, and is unchanged.
+  } catch (...) {
+    start_over();
+    throw;
   }
 
   Origin origin_;
-  std::string name_;
-  Fd file_;
+  store::RecordFile file_;
   std::mutex mutex_;
   store::KeyTable table_;
-  std::size_t replayed_ = 0;
 };
 
 FileStore::FileStore(const std::filesystem::path& path, Seconds timeout) : Store(timeout) {
   try {
     log_ = make_fork_safe<Log>(path);
-    num_keys();  // Reports a file that is not ours now, not at the first use.
+    num_keys();  // Reports a file that is damaged or not ours now, not at the first use.
   } catch (const Error& error) {
     throw RendezvousError(error.what());
   }

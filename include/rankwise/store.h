@@ -127,8 +127,8 @@ class RANKWISE_API PrefixStore final : public Store {
   std::shared_ptr<Store> store_;
 };
 
-/// A store in a file, which is created if needed and never removed. The file system must support
-/// locks. The file grows with every change.
+/// A store in a file, which is created if needed and never removed. The file grows with every
+/// change. A damaged file, or a file system that refuses locks, is an error that changes nothing.
 class RANKWISE_API FileStore final : public Store {
  public:
   explicit FileStore(const std::filesystem::path& path, Seconds timeout = Seconds{300});

@@ -212,7 +212,8 @@ TEST_F(FileStores, ReadFormat1) {
   EXPECT_EQ(read(), format_1());
 }
 
-TEST_F(FileStores, WriteFormat1) {
+TEST_F(FileStores, AFileOfFormat1StaysInIt) {
+  write("rankwise filestore 1\n");
   FileStore store(path);
   store.multi_set({"a", "gone"}, {"x\0y"s, ""});
   store.delete_key("gone");
@@ -257,7 +258,7 @@ TEST_F(FileStores, ACallThatChangesNothingWritesNothing) {
 
 TEST_F(FileStores, LeaveAForeignFileUnchanged) {
   for (const std::string& bytes :
-       {"x"s, "my thesis, the only copy\n"s, "rankwise filestore 2\n"s}) {
+       {"x"s, "my thesis, the only copy\n"s, "rankwise filestore 3\n"s}) {
     write(bytes);
     EXPECT_TRUE(fails<RendezvousError>([&] { const FileStore store(path); },
                                        {path.string(), "not a FileStore"}));
