@@ -1,6 +1,6 @@
 rankwise_layer(base
-  SOURCES bell.cpp block.cpp deadline.cpp environment.cpp failure.cpp log.cpp names.cpp process.cpp
-          text.cpp ticks.cpp
+  SOURCES bell.cpp block.cpp deadline.cpp environment.cpp failure.cpp limits.cpp log.cpp names.cpp
+          process.cpp text.cpp ticks.cpp
   USES fmt::fmt Threads::Threads)
 target_compile_definitions(rankwise_base PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 

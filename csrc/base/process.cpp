@@ -6,11 +6,15 @@
 
 #include <array>
 #include <atomic>
+#include <cerrno>
 #include <csignal>
+#include <exception>
 #include <mutex>
 #include <random>
+#include <system_error>
 #include <unordered_set>
 
+#include "base/limits.h"
 #include "rankwise/error.h"
 
 namespace rankwise {
@@ -50,6 +54,46 @@ class ForkWatch {
   std::mutex mutex_;
   std::unordered_set<int> open_;
 };
+
+/// Has glibc allocate this thread's heap and thread-local data now, and says if there is room left.
+/// It would otherwise do so on first use, even for a throw, and end the process if it could not.
+bool prepare_thread() {
+  if (!has_memory(memory_headroom())) return false;
+  [[maybe_unused]] thread_local volatile int touched = 0;
+  touched = std::uncaught_exceptions();
+  return has_memory(memory_headroom());
+}
+
+std::size_t default_stack_bytes() {
+  pthread_attr_t defaults;
+  pthread_attr_init(&defaults);
+  std::size_t bytes = 0;
+  pthread_attr_getstacksize(&defaults, &bytes);
+  pthread_attr_destroy(&defaults);
+  return bytes;
+}
+
+[[noreturn]] void refuse_thread(bool for_memory) {
+  throw Error(fmt::format("cannot start a thread: {}",
+                          for_memory ? explain_errno(ENOMEM)
+                                     : "there are too many; raise `ulimit -u`, or the container's "
+                                       "limit on processes"));
+}
+
+std::thread start_if_room(std::function<void()> body) {
+  // Not a promise, which uses thread-local data itself.
+  enum Outcome : std::uint8_t { Starting, Running, Refused };
+  std::atomic<Outcome> outcome{Starting};
+  std::thread thread([&outcome, body = std::move(body)] {
+    const bool has_room = prepare_thread();
+    outcome = has_room ? Running : Refused;
+    if (has_room) body();
+  });
+  while (outcome == Starting) std::this_thread::yield();
+  if (outcome == Running) return thread;
+  thread.join();
+  refuse_thread(true);
+}
 
 }  // namespace
 
@@ -98,10 +142,16 @@ std::thread start_thread(const char* name, std::function<void()> body) {
     }
     ~Blocked() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
   } const blocked;
-  return std::thread([name, body = std::move(body)] {
+  auto named = [name, body = std::move(body)] {
     pthread_setname_np(pthread_self(), name);
     body();
-  });
+  };
+  try {
+    return memory_is_limited() ? start_if_room(std::move(named)) : std::thread(std::move(named));
+  } catch (const std::system_error&) {
+    // The error is the same for a stack that does not fit as for too many threads.
+    refuse_thread(!has_memory(default_stack_bytes() + memory_headroom()));
+  }
 }
 
 }  // namespace rankwise

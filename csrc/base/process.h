@@ -88,7 +88,8 @@ class Fd {
 };
 
 /// Starts a thread with signals blocked. The program's handlers then run on its own threads, and a
-/// write to a dead peer gives an error instead of SIGPIPE.
+/// write to a dead peer gives an error instead of SIGPIPE. It throws Error if a limit is in the
+/// way.
 std::thread start_thread(const char* name, std::function<void()> body);
 
 }  // namespace rankwise

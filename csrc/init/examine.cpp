@@ -41,9 +41,14 @@ std::string try_backend(const std::string& backend) {
     }
   };
   // Neither is the caller, whom an interrupt would take away before the other had ended.
-  std::array threads{start_thread("rankwise-trial", [&] { take_part(0); }),
-                     start_thread("rankwise-trial", [&] { take_part(1); })};
-  for (std::thread& thread : threads) thread.join();
+  std::thread first = start_thread("rankwise-trial", [&] { take_part(0); });
+  try {
+    start_thread("rankwise-trial", [&] { take_part(1); }).join();
+  } catch (const Error&) {
+    first.join();
+    throw;
+  }
+  first.join();
   for (const std::string& problem : problems) {
     if (!problem.empty()) throw Error(problem);
   }

@@ -3,9 +3,13 @@
 #include <dlfcn.h>
 #include <fmt/core.h>
 
+#include <cerrno>
+#include <cstring>
 #include <filesystem>
 
 #include "base/environment.h"
+#include "base/failure.h"
+#include "base/limits.h"
 #include "base/process.h"
 #include "rankwise/error.h"
 
@@ -72,18 +76,28 @@ transport::MakeTransport* load_ucx() {
 
 std::shared_ptr<transport::Transport> start_transport(const std::string& name,
                                                       const std::string& address) {
-  transport::MakeTransport* const make = name == "ucx" ? load_ucx() : load_gloo();
+  // UCX aborts on some of the paths that it takes when it runs short of either.
+  const bool is_ucx = name == "ucx";
+  const std::string action = fmt::format("start the {} backend", name);
+  require_descriptors(is_ucx ? 32 : 4, action);
+  const std::size_t bytes = std::size_t{is_ucx ? 192U : 32U} << 20;
+  require_memory(bytes, action);
+  // Its pools of receive buffers are made when a message first needs them.
+  if (is_ucx) raise_memory_headroom(bytes / 2);
+  transport::MakeTransport* const make = is_ucx ? load_ucx() : load_gloo();
   std::shared_ptr<transport::Transport> made;
   std::string problem;
-  start_thread(("rankwise-" + name).c_str(), [&] {
+  start_thread(is_ucx ? "rankwise-ucx" : "rankwise-gloo", [&] {
     try {
+      require_memory(bytes, "make its buffers");  // This thread's heap may have taken the room.
       make(address.c_str(), made);
-    } catch (const std::exception& error) {
-      problem = error.what();
+    } catch (const std::exception&) {
+      problem = Failure::current().message;
     }
   }).join();
   if (!made) {
-    throw Error(fmt::format("cannot start the {} backend on {}: {}", name, address, problem));
+    if (problem.find(std::strerror(ENOMEM)) != std::string::npos) problem = explain_errno(ENOMEM);
+    throw Error(fmt::format("cannot {} on {}: {}", action, address, problem));
   }
   return made;
 }

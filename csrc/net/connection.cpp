@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <cerrno>
 #include <vector>
 
+#include "base/limits.h"
 #include "net/address.h"
 #include "net/handshake.h"
 
@@ -16,8 +18,6 @@ constexpr Seconds kGoodbyeTimeout{1};
 /// Silence is counted in ticks of our own timer, not by the clock. When the whole job is paused the
 /// timer stops too, so nobody is declared dead on waking.
 constexpr int kTicksPerTimeout = 8;
-
-constexpr std::size_t kScratchBytes = std::size_t{64} << 10;
 
 struct OneFrame final : Frames {
   OneFrame(FrameKind kind, std::uint32_t id, Connection::Payload bytes)
@@ -65,23 +65,23 @@ void Connection::establish(std::size_t max_frame, Seconds heartbeat_timeout) {
 
 void Connection::start_reading() {
   const auto allocate = [](uv_handle_t* from, std::size_t, uv_buf_t* buffer) {
-    // One for all the loop's connections, as each read is consumed before the next.
-    thread_local std::vector<char> scratch(kScratchBytes);
     std::span<char> room = static_cast<Connection*>(from->data)->decoder_.room();
-    if (room.size() < kScratchBytes) room = scratch;
+    if (room.size() < Loop::kScratchBytes) room = Loop::of(from->loop).scratch();
     *buffer = {room.data(), room.size()};
   };
   uv_read_start(stream(), allocate, [](uv_stream_t* from, ssize_t size, const uv_buf_t* buffer) {
     const auto self = static_cast<Connection*>(from->data)->shared_from_this();
-    if (size < 0) self->end({false, "its connection closed"});
-    if (size > 0) self->receive({buffer->base, static_cast<std::size_t>(size)});
+    Loop::guard(from->loop, [&] {
+      if (size < 0) self->end({false, "its connection closed"});
+      if (size > 0) self->receive({buffer->base, static_cast<std::size_t>(size)});
+    });
   });
 }
 
 void Connection::receive(std::string_view bytes) {
   silent_ticks_ = 0;
   try {
-    while (tcp_ && !bytes.empty()) {
+    while (tcp_ && !out_of_memory_ && !bytes.empty()) {
       if (throttle_ && unsent() > kMaxUnsentBytes) {
         held_ = bytes;
         uv_read_stop(stream());
@@ -94,6 +94,11 @@ void Connection::receive(std::string_view bytes) {
       if (frame->kind == FrameKind::Dismissal && heartbeat_timeout_) return end(dismissal());
       if (!leaving_) events_.frame(std::move(*frame));
     }
+  } catch (const std::bad_alloc&) {
+    // One large frame may be the whole cause, so the loop's other connections stay.
+    Loop::of(timer_.loop()).release_reserve();
+    decoder_ = FrameDecoder(0);
+    drop_for_lack_of_memory();
   } catch (const std::exception& error) {
     end({false, error.what(), true});
   }
@@ -108,7 +113,7 @@ void Connection::send(FrameKind kind, std::uint32_t id, Payload payload) {
 }
 
 void Connection::send(std::shared_ptr<const Frames> frames) {
-  if (!tcp_ || leaving_) return;
+  if (!tcp_ || leaving_ || out_of_memory_) return;
   std::vector<uv_buf_t> buffers;
   buffers.reserve(frames->pieces.size());
   for (const std::string_view piece : frames->pieces) {
@@ -120,7 +125,7 @@ void Connection::send(std::shared_ptr<const Frames> frames) {
   const auto done = [](uv_write_t* request, int) {
     auto* self = static_cast<Connection*>(request->handle->data);
     delete static_cast<Write*>(request->data);
-    if (self != nullptr) self->wrote();
+    if (self != nullptr) Loop::guard(self->stream()->loop, [self] { self->wrote(); });
   };
   if (uv_write(&write->request, stream(), buffers.data(), buffers.size(), done) != 0) delete write;
 }
@@ -134,15 +139,23 @@ void Connection::wrote() {
 }
 
 void Connection::leave() {
-  if (leaving_) return;
+  if (leaving_ || out_of_memory_) return;
   send(FrameKind::Goodbye);
   leaving_ = true;
   timer_.start(kGoodbyeTimeout);
 }
 
+void Connection::drop_for_lack_of_memory() {
+  out_of_memory_ = true;
+  timer_.start(Seconds{0});
+}
+
 void Connection::tick() {
   if (!tcp_) return;
   const auto self = shared_from_this();
+  if (out_of_memory_) {
+    return end({false, "this process dropped the connection: " + explain_errno(ENOMEM), true});
+  }
   if (leaving_) return end({true, "it was closed here"});
   if (!heartbeat_timeout_) return end({false, "it did not finish the rankwise handshake"});
   note_pause();

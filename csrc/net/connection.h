@@ -60,6 +60,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   /// once could reset the connection, and destroy frames that were not yet delivered.
   void leave();
 
+  /// Ends it at the loop's next turn, and allocates nothing until then.
+  void drop_for_lack_of_memory();
+
  private:
   uv_stream_t* stream() const { return reinterpret_cast<uv_stream_t*>(tcp_->get()); }
   std::size_t unsent() const { return uv_stream_get_write_queue_size(stream()); }
@@ -84,6 +87,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Deadline just_woke_{Seconds{0}};
   std::size_t unsent_at_tick_ = 0;
   bool leaving_ = false;
+  bool out_of_memory_ = false;
 };
 
 }  // namespace rankwise::net

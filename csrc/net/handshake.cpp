@@ -8,6 +8,7 @@
 #include <array>
 
 #include "base/failure.h"
+#include "base/limits.h"
 
 namespace rankwise::net {
 namespace {
@@ -29,6 +30,7 @@ std::string sign(std::string_view secret, std::string_view message) {
   if (HMAC(EVP_sha256(), secret.empty() ? "" : secret.data(), static_cast<int>(secret.size()),
            reinterpret_cast<const unsigned char*>(message.data()), message.size(), digest.data(),
            nullptr) == nullptr) {
+    require_memory(memory_headroom(), "compute HMAC-SHA256");
     throw Error("OpenSSL cannot compute HMAC-SHA256");
   }
   return fmt::format("{:02x}", fmt::join(digest, ""));

@@ -7,6 +7,8 @@
 #include <algorithm>
 
 #include "base/process.h"
+#include "net/connection.h"
+#include "net/handshake.h"
 #include "rankwise/error.h"
 
 namespace rankwise::net {
@@ -23,7 +25,15 @@ void occupy_standard_descriptors() {
 }  // namespace
 
 Loop::Loop() {
+  // A thread that finds no room for a heap of its own takes a page for each allocation, and OpenSSL
+  // makes thousands on its first use. So that use is on this thread.
+  if (memory_is_limited()) {
+    require_memory(memory_headroom(), "start an event loop");
+    sign("", "");
+  }
   occupy_standard_descriptors();
+  // libuv aborts if it cannot make the pipe that it keeps for signals.
+  require_descriptors(6, "start an event loop");
   int status = uv_loop_init(&loop_);
   if (status == 0) {
     status = uv_async_init(&loop_, &wakeup_, [](uv_async_t* wakeup) {
@@ -31,9 +41,18 @@ Loop::Loop() {
     });
     if (status != 0) uv_loop_close(&loop_);
   }
-  if (status != 0) throw Error(fmt::format("cannot start an event loop: {}", uv_strerror(status)));
+  if (status != 0)
+    throw Error(fmt::format("cannot start an event loop: {}", explain_errno(-status)));
   wakeup_.data = this;
-  thread_ = start_thread("rankwise-net", [this] { uv_run(&loop_, UV_RUN_DEFAULT); });
+  loop_.data = this;
+  try {
+    thread_ = start_thread("rankwise-net", [this] { uv_run(&loop_, UV_RUN_DEFAULT); });
+  } catch (...) {
+    uv_close(reinterpret_cast<uv_handle_t*>(&wakeup_), nullptr);
+    uv_run(&loop_, UV_RUN_DEFAULT);
+    uv_loop_close(&loop_);
+    throw;
+  }
 }
 
 Loop::~Loop() {
@@ -55,7 +74,16 @@ void Loop::run_posted() {
     const std::lock_guard lock(mutex_);
     tasks.swap(posted_);
   }
-  for (const auto& task : tasks) task();
+  for (const auto& task : tasks) guard(&loop_, std::cref(task));
+}
+
+void Loop::drop_connections() {
+  release_reserve();
+  const auto drop = [](uv_handle_t* handle, void*) {
+    if (handle->type != UV_TCP || handle->data == nullptr) return;
+    static_cast<Connection*>(handle->data)->drop_for_lack_of_memory();
+  };
+  uv_walk(&loop_, drop, nullptr);
 }
 
 Timer::Timer(Loop& loop, std::function<void()> fire) : fire_(std::move(fire)) {
@@ -65,8 +93,10 @@ Timer::Timer(Loop& loop, std::function<void()> fire) : fire_(std::move(fire)) {
 void Timer::start(Seconds delay) {
   const auto milliseconds = static_cast<std::uint64_t>(std::min(delay.count(), 1e9) * 1000);
   const auto fire = [](uv_timer_t* timer) {
-    const auto copy = static_cast<Timer*>(timer->data)->fire_;
-    copy();
+    Loop::guard(timer->loop, [timer] {
+      const auto copy = static_cast<Timer*>(timer->data)->fire_;
+      copy();
+    });
   };
   uv_update_time(handle_.get()->loop);  // A long write may have come since its last look.
   uv_timer_start(handle_.get(), fire, milliseconds, 0);

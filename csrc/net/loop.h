@@ -5,9 +5,13 @@
 #include <functional>
 #include <future>
 #include <mutex>
+#include <new>
+#include <span>
 #include <thread>
 #include <vector>
 
+#include "base/limits.h"
+#include "rankwise/detail/block.h"
 #include "rankwise/runtime.h"
 
 namespace rankwise::net {
@@ -21,7 +25,8 @@ class Loop {
   Loop(const Loop&) = delete;
   Loop& operator=(const Loop&) = delete;
 
-  /// Runs `task` on the loop's thread, after those posted before. It must not throw.
+  /// Runs `task` on the loop's thread, after those posted before. It may throw only for lack of
+  /// memory.
   void post(std::function<void()> task);
 
   /// Runs `task` on the loop's thread, and returns its result. Not from that thread.
@@ -34,10 +39,32 @@ class Loop {
   }
 
   uv_loop_t* get() { return &loop_; }
+  static Loop& of(uv_loop_t* loop) { return *static_cast<Loop*>(loop->data); }
+
+  /// One buffer for all the loop's connections, as each read is consumed before the next.
+  static constexpr std::size_t kScratchBytes = std::size_t{64} << 10;
+  std::span<char> scratch() { return {scratch_.data(), scratch_.size()}; }
+
+  /// Runs one of libuv's callbacks, which no exception may leave. One that runs out of memory may
+  /// have lost a frame, so all the loop's connections then end.
+  template <class Callback>
+  static void guard(uv_loop_t* loop, Callback callback) {
+    try {
+      callback();
+    } catch (const std::bad_alloc&) {
+      of(loop).drop_connections();
+    }
+  }
+
+  /// For when memory has run out, so that connections can still end and say why.
+  void release_reserve() { reserve_.release(); }
 
  private:
   void run_posted();
+  void drop_connections();
 
+  MemoryReserve reserve_{std::size_t{2} << 20};
+  detail::Block scratch_{kScratchBytes};
   uv_loop_t loop_{};
   uv_async_t wakeup_{};
   std::mutex mutex_;
@@ -72,6 +99,7 @@ class Timer {
   /// Fires once after `delay`, in place of any earlier start.
   void start(Seconds delay);
   bool running() const;
+  uv_loop_t* loop() const { return handle_.get()->loop; }
 
  private:
   std::function<void()> fire_;

@@ -1,12 +1,27 @@
 #include "net/server.h"
 
+#include <sys/eventfd.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 
+#include "base/limits.h"
 #include "base/log.h"
 
 namespace rankwise::net {
+namespace {
+
+/// How long clients wait for a descriptor to become free, before they are refused.
+constexpr Seconds kShortageTime{2};
+
+Fd open_spare() {
+  Fd spare(eventfd(0, EFD_CLOEXEC));
+  if (!spare) throw_errno("start a server");
+  return spare;
+}
+
+}  // namespace
 
 void Peer::reply(std::uint32_t id, Connection::Payload payload) {
   send(FrameKind::Reply, id, std::move(payload));
@@ -33,6 +48,7 @@ Server::Server(Loop& loop, Fd listener, std::string token, std::size_t max_frame
       token_(std::move(token)),
       max_frame_(max_frame),
       service_(service),
+      spare_(open_spare()),
       listener_(std::move(listener)),
       poll_(std::in_place, this),
       retry_accept_(loop, [this] { watch_listener(); }) {
@@ -48,22 +64,40 @@ void Server::leave() {
 
 void Server::watch_listener() {
   if (!poll_) return;
-  uv_poll_start(poll_->get(), UV_READABLE,
-                [](uv_poll_t* poll, int, int) { static_cast<Server*>(poll->data)->accept_all(); });
+  uv_poll_start(poll_->get(), UV_READABLE, [](uv_poll_t* poll, int, int) {
+    Loop::guard(poll->loop, [poll] { static_cast<Server*>(poll->data)->accept_all(); });
+  });
 }
 
 void Server::accept_all() {
   for (;;) {
     const int socket = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket < 0) break;
+    shortage_.reset();
     admit(Fd(socket));
   }
   if (errno != EMFILE && errno != ENFILE) return;
-  if (!std::exchange(warned_, true)) {
-    log::write(log::Warning, "a server is out of descriptors, so clients wait; raise ulimit -n");
-  }
+  const std::string problem = explain_errno(errno);
   uv_poll_stop(poll_->get());
   retry_accept_.start(Seconds{0.1});
+  if (!std::exchange(warned_, true))
+    log::write(log::Warning, "a server's clients wait: " + problem);
+  if (!shortage_) shortage_.emplace(kShortageTime);
+  // Strangers that hold descriptors are dropped soon, and must not get a client refused.
+  const auto is_unproven = [](const auto& entry) { return entry.first->handshake_.has_value(); };
+  if (shortage_->passed() && std::ranges::none_of(peers_, is_unproven)) {
+    refuse_waiting("its process cannot take another connection: " + problem);
+  }
+}
+
+void Server::refuse_waiting(std::string_view reason) {
+  const FrameHeader header{reason.size(), FrameKind::Refusal, 0};
+  const std::string frame = encode(header.size, header.kind, header.id).append(reason);
+  spare_ = {};
+  while (const Fd client{accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
+    ::send(client.get(), frame.data(), frame.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+  }
+  spare_ = Fd(eventfd(0, EFD_CLOEXEC));
 }
 
 void Server::admit(Fd socket) {

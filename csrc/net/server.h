@@ -70,6 +70,7 @@ class Server {
  private:
   void watch_listener();
   void accept_all();
+  void refuse_waiting(std::string_view reason);
   void admit(Fd socket);
   void handle(Peer& peer, Frame& frame);
   void greet(Peer& peer, const Frame& frame);
@@ -78,9 +79,11 @@ class Server {
   std::string token_;
   std::size_t max_frame_;
   Service& service_;
+  Fd spare_;  ///< Closed for a moment when there is no other descriptor, to tell a client so.
   Fd listener_;
   std::optional<Handle<uv_poll_t>> poll_;
   Timer retry_accept_;
+  std::optional<Deadline> shortage_;  ///< While descriptors are short: when clients stop waiting.
   bool warned_ = false;
   std::unordered_map<Peer*, std::unique_ptr<Peer>> peers_;
 };

@@ -7,7 +7,9 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
+#include <cctype>
 #include <cerrno>
 #include <cstring>
 #include <memory>
@@ -31,7 +33,10 @@ Addresses resolve(const std::string& host, int port, int flags, std::string& why
   hints.ai_socktype = SOCK_STREAM;
   hints.ai_flags = flags | AI_NUMERICSERV;
   addrinfo* found = nullptr;
+  errno = 0;
   const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+  // Whatever the status says then, trying again until the timeout would hide the cause.
+  if (status != 0 && (errno == EMFILE || errno == ENOMEM)) throw_errno("look up " + host);
   if (status != 0) why = gai_strerror(status);
   return {found, freeaddrinfo};
 }
@@ -110,10 +115,18 @@ Addresses resolve_peer(const Endpoint& endpoint, std::string& why) {
 
 Endpoint Endpoint::checked(std::string_view host, int port) {
   host = trim(host);
+  // No name has these. Some tools, such as `docker run --env-file`, keep a value's quotes.
+  if (host.find_first_of("\"'`") != std::string_view::npos) {
+    throw std::invalid_argument(
+        fmt::format("{} is not a host name or an IP address: remove the quotes", host));
+  }
+  const auto fits = [](unsigned char c) {
+    return (c < 0x80 && std::isalnum(c) != 0) ||
+           std::string_view(".-_:%").find(static_cast<char>(c)) != std::string_view::npos;
+  };
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   // One colon is "host:port"; an IPv6 address has at least two.
-  if (host.empty() || std::ranges::count(host, ':') == 1 ||
-      host.find_first_of(std::string_view(" /[]\0", 5)) != std::string_view::npos) {
+  if (host.empty() || std::ranges::count(host, ':') == 1 || !std::ranges::all_of(host, fits)) {
     throw std::invalid_argument(
         fmt::format("\"{}\" is not a host name or an IP address (give the port apart)", host));
   }

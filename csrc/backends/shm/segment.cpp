@@ -16,6 +16,7 @@
 #include <cerrno>
 
 #include "base/failure.h"
+#include "base/limits.h"
 
 namespace rankwise::backends::shm {
 namespace {
@@ -83,7 +84,7 @@ Fd receive_file(const Setup& setup, const Fd& socket) {
     }
     Fd file(fd);
     if (parcel.text != proof) continue;
-    if (!file) throw Error("cannot receive shared memory: out of descriptors; raise ulimit -n");
+    if (!file) throw Error("cannot receive shared memory: " + explain_errno(EMFILE));
     return file;
   }
   throw TimeoutError("the group's first rank did not send the shared memory in time");
