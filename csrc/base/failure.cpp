@@ -3,8 +3,9 @@
 #include <fmt/core.h>
 
 #include <cerrno>
-#include <system_error>
+#include <new>
 
+#include "base/limits.h"
 #include "rankwise/error.h"
 
 namespace rankwise {
@@ -26,6 +27,8 @@ Failure Failure::current() {
     return {Other, error.what(), error.ranks()};
   } catch (const std::invalid_argument& error) {
     return {BadArgument, error.what()};
+  } catch (const std::bad_alloc&) {
+    return {Other, explain_errno(ENOMEM)};
   } catch (const std::exception& error) {
     return {Other, error.what()};
   } catch (...) {
@@ -60,7 +63,7 @@ Failure Failure::read(Reader& in) {
 }
 
 void throw_errno(std::string_view action) {
-  const std::string reason = std::generic_category().message(errno);
+  const std::string reason = explain_errno(errno);
   throw Error(fmt::format("cannot {}: {}", action, reason));
 }
 

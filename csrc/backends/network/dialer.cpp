@@ -6,6 +6,7 @@
 #include <future>
 #include <thread>
 
+#include "base/limits.h"
 #include "base/process.h"
 
 namespace rankwise::backends::network {
@@ -67,10 +68,12 @@ void Dialer::listen(std::function<void(int)> rung) {
 
 std::unique_ptr<Wire> Dialer::open(int peer, const Idle& idle) {
   try {
+    // A transport that runs short later, as it accepts, would only reset the peer's connection.
+    require_descriptors(4, "open a connection");
     return transport_->open();
   } catch (const std::exception& error) {
     const bool crowded = std::strstr(error.what(), strerror(EMFILE)) != nullptr;
-    give_up(peer, crowded ? "it is out of descriptors; raise `ulimit -n`" : error.what(), idle);
+    give_up(peer, crowded ? explain_errno(EMFILE) : error.what(), idle);
   }
 }
 
