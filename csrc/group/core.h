@@ -91,6 +91,12 @@ class Core : public std::enable_shared_from_this<Core> {
   /// The groups that close with a first group. The family's mutex guards them.
   using Subgroups = std::vector<std::weak_ptr<Core>>;
 
+  /// The subgroups of one list of ranks.
+  struct Namesakes {
+    std::mutex meeting;  ///< Held while this rank waits for the others. It guards `count`.
+    int count = 0;
+  };
+
   static std::shared_ptr<Core> create(const std::shared_ptr<Family>& family, Identity identity);
   static void destroy(Core* core);
 
@@ -99,6 +105,9 @@ class Core : public std::enable_shared_from_this<Core> {
   ~Core() = default;
 
   void connect();
+  /// Waits for the members of a subgroup, and returns how many they have made, with this one.
+  int meet_members(const Identity& subgroup, const std::vector<int>& members, Seconds timeout,
+                   const std::function<void()>& check);
   void adopt(const std::shared_ptr<Core>& subgroup);
   void close_alone(bool drain);
   /// Ends the calls, the threads and the backend of a group that has failed. Hold `closing_`.
@@ -135,7 +144,7 @@ class Core : public std::enable_shared_from_this<Core> {
   std::shared_ptr<Family> family_;
   bool first_ = false;  ///< It was not split from another, nor shrunk from one that was.
   std::shared_ptr<Subgroups> subgroups_ = std::make_shared<Subgroups>();
-  std::map<std::string, int> namesakes_;  ///< Subgroups so far. The family's mutex guards it.
+  std::map<std::string, Namesakes> namesakes_;  ///< The family's mutex guards the map.
   int local_rank_ = 0;
   std::string backend_name_;
   std::atomic<bool> replaced_{false};

@@ -78,12 +78,6 @@ std::shared_ptr<Core> Core::subgroup(const std::vector<int>& members, Seconds ti
                   ? fmt::format("[{}]", fmt::join(members, ","))
                   : fmt::format("[{},..,{}:{:x}]", members.front(), members.back(),
                                 fingerprint(encode(members)));
-  std::unique_lock lock(family_->mutex);
-  if (const int count = ++namesakes_[group.id]; count > 1) group.id += fmt::format("#{}", count);
-  lock.unlock();
-
-  auto child = create(family_, std::move(group));
-  child->set_timeout(timeout);
   // A member that has come cannot leave before this rank has connected too.
   const auto watch_parent = [&] {
     require_healthy();
@@ -93,6 +87,11 @@ std::shared_ptr<Core> Core::subgroup(const std::vector<int>& members, Seconds ti
                          [&](int rank) { return left.contains(rank); });
     if (!gone.empty()) health_.deserted(left, gone, "subgroup()").raise();
   };
+  const int count = meet_members(group, members, timeout, watch_parent);
+  if (count > 1) group.id += fmt::format("#{}", count);
+
+  auto child = create(family_, std::move(group));
+  child->set_timeout(timeout);
   try {
     // After this, all members listen for notices about the new group, so none can miss one.
     child->health_.meet("formed", {}, watch_parent);
@@ -102,6 +101,45 @@ std::shared_ptr<Core> Core::subgroup(const std::vector<int>& members, Seconds ti
   child->connect();
   adopt(child);
   return child;
+}
+
+// The meeting's name does not count attempts, so a rank that has timed out any number of times
+// still meets one that comes for the first time.
+int Core::meet_members(const Identity& subgroup, const std::vector<int>& members, Seconds timeout,
+                       const std::function<void()>& check) {
+  std::unique_lock lock(family_->mutex);
+  Namesakes& namesakes = namesakes_[subgroup.id];
+  const auto membership = family_->job->membership();
+  lock.unlock();
+  if (!membership) throw AbortedError("the group was closed while it was being split");
+
+  const Deadline deadline(timeout);
+  std::unique_lock turn(namesakes.meeting, std::defer_lock);
+  const auto take_turn = [&] {
+    check();
+    return turn.try_lock();
+  };
+  if (!poll_until(deadline, take_turn)) {
+    throw TimeoutError(fmt::format("another thread was still setting up group \"{}\" after {:g} s",
+                                   subgroup.id, timeout.count()));
+  }
+  try {
+    // A rank that was interrupted as an earlier meeting ended has counted one too few.
+    const std::string note = namesakes.count > 0 ? encode(namesakes.count) : "";
+    const store::Attendance attendance{subgroup.id, subgroup.rank, subgroup.size(), note};
+    for (const auto& [index, theirs] : membership->meet(attendance, deadline, check)) {
+      namesakes.count = std::max(namesakes.count, decode<int>(theirs));
+    }
+    return ++namesakes.count;
+  } catch (const TimeoutError& error) {
+    require_healthy();
+    if (error.ranks().empty()) throw;
+    std::vector<int> absent;
+    for (const int index : error.ranks()) absent.push_back(members[index]);
+    throw TimeoutError(fmt::format("{} did not take part in setting up group \"{}\" within {:g} s",
+                                   health_.name(absent), subgroup.id, timeout.count()),
+                       health_.to_global(absent));
+  }
 }
 
 void Core::adopt(const std::shared_ptr<Core>& subgroup) {

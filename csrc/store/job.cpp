@@ -60,7 +60,7 @@ void Job::attend(int rank, std::uint32_t id, Attendance attendance) {
   }
   Meeting& meeting = meetings_[attendance.meeting];
   meeting.count = attendance.count;
-  meeting.attendees[attendance.index] = {rank, id, std::move(attendance.note)};
+  meeting.attendees[attendance.index] = {rank, id, std::move(attendance.note), meeting.withdrawals};
   if (std::ssize(meeting.attendees) < meeting.count) return;
 
   // Only notes that say something are sent, so a plain barrier costs the same at any size.
@@ -70,9 +70,7 @@ void Job::attend(int rank, std::uint32_t id, Attendance attendance) {
   }
   const auto payload = std::make_shared<const std::string>(notes.take());
   for (const auto& [index, attendee] : meeting.attendees) {
-    if (attendee.id && is_present(attendee.rank)) {
-      members_[attendee.rank]->reply(*attendee.id, payload);
-    }
+    if (is_present(attendee.rank)) members_[attendee.rank]->reply(attendee.id, payload);
   }
   meetings_.erase(attendance.meeting);
 }
@@ -97,12 +95,20 @@ void Job::cancel(int rank, std::uint32_t id) {
       return entry.second.rank == rank && entry.second.id == id;
     });
     if (tired == meeting.attendees.end()) continue;
-    tired->second.id.reset();
-    Failure failure{Failure::Timeout, name};
+    std::vector<int> absent;
+    std::vector<int> gave_up;
     for (int index = 0; index < meeting.count; ++index) {
-      if (!meeting.attendees.contains(index)) failure.ranks.push_back(index);
+      if (meeting.attendees.contains(index)) continue;
+      const auto withdrawn = meeting.withdrawn.find(index);
+      const bool came =
+          withdrawn != meeting.withdrawn.end() && withdrawn->second > tired->second.since;
+      (came ? gave_up : absent).push_back(index);
     }
-    members_[rank]->reject(id, failure);
+    members_[rank]->reject(id, {Failure::Timeout, name, absent.empty() ? gave_up : absent});
+    meeting.withdrawn[tired->first] = ++meeting.withdrawals;
+    meeting.attendees.erase(tired);
+    if (meeting.attendees.empty()) meetings_.erase(std::string(name));
+    return;
   }
 }
 

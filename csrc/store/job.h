@@ -28,19 +28,23 @@ class Job {
   void muster(int rank, std::uint32_t id, const Muster& muster);
   Rolls& rolls() { return rolls_; }
   Census census() const;
-  /// Answers a meeting that the rank gave up on with the indexes of those who had not come.
+  /// Takes the rank out of a meeting that it gave up on, so that it may come again. It is told the
+  /// indexes of those who did not come while it waited, or else of those who gave up before it.
   void cancel(int rank, std::uint32_t id);
   void remove(int rank, const net::Ending& ending);
 
  private:
   struct Attendee {
     int rank;
-    std::optional<std::uint32_t> id;  ///< Empty once it has tired of waiting. It is not absent.
+    std::uint32_t id;
     std::string note;
+    std::uint64_t since;  ///< The meeting's `withdrawals` when it came.
   };
   struct Meeting {
     int count = 0;
     std::map<int, Attendee> attendees;  ///< By index.
+    std::uint64_t withdrawals = 0;
+    std::map<int, std::uint64_t> withdrawn;  ///< By index, the number of its latest withdrawal.
   };
 
   void announce(Notice notice);

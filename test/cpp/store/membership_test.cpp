@@ -263,6 +263,14 @@ TEST_F(Jobs, AMeetingEndsWithTheAbsentOrWithTheCheck) {
   EXPECT_THROW(members[0]->meet({"stopped", 0, 2, ""}, Deadline(kPatience), stop), AbortedError);
 }
 
+TEST_F(Jobs, ARankThatGaveUpOnAMeetingNoLongerCounts) {
+  const auto members = form({"a", "a"});
+  for (const int rank : {0, 1}) {
+    const auto alone = [&] { members[rank]->meet({"m", rank, 2, ""}, Deadline(kMoment), {}); };
+    EXPECT_EQ(thrown<TimeoutError>(alone).ranks(), std::vector{1 - rank});
+  }
+}
+
 TEST_F(Jobs, RanksAreDescribedWhileTheStoreLasts) {
   const Remote other(port, 11, card(1, 2));
   const Member member = join(card(0, 2));

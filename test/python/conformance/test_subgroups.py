@@ -1,11 +1,12 @@
 """split, new_group and subgroup."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 import rankwise as rw
-from jobs import Job, raises
+from jobs import Job, context, raises
 
 
 def test_split_orders_by_key(job):
@@ -73,6 +74,44 @@ def test_a_member_that_does_not_come_is_named():
                 world.subgroup([0, 1])
 
     Job(3).run(body)
+
+
+def test_members_meet_however_often_each_has_timed_out(backend):
+    def body(world):
+        for turn, attempts in enumerate([3, 1, 0]):
+            for _ in range(attempts * (world.rank == turn)):
+                with raises(rw.TimeoutError, ranks=sorted({0, 1, 2} - {turn})):
+                    world.subgroup([0, 1, 2], timeout=0.02)
+            world.barrier()
+        groups = [world.subgroup([0, 1, 2]) for _ in range(2)]
+        return [(group.id, group.all_reduce(world.rank)) for group in groups]
+
+    assert Job(3, backend).run(body) == [[("world[0,1,2]", 3), ("world[0,1,2]#2", 3)]] * 3
+
+
+def test_members_that_keep_trying_meet_a_late_one():
+    tried = context.Event()
+
+    def body(world):
+        assert world.rank != 2 or tried.wait(60)
+        while True:
+            try:
+                return world.subgroup([0, 1, 2], timeout=1).all_reduce(1)
+            except rw.TimeoutError:
+                tried.set()
+
+    assert Job(3).run(body) == [3, 3, 3]
+
+
+def test_threads_make_subgroups_of_the_same_ranks():
+    def body(world):
+        with ThreadPoolExecutor(4) as pool:
+            groups = list(pool.map(lambda _: world.subgroup([0, 1]), range(4)))
+        groups.sort(key=lambda group: group.id)
+        return [group.all_gather_object(group.id) for group in groups]
+
+    ids = ["world[0,1]", "world[0,1]#2", "world[0,1]#3", "world[0,1]#4"]
+    assert Job(2).run(body) == [[[each] * 2 for each in ids]] * 2
 
 
 def test_a_timeout_can_be_changed(backend):
