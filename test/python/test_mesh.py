@@ -66,6 +66,7 @@ def test_mistakes_leave_the_group_usable():
             (lambda: rw.Mesh(dp=2.0), TypeError, "dp"),
             (lambda: mesh["tp"], ValueError, 'no dimension "tp"'),
             (lambda: mesh.rank_at(dp=2), ValueError, "no place"),
+            (lambda: mesh.rank_at(dp=0, DP=1), ValueError, "twice"),
             (lambda: mesh.coords_of(-1), ValueError, "no rank -1"),
             (lambda: pickle.dumps(mesh), TypeError, "pickled"),
         ]:

@@ -37,6 +37,9 @@ def test_bad_input_leaves_the_store_usable(store):
         (lambda: store.set("k", 5), TypeError, "value must be str or bytes"),
         (lambda: store.add("k", 2**63), ValueError, "out of range"),
         (lambda: store.multi_set(["a", "b"], ["x"]), ValueError, "2"),
+        (lambda: store.multi_set({"a", "b"}, ["x", "y"]), TypeError, "no order"),
+        (lambda: store.multi_set(["a", "b"], {"x", "y"}), TypeError, "no order"),
+        (lambda: store.multi_get({"a", "b"}), TypeError, "no order"),
         (lambda: store.get("k", timeout=-1), ValueError, "timeout"),
         (lambda: store.get("k", timeout="5"), TypeError, "timeout"),
     ]:

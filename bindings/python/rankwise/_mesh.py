@@ -89,6 +89,8 @@ class Mesh:
     def rank_at(self, **coords: int) -> int:
         """The rank at that position. Along a dimension that is left out, it is this rank's."""
         position = self._mesh.coords()
+        if len({self._index(name) for name in coords}) < len(coords):
+            raise ValueError(f"one dimension is given twice among {', '.join(coords)}")
         for name, coord in coords.items():
             position[self._index(name)] = integer(coord, name)
         return self._shape.rank_at(position)

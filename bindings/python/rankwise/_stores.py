@@ -23,6 +23,12 @@ def _keys(keys: Text | Iterable[Text]) -> list[bytes]:
     return [text(key, "a key") for key in several]
 
 
+def _require_order(items: object, name: str) -> None:
+    """Keys and values are paired by position, and a set's order differs from run to run."""
+    if isinstance(items, set | frozenset):
+        raise TypeError(f"{name} must be a list, since a {type(items).__name__} has no order")
+
+
 class Store:
     """The calls of TCPStore, FileStore and PrefixStore. Each is atomic, and any thread may make it.
 
@@ -54,11 +60,14 @@ class Store:
 
     def multi_set(self, keys: Iterable[Text], values: Iterable[Text]) -> None:
         """Sets several keys at once."""
+        _require_order(keys, "keys")
+        _require_order(values, "values")
         encoded = [text(value, "a value") for value in listed(values, "values")]
         self._store.multi_set(_keys(keys), encoded)
 
     def multi_get(self, keys: Iterable[Text], timeout: Time | None = None) -> list[bytes]:
         """Waits until all the keys are set, and returns their values."""
+        _require_order(keys, "keys")
         return self._store.multi_get(_keys(keys), optional_seconds(timeout))
 
     def wait(self, keys: Text | Iterable[Text], timeout: Time | None = None) -> None:
