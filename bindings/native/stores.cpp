@@ -57,6 +57,7 @@ void bind_stores(py::module_& module) {
       .def_property_readonly("port", &TCPStore::port)
       .def("post", &TCPStore::post, Unlocked())
       .def("post_on_disconnect", &TCPStore::post_on_disconnect, Unlocked())
+      .def("report_exit", &TCPStore::report_exit, Unlocked())
       .def(
           "close", [](TCPStore& store, double linger) { store.close(Seconds{linger}); },
           Unlocked());

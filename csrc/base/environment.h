@@ -43,7 +43,8 @@ struct LauncherStore {
 };
 std::optional<LauncherStore> launcher_store();  ///< RANKWISE_STORE
 
-/// The variable by which a launcher names this job, such as "SLURM_JOB_ID=812", or empty.
+/// The variable by which the user or a launcher names this job, such as "SLURM_JOB_ID=812", or
+/// empty.
 std::string job_id();
 
 /// While it exists, each "NAME=value" is in the environment, unless NAME was. Unlike setenv, it

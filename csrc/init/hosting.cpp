@@ -25,7 +25,8 @@ std::map<int, Entry>& living_stores() {
 
 }  // namespace
 
-Hosted host_store(const net::Endpoint& endpoint, const std::string& token) {
+Hosted host_store(const net::Endpoint& endpoint, const std::string& token,
+                  const store::Card& card) {
   const std::lock_guard lock(mutex);
   auto& stores = living_stores();
   if (const auto found = stores.find(endpoint.port); found != stores.end()) {
@@ -34,7 +35,7 @@ Hosted host_store(const net::Endpoint& endpoint, const std::string& token) {
   Fd listener = net::listen_on(endpoint);
   if (!listener) return {};
   const net::Endpoint own = net::own_endpoint(listener);
-  auto server = make_fork_safe<store::Server>(std::move(listener), token, true);
+  auto server = make_fork_safe<store::Server>(std::move(listener), token, true, card);
   stores[own.port] = {{}, server, own};
   return {server, own};
 }

@@ -16,8 +16,8 @@ struct Hosted {
 };
 
 /// The store on that endpoint, which jobs on one port share. It has no server if something else has
-/// the port.
-Hosted host_store(const net::Endpoint& endpoint, const std::string& token);
+/// the port. `card` is this process's.
+Hosted host_store(const net::Endpoint& endpoint, const std::string& token, const store::Card& card);
 
 bool hosts_store(int port);
 

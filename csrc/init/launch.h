@@ -32,6 +32,18 @@ struct Launch {
   }
 };
 
+/// Names the launch that started this process, if it started exactly that many ranks. Otherwise it
+/// is empty. RANKWISE_JOB_ID takes its place, whatever the size.
+std::string launch_id(int world_size);
+
+/// For a process that was given no rank, and would take `launch` or be alone. Throws
+/// std::invalid_argument if the variables of a launcher that we do not know say that it is one of
+/// several.
+void refuse_unknown_launcher(const std::optional<Launch>& launch);
+
+/// Throws std::invalid_argument in the shell of `srun --pty`, whose other tasks run no program.
+void refuse_interactive_step(const Launch& launch);
+
 /// LOCAL_RANK, or else the launcher's word for it if it started that rank of a job of that size. It
 /// need not follow the order of the ranks.
 std::optional<int> given_local_rank(std::optional<int> rank, std::optional<int> size);

@@ -59,9 +59,10 @@ class Rendezvous {
  public:
   explicit Rendezvous(const Settings& settings)
       : settings_(settings),
-        card_{std::string(version()),     settings.rank,
-              settings.world_size,        settings.backend,
-              host_key(settings.host_id), settings.token.empty() ? env::job_id() : ""},
+        card_{std::string(version()),        settings.rank,
+              settings.world_size,           settings.backend,
+              host_key(settings.host_id),    env::job_id(),
+              launch_id(settings.world_size)},
         job_(settings.launch ? settings.launch->job : ""),
         deadline_(settings.timeout) {}
 
@@ -110,6 +111,8 @@ class Rendezvous {
   void meet_at_master() {
     seat_.master = {settings_.master_addr.value_or("127.0.0.1"), settings_.master_port.value_or(0)};
     const auto hosted = store::launcher_store(seat_.master);
+    // That store is for one job, whose launchers have compared their ids.
+    if (hosted) card_.job = card_.launch = "";
     const auto attempt = [&] {
       if (hosted) return join(*hosted, settings_.token);
       // A script that has set a MASTER_PORT of its own finds no agent there.
@@ -134,7 +137,7 @@ class Rendezvous {
   net::Endpoint claim_port() {
     Hosted hosted;
     if (!poll_until(Deadline(kPortPatience), [&] {
-          hosted = host_store(seat_.master, settings_.token);
+          hosted = host_store(seat_.master, settings_.token, card_);
           return hosted.server || answers(seat_.master, settings_.token, why_);
         })) {
       throw RendezvousError(
@@ -162,7 +165,7 @@ class Rendezvous {
       if (settings_.rank != 0) {
         return answers(seat_.master, token, why_) && join(seat_.master, token);
       }
-      const Hosted hosted = host_store(seat_.master, token);
+      const Hosted hosted = host_store(seat_.master, token, card_);
       seat_.server = hosted.server;
       why_ = "they are in use";
       return hosted.server && join(hosted.own, token);
@@ -197,7 +200,7 @@ class Rendezvous {
     invitation.endpoint.host = host;
     invitation.secret = net::make_secret();
     const std::string token = token_for(invitation);
-    const Hosted hosted = host_store(invitation.endpoint, token);
+    const Hosted hosted = host_store(invitation.endpoint, token, card_);
     seat_.server = hosted.server;
     invitation.endpoint.port = hosted.own.port;
     seat_.master = invitation.endpoint;

@@ -55,6 +55,7 @@ void complete(Settings& settings, std::optional<int>& rank, std::optional<int>& 
   const bool placed = settings.store || (settings.master_addr && settings.master_port);
   if (rank && size && (placed || size == 1)) return;
   const auto launch = Launch::find();
+  if (!rank && !size) refuse_unknown_launcher(launch);
   if (!launch) return;
   if (!launch->fits(rank, size)) {
     if (rank && size) return;
@@ -64,6 +65,7 @@ void complete(Settings& settings, std::optional<int>& rank, std::optional<int>& 
                     rank ? "RANK" : "WORLD_SIZE", rank.value_or(size.value_or(0)), launch->launcher,
                     launch->rank_variable, launch->rank, launch->size_variable, launch->size));
   }
+  if (!rank || !size) refuse_interactive_step(*launch);
   rank = launch->rank;
   size = launch->size;
   settings.launch = launch;

@@ -48,6 +48,13 @@ std::optional<init::Launch> launch() {
   return found && found->fits(env::rank(), env::world_size()) ? found : std::nullopt;
 }
 
+/// As launch(), but it throws rather than let one of several processes believe that it is alone.
+std::optional<init::Launch> checked_launch() {
+  auto found = launch();
+  if (!env::rank() && !env::world_size()) init::refuse_unknown_launcher(found);
+  return found;
+}
+
 void close_at_exit() {
   try {
     if (const auto group = World::get().replace(std::nullopt)) group->close(false);
@@ -92,13 +99,13 @@ bool is_distributed() {
 
 int get_rank() {
   if (const auto group = World::get().group()) return group->rank();
-  const auto launched = launch();
+  const auto launched = checked_launch();
   return launched ? launched->rank : env::rank().value_or(0);
 }
 
 int get_world_size() {
   if (const auto group = World::get().group()) return group->size();
-  const auto launched = launch();
+  const auto launched = checked_launch();
   return launched ? launched->size : env::world_size().value_or(1);
 }
 

@@ -10,6 +10,14 @@ namespace {
 /// How long rank 0 keeps its store open to tell late ranks of a conflict or a loss.
 constexpr Seconds kLatecomerTime{3};
 
+Failure failure_of(const Exit& exit) {
+  return {Failure::PeerLost,
+          fmt::format("{}, so the group of {} ranks cannot form. Every rank must call "
+                      "init_process_group().",
+                      exit.what, exit.world_size),
+          exit.ranks};
+}
+
 }  // namespace
 
 Failure double_claim(int rank, const Process& first, const Process& second) {
@@ -62,12 +70,17 @@ std::vector<Lobby::Guest> Lobby::enter(Guest guest) {
     return {};
   }
   spoiled_.reset();
+  if (exit_ && exit_->world_size == guest.card.world_size) {
+    guest.peer->reject(guest.id, failure_of(*exit_));
+    return {};
+  }
   if (const auto conflict = find_conflict(guest)) {
     guest.peer->reject(guest.id, *conflict);
     spoil(guest.card.world_size, {guest.card.rank}, *conflict);
     return {};
   }
   const int world_size = guest.card.world_size;
+  if (guests_.empty() || !guest.card.job.empty()) representative_ = guest.card.rank;
   ranks_[guest.peer] = guest.card.rank;
   guests_.emplace(guest.card.rank, std::move(guest));
   if (std::ssize(guests_) < world_size) return {};
@@ -77,6 +90,17 @@ std::vector<Lobby::Guest> Lobby::enter(Guest guest) {
   guests_.clear();
   ranks_.clear();
   return everyone;
+}
+
+const Lobby::Guest* Lobby::representative() const {
+  return guests_.empty() ? nullptr : &guests_.at(representative_);
+}
+
+void Lobby::note_exit(const Exit& exit) {
+  if (exit_) return;
+  exit_ = exit;
+  const Guest* guest = representative();
+  if (guest != nullptr && guest->card.world_size == exit.world_size) reject_all(failure_of(exit));
 }
 
 void Lobby::refuse_impostor(const Guest& guest, const Failure& conflict) {

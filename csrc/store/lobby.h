@@ -29,11 +29,17 @@ class Lobby {
   /// still on their way, the rightful one too.
   void refuse_impostor(const Guest& guest, const Failure& conflict);
 
+  /// From now on, groups of that size are refused with the first such exit as the cause.
+  void note_exit(const Exit& exit);
+
   void cancel(net::Peer& peer, std::uint32_t id);
   void forget(net::Peer& peer, const net::Ending& ending);
 
   /// It has no members if nobody waits.
   Census census() const;
+
+  /// One of those who wait, with a job id if any has one. Null if nobody waits.
+  const Guest* representative() const;
 
   bool holds(net::Peer& peer) const { return ranks_.contains(&peer); }
 
@@ -56,6 +62,8 @@ class Lobby {
   std::map<int, Guest> guests_;  ///< By rank.
   std::map<net::Peer*, int> ranks_;
   std::optional<Spoiled> spoiled_;
+  std::optional<Exit> exit_;
+  int representative_ = 0;  ///< Its rank, while anybody waits.
 };
 
 /// The error for two processes that claim one rank.

@@ -22,12 +22,29 @@ struct Card {
   int world_size = 0;
   std::string backend;  ///< As asked for, so "auto" is allowed.
   std::string host;     ///< Equal for ranks that expect to be able to share memory.
-  std::string job{};    ///< The launcher's name for the job, if there is one and no token.
+  std::string job{};    ///< The job's id. Ranks that were started by other means may lack it.
+  /// Names the one launch that started all `world_size` ranks, so none of them lacks it.
+  std::string launch{};
 
-  void write(Writer& out) const { out.put(version, rank, world_size, backend, host, job); }
+  void write(Writer& out) const { out.put(version, rank, world_size, backend, host, job, launch); }
   static Card read(Reader& in) {
-    return {in.get<std::string>(), in.get<int>(),         in.get<int>(),
-            in.get<std::string>(), in.get<std::string>(), in.get<std::string>()};
+    Card card{in.get<std::string>(), in.get<int>(),         in.get<int>(),
+              in.get<std::string>(), in.get<std::string>(), in.get<std::string>()};
+    // Another version's card may end here, and must get as far as the comparison of versions.
+    if (!in.rest().empty()) card.launch = in.get<std::string>();
+    return card;
+  }
+};
+
+/// A launcher's word that some of its ranks have ended, so that no group of all of them can form.
+struct Exit {
+  int world_size = 0;
+  std::vector<int> ranks;
+  std::string what;  ///< Such as "rank 2 (pid 4121) exited with code 0".
+
+  void write(Writer& out) const { out.put(world_size, ranks, what); }
+  static Exit read(Reader& in) {
+    return {in.get<int>(), in.get<std::vector<int>>(), in.get<std::string>()};
   }
 };
 

@@ -12,7 +12,7 @@ namespace rankwise::store {
 namespace {
 
 /// Without this, the ranks that do not fit would wait in the listener's queue until the timeout.
-void require_descriptors(int ranks, const Process& host) {
+void require_room_for(int ranks, const Process& host) {
   constexpr rlim_t kForOtherUses = 32;
   const rlim_t needed = ranks + kForOtherUses;
   rlimit limit{};
@@ -23,10 +23,34 @@ void require_descriptors(int ranks, const Process& host) {
                   host.describe(), limit.rlim_cur, ranks, needed));
 }
 
+/// Throws RendezvousError if the ids show that the newcomer is of another job than `known`.
+void require_same_job(const Card& card, const Process& process, const Card& known,
+                      const Process& known_process) {
+  const auto conflict = [](const std::string& a, const std::string& b) {
+    return !a.empty() && !b.empty() && a != b;
+  };
+  const bool other_job = conflict(card.job, known.job);
+  const bool other_launch = card.world_size == known.world_size
+                                ? card.launch != known.launch
+                                : conflict(card.launch, known.launch);
+  if (!other_job && !other_launch) return;
+  const auto id_of = [&](const Card& each) -> std::string {
+    if (!other_job && !each.launch.empty()) return each.launch;
+    return each.job.empty() ? "no job id" : each.job;
+  };
+  throw RendezvousError(
+      fmt::format("{} has {}, but the store that it reached serves {}, which has {}. Give each job "
+                  "its own MASTER_PORT. If they are one job, give all its ranks the same "
+                  "RANKWISE_JOB_ID.",
+                  describe_rank(card.rank, process), id_of(card),
+                  describe_rank(known.rank, known_process), id_of(known)),
+      {card.rank});
+}
+
 }  // namespace
 
-Registry::Registry(net::Loop& loop, bool rank_0_hosts)
-    : loop_(loop), rank_0_hosts_(rank_0_hosts), job_id_(rank_0_hosts ? env::job_id() : "") {}
+Registry::Registry(net::Loop& loop, bool rank_0_hosts, Card host)
+    : loop_(loop), rank_0_hosts_(rank_0_hosts), host_(std::move(host)) {}
 
 void Registry::join(net::Peer& peer, std::uint32_t id, const Card& card) {
   if (card.rank < 0 || card.rank >= card.world_size || card.world_size > env::kMaxWorldSize ||
@@ -34,7 +58,7 @@ void Registry::join(net::Peer& peer, std::uint32_t id, const Card& card) {
     throw Error("received a malformed request to join");
   }
   refuse_other_job(peer, card);
-  require_descriptors(card.world_size, self_);
+  require_room_for(card.world_size, self_);
   if (rank_0_hosts_ && card.rank == 0 && peer.process() != self_) {
     Failure conflict = double_claim(0, self_, peer.process());
     if (!jobs_.empty()) conflict.raise();
@@ -45,12 +69,10 @@ void Registry::join(net::Peer& peer, std::uint32_t id, const Card& card) {
 }
 
 void Registry::refuse_other_job(const net::Peer& peer, const Card& card) const {
-  if (job_id_.empty() || card.job.empty() || card.job == job_id_) return;
-  throw RendezvousError(
-      fmt::format("{} has {}, but the store that it reached ({}) has {}. Give each job its own "
-                  "MASTER_PORT. If they are one job, give all its ranks the same RANKWISE_TOKEN.",
-                  describe_rank(card.rank, peer.process()), card.job, self_.describe(), job_id_),
-      {card.rank});
+  if (rank_0_hosts_) require_same_job(card, peer.process(), host_, self_);
+  if (const Lobby::Guest* guest = lobby_.representative()) {
+    require_same_job(card, peer.process(), guest->card, guest->peer->process());
+  }
 }
 
 /// A process that comes too late for a running job would otherwise wait out its timeout for the

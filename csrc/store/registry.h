@@ -12,10 +12,11 @@ namespace rankwise::store {
 /// together or in turn; one forms at a time.
 class Registry {
  public:
-  /// With `rank_0_hosts`, only this process may be rank 0.
-  Registry(net::Loop& loop, bool rank_0_hosts);
+  /// With `rank_0_hosts`, only this process may be rank 0, and `host` is its card.
+  Registry(net::Loop& loop, bool rank_0_hosts, Card host);
 
   void join(net::Peer& peer, std::uint32_t id, const Card& card);
+  void note_exit(const Exit& exit) { lobby_.note_exit(exit); }
   void attend(net::Peer& peer, std::uint32_t id, Attendance attendance);
   void muster(net::Peer& peer, std::uint32_t id, const Muster& muster);
   void call_roll(net::Peer& peer, std::uint32_t id, Question question, const std::string& group);
@@ -44,7 +45,7 @@ class Registry {
 
   net::Loop& loop_;
   bool rank_0_hosts_;
-  std::string job_id_;
+  Card host_;
   Process self_ = Process::self();
   Lobby lobby_;
   std::list<Job> jobs_;

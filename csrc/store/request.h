@@ -21,7 +21,8 @@ enum class Topic : std::uint8_t {
   Census,
   Survey,
   Post,
-  Will
+  Will,
+  Exit
 };
 
 /// The largest frame on a store connection.

@@ -7,18 +7,19 @@
 namespace rankwise::store {
 
 struct Server::State {
-  State(net::Loop& loop, Fd listener, std::string token, bool rank_0_hosts)
-      : service(loop, rank_0_hosts),
+  State(net::Loop& loop, Fd listener, std::string token, bool rank_0_hosts, const Card& host)
+      : service(loop, rank_0_hosts, host),
         server(loop, std::move(listener), std::move(token), kMaxFrameBytes, service) {}
 
   Service service;
   net::Server server;
 };
 
-Server::Server(Fd listener, std::string token, bool rank_0_hosts)
+Server::Server(Fd listener, std::string token, bool rank_0_hosts, const Card& host)
     : port_(net::local_endpoint(listener).port) {
   loop_.call([&] {
-    state_ = std::make_unique<State>(loop_, std::move(listener), std::move(token), rank_0_hosts);
+    state_ =
+        std::make_unique<State>(loop_, std::move(listener), std::move(token), rank_0_hosts, host);
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "net/loop.h"
 #include "net/socket.h"
+#include "store/messages.h"
 
 namespace rankwise::store {
 
@@ -14,7 +15,8 @@ inline constexpr Seconds kLinger{30};
 /// Serves keys and jobs, on a thread of its own.
 class Server {
  public:
-  Server(Fd listener, std::string token, bool rank_0_hosts);
+  /// With `rank_0_hosts`, ranks of another job than that of `host` are refused.
+  Server(Fd listener, std::string token, bool rank_0_hosts, const Card& host = {});
   ~Server();
 
   int port() const { return port_; }

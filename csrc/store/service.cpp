@@ -27,6 +27,9 @@ void Service::request(net::Peer& peer, std::uint32_t id, std::string_view payloa
       return peer.reply(id);
     case Topic::Join:
       return registry_.join(peer, id, in.get<Card>());
+    case Topic::Exit:
+      registry_.note_exit(in.get<Exit>());
+      return peer.reply(id);
     case Topic::Meet:
       return registry_.attend(peer, id, in.get<Attendance>());
     case Topic::Muster:

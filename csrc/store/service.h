@@ -11,7 +11,8 @@ namespace rankwise::store {
 /// Decodes what clients send, and hands it to the keys or to the jobs.
 class Service final : public net::Service {
  public:
-  Service(net::Loop& loop, bool rank_0_hosts) : registry_(loop, rank_0_hosts) {}
+  Service(net::Loop& loop, bool rank_0_hosts, Card host = {})
+      : registry_(loop, rank_0_hosts, std::move(host)) {}
 
   /// Whether a job is running, or another process is connected for more than the next job.
   bool in_use() const;

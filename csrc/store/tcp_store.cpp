@@ -93,6 +93,12 @@ void TCPStore::post_on_disconnect(const std::string& log, std::string_view entry
   state_->call(store::Topic::Will, {store::Request::Set, {log}, {entry}}, timeout());
 }
 
+void TCPStore::report_exit(int world_size, const std::vector<int>& ranks, const std::string& what) {
+  state_->origin.require_same_process("TCPStore");
+  store::ask(*state_->client, state_->endpoint,
+             encode(store::Topic::Exit, store::Exit{world_size, ranks, what}), Deadline(timeout()));
+}
+
 Store::Strings TCPStore::execute(store::Request request, Seconds timeout) {
   return decode<Strings>(state_->call(store::Topic::Keys, request, timeout));
 }

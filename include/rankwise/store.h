@@ -102,6 +102,10 @@ class RANKWISE_API TCPStore final : public Store {
   /// silence. It replaces the entry of an earlier call.
   void post_on_disconnect(const std::string& log, std::string_view entry);
 
+  /// For a launcher whose ranks meet at this store: some of its `world_size` ranks have ended, as
+  /// `what` says. Ranks that wait for a group of that size, now or later, get a PeerLostError.
+  void report_exit(int world_size, const std::vector<int>& ranks, const std::string& what);
+
   /// Disconnects. A server first waits, at most `linger`, for other processes to disconnect.
   /// The destructor does the same.
   void close(Seconds linger = Seconds{30});

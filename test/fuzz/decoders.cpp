@@ -118,14 +118,16 @@ class Script {
 
   std::string request() {
     using store::Topic;
-    const auto topic = static_cast<Topic>(below(11));
+    const auto topic = static_cast<Topic>(below(12));
     Writer out;
     out.put(topic);
     if (topic == Topic::Keys || topic == Topic::Post || topic == Topic::Will) {
       out.put(store::Request{static_cast<store::Request::Verb>(below(8)),
                              std::vector(below(3), name()), std::vector(below(3), take(below(3)))});
     } else if (topic == Topic::Join) {
-      out.put(store::Card{"1", number(), number(), "auto", name()});
+      out.put(store::Card{"1", number(), number(), "auto", name(), name(), name()});
+    } else if (topic == Topic::Exit) {
+      out.put(store::Exit{number(), ranks(), name()});
     } else if (topic == Topic::Meet) {
       out.put(store::Attendance{name(), number(), number(), name()});
     } else if (topic == Topic::Muster) {

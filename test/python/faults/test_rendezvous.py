@@ -77,32 +77,6 @@ def test_a_rank_with_another_token_is_refused_and_harms_nobody():
     assert Job(2).spawn(body, ranks=range(3)) == [2, 2, None]
 
 
-@pytest.mark.parametrize("name", ["SLURM_JOB_ID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE"])
-def test_a_rank_of_another_launchers_job_is_refused_and_harms_nobody(backend, name):
-    refused = context.Event()
-
-    def body(index):
-        os.environ[name] = "812" if index < 2 else "907"
-        if index == 2:
-            with raises(rw.RendezvousError, f"{name}=812", f"{name}=907", ranks=[1]):
-                rw.init_process_group(rank=1)
-            return refused.set()
-        assert index == 0 or refused.wait(60)
-        with rw.init_process_group() as group:
-            return group.all_reduce(1)
-
-    assert Job(2, backend).spawn(body, ranks=range(3)) == [2, 2, None]
-
-
-def test_a_shared_token_joins_the_jobs_of_two_launchers():
-    def body(rank):
-        os.environ["SLURM_JOB_ID"] = str(rank)
-        with rw.init_process_group(token="ours") as group:
-            return group.all_reduce(1)
-
-    assert Job(2).spawn(body) == [2, 2]
-
-
 def test_too_few_descriptors_for_the_store_are_explained():
     def body(_):
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
@@ -205,6 +179,12 @@ def test_spaces_and_letter_case_are_accepted():
         ("MASTER_PORT", "65536"),
         ("MASTER_ADDR", ""),
         ("MASTER_ADDR", "127.0.0.1:29500"),
+        ("MASTER_ADDR", '"127.0.0.1"'),
+        ("MASTER_ADDR", "'localhost'"),
+        ("MASTER_ADDR", "\u201clocalhost\u201d"),
+        ("MASTER_ADDR", "$(hostname)"),
+        ("MASTER_ADDR", "node-a,node-b"),
+        ("MASTER_ADDR", "node-a\nnode-b"),
         ("RANKWISE_BACKEND", "mpi"),
         ("RANKWISE_TIMEOUT", "10min"),
         ("RANKWISE_LOG", "loud"),

@@ -101,6 +101,20 @@ def test_spellings(flags):
     assert rankwise("run", *flags, "printenv", "WORLD_SIZE").stdout == "2\n2\n"
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("PET_NNODES", "2"), ("PET_NNODES", "1:4"), ("SM_HOSTS", '["a","b"]')]
+)
+def test_a_node_of_several_does_not_run_alone_unless_told_to(name, value):
+    variables = environment(**{name: value})
+    assert f"{name}={value}" in rankwise("run", "-n", 2, "true", code=2, env=variables).stderr
+    program = [
+        sys.executable,
+        "-c",
+        "import rankwise; assert rankwise.init_process_group().size == 2",
+    ]
+    rankwise("run", "-n", 2, "--nnodes", 1, *program, env=variables)
+
+
 def test_a_rank_for_each_cpu():
     sizes = rankwise("run", "-n", "CPU", "printenv", "WORLD_SIZE").stdout.split()
     assert sizes == [str(cpus.usable())] * cpus.usable()

@@ -52,6 +52,48 @@ def test_a_lost_rank_shows_its_error_and_takes_its_children_along(program):
     assert stderr.endswith("goes on without it\nrankwise:   KeyError: 7\n")
 
 
+@pytest.mark.parametrize("code", [0, 5])
+@pytest.mark.parametrize("when", ["first", "last", "between groups"])
+def test_a_rank_that_exits_before_it_joins_is_named(program, code, when):
+    script = program.write(f"""
+        import rankwise as rw
+        when = {when!r}
+        if when == "between groups":
+            rw.init_process_group().close()
+        if RANK == 2:
+            master = os.environ["MASTER_ADDR"] + ":" + os.environ["MASTER_PORT"]
+            status = [sys.executable, "-m", "rankwise", "status", master]
+            shown = b""
+            while when == "last" and b"joining" not in shown:
+                shown = subprocess.run(status, capture_output=True).stdout
+            note("pid", os.getpid())
+            sys.exit({code})
+        await_file("pid.2" if when == "first" else "")
+        try:
+            rw.init_process_group()
+        except rw.PeerLostError as error:
+            note("error", [error.ranks, str(error)])
+    """)
+    rankwise("run", "-n", 3, "--min-ranks", 2, script)
+    pid = (program.directory / "pid.2").read_text()
+    for ranks, text in program.notes("error", 2):
+        assert ranks == [2]
+        assert f"rank 2 (pid {pid}) exited with code {code}" in text
+
+
+def test_the_others_may_form_a_smaller_group_without_it(program):
+    script = program.write("""
+        import rankwise as rw
+        if RANK < 2:
+            try:
+                rw.init_process_group()
+            except rw.PeerLostError:
+                note("sum", rw.init_process_group(world_size=2).all_reduce(1))
+    """)
+    rankwise("run", "-n", 3, script)
+    assert program.notes("sum", 2) == [2, 2]
+
+
 def test_one_loss_too_many_fails_the_job(run):
     assert "the job failed: rank" in run(victims=2, fate="SIGKILL", least=3, code=137).stderr
 

@@ -185,10 +185,41 @@ def test_a_node_that_never_comes_is_named(start, node, words):
 
 
 @pytest.mark.parametrize(
-    ("variable", "words"), [("RANKWISE_TOKEN", "token"), ("SLURM_JOB_ID", "job 1")]
+    ("variable", "words", "shared"),
+    [
+        ("RANKWISE_TOKEN", "token", {}),
+        ("SLURM_JOB_ID", "job 1", {}),
+        ("SLURM_JOB_ID", "job 1", {"RANKWISE_TOKEN": "ours"}),
+        ("SLURM_STEP_ID", "slurm_step_id=1", {"SLURM_JOB_ID": "7", "SLURM_STEP_NUM_TASKS": "2"}),
+        ("RANKWISE_JOB_ID", "rankwise_job_id=1", {"RANKWISE_TOKEN": "ours"}),
+    ],
 )
-def test_a_stranger_is_refused_and_the_job_goes_on(start, variable, words):
+def test_a_stranger_is_refused_and_the_job_goes_on(start, variable, words, shared):
     flags = ["--master-port", 29778, "true"]
-    head = start(0, *flags, **{variable: "1"})
-    assert words in ended([start(1, *flags, **{variable: "2"})], 1)[0].lower()
-    ended([head, start(1, *flags, **{variable: "1"})], 0, 0)
+    ours, theirs = ({**shared, variable: value} for value in "12")
+    head = start(0, *flags, **ours)
+    assert words in ended([start(1, *flags, **theirs)], 1)[0].lower()
+    ended([head, start(1, *flags, **ours)], 0, 0)
+
+
+def test_without_an_id_the_command_tells_jobs_apart(start):
+    head = start(0, "true", "--rate=1")
+    assert "other arguments" in ended([start(1, "true", "--rate=2")], 1)[0]
+    ended([head, start(1, "/bin/true", "--rate=1")], 0, 0)
+
+
+def test_one_id_joins_different_commands_and_allocations(start, program):
+    script = program.write(_JOIN, 'note("sum", rw.all_reduce(int(sys.argv[1])))')
+    launchers = [
+        start(node, script, node + 1, ranks=1, RANKWISE_JOB_ID="ours", SLURM_JOB_ID=str(node))
+        for node in (0, 1)
+    ]
+    ended(launchers, 0, 0)
+    assert program.notes("sum", 2) == [3, 3]
+
+
+@pytest.mark.parametrize("culprit", [0, 3])
+def test_a_rank_that_exits_before_it_joins_is_named_on_every_node(start, program, culprit):
+    script = program.write(f"if RANK == {culprit}: sys.exit(0)\n", _JOIN)
+    for text in ended([start(node, script) for node in (0, 1)], 1, 1):
+        assert f"PeerLostError: rank {culprit} (node-{'ab'[culprit // 2]}, pid " in text

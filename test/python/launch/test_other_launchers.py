@@ -159,6 +159,29 @@ def test_srun_on_two_nodes(cluster, program):
     assert program.notes("seen", 4) == TWO_HOSTS
 
 
+def test_srun_on_a_terminal(cluster, program):
+    """Only the first task's shell gets the command. A program is run by all the tasks."""
+    script = program.write(_REPORT)
+
+    def on_terminal(command, typed):
+        keyboard, terminal = os.openpty()
+        start = [*cluster.prefix(), "srun", "-n2", "-w", "node-a", "--pty", *command]
+        try:
+            os.write(keyboard, typed.encode())
+            with running(start, stdin=terminal, stdout=terminal) as job:
+                assert job.wait(PATIENCE) == 0
+        finally:
+            os.close(keyboard)
+            os.close(terminal)
+        assert program.notes("seen", 2) == ONE_HOST
+        (program.directory / "seen.0").unlink()
+
+    run, log = f"{sys.executable} {script}", program.directory / "log"
+    on_terminal(["bash", "--norc"], f"{run} 2>{log}; srun --overlap -n2 {run} </dev/null; exit\n")
+    assert "ValueError: this is the shell of `srun --pty`" in log.read_text()
+    on_terminal([sys.executable, script], "")
+
+
 def test_mpirun_on_two_nodes_needs_the_master(network, program, cluster):
     # In an allocation, the helpers on other nodes are started by srun.
     for name in peers.TITLES:

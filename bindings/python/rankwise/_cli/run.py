@@ -1,5 +1,6 @@
 """`rankwise run`: turns its command line into a job."""
 
+import contextlib
 import dataclasses
 import os
 import shlex
@@ -13,6 +14,8 @@ from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
 from rankwise._cli.launcher import Job, Showing, launch
 
 _USUAL_PORT = 29500
+# Of Kubeflow, SageMaker and AWS Batch: a number, a range such as 1:4, or a list of hosts.
+_NODE_COUNTS = ("PET_NNODES", "SM_HOST_COUNT", "SM_HOSTS", "AWS_BATCH_JOB_NUM_NODES")
 
 
 def main(arguments: list[str]) -> int:
@@ -26,6 +29,8 @@ def main(arguments: list[str]) -> int:
         start = [sys.executable, "-m", "rankwise._cli.drive", *start]
     job = Job([*start, *words], **given)
     if options.launcher in ("local", "torchrun"):
+        if not options.flags.keys() & {"--nnodes", "--standalone"}:
+            _refuse_several_nodes()
         job = _placed(job, "node" in given)
 
     if options.launcher != "local":
@@ -37,6 +42,19 @@ def main(arguments: list[str]) -> int:
     showing = Showing(options.prefix, options.show_ranks, options.local_ranks, options.log_dir)
     # A lone rank needs no merging, and keeps the real terminal.
     return launch(job, None if job.nodes == job.ranks == 1 and showing == Showing() else showing)
+
+
+def _refuse_several_nodes() -> None:
+    """Where a platform has started this command on several nodes, each would run a job alone."""
+    for name in _NODE_COUNTS:
+        text = os.environ.get(name, "").strip()
+        most = text.rpartition(":")[2].strip()
+        if "," in text or (most.isdecimal() and int(most) > 1):
+            raise CommandError(
+                f"{name}={text} says that this job has several nodes. Give --nnodes, --node-rank "
+                "and --master-addr, or --nnodes 1 to run on this node alone",
+                2,
+            )
 
 
 def _placed(job: Job, has_node: bool) -> Job:
@@ -67,15 +85,17 @@ def _node_rank(nodes: int) -> int:
             if not text.isdecimal():
                 raise ValueError(f"{name}={text!r} is not a node's number")
             return int(text)
-    if rankwise.get_world_size() == nodes:
-        return rankwise.get_rank()
+    with contextlib.suppress(ValueError):  # Its advice is for a rank, not for a launcher.
+        if rankwise.get_world_size() == nodes:
+            return rankwise.get_rank()
     raise ValueError(f"with --nnodes {nodes}, give each node its --node-rank, 0 to {nodes - 1}")
 
 
 def _default_port() -> int:
-    """Slurm jobs may share a node, so each step has its own, below those that the kernel picks."""
+    """Jobs may share a node, so each id or Slurm step has its own, below those the kernel picks."""
     step = ".".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
-    return _USUAL_PORT if step == "." else 20000 + zlib.crc32(os.fsencode(step)) % 9000
+    name = os.environ.get("RANKWISE_JOB_ID", "").strip() or step
+    return _USUAL_PORT if name == "." else 20000 + zlib.crc32(os.fsencode(name)) % 9000
 
 
 def _resolve(program: str) -> list[str]:

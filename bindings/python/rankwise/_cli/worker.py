@@ -113,6 +113,8 @@ def _run(line: terms.Line, first: terms.Seat, count: int, token: bytes) -> tuple
     variables.setdefault("OMP_NUM_THREADS", str(cpus.threads_each(count)))
     variables.pop("RANKWISE_MESH", None)
     variables["RANKWISE_TOKEN"] = os.fsdecode(token)
+    # The Session is one job, even if a scheduler started each of its nodes as a job of its own.
+    variables["RANKWISE_JOB_ID"] = f"session {first.store_port}"
     command = terms.python_command("rankwise._session.process")
     problem = ""
     with SignalQueue([*_ENDING, signal.SIGCHLD]) as signals, Ranks() as ranks:

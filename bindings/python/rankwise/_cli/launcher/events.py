@@ -41,6 +41,13 @@ class Signalled(NamedTuple):
     number: int
 
 
+class Finished(NamedTuple):
+    """The first of a node's ranks to exit with 0."""
+
+    ranks: list[int]
+    what: str
+
+
 class Done(NamedTuple):
     """The node's ranks have ended."""
 
@@ -53,10 +60,10 @@ class Lost(NamedTuple):
     node: int
 
 
-Event = Hello | Start | Failure | Signalled | Done | Lost
+Event = Hello | Start | Failure | Finished | Signalled | Done | Lost
 
 _KINDS: dict[str, Callable[..., Event]] = {
-    kind.__name__: kind for kind in (Hello, Start, Failure, Signalled, Done, Lost)
+    kind.__name__: kind for kind in (Hello, Start, Failure, Finished, Signalled, Done, Lost)
 }
 
 

@@ -32,6 +32,8 @@ class Job:
     bind: bool = False
     mesh: str | None = None
     drive: str | None = None
+    words: Sequence[str] = ()
+    """PROGRAM and its arguments, as they were typed."""
 
     def variables(self, world_size: int) -> dict[str, str]:
         """What the ranks get whoever starts them. It also checks that the job fits that size."""

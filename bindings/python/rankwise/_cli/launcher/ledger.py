@@ -5,7 +5,7 @@ import signal
 from collections.abc import Sequence
 
 from rankwise._cli.common import name_ranks
-from rankwise._cli.launcher.events import Done, Event, Hello, Lost, Signalled, Start
+from rankwise._cli.launcher.events import Done, Event, Finished, Hello, Lost, Signalled, Start
 from rankwise._cli.launcher.failures import Failure
 
 
@@ -19,6 +19,7 @@ class Ledger:
         self.port: int | None = None
         """Of the ranks' store, once there is one."""
         self.failures: list[Failure] = []
+        self.first_exit: Failure | Finished | None = None
         self.ended_by: Signalled | None = None
         self.done: set[int] = set()
         self.left: set[int] = set()
@@ -61,6 +62,8 @@ class Ledger:
                 self.done.add(event.node)
             case Failure():
                 return self._count(event)
+            case Finished():
+                self.first_exit = self.first_exit or event
             case Hello():
                 self._doomed = True
                 self.left.add(event.node)
@@ -104,5 +107,7 @@ class Ledger:
         if self.ended_by is not None:
             return None
         self.failures.append(failure)
+        if failure.ranks:
+            self.first_exit = self.first_exit or failure
         self._failed_ranks.update(failure.ranks)
         return failure

@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeVar
 
 import rankwise
 from rankwise._cli.common import CommandError, name_ranks, say
+from rankwise._cli.launcher import job_id
 from rankwise._cli.launcher.events import Hello, Log, Lost, SharedLog
 from rankwise._cli.launcher.job import LOOPBACK, Job
 
@@ -53,7 +54,7 @@ def assemble(job: Job) -> Iterator[Team]:
             nodes, log, token = [hello], Log(), secrets.token_hex(32)
         else:
             with contextlib.ExitStack() as door:
-                store, token = _invite(address, port, door) if job.node == 0 else _enter(job)
+                store, token = _invite(job, door) if job.node == 0 else _enter(job)
                 log = SharedLog(store, hello)
                 stack.callback(log.close)
                 nodes = _gather(log, job, hello)
@@ -84,17 +85,13 @@ def _reserve(port: int) -> socket.socket:
     return holder
 
 
-def _job_id() -> str:
-    """Tells jobs apart that were given one port, unless a token does."""
-    return "" if os.environ.get("RANKWISE_TOKEN") else os.environ.get("SLURM_JOB_ID", "")
-
-
-def _invite(address: str, port: int, door: contextlib.ExitStack) -> tuple[rankwise.TCPStore, str]:
+def _invite(job: Job, door: contextlib.ExitStack) -> tuple[rankwise.TCPStore, str]:
+    address, port = job.master_addr or LOOPBACK, job.master_port or 0
     public = _host(address, port, None)
     door.callback(public.close, 0)
     token = os.environ.get("RANKWISE_TOKEN", "").strip() or secrets.token_hex(32)
     store = _host(address, 0, token)
-    public.set(_INVITATION, json.dumps([store.port, token, _job_id()]))
+    public.set(_INVITATION, json.dumps([store.port, token, job_id.of(job)]))
     return store, token
 
 
@@ -108,11 +105,11 @@ def _enter(job: Job) -> tuple[rankwise.TCPStore, str]:
     try:
         deadline = time.monotonic() + job.join_timeout
         note = _patiently(read_invitation, deadline, f"node 0 at {address}:{port}")
-        store_port, token, job_id = json.loads(note)
-        if job_id and _job_id() and job_id != _job_id():
+        store_port, token, theirs = json.loads(note)
+        if difference := job_id.difference(job_id.of(job), theirs):
             raise CommandError(
-                f"{address}:{port} belongs to Slurm job {job_id}, and this is job {_job_id()}. "
-                "Choose another --master-port, or give both the same RANKWISE_TOKEN to join them"
+                f"{address}:{port} {difference}. Choose another --master-port. If they are one "
+                "job, set the same RANKWISE_JOB_ID on every node"
             )
         return rankwise.TCPStore(address, store_port, token=token, timeout=job.join_timeout), token
     except (rankwise.Error, ValueError) as error:

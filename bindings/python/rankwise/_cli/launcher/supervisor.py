@@ -7,9 +7,10 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
+import rankwise
 from rankwise._cli.common import name_ranks
 from rankwise._cli.launcher import failures
-from rankwise._cli.launcher.events import Done, Signalled, Start
+from rankwise._cli.launcher.events import Done, Finished, Signalled, Start
 from rankwise._cli.launcher.job import Job
 from rankwise._cli.launcher.ledger import Ledger
 from rankwise._cli.launcher.nodes import Team
@@ -64,9 +65,11 @@ class Supervisor:
         ledger = self._ledger = Ledger(self._team.nodes, job.min_ranks)
         self._succeeded = self._stopping = False
         self._ranks = Ranks()
+        self._untold: rankwise.TCPStore | None = None
+        """The ranks' store, on node 0, until it has been told of an exit."""
         with contextlib.ExitStack() as stack:
             if job.node == 0:
-                store = self._team.host_store()
+                store = self._untold = self._team.host_store()
                 stack.callback(store.close, 0)
                 log.post(Start(store.port))
             self._wait(lambda: ledger.port is not None or ledger.failed or bool(self._ended_by))
@@ -172,6 +175,12 @@ class Supervisor:
             failure = ledger.enter(unread.popleft())
             if failure and not ledger.failed and not self._signal:
                 self._tolerate(failure)
+        if ledger.first_exit and self._untold:
+            # Ranks that wait there for a group to form would otherwise wait out their timeout.
+            store, self._untold = self._untold, None
+            gone, what = ledger.first_exit.ranks, os.fsencode(ledger.first_exit.what)
+            with contextlib.suppress(rankwise.Error):  # It is closed once the attempt is over.
+                store._store.report_exit(ledger.world_size, gone, what)
         # Survivors that have finished without a stopped rank have nothing more for it to do.
         finished = ledger.spare > 0 and (self._succeeded or ledger.has_finishers)
         if finished and 0 < len(ranks.running) <= ledger.spare and ranks.all_stopped:
@@ -188,6 +197,9 @@ class Supervisor:
         where = f"{self._team.nodes[self._job.node].host}, " if self._job.nodes > 1 else ""
         for rank, pid, status in exits:
             if status == 0:
+                if not self._succeeded and not self._stopping:
+                    what = f"rank {rank} ({where}pid {pid}) {failures.ending(status)}"
+                    self._team.log.post(Finished([rank], what))
                 self._succeeded = True
             elif not self._stopping and not self._signal:
                 words = self._output.last_words(rank)
