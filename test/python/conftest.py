@@ -6,6 +6,7 @@ from command_line import prepare_for_forking
 prepare_for_forking()
 
 from jobs import BACKENDS, Job  # noqa: E402
+from ports import release_ports  # noqa: E402, F401
 
 
 def pytest_addoption(parser):

@@ -16,6 +16,7 @@ import pytest
 
 import rankwise as rw
 from command_line import PATIENCE, environment
+from ports import reserved_port
 
 BACKENDS = ["shm", "gloo", "shm+gloo", "ucx", "shm+ucx"]
 
@@ -28,7 +29,7 @@ class Job:
     def __init__(self, size, backend="auto", **variables):
         self.size = size
         self.backend = backend
-        self.port = rw.find_free_port()
+        self.port = reserved_port()
         self._variables = variables
 
     def host(self, rank):

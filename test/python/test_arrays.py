@@ -212,7 +212,7 @@ def test_read_only_arrays_serve_as_inputs():
     Job(2).run(body)
 
 
-def test_a_bad_argument_sends_nothing():
+def test_a_bad_argument_on_all_ranks_sends_nothing():
     x = np.zeros(4)
     overlapping = np.lib.stride_tricks.as_strided(np.zeros(9), (3, 3), (8, 8))
     cases = [
@@ -237,15 +237,15 @@ def test_a_bad_argument_sends_nothing():
         (lambda: rw.broadcast(x, 1, out=np.zeros(5)), ValueError, "5"),
         (lambda: rw.reduce(x, -1), ValueError, "dst is -1"),
         (lambda: rw.gather(x, 2**40), ValueError, "out of range"),
-        (lambda: rw.scatter(np.zeros(3)), ValueError, "does not divide"),
+        (lambda: rw.scatter(np.zeros(3), rw.get_rank()), ValueError, "does not divide"),
         (lambda: rw.reduce_scatter(np.zeros((3, 2))), ValueError, "does not divide"),
         (lambda: rw.all_to_all(1.0), ValueError, "does not divide"),
         (lambda: rw.all_gather_v(1.0), ValueError, "dimension"),
         (lambda: rw.all_to_all_v([x]), ValueError, "1 parts for 2 ranks"),
         (lambda: rw.all_to_all_v([x, x[None]]), ValueError, "first dimension only"),
         (lambda: rw.all_to_all_v([x, x.astype(int)]), TypeError, "int64"),
-        (lambda: rw.scatter_object([1]), ValueError, "2 ranks"),
-        (lambda: rw.send(x, 1, tag="a"), TypeError, "tag"),
+        (lambda: rw.scatter_object([1], rw.get_rank()), ValueError, "2 ranks"),
+        (lambda: rw.send(x, 1 - rw.get_rank(), tag="a"), TypeError, "tag"),
         (lambda: rw.recv(x, -1), ValueError, "None for any"),
         (lambda: rw.recv(0.0), TypeError, "cannot be written"),
         (lambda: rw.batch_p2p([("put", x, 1)]), ValueError, "put"),
@@ -253,7 +253,7 @@ def test_a_bad_argument_sends_nothing():
     ]
 
     def body(group):
-        for call, kind, cause in cases if group.rank == 0 else []:
+        for call, kind, cause in cases:
             with raises(kind, cause):
                 call()
         assert group.all_reduce(1) == 2

@@ -23,7 +23,7 @@ def test_cpp_example(source, tmp_path):
     assert rankwise("run", "-n", 4, compiled(source, tmp_path)).stderr == ""
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, REPO / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_links(page):
     for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
         target = page.parent / name if name else page

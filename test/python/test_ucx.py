@@ -19,6 +19,7 @@ import rankwise as rw
 from command_line import BUILD, PATIENCE, environment, rankwise
 from hosts import Network, may_make_hosts
 from jobs import Job, context, eventually, raises
+from ports import reserved_port
 
 _WORK = """
         with rw.init_process_group() as world, world.split(0) as group:
@@ -167,7 +168,7 @@ def test_a_child_forked_from_a_user_of_it_is_told_to_spawn():
         if group.rank == 0 and (child := os.fork()) == 0:
             try:
                 with raises(rw.RendezvousError, "forked", "spawn"):
-                    rw.Group("ucx", rank=0, world_size=1, master_port=rw.find_free_port())
+                    rw.Group("ucx", rank=0, world_size=1, master_port=reserved_port())
                 os._exit(0)
             finally:
                 os._exit(1)

@@ -13,6 +13,7 @@ prepare_for_forking()
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+from ports import release_ports  # noqa: E402, F401
 from torch_jobs import TorchJob  # noqa: E402
 
 

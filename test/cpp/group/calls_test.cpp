@@ -158,20 +158,18 @@ TEST_P(Calls, ACallbackMayStartACallButNotWait) {
   });
 }
 
-TEST(Arguments, BadOnesAreRefusedAndTheGroupStaysUsable) {
+TEST(Arguments, BadOnesThatAllRanksRefuseLeaveTheGroupUsable) {
   on_ranks(2, "shm", [](const Group& group) {
     Ints three(3, 1);
     std::vector<float> floats(3);
     using Bad = std::invalid_argument;
-    if (group.rank() == 1) {
-      EXPECT_TRUE(fails<Bad>([&] { group.broadcast(three, 2); }, {"src is 2", "ranks 0 to 1"}));
-      EXPECT_TRUE(fails<Bad>([&] { group.all_gather(three, three); }, {"the output needs 6"}));
-      EXPECT_TRUE(fails<Bad>([&] { group.all_to_all(three, three); }, {"do not divide"}));
-      EXPECT_TRUE(fails<Bad>([&] { group.broadcast({nullptr, 2, DType::Int32}); }, {"null"}));
-      EXPECT_TRUE(fails<Bad>([&] { group.all_reduce({three.data(), SIZE_MAX}); }, {"memory"}));
-      EXPECT_TRUE(fails<DTypeError>([&] { group.all_reduce(three, floats); }, {"int32"}));
-      EXPECT_TRUE(fails<DTypeError>([&] { group.all_reduce(floats, ReduceOp::Bor); }, {"bor"}));
-    }
+    EXPECT_TRUE(fails<Bad>([&] { group.broadcast(three, 2); }, {"src is 2", "ranks 0 to 1"}));
+    EXPECT_TRUE(fails<Bad>([&] { group.all_gather(three, three); }, {"the output needs 6"}));
+    EXPECT_TRUE(fails<Bad>([&] { group.all_to_all(three, three); }, {"do not divide"}));
+    EXPECT_TRUE(fails<Bad>([&] { group.broadcast({nullptr, 2, DType::Int32}); }, {"null"}));
+    EXPECT_TRUE(fails<Bad>([&] { group.all_reduce({three.data(), SIZE_MAX}); }, {"memory"}));
+    EXPECT_TRUE(fails<DTypeError>([&] { group.all_reduce(three, floats); }, {"int32"}));
+    EXPECT_TRUE(fails<DTypeError>([&] { group.all_reduce(floats, ReduceOp::Bor); }, {"bor"}));
     group.all_reduce(three);
     EXPECT_EQ(three, Ints(3, 2));
   });

@@ -50,8 +50,7 @@ def rank_of_group(backend, rank, port):
     group.close()
 
 
-def attempt(task, flag, amount):
-    port = rw.find_free_port()
+def attempt(task, flag, amount, port):
     alone = {"store": store, "rpc": rpc}.get(task)
     peer = None if alone else os.fork()
     if peer == 0:
@@ -79,6 +78,6 @@ def attempt(task, flag, amount):
 
 
 if __name__ == "__main__":
-    task, flag, amounts = json.loads(sys.argv[1])
+    task, flag, amounts, port = json.loads(sys.argv[1])
     for amount in amounts:
-        attempt(task, flag, amount)
+        attempt(task, flag, amount, port)

@@ -14,12 +14,13 @@ import rankwise as rw
 from command_line import PATIENCE, environment
 from jobs import Job, context, eventually, raises
 from limited import leave
+from ports import reserved_port
 
 _PROGRAM = Path(__file__).with_name("limited.py")
 
 
 def assert_works_or_names_the_limit(task, flag, amounts):
-    command = [sys.executable, _PROGRAM, json.dumps([task, flag, amounts])]
+    command = [sys.executable, _PROGRAM, json.dumps([task, flag, amounts, reserved_port()])]
     ran = subprocess.run(
         command, env=environment(), capture_output=True, text=True, timeout=PATIENCE
     )

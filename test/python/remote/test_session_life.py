@@ -229,7 +229,7 @@ def refused(address, *flags, **options):
 
 def test_nodes_get_the_positions_that_they_ask_for_and_strangers_get_none(tmp_path):
     def body():
-        address = f"127.0.0.1:{(port := rw.find_free_port())}"
+        address = f"127.0.0.1:{(port := reserved_port())}"
         with contextlib.ExitStack() as stack:
             pool = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
             forming = pool.submit(rw.Session.listen, 3, 1, "127.0.0.1", port, TOKEN, timeout=60)
@@ -255,7 +255,7 @@ def test_nodes_get_the_positions_that_they_ask_for_and_strangers_get_none(tmp_pa
 
 def test_a_missing_node_or_controller_is_named():
     def body():
-        port = rw.find_free_port()
+        port = reserved_port()
         with raises(rw.RendezvousError, "of 2 nodes came"):
             rw.Session.listen(2, 1, "127.0.0.1", port, TOKEN, timeout=1)
         assert "cannot reach the controller" in refused(f"127.0.0.1:{port}", "--join-timeout", 0)
