@@ -57,10 +57,20 @@ void add_fields(const py::dtype& dtype, std::size_t offset, std::vector<bool>& u
   }
 }
 
-/// The runs of an element's bytes that are its own, or nothing if all are. In a view of some of a
-/// record's fields, the gaps hold the other fields.
-std::optional<std::vector<Packed::Field>> fields_between_gaps(const py::dtype& dtype) {
-  if (!dtype.has_fields()) return std::nullopt;
+/// Whether the gaps in a record are padding. In a view of some fields they hold the other fields.
+bool gaps_are_padding(const py::array& view, bool written) {
+  if (view.owndata()) return true;
+  if (!py::isinstance<py::array>(view.base())) return false;
+  const auto base = py::reinterpret_borrow<py::array>(view.base());
+  if (base.dtype().has_fields()) return base.owndata() && base.dtype().equal(view.dtype());
+  // Plain bytes do not tell what else they hold, so their gaps are never written.
+  return !written && view.dtype().attr("isalignedstruct").cast<bool>();
+}
+
+/// The runs of an element's bytes that belong to the view, or nothing if all do.
+std::optional<std::vector<Packed::Field>> fields_between_gaps(const py::array& view, bool written) {
+  const py::dtype dtype = view.dtype();
+  if (!dtype.has_fields() || gaps_are_padding(view, written)) return std::nullopt;
   std::vector<bool> used(dtype.itemsize());
   add_fields(dtype, 0, used);
   if (std::find(used.begin(), used.end(), false) == used.end()) return std::nullopt;
@@ -157,9 +167,9 @@ Operand::Operand(py::handle array, bool written) {
   buffer_.shape = shape_of(view);
 
   const bool swapped = number && dtype.byteorder() == kForeignOrder;
-  auto fields = fields_between_gaps(dtype);
-  if (buffer_.count == 0 || (!swapped && !fields && (view.flags() & py::array::c_style) != 0))
-    return;
+  auto fields = fields_between_gaps(view, written);
+  const bool is_dense = !swapped && !fields && (view.flags() & py::array::c_style) != 0;
+  if (buffer_.count == 0 || is_dense) return;
   const std::size_t component = buffer_.dtype.size() / (dtype.kind() == 'c' ? 2 : 1);
   packed_ = std::make_unique<Packed>(view, swapped ? component : 1, std::move(fields));
   buffer_.data = packed_->data();

@@ -64,7 +64,7 @@ void Core::await(Completion& call, const Deadline& deadline) {
   if (call.stream()) {
     return call.wait(deadline, [this] {
       require_healthy();
-      health_.check_interrupt();
+      telling([this] { health_.check_interrupt(); });
     });
   }
   sequencer_->await(static_cast<Started&>(call), deadline);

@@ -10,11 +10,11 @@ namespace rankwise::group {
 
 Sequencer::~Sequencer() { stop(); }
 
-void Sequencer::check_overlap(std::uint64_t ticket, std::uint64_t awaited) {
+void Sequencer::check_overlap(std::uint64_t ticket, std::uint64_t end, std::uint64_t awaited) {
   const std::uint64_t serving = serving_;
   const auto ahead = [&](std::uint64_t of) { return static_cast<std::int64_t>(of - serving); };
-  const bool overlaps = std::cmp_greater_equal(ahead(ticket), kBlocking) ||
-                        (ahead(ticket) >= 0 && awaited != kNoTicket && ahead(awaited) >= 0);
+  const bool overlaps = ahead(ticket) >= 0 && (std::cmp_greater_equal(ahead(end), kBlocking) ||
+                                               (awaited != kNoTicket && ahead(awaited) >= 0));
   const Identity& group = health_.identity();
   if (!overlaps || group.size() == 1 || health_.failed()) return;
   health_.fail(
@@ -39,7 +39,7 @@ void Sequencer::watch_for_overlap() {
 }
 
 void Sequencer::wait_for_turn(Ticket ticket) {
-  if (ticket.count == kBlocking) check_overlap(ticket.first, awaited_);
+  if (ticket.count == kBlocking) check_overlap(ticket.first, ticket.first, awaited_);
   std::optional<Health::Blocked> blocked;
   if (!health_.is_worker()) blocked.emplace(health_);
   // This needs no deadline, because each call ahead has its own.
@@ -57,7 +57,10 @@ void Sequencer::wait_for_turn(Ticket ticket) {
 
 void Sequencer::await(Started& call, const Deadline& deadline) {
   const bool is_own = call.starter == std::this_thread::get_id();
-  if (is_own) check_overlap(call.ticket, awaited_.exchange(call.ticket));
+  if (is_own) {
+    const std::uint64_t other = awaited_.exchange(call.ticket);
+    check_overlap(call.ticket, next_, other);
+  }
   const Health::Blocked blocked(health_);
   try {
     call.wait(deadline, [this] { health_.check_interrupt(); });

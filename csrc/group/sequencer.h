@@ -90,9 +90,8 @@ class Sequencer final : private backends::Stopwatch::Listener {
     Ticket ticket_;
   };
 
-  Ticket take_ticket(std::uint64_t count = 1) {
-    return {next_.fetch_add(count, std::memory_order_relaxed), count};
-  }
+  /// Sequentially consistent, so that of a blocking call and a wait, one sees the other.
+  Ticket take_ticket(std::uint64_t count = 1) { return {next_.fetch_add(count), count}; }
   bool is_serving(Ticket ticket) const {
     return serving_.load(std::memory_order_acquire) == ticket.first;
   }
@@ -102,8 +101,9 @@ class Sequencer final : private backends::Stopwatch::Listener {
   }
   void wait_for_turn(Ticket ticket);
 
-  /// Fails the group if a blocking call is ahead of the ticket, or `awaited` is unfinished too.
-  void check_overlap(std::uint64_t ticket, std::uint64_t awaited);
+  /// Fails the group if the ticket's call is unfinished, and so is `awaited` or a blocking call
+  /// before `end`.
+  void check_overlap(std::uint64_t ticket, std::uint64_t end, std::uint64_t awaited);
   void watch_for_overlap();
 
   void skip(Ticket ticket, std::string_view reason);

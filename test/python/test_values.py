@@ -46,6 +46,17 @@ def test_an_integer_that_does_not_fit():
     Job(2).run(body)
 
 
+def test_a_field_that_hides_in_the_padding_of_the_others():
+    def body(group):
+        table = np.zeros(3, np.dtype([("a", "i1"), ("b", "i1"), ("c", "f8")], align=True))
+        table["a"], table["b"] = group.rank + 1, group.rank + 10
+        group.broadcast(table[["a", "c"]])
+        assert table[["a", "b"]].tolist() == [(1, group.rank + 10)] * 3
+        assert not group.all_gather(table[["a", "c"]]).view(table.dtype)["b"].any()
+
+    Job(2).run(body)
+
+
 def test_fields_outside_a_view_are_neither_written_nor_sent():
     inner = np.dtype({"names": ["a"], "formats": ["i2"], "offsets": [2], "itemsize": 4})
     record = np.dtype([("x", "f8"), ("id", "i8"), ("v", "f4", 3), ("nested", inner, 2)])

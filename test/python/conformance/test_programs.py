@@ -5,7 +5,7 @@ import pytest
 
 import rankwise as rw
 from jobs import BACKENDS, Job
-from programs import DEVIATIONS, Program
+from random_programs import DEVIATIONS, Program
 
 CASES = [
     (seed, deviation, BACKENDS[seed % len(BACKENDS)] if seed % 2 else "shm")

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -39,6 +40,25 @@ def test_two_threads_that_wait_on_one_group(backend, first, second):
         failed.set()
 
     Job(2, backend).run(body)
+
+
+def test_a_wait_that_begins_behind_another_threads_blocking_call():
+    failed = context.Event()
+
+    def body(group):
+        if group.rank == 0:
+            assert failed.wait(60)
+            return
+        work = group.all_reduce(1.0, async_op=True)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            other = pool.submit(blocking, group, 2.0)
+            time.sleep(0.2)  # Either order must fail. This makes the rarer one likely.
+            for wait in (work.wait, other.result):
+                with raises(rw.MismatchError, ADVICE, ranks=[1]):
+                    wait()
+        failed.set()
+
+    Job(2).run(body)
 
 
 def test_a_callback_that_overlaps_a_blocking_call():

@@ -158,6 +158,10 @@ def test_a_timeout_names_the_rank(stuck, text):
                 if stuck == "gpu":
                     group.all_reduce(x, async_op=True)
                 assert failed.wait(60)
+            if stuck == "gpu":
+                eventually(group._handle.failed)
+                with raises(rw.TimeoutError, text, ranks=[1]):
+                    group.close()
             return
         with raises(rw.TimeoutError, "on the GPU", text, ranks=[1]):
             work = group.irecv(x, 1) if stuck == "message" else group.all_reduce(x, async_op=True)

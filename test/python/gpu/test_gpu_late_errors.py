@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -138,6 +139,8 @@ def test_nccl_is_not_aborted_until_the_peers_can_have_heard():
             receive = group.irecv(up(np.ones(4)), 1)
             os.kill(store, signal.SIGSTOP)
             try:
+                threads = list(Path(f"/proc/{store}/task").glob("*/status"))
+                eventually(lambda: all("(stopped)" in each.read_text() for each in threads))
                 group.abort()
                 time.sleep(1.5)
                 assert not receive.done()

@@ -18,6 +18,7 @@ import rankwise as rw
 import sessions
 from command_line import PATIENCE, environment, rankwise
 from jobs import eventually, raises
+from ports import reserved_port
 from sessions import TOKEN, alive, apart, node, stopped
 from strangers import listening_ports, send_a_trap
 
