@@ -12,7 +12,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ import sweep
 
 _HERE = Path(__file__).resolve().parent
 _BUILD = _HERE.parent / "build"
+_OUR_LOOP = [str(_HERE / "sweep.py"), "rankwise"]
 
 
 class RunError(Exception):
@@ -80,12 +81,15 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
         default=os.environ.get("RANKWISE_BUILD_DIR", _BUILD / "release"),
         help="a build with the Python package (default: build/release, else the installed one)",
     )
+    add("--against", type=Path, metavar="DIR", help="compare with that build, in place of MPI")
     add("--peers-dir", type=Path, default=_BUILD / "peers", help="default: build/peers")
     options, flags = parser.parse_known_args()
     if options.ranks < 2 or options.rounds < 1:
         parser.error("a comparison needs 2 ranks or more, and 1 round or more")
     if options.json and not options.json.resolve().parent.is_dir():
         parser.error(f"--json: {options.json.parent} is not a directory")
+    if options.against and not (options.against / "python" / "rankwise").is_dir():
+        parser.error(f"--against: {options.against} is not a build with the Python package")
     pin = [] if options.no_pin else ["--pin"]
     return options, ["-C", ",".join(sweep.COLLECTIVES), *flags, *pin, "-c", "1"]
 
@@ -99,6 +103,15 @@ def our_contender(options: argparse.Namespace, subcommand: str, program: list[st
     launcher = [sys.executable, "-m", "rankwise", subcommand, "--ranks", str(options.ranks)]
     environment = python_path([options.build_dir.resolve() / "python"])
     return Contender(ratios.OURS, "shm", launcher, program, environment)
+
+
+def other_build(options: argparse.Namespace) -> tuple[list[Contender], list[Contender]]:
+    """Returns the contender for C++ and that for Python."""
+    other = {"library": "other", "environment": python_path([options.against.resolve() / "python"])}
+    return (
+        [replace(our_contender(options, "bench", []), **other)],
+        [replace(our_contender(options, "run", _OUR_LOOP), **other)],
+    )
 
 
 def mpi_contenders(
@@ -173,17 +186,16 @@ def compare(options: argparse.Namespace, flags: list[str], scratch: Path) -> dic
     in_python = any(map(sweep.can_repeat, ours.run(flags, cells, options.timeout)["results"]))
     if options.only == "python" and not in_python:
         raise RunError(f"the Python loop has only {', '.join(sweep.COLLECTIVES)}, of float32 sums")
-    cpp, python = mpi_contenders(options, scratch)
+    cpp, python = other_build(options) if options.against else mpi_contenders(options, scratch)
 
     languages = {}
     if options.only != "python":
         # A bare flag is awaited by spinning, which needs a core for each rank.
-        ours = our_contender(
-            options, "bench", [] if peers.is_crowded(options.ranks) else ["--limits"]
-        )
+        plain = options.against or peers.is_crowded(options.ranks)
+        ours = our_contender(options, "bench", [] if plain else ["--limits"])
         languages["C++"] = take_turns(options, [ours, *cpp], flags, scratch)
     if options.only != "cpp" and in_python:
-        ours = our_contender(options, "run", [str(_HERE / "sweep.py"), "rankwise"])
+        ours = our_contender(options, "run", _OUR_LOOP)
         languages["Python"] = take_turns(options, [ours, *python], [str(cells)], scratch)
     settings = {"ranks": options.ranks, "rounds": options.rounds, "flags": flags}
     return {"machine": machine, **settings, "languages": languages}

@@ -81,7 +81,7 @@ def table(language: str, summary: dict[str, Any]) -> Iterator[str]:
         size = size_text(cell["size"])
         yield f"{size:>9}{limits}{times[OURS]:12.3f}{columns}{cell['ratio']:7.2f}{verdict}"
 
-    yield f"\n{language}: geometric mean of the faster MPI's time over rankwise's"
+    yield f"\n{language}: geometric mean of the faster peer's time over rankwise's"
     for name, mean in summary["geometric_means"].items():
         cells = [cell for cell in summary["cells"] if name in (cell["collective"], "all cells")]
         losses = sum(cell["ratio"] < 1 for cell in cells)
