@@ -145,7 +145,8 @@ PyObject* call(PyObject* self, PyObject* const* arguments, std::size_t flags, Py
     Values values = shortcut.defaults;
     if (!bind(shortcut, arguments, PyVectorcall_NARGS(flags), keywords, values)) return in_python();
     PyObject* owner = shortcut.world ? choose(shortcut, values[kGroup]) : values[kGroup];
-    Op op{.kind = shortcut.kind};
+    Op op;  // With braces, GCC would first clear it with a slow string instruction.
+    op.kind = shortcut.kind;
     if (owner == nullptr || !describe(shortcut, values, op)) return in_python();
 
     const py::object runner = attribute(owner, names.run);  // It keeps the group alive.

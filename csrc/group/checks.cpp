@@ -199,7 +199,8 @@ backends::Signature check_collective(const Op& op, const Identity& group) {
   const auto kind = static_cast<std::uint32_t>(op.kind);
   const std::uint32_t reduce_op = reduces ? static_cast<std::uint32_t>(op.reduce_op) : 0;
   std::uint64_t shape = 0;
-  if (has_shapes(op)) shape = check_shapes(op, group.size(), op.peer == group.rank);
+  if (needs_shape_check(op, group.size()))
+    shape = check_shapes(op, group.size(), op.peer == group.rank);
   const std::uint64_t variant = op.variant;
   backends::Signature signature;
   signature.count = agreed.count;

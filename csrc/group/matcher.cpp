@@ -46,18 +46,18 @@ void Matcher::post(const TransferPtr& transfer) {
   }
 }
 
-Matcher::Attempt Matcher::attempt(const Op& op) {
+Matcher::Attempt Matcher::attempt(const Op& op, const Envelope& envelope) {
   using enum Attempt;
   Link& link = links_[op.peer];
   if (op.kind == OpKind::Send) {
     const ConstBytes payload{static_cast<const std::byte*>(op.input.data), op.input.bytes()};
     if (!link.sends.has_credit(payload.size())) return NeedsTransfer;
-    return link.sends.try_send({envelope_of(op), payload}) ? Done : NotYet;
+    return link.sends.try_send({envelope, payload}) ? Done : NotYet;
   }
   if (link.unexpected > 0 || expects_messages(link)) return NeedsTransfer;
   const std::optional<Record> record = mail_.peek(op.peer);
   if (!record) return link.sends.has_backlog() ? NeedsTransfer : NotYet;
-  if (record->envelope.type != Envelope::Whole || !fits(record->envelope, envelope_of(op))) {
+  if (record->envelope.type != Envelope::Whole || !fits(record->envelope, envelope)) {
     return NeedsTransfer;
   }
   record->take(static_cast<std::byte*>(op.output.data));

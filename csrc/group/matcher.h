@@ -43,7 +43,7 @@ class Matcher {
   }
 
   /// Carries out a simple call without a Transfer, if it would overtake nothing.
-  Attempt attempt(const Op& op);
+  Attempt attempt(const Op& op, const backends::Envelope& envelope);
 
   /// Takes the place of a call whose peer is valid. A refused send fails the receive that it meets,
   /// unless a refused receive is waiting for it.

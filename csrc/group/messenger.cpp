@@ -98,13 +98,15 @@ bool Messenger::attempt(const Op& op) {
   const bool sends = is_send(op);
   const std::uint64_t start = sends ? 0 : ticks();
   std::uint64_t now = start;
+  // Made here, because reading it right after its fields are stored would stall the processor.
+  const backends::Envelope envelope = envelope_of(op);
   for (int looks = crowded_ ? kCrowdedLooks : kLooks; looks > 0; --looks, now = ticks()) {
     if (crowded_ && looks <= kYields) sched_yield();
     Matcher::Attempt outcome = NeedsTransfer;
     update([&](Matcher& matcher) {
-      note_caller();
-      outcome = matcher.attempt(op);
+      outcome = matcher.attempt(op, envelope);
       if (outcome != Done) return false;
+      note_caller();
       if (sends) now = ticks();
       journal_.note(op, sends ? now : start, now);
       return false;  // No Transfer has changed.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <stdexcept>
 #include <vector>
 
@@ -30,13 +31,24 @@ std::string show(Dimensions shape) {
                          show(result), show(op.output.shape)));
 }
 
-/// The dimensions that are longer than 1.
-Shape squeezed(const ConstBuffer& buffer) {
-  Shape shape(buffer.shape.begin(), buffer.shape.end());
-  if (shape.empty()) shape.push_back(static_cast<std::int64_t>(buffer.count));
-  std::erase(shape, 1);
-  return shape;
-}
+/// The dimensions that are longer than 1, of a buffer that has two or more elements.
+class Squeezed {
+ public:
+  explicit Squeezed(const ConstBuffer& buffer) {
+    for (const std::int64_t dimension : buffer.shape) {
+      if (dimension > 1) dimensions_[size_++] = dimension;
+    }
+    if (size_ == 0) dimensions_[size_++] = static_cast<std::int64_t>(buffer.count);
+  }
+
+  std::int64_t& first() { return dimensions_[0]; }
+  Dimensions all() const { return {dimensions_.data(), size_}; }
+  Dimensions rest() const { return all().subspan(1); }
+
+ private:
+  std::array<std::int64_t, 64> dimensions_;  ///< Any more would overflow the buffer's count.
+  std::size_t size_ = 0;
+};
 
 std::uint64_t check_alike(const Op& op) {
   const std::uint64_t input = shape_code(op.input.shape);
@@ -50,18 +62,21 @@ std::uint64_t check_alike(const Op& op) {
 std::uint64_t check_gathered(const Op& op, int size) {
   if (size == 1) return check_alike(op);
   const std::uint64_t input = shape_code(op.input.shape);
-  if (shape_code(op.output.shape) == 0 || op.input.count == 1) return input;
-  const Shape part = squeezed(op.input);
-  const Shape whole = squeezed(op.output);
-  const Dimensions row = Dimensions(whole).subspan(1);
-  if (whole.front() == size && shapes_meet(input, shape_code(row))) {
+  const Dimensions output = op.output.shape;
+  if (output.size() < 2 || op.input.count < 2) return input;
+  if (output[0] == size && std::ranges::equal(output.subspan(1), op.input.shape)) return input;
+  Squeezed part(op.input);
+  Squeezed whole(op.output);
+  const Dimensions row = whole.rest();
+  if (row.empty()) return input;
+  if (whole.first() == size && shapes_meet(input, shape_code(row))) {
     // Flat rows are ambiguous if the output is also the inputs side by side.
-    const bool side_by_side = input != 0 && row.size() == 1 && part.front() == size;
+    const bool side_by_side = input != 0 && row.size() == 1 && part.first() == size;
     if (!side_by_side) return input != 0 ? input : shape_code(row);
   }
-  if (std::ranges::equal(row, Dimensions(part).subspan(1))) return input;
-  Shape stacked =
-      op.input.shape.empty() ? part : Shape(op.input.shape.begin(), op.input.shape.end());
+  if (std::ranges::equal(row, part.rest())) return input;
+  const Dimensions given = op.input.shape.empty() ? part.all() : op.input.shape;
+  Shape stacked(given.begin(), given.end());
   stacked.insert(stacked.begin(), size);
   refuse_output(op, stacked);
 }
@@ -70,14 +85,14 @@ std::uint64_t check_gathered(const Op& op, int size) {
 std::uint64_t check_part(const Op& op, int size) {
   const std::uint64_t output = shape_code(op.output.shape);
   if (shape_code(op.input.shape) == 0) return output;
-  Shape part = squeezed(op.input);
-  if (part.front() % size != 0) {
+  Squeezed part(op.input);
+  if (part.first() % size != 0) {
     if (output == 0) return 0;
     refuse_output(op, Shape{static_cast<std::int64_t>(op.output.count)});
   }
-  part.front() /= size;
-  const std::uint64_t code = shape_code(part);
-  if (!shapes_meet(code, output)) refuse_output(op, part);
+  part.first() /= size;
+  const std::uint64_t code = shape_code(part.all());
+  if (!shapes_meet(code, output)) refuse_output(op, part.all());
   return code != 0 ? code : output;
 }
 
@@ -111,7 +126,8 @@ void check_shape(const Op& op, const ConstBuffer& buffer) {
   std::size_t count = 1;
   bool valid = true;
   for (const std::int64_t dimension : buffer.shape) {
-    valid &= dimension >= 0 && !__builtin_mul_overflow(count, dimension, &count);
+    valid &= dimension >= 0;
+    valid &= !__builtin_mul_overflow(count, static_cast<std::size_t>(dimension), &count);
   }
   if (buffer.shape.empty() || (valid && count == buffer.count)) return;
   refuse(op, fmt::format("a buffer of {} elements cannot have shape {}", buffer.count,

@@ -3,13 +3,19 @@
 // Which shapes the buffers of one call may have, and which of them the ranks compare.
 
 #include <cstdint>
+#include <utility>
 
 #include "rankwise/op.h"
 
 namespace rankwise::group {
 
-inline bool has_shapes(const Op& op) {
-  return op.input.shape.size() > 1 || op.output.shape.size() > 1 || !op.parts.empty();
+/// False for flat buffers, and for flat inputs that are gathered into a row each.
+inline bool needs_shape_check(const Op& op, int size) {
+  if (op.input.shape.size() > 1 || !op.parts.empty()) return true;
+  const auto output = op.output.shape;
+  if (output.size() < 2) return false;
+  return op.kind != OpKind::AllGather || output.size() > 2 || output[0] != size ||
+         std::cmp_not_equal(output[1], op.input.count);
 }
 
 /// For a collective whose counts are valid. Throws std::invalid_argument if its output is shaped so
