@@ -8,6 +8,7 @@ set(RANKWISE_NCCL AUTO CACHE STRING "Support GPU buffers: ON, OFF, or AUTO if th
 option(RANKWISE_BENCHMARKS "Build the benchmark binary" ${PROJECT_IS_TOP_LEVEL})
 option(RANKWISE_EXAMPLES "Build the C++ examples" OFF)
 option(RANKWISE_TESTS "Build the C++ tests" OFF)
+option(RANKWISE_UNITY "Compile each layer as one unit, which is much faster from scratch" ON)
 option(RANKWISE_WERROR "Treat warnings as errors" OFF)
 set(RANKWISE_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as thread")
 

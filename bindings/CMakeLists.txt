@@ -5,10 +5,7 @@ pybind11_add_module(_native NO_EXTRAS
   native/meshes.cpp native/module.cpp native/nodes.cpp native/operand.cpp native/packed.cpp
   native/pending.cpp native/runner.cpp native/shortcut.cpp native/status.cpp native/stores.cpp)
 target_link_libraries(_native PRIVATE rankwise::rankwise)
-# A compiler cache keeps nothing that is built with a precompiled header.
-if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  target_precompile_headers(_native PRIVATE <pybind11/numpy.h> <pybind11/stl.h>)
-endif()
+set_target_properties(_native PROPERTIES UNITY_BUILD ${RANKWISE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 
 # The build tree holds a package that can be imported: links to the sources, beside the binaries.
 set(package ${PROJECT_BINARY_DIR}/python/rankwise)

@@ -13,7 +13,8 @@ endfunction()
 
 # rankwise_layer(<folder> SOURCES <file>... USES <target>...)
 #
-# Makes one folder of csrc a part of the library, named rankwise_<last part of the folder>.
+# Makes one folder of csrc a part of the library, named rankwise_<last part of the folder>. Its
+# sources are compiled as one unit, so their file-local names must differ.
 function(rankwise_layer folder)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
   cmake_path(GET folder FILENAME name)
@@ -22,6 +23,8 @@ function(rankwise_layer folder)
   add_library(rankwise_${name} OBJECT ${arg_SOURCES})
   target_include_directories(rankwise_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(rankwise_${name} PUBLIC rankwise_${name}_view ${arg_USES})
+  set_target_properties(rankwise_${name} PROPERTIES
+    UNITY_BUILD ${RANKWISE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
   rankwise_collect(rankwise_${name})
 endfunction()
 

@@ -9,7 +9,6 @@ namespace rankwise::python {
 namespace {
 
 using enum OpKind;
-enum Place { kKind, kInput, kOutput, kOp, kPeer, kTag, kParts, kRow, kAllocator };
 
 template <class Integer>
 Integer integer(py::handle value, const char* name) {

@@ -38,6 +38,8 @@ class Call final : Staging, Inbox {
   py::object take_result(int sender);
 
  private:
+  enum Place { kKind, kInput, kOutput, kOp, kPeer, kTag, kParts, kRow, kAllocator };
+
   struct Received {
     std::unique_ptr<std::byte[]> data;
     std::size_t bytes = 0;

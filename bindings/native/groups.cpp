@@ -8,7 +8,7 @@
 namespace rankwise::python {
 namespace {
 
-using Holder = std::unique_ptr<Group, DeleteWithoutGil>;
+using GroupHolder = std::unique_ptr<Group, DeleteWithoutGil>;
 
 template <class Make>
 py::object made_without_gil(Make make) {
@@ -112,13 +112,13 @@ void bind_kinds(py::module_& module) {
 }  // namespace
 
 py::object to_python(std::optional<Group> group) {
-  return group ? py::cast(Holder(new Group(std::move(*group)))) : py::none();
+  return group ? py::cast(GroupHolder(new Group(std::move(*group)))) : py::none();
 }
 
 void bind_groups(py::module_& module) {
   using Number = std::optional<std::int64_t>;
   bind_kinds(module);
-  py::class_<Group, Holder>(module, "Handle")
+  py::class_<Group, GroupHolder>(module, "Handle")
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
       .def_property_readonly("local_rank", &Group::local_rank)

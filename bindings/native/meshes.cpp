@@ -7,7 +7,7 @@ namespace rankwise::python {
 namespace {
 
 using Sizes = std::vector<std::pair<std::string, int>>;
-using Holder = std::unique_ptr<Mesh, DeleteWithoutGil>;
+using MeshHolder = std::unique_ptr<Mesh, DeleteWithoutGil>;
 
 MeshShape shape_of(const Sizes& sizes, int ranks) {
   std::vector<MeshShape::Dimension> dimensions;
@@ -34,7 +34,7 @@ void bind_meshes(py::module_& module) {
       .def("rank_at", &MeshShape::rank_at)
       .def("describe", &MeshShape::describe);
 
-  py::class_<Mesh, Holder>(module, "Mesh")
+  py::class_<Mesh, MeshHolder>(module, "Mesh")
       .def("shape", &Mesh::shape)
       .def("coords", &Mesh::coords)
       .def("group",
@@ -49,7 +49,7 @@ void bind_meshes(py::module_& module) {
   module.def(
       "mesh",
       [](const std::optional<MeshShape>& shape, const Group& group) {
-        return Holder(shape ? new Mesh(*shape, group) : new Mesh(group));
+        return MeshHolder(shape ? new Mesh(*shape, group) : new Mesh(group));
       },
       Unlocked());
 }

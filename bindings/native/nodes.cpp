@@ -12,7 +12,6 @@ namespace {
 
 using detail::Agent;
 using detail::Block;
-using detail::Call;
 using detail::Node;
 using detail::Request;
 
@@ -76,8 +75,9 @@ py::list views_of(std::vector<Block> blocks) {
   return views;
 }
 
-std::vector<Call> call_each(Node& node, const std::vector<std::pair<Link, py::list>>& messages,
-                            std::string_view handler, double timeout) {
+std::vector<detail::Call> call_each(Node& node,
+                                    const std::vector<std::pair<Link, py::list>>& messages,
+                                    std::string_view handler, double timeout) {
   Loan loan;
   std::vector<Node::Order> orders;
   orders.reserve(messages.size());
@@ -93,8 +93,8 @@ void reply(Node& node, const Taken& request, const py::list& parts, bool raised)
   node.reply(request, std::move(message), raised);
 }
 
-Call call_worker(Agent& agent, int rank, std::string_view handler, const py::list& parts,
-                 Timeout timeout) {
+detail::Call call_worker(Agent& agent, int rank, std::string_view handler, const py::list& parts,
+                         Timeout timeout) {
   Loan loan;
   detail::Message message = loan.lend(parts);
   const WithoutGil released;
@@ -112,20 +112,20 @@ void bind_messages(py::module_& module) {
   const py::class_<Link> link(module, "Link");
   py::class_<Hold>(module, "Hold").def("release", [](Hold& hold) { hold.token.reset(); });
 
-  py::class_<Call>(module, "RemoteCall")
+  py::class_<detail::Call>(module, "RemoteCall")
       .def(
           "wait",
-          [](const Call& call, Timeout timeout) {
+          [](const detail::Call& call, Timeout timeout) {
             return call.wait(std::optional<Seconds>(timeout));
           },
           Unlocked())
-      .def("succeeded", &Call::succeeded)
+      .def("succeeded", &detail::Call::succeeded)
       .def("take",
-           [](const Call& call) {
+           [](const detail::Call& call) {
              detail::Reply reply = call.take();
              return std::pair(reply.raised, views_of(std::move(reply.parts)));
            })
-      .def("report_to", [](const Call& call, Finished& finished, std::uint64_t ticket) {
+      .def("report_to", [](const detail::Call& call, Finished& finished, std::uint64_t ticket) {
         call.when_done(finished.reporter(ticket));
       });
 

@@ -12,13 +12,6 @@
 namespace rankwise::group {
 namespace {
 
-template <class Exception = std::invalid_argument, class... Args>
-[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Op& op, std::string_view problem,
-                                                   Args... args) {
-  throw Exception(fmt::format("{}: {}", to_string(op.kind),
-                              fmt::vformat(problem, fmt::make_format_args(args...))));
-}
-
 void check_buffer(const Op& op, const auto& buffer) {
   std::ptrdiff_t bytes = 0;
   if (__builtin_mul_overflow(buffer.count, buffer.dtype.size(), &bytes)) {

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <stdexcept>
 
 #include "backends/interface/signature.h"
 #include "group/health.h"
@@ -9,6 +12,14 @@
 namespace rankwise::group {
 
 inline bool is_message(OpKind kind) { return kind >= OpKind::Send; }
+
+/// Throws for a call that this rank cannot make. `problem` is a format for the arguments.
+template <class Exception = std::invalid_argument, class... Args>
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const Op& op, std::string_view problem,
+                                                   Args... args) {
+  throw Exception(fmt::format("{}: {}", to_string(op.kind),
+                              fmt::vformat(problem, fmt::make_format_args(args...))));
+}
 
 inline bool is_on_gpu(const Op& op) {
   const auto on_gpu = [](const auto& buffer) { return buffer.gpu.device >= 0; };

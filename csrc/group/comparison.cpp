@@ -10,14 +10,14 @@ namespace {
 
 using Words = std::span<std::uint64_t>;
 
-std::byte* bytes_of(Words words) { return std::as_writable_bytes(words).data(); }
+std::byte* address_of(Words words) { return std::as_writable_bytes(words).data(); }
 
 void take_least(Words words, const backends::Signature& call, backends::Backend& backend) {
   backend.run({.kind = OpKind::AllReduce,
                .signature = call,
                .bytes = words.size_bytes(),
-               .input = bytes_of(words),
-               .output = bytes_of(words),
+               .input = address_of(words),
+               .output = address_of(words),
                .arithmetic = {DType::UInt64, ReduceOp::Min}});
 }
 
@@ -33,8 +33,8 @@ std::size_t compare(std::span<const std::shared_ptr<Comparison>> calls,
     backend.run({.kind = OpKind::AllToAll,
                  .signature = first.signature,
                  .bytes = sizeof(std::uint64_t),
-                 .input = bytes_of(first.outgoing),
-                 .output = bytes_of(first.incoming)});
+                 .input = address_of(first.outgoing),
+                 .output = address_of(first.incoming)});
     return 1;
   }
 

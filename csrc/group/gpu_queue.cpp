@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "group/checks.h"
 #include "group/dispatch.h"
 #include "group/exit_status.h"
 
@@ -16,10 +17,6 @@ using enum OpKind;
 
 /// How long a rank that exits waits for the calls that its program takes for finished.
 constexpr Seconds kExitPatience{5};
-
-[[noreturn]] void refuse(const Op& op, std::string_view problem) {
-  throw std::invalid_argument(fmt::format("{}: {}", to_string(op.kind), problem));
-}
 
 void check_messages(std::span<const Op> ops, int rank) {
   int unanswered = 0;
@@ -137,9 +134,10 @@ void GpuQueue::join() {
 
 void GpuQueue::require_usable(const Op& op, Gpu where) {
   if (where.device != device_->index()) {
-    refuse(op, fmt::format("the buffers are on cuda:{}, and this rank's GPU is cuda:{}; move them, "
-                           "or make the group with device=\"cuda:{}\"",
-                           where.device, device_->index(), where.device));
+    refuse(op,
+           "the buffers are on cuda:{}, and this rank's GPU is cuda:{}; move them, "
+           "or make the group with device=\"cuda:{}\"",
+           where.device, device_->index(), where.device);
   }
   const bool uneven = op.kind == AllGatherV || op.kind == AllToAllV;
   if ((watchdog_->joined() && !uneven) || !device_->is_capturing(where.stream)) return;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backends/interface/shape.h"
+#include "group/checks.h"
 
 namespace rankwise::group {
 namespace {
@@ -21,14 +22,11 @@ std::string show(Dimensions shape) {
   return fmt::format("({}{})", fmt::join(shape, ", "), shape.size() == 1 ? "," : "");
 }
 
-[[noreturn]] void refuse(const Op& op, std::string_view problem) {
-  throw std::invalid_argument(fmt::format("{}: {}", to_string(op.kind), problem));
-}
-
 [[noreturn]] void refuse_output(const Op& op, Dimensions result) {
-  refuse(op, fmt::format("the result has shape {}, and the output has shape {}; give the output "
-                         "that shape, or make it flat",
-                         show(result), show(op.output.shape)));
+  refuse(op,
+         "the result has shape {}, and the output has shape {}; give the output "
+         "that shape, or make it flat",
+         show(result), show(op.output.shape));
 }
 
 /// The dimensions that are longer than 1, of a buffer that has two or more elements.
@@ -130,8 +128,7 @@ void check_shape(const Op& op, const ConstBuffer& buffer) {
     valid &= !__builtin_mul_overflow(count, static_cast<std::size_t>(dimension), &count);
   }
   if (buffer.shape.empty() || (valid && count == buffer.count)) return;
-  refuse(op, fmt::format("a buffer of {} elements cannot have shape {}", buffer.count,
-                         show(buffer.shape)));
+  refuse(op, "a buffer of {} elements cannot have shape {}", buffer.count, show(buffer.shape));
 }
 
 std::uint64_t check_shapes(const Op& op, int size, bool is_root) {

@@ -17,7 +17,6 @@ namespace {
 enum class Opcode : std::uint8_t { Validate = 0, CompareSet = 2, Get = 3, Add = 4, Wait = 6 };
 
 constexpr std::uint32_t kMagic = 0x3C85F7CE;
-constexpr std::uint64_t kMaxNoteBytes = 4096;
 
 class AgentBoard final : public Board {
  public:
@@ -60,7 +59,8 @@ class AgentBoard final : public Board {
 
   std::string receive(std::size_t bytes) {
     const Deadline deadline(std::max<Seconds>(deadline_.left(), Seconds{2}));
-    std::string reply = net::receive(socket_, std::min(bytes, kMaxNoteBytes), deadline);
+    std::string reply =
+        net::receive(socket_, std::min<std::uint64_t>(bytes, kMaxNoteBytes), deadline);
     if (reply.size() == bytes) return reply;
     throw RendezvousError(
         fmt::format("torchrun's store at {} has stopped answering", agent_.describe()));

@@ -9,6 +9,8 @@
 
 namespace rankwise::init {
 
+inline constexpr std::size_t kMaxNoteBytes = 4096;
+
 /// A place that a job's ranks can find, where rank 0 leaves a note that says where its store is.
 class Board {
  public:

@@ -16,8 +16,6 @@
 namespace rankwise::init {
 namespace {
 
-constexpr std::size_t kMaxNoteBytes = 4096;
-
 Fd open_socket() {
   Fd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (!socket) throw_errno("open a Unix socket");

@@ -174,7 +174,7 @@ std::string receive(const Fd& socket, std::size_t bytes, const Deadline& deadlin
   pollfd watched{socket.get(), POLLIN, 0};
   while (filled < bytes) {
     if (poll(&watched, 1, static_cast<int>(kWaitSlice.count())) > 0) {
-      const ssize_t got = recv(socket.get(), &text[filled], bytes - filled, 0);
+      const ssize_t got = ::recv(socket.get(), &text[filled], bytes - filled, 0);
       if (got <= 0) break;
       filled += got;
     } else {
