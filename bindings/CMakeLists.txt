@@ -5,7 +5,7 @@ pybind11_add_module(_native NO_EXTRAS
   native/meshes.cpp native/module.cpp native/nodes.cpp native/operand.cpp native/packed.cpp
   native/pending.cpp native/runner.cpp native/shortcut.cpp native/status.cpp native/stores.cpp)
 target_link_libraries(_native PRIVATE rankwise::rankwise)
-set_target_properties(_native PROPERTIES UNITY_BUILD ${RANKWISE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+rankwise_unite(_native)
 
 # The build tree holds a package that can be imported: links to the sources, beside the binaries.
 set(package ${PROJECT_BINARY_DIR}/python/rankwise)

@@ -11,10 +11,16 @@ function(rankwise_view folder)
   target_include_directories(rankwise_${name}_view INTERFACE ${view})
 endfunction()
 
+# Compiles a target's sources as one unit, so their file-local names must differ.
+function(rankwise_unite target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${RANKWISE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+  # GCC would stop inlining in a unit this large, even on the path of small calls.
+  target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=200>)
+endfunction()
+
 # rankwise_layer(<folder> SOURCES <file>... USES <target>...)
 #
-# Makes one folder of csrc a part of the library, named rankwise_<last part of the folder>. Its
-# sources are compiled as one unit, so their file-local names must differ.
+# Makes one folder of csrc a part of the library, named rankwise_<last part of the folder>.
 function(rankwise_layer folder)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;USES")
   cmake_path(GET folder FILENAME name)
@@ -23,8 +29,7 @@ function(rankwise_layer folder)
   add_library(rankwise_${name} OBJECT ${arg_SOURCES})
   target_include_directories(rankwise_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(rankwise_${name} PUBLIC rankwise_${name}_view ${arg_USES})
-  set_target_properties(rankwise_${name} PROPERTIES
-    UNITY_BUILD ${RANKWISE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+  rankwise_unite(rankwise_${name})
   rankwise_collect(rankwise_${name})
 endfunction()
 

@@ -127,7 +127,7 @@ bool is_number(const py::dtype& dtype) { return number_type(dtype).has_value(); 
 
 py::dtype stand_in(const std::string& name, int size) {
   py::list fields;
-  fields.append(py::make_tuple(std::string(kStandInPrefix) + name, "V" + std::to_string(size)));
+  fields.append(py::make_tuple(std::string(kStandInPrefix) + name, py::str("V{}").format(size)));
   return py::dtype::from_args(fields);
 }
 

@@ -12,7 +12,7 @@
 namespace rankwise::group {
 namespace {
 
-void check_buffer(const Op& op, const auto& buffer) {
+[[gnu::always_inline]] inline void check_buffer(const Op& op, const auto& buffer) {
   std::ptrdiff_t bytes = 0;
   if (__builtin_mul_overflow(buffer.count, buffer.dtype.size(), &bytes)) {
     refuse(op, "{} elements are more than memory can hold", buffer.count);
@@ -187,13 +187,13 @@ backends::Signature check_collective(const Op& op, const Identity& group) {
   const Extent agreed = check_buffers(op, group.size(), op.peer == group.rank);
   if (reduces) check_operator(op);
   if (op.kind > AllToAll) check_inbox(op);
+  std::uint64_t shape = 0;
+  if (needs_shape_check(op, group.size()))
+    shape = check_shapes(op, group.size(), op.peer == group.rank);
   // Bit-fields that are set together become one store. Several would stall the load after them.
   const std::uint32_t root = rooted ? op.peer : 0;
   const auto kind = static_cast<std::uint32_t>(op.kind);
   const std::uint32_t reduce_op = reduces ? static_cast<std::uint32_t>(op.reduce_op) : 0;
-  std::uint64_t shape = 0;
-  if (needs_shape_check(op, group.size()))
-    shape = check_shapes(op, group.size(), op.peer == group.rank);
   const std::uint64_t variant = op.variant;
   backends::Signature signature;
   signature.count = agreed.count;

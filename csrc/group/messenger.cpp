@@ -13,9 +13,11 @@ namespace {
 
 /// How often attempt() looks for a message. When ranks outnumber cores the sender may need this
 /// one, so it looks only a little, and yields before the last few.
-constexpr int kLooks = 100;
+constexpr int kLooks = 160;
 constexpr int kCrowdedLooks = 12;
 constexpr int kYields = 4;
+/// Reading the clock takes longer than a look, and delays the next one.
+constexpr int kLooksPerTick = 8;
 
 /// A send that has waited this long for credit asks for it. A quick receiver gives it unasked.
 constexpr Seconds kAskAfter{0.02};
@@ -100,7 +102,7 @@ bool Messenger::attempt(const Op& op) {
   std::uint64_t now = start;
   // Made here, because reading it right after its fields are stored would stall the processor.
   const backends::Envelope envelope = envelope_of(op);
-  for (int looks = crowded_ ? kCrowdedLooks : kLooks; looks > 0; --looks, now = ticks()) {
+  for (int looks = crowded_ ? kCrowdedLooks : kLooks; looks > 0; --looks) {
     if (crowded_ && looks <= kYields) sched_yield();
     Matcher::Attempt outcome = NeedsTransfer;
     update([&](Matcher& matcher) {
@@ -112,6 +114,7 @@ bool Messenger::attempt(const Op& op) {
       return false;  // No Transfer has changed.
     });
     if (outcome != NotYet) return outcome == Done;
+    if (crowded_ || looks % kLooksPerTick == 1) now = ticks();
   }
   return false;
 }
