@@ -8,6 +8,25 @@ prepare_for_forking()
 from jobs import BACKENDS, Job  # noqa: E402
 from ports import release_ports  # noqa: E402, F401
 
+# The quick run has every rank count and every backend. The full run has all their pairs.
+_QUICK_JOBS = {
+    "shm": (1, 2, 3, 5),
+    "gloo": (3,),
+    "ucx": (2,),
+    "shm+gloo": (5,),
+    "shm+ucx": (3,),
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        chosen = item.callspec.params if hasattr(item, "callspec") else {}
+        if {"job", "backend"} <= chosen.keys() and chosen["job"] not in _QUICK_JOBS[
+            chosen["backend"]
+        ]:
+            item.add_marker("slow")
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use real GPUs in place of the doubles")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import shlex
 import signal
@@ -10,7 +11,7 @@ import sys
 
 import pytest
 
-from command_line import PATIENCE, RANKWISE, REPO, environment, rankwise
+from command_line import BUILD, PATIENCE, RANKWISE, REPO, environment, rankwise
 
 QUICK = ["-n", "2", "-w", "1", "--batches", "1"]
 MOVERS = {
@@ -222,3 +223,20 @@ def test_hop_admits_batches_at_that_distance(bench):
     [result] = bench("-e", "8", "--pin", "--hop", "0-2000000000")["results"]
     assert result["wrong"] == 0
     assert "--hop needs --pin" in rankwise("bench", "--hop", "0-180", code=2).stderr
+
+
+def test_the_matching_benchmark_verifies_every_order():
+    script = REPO / "benchmarks" / "matching.py"
+    stdout = rankwise("run", "-n", 3, script, "--count", 50, "--rounds", 1).stdout
+    assert len(re.findall(r"^(?:receives|messages) wait: .* [\d.]+$", stdout, re.MULTILINE)) == 6
+
+
+def test_a_build_is_compared_with_another(tmp_path):
+    command = [sys.executable, REPO / "benchmarks" / "compare.py", "--build-dir", BUILD]
+    flags = ["-C", "all_reduce", "-e", "8", "-n", "5", "--rounds", "1", "--no-pin"]
+    subprocess.run([*command, "--against", BUILD, *flags, "--json", tmp_path / "times"], check=True)
+    for summary in json.loads((tmp_path / "times").read_text())["languages"].values():
+        [cell] = summary["cells"]
+        assert cell["ratio"] == cell["time_us"]["other"] / cell["time_us"]["rankwise"]
+    refused = subprocess.run([*command, "--against", tmp_path], capture_output=True, text=True)
+    assert "is not a build" in refused.stderr

@@ -12,7 +12,9 @@ from command_line import BUILD, PATIENCE, REPO, rankwise
 from jobs import Job
 
 
-@pytest.mark.parametrize("visibility", ["RTLD_LOCAL", "RTLD_GLOBAL"])
+@pytest.mark.parametrize(
+    "visibility", [pytest.param("RTLD_LOCAL", marks=pytest.mark.slow), "RTLD_GLOBAL"]
+)
 @pytest.mark.parametrize("first", ["torch", "rankwise"])
 def test_torchs_gloo_works_beside_it(first, visibility, tmp_path):
     source = f"""
@@ -57,6 +59,7 @@ int main(int, char** argv) {
 """
 
 
+@pytest.mark.slow
 def test_a_cpp_trainer_may_link_libtorch(tmp_path):
     torch = Path(importlib.util.find_spec("torch").origin).parent
     program = tmp_path / "trainer"

@@ -92,7 +92,13 @@ def test_shm_alone_is_refused(network):
     Spread(network, "aab", "shm").spawn(body)
 
 
-@pytest.mark.parametrize(("places", "ipv6"), [("aabb", False), ("aaab", False), ("aabb", True)])
+@pytest.mark.parametrize(
+    ("places", "ipv6"),
+    [
+        ("aaab", False),
+        *(pytest.param("aabb", ipv6, marks=pytest.mark.slow) for ipv6 in (False, True)),
+    ],
+)
 def test_digits_learns_as_on_one_host(places, ipv6, tmp_path):
     script = [REPO / "examples" / "digits.py", "--save"]
     alone = rankwise("run", "-n", 1, *script, tmp_path / "one").stdout
@@ -280,6 +286,7 @@ def test_ranks_meet_through_a_store_that_goes_by_name(network):
     assert job.spawn(body) == [(3, "node-a"), (3, "node-a"), (3, "node-b")]
 
 
+@pytest.mark.slow
 def test_the_network_benchmark_runs():
     command = [sys.executable, REPO / "benchmarks" / "network.py", "--layout", "2+1", "--no-mpi"]
     flags = ["--rounds", "1", "--largest", "8", "--transport", "ucx", "--delay", "1"]
@@ -289,6 +296,7 @@ def test_the_network_benchmark_runs():
     assert re.search(r"all cells +torch Gloo [\d.]+", text)
 
 
+@pytest.mark.slow
 def test_the_fault_benchmark_finds_nothing_wrong():
     command = [sys.executable, REPO / "benchmarks" / "faults.py", "--rounds", "1", "--trials", "30"]
     flags = ["--backends", "shm+gloo", "shm+ucx", "--patience", "2"]

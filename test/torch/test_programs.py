@@ -1,6 +1,5 @@
 """Whole programs that name only the backend, under each launcher, and the examples."""
 
-import os
 import re
 import subprocess
 import sys
@@ -102,6 +101,7 @@ def test_the_manuals_example(hosts, tmp_path):
     finish(start(hosts[0], *RANKWISE, "run", "-n", 2, tmp_path / "example.py"))
 
 
+@pytest.mark.slow
 def test_the_ddp_example_matches_one_process(hosts, tmp_path):
     for ranks in (1, 2):
         example = [EXAMPLES / "torch_ddp.py", "--save", tmp_path / str(ranks)]
@@ -118,6 +118,7 @@ def gpt2():
     return subprocess.check_output(fetch, cwd=REPO / "benchmarks", text=True).strip()
 
 
+@pytest.mark.slow
 def test_the_gpt2_example_generates_the_tokens_of_one_process(hosts, gpt2):
     example = [EXAMPLES / "torch_gpt2.py", "--model", gpt2, "--tokens", 24, "--check"]
     stdout, _ = finish(start(hosts[0], *RANKWISE, "run", "-n", 2, *example, HF_HUB_OFFLINE="1"))
@@ -135,6 +136,7 @@ for prompt in sys.argv[2:]:
 """
 
 
+@pytest.mark.slow
 def test_the_session_example_streams_the_text_of_transformers(gpt2):
     def output(*command, **options):
         command = [sys.executable, *map(str, command)]
@@ -146,8 +148,11 @@ def test_the_session_example_streams_the_text_of_transformers(gpt2):
     assert served == output("-c", GREEDY, gpt2, *prompts) and len(served.split()) > 25
 
 
-def test_a_sample_of_torchs_own_suite():
-    command = [sys.executable, os.path.join(os.path.dirname(__file__), "suite.py"), "--every=3"]
+@pytest.mark.parametrize(
+    "every", [3, pytest.param(1, marks=pytest.mark.slow)], ids=["a third", "all"]
+)
+def test_torchs_own_suite(every):
+    command = [sys.executable, REPO / "test" / "torch" / "suite.py", f"--every={every}"]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert int(re.findall(r"^rankwise: (\d+) passed", result.stdout, re.MULTILINE)[0]) >= 15

@@ -15,7 +15,7 @@ import pytest
 
 import rankwise as rw
 from command_line import PATIENCE, RANKWISE, REPO, environment
-from jobs import Job, context, eventually, raises
+from jobs import BACKENDS, Job, context, eventually, raises
 
 WAITS = {
     "collective": lambda group: group.all_reduce(np.zeros(4)),
@@ -173,6 +173,7 @@ def test_init_and_destroy_cycles_leave_nothing(backend):
     Job(3, backend).spawn(body)
 
 
+@pytest.mark.slow
 def test_a_soak_shows_flat_memory_descriptors_and_threads():
     source = [sys.executable, REPO / "benchmarks" / "soak.py", "--cycles", "150", "--calls"]
     for backend, calls in [("shm", "200000"), ("shm+gloo", "3000")]:
@@ -210,6 +211,9 @@ def test_a_tiny_dev_shm_does_no_harm(tmp_path):
     subprocess.run(command, env=environment(), check=True, timeout=PATIENCE)
 
 
+@pytest.mark.parametrize(
+    "backend", [BACKENDS[0], *(pytest.param(each, marks=pytest.mark.slow) for each in BACKENDS[1:])]
+)
 def test_over_2_gib(backend):
     length = (1 << 31) + 4099
     meminfo = Path("/proc/meminfo").read_text()

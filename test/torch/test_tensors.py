@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import torch
 
 from command_line import PATIENCE
 from jobs import Job, context, raises
@@ -18,7 +19,6 @@ class LegacyProducer:
 def test_a_legacy_capsule_is_written_only_if_its_maker_has_no_immutable_arrays():
     def body(group):
         import jax.numpy as jnp
-        import torch
 
         frozen = jnp.full(4, 1.0 + group.rank)
         x = LegacyProducer(frozen)
@@ -41,7 +41,6 @@ def test_a_legacy_capsule_is_written_only_if_its_maker_has_no_immutable_arrays()
 
 def test_a_tensor_without_memory_of_its_own_is_refused():
     def body(group):
-        import torch
         from torch._subclasses import FakeTensorMode
         from torch.testing._internal.two_tensor import TwoTensor
 
@@ -76,7 +75,6 @@ def test_an_async_call_holds_the_memory_whatever_happens_to_the_tensor():
     length = 10 << 20  # Freeing this much unmaps it.
 
     def body(group):
-        import torch
 
         def grow_storage(x):
             with raises(RuntimeError, "async call"):
@@ -118,7 +116,6 @@ def test_an_async_call_holds_the_memory_whatever_happens_to_the_tensor():
 
 def test_autograd_notices_every_write_and_no_read():
     def body(group):
-        import torch
 
         rank, ones = group.rank, torch.ones
 
