@@ -51,30 +51,35 @@ int peer_of(OpKind kind, py::handle peer) {
 
 }  // namespace
 
-void refuse(const Group& group, std::string_view reason, int kind, py::handle peer,
-            py::handle tag) {
-  Op op{.kind = static_cast<OpKind>(kind)};
+void refuse(const Group& group, std::string_view reason, const std::vector<Addressing>& messages) {
+  std::vector<Op> ops;
   try {
-    if (op.kind >= Send) {
-      op.peer = peer_of(op.kind, peer);
-      op.tag = integer<std::int64_t>(tag, "tag");
+    for (const auto& [number, peer, tag] : messages) {
+      const auto kind = static_cast<OpKind>(number);
+      ops.push_back(
+          {.kind = kind, .peer = peer_of(kind, peer), .tag = integer<std::int64_t>(tag, "tag")});
     }
   } catch (const std::exception&) {
     return;
   }
   const WithoutGil released;
-  group.refuse(op, reason);
+  ops.empty() ? group.refuse(reason) : group.refuse(ops, reason);
+}
+
+Addressing Call::addressing_of(std::span<PyObject* const> arguments) {
+  const auto given = [&](std::size_t place) {
+    return place < arguments.size() ? arguments[place] : Py_None;
+  };
+  return {integer<std::uint16_t>(given(kKind), "kind") % (1 << kVariantShift), given(kPeer),
+          given(kTag)};
 }
 
 Call::Call(const Group& group, std::span<PyObject* const> arguments, bool in_batch) {
   try {
     read(group, arguments);
   } catch (const std::exception& error) {
-    const auto given = [&](std::size_t place) {
-      return place < arguments.size() ? arguments[place] : Py_None;
-    };
-    if (!in_batch)
-      refuse(group, error.what(), static_cast<int>(op_.kind), given(kPeer), given(kTag));
+    if (op_.kind < Send) refuse(group, error.what(), {});
+    if (op_.kind >= Send && !in_batch) refuse(group, error.what(), {addressing_of(arguments)});
     throw;
   }
 }

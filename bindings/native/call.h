@@ -4,6 +4,7 @@
 
 #include <memory>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "operand.h"
@@ -15,9 +16,12 @@ inline constexpr int kVariantShift = 8;
 inline constexpr int kOrdered = 1 << 12;
 inline constexpr int kWithTerms = 1 << 13;  ///< A reduction gets an inbox.
 
-/// Tells the group that this rank could not make a call. `peer` and `tag` are for a message, and
-/// nothing happens if they are not valid.
-void refuse(const Group& group, std::string_view reason, int kind, py::handle peer, py::handle tag);
+/// The kind, the peer and the tag of a send or a receive.
+using Addressing = std::tuple<int, py::handle, py::handle>;
+
+/// Tells the group that this rank could not make those messages, or a collective if there are none.
+/// Nothing happens if a peer or a tag is not valid.
+void refuse(const Group& group, std::string_view reason, const std::vector<Addressing>& messages);
 
 /// An Op with everything that it points to. Only the library's use of it goes without the GIL.
 class Call final : Staging, Inbox {
@@ -31,6 +35,8 @@ class Call final : Staging, Inbox {
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() override = default;
+
+  static Addressing addressing_of(std::span<PyObject* const> arguments);
 
   const Op& op() const { return op_; }
 

@@ -42,8 +42,18 @@ std::vector<std::unique_ptr<Pending>> start_batch(const py::object& self,
   std::vector<std::unique_ptr<Call>> calls;
   std::vector<Op> ops;
   ops.reserve(batch.size());
-  for (const py::tuple& arguments : batch) {
-    ops.push_back(calls.emplace_back(std::make_unique<Call>(group, items(arguments), true))->op());
+  try {
+    for (const py::tuple& arguments : batch) {
+      ops.push_back(
+          calls.emplace_back(std::make_unique<Call>(group, items(arguments), true))->op());
+    }
+  } catch (const std::exception& error) {
+    std::vector<Addressing> messages;
+    messages.reserve(batch.size());
+    for (const py::tuple& arguments : batch)
+      messages.push_back(Call::addressing_of(items(arguments)));
+    refuse(group, error.what(), messages);
+    throw;
   }
   std::vector<Work> works;
   {
@@ -136,8 +146,7 @@ void bind_groups(py::module_& module) {
       .def("start", start<&Group::start>)
       .def("enqueue", start<&Group::enqueue>)
       .def("start_batch", start_batch)
-      .def("refuse", refuse, py::arg("reason"), py::arg("kind") = 0, py::arg("peer") = py::none(),
-           py::arg("tag") = py::none())
+      .def("refuse", refuse)
       .def("drain", &Group::drain, Unlocked())
       .def("split",
            [](const Group& group, Number color, Number key) {

@@ -142,18 +142,27 @@ Work Group::enqueue(const Op& op) const {
 }
 
 void Group::refuse(std::string_view reason) const { core_->refuse(Op::barrier(), reason); }
-void Group::refuse(const Op& message, std::string_view reason) const {
-  core_->refuse(message, reason);
+void Group::refuse(std::span<const Op> messages, std::string_view reason) const {
+  const auto has_peer = [this](const Op& op) {
+    return (op.peer >= 0 && op.peer < size()) || (op.peer == kAnySource && !group::is_send(op));
+  };
+  if (!std::ranges::all_of(messages, has_peer)) return;
+  for (const Op& message : messages) {
+    if (group::is_message(message.kind)) core_->refuse(message, reason);
+  }
 }
 void Group::drain() const { core_->drain(); }
 void Group::abort(std::string_view reason) const { core_->abort(reason); }
 void Group::close(bool drain) const { core_->close(drain); }
 
-std::vector<Work> Group::batch_p2p(std::span<const Op> ops) const {
+std::vector<Work> Group::batch_p2p(std::span<const Op> ops) const try {
   std::vector<Work> works;
   works.reserve(ops.size());
   for (auto& call : core_->start_messages(ops)) works.push_back(Work(std::move(call)));
   return works;
+} catch (const std::invalid_argument& error) {
+  refuse(ops, error.what());
+  throw;
 }
 
 std::string Group::broadcast_object(std::string_view object, int src) const {

@@ -94,8 +94,17 @@ std::uint64_t check_part(const Op& op, int size) {
   return code != 0 ? code : output;
 }
 
+/// The number of rows may differ between ranks, so the code is that of two of them.
+std::uint64_t code_of_two_rows(Dimensions rows) {
+  Shape two_rows(rows.begin(), rows.end());
+  two_rows.front() = 2;
+  return shape_code(two_rows);
+}
+
 std::uint64_t row_code(const ConstBuffer& rows) {
-  return rows.shape.empty() ? 0 : shape_code(rows.shape.subspan(1));
+  if (rows.shape.size() < 2) return 0;
+  const bool is_flat = rows.shape.front() < 2 && shape_code(rows.shape.subspan(1)) == 0;
+  return is_flat ? 0 : code_of_two_rows(rows.shape);
 }
 
 std::uint64_t check_rows(const Op& op) {
@@ -107,15 +116,6 @@ std::uint64_t check_rows(const Op& op) {
     common = std::max(common, code);
   }
   return common;
-}
-
-/// An uneven call has no output. A caller whose parts may differ in any dimension gives an empty
-/// one instead, whose other dimensions are those that it expects of every rank's rows, if it knows
-/// any.
-std::uint64_t expected_rows_code(const Op& op) {
-  Shape two_rows(op.output.shape.begin(), op.output.shape.end());
-  two_rows.front() = 2;
-  return shape_code(two_rows);
 }
 
 }  // namespace
@@ -154,7 +154,9 @@ std::uint64_t check_shapes(const Op& op, int size, bool is_root) {
       return shape_code(op.input.shape);
     case AllGatherV:
     case AllToAllV:
-      if (!op.output.shape.empty()) return expected_rows_code(op);
+      // These calls have no output. A caller whose parts may differ in any dimension gives an empty
+      // one, with the rows that it expects of every rank.
+      if (!op.output.shape.empty()) return code_of_two_rows(op.output.shape);
       if (op.kind == AllGatherV) return row_code(op.input);
       return check_rows(op);
     default:

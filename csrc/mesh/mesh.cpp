@@ -20,6 +20,17 @@ MeshShape launched_shape(int ranks) {
   }
 }
 
+/// Making a mesh is collective, so the other ranks are told if this one's shape is refused.
+template <class Make>
+MeshShape shape_or_refuse(const Group& group, Make make) {
+  try {
+    return make();
+  } catch (const std::invalid_argument& error) {
+    group.refuse(error.what());
+    throw;
+  }
+}
+
 /// Different shapes could still split without an error, into groups that nobody meant.
 void require_agreement(const MeshShape& shape, const Group& group) {
   const std::vector<std::string> texts = group.all_gather_object(shape.describe());
@@ -47,13 +58,15 @@ void require_agreement(const MeshShape& shape, const Group& group) {
 
 }  // namespace
 
-Mesh::Mesh(const Group& group) : Mesh(launched_shape(group.size()), group) {}
+Mesh::Mesh(const Group& group)
+    : Mesh(shape_or_refuse(group, [&] { return launched_shape(group.size()); }), group) {}
 
 Mesh::Mesh(std::string_view text, const Group& group)
-    : Mesh(MeshShape(text, group.size()), group) {}
+    : Mesh(shape_or_refuse(group, [&] { return MeshShape(text, group.size()); }), group) {}
 
 Mesh::Mesh(const MeshShape& shape, const Group& group)
-    : shape_(shape.dimensions(), group.size()), coords_(shape_.coords_of(group.rank())) {
+    : shape_(shape_or_refuse(group, [&] { return MeshShape(shape.dimensions(), group.size()); })),
+      coords_(shape_.coords_of(group.rank())) {
   require_agreement(shape_, group);
   for (std::size_t i = 0; i < coords_.size(); ++i) {
     std::vector<int> start = coords_;

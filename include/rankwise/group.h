@@ -89,9 +89,10 @@ class RANKWISE_API Group {
   /// MismatchError with the reason, and if none does the group stays usable. The group does this
   /// itself for the arguments that it rejects.
   void refuse(std::string_view reason) const;
-  /// The same for a send or a receive, of which only the kind, the peer and the tag count. The
-  /// receive that a refused send was meant for fails, unless it was refused too.
-  void refuse(const Op& message, std::string_view reason) const;
+  /// The same for sends and receives, of which only the kinds, the peers and the tags count. The
+  /// receive that a refused send was meant for fails, unless it was refused too. Nothing happens if
+  /// one of the peers does not exist.
+  void refuse(std::span<const Op> messages, std::string_view reason) const;
 
   /// Waits for all ranks, and for their GPUs to finish the group's earlier collectives.
   void barrier() const { run(Op::barrier()); }

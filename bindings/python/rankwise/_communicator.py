@@ -1,5 +1,6 @@
 """The calls that move data. Group adds how a group begins and ends."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, cast
@@ -10,6 +11,9 @@ from rankwise._gpu_calls import GpuCall, is_on_gpu
 from rankwise._work import Work
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+Addressing = tuple[int, Any, Any]
+"""The kind, the peer and the tag of a send or a receive."""
 
 
 class P2POp(NamedTuple):
@@ -29,6 +33,23 @@ def shortcut(function: F, world: dict[str, Any] | None = None) -> F:
     return cast(F, functools.update_wrapper(_native.shortcut(kind, function, world), function))
 
 
+def collective(function: F, group_of: Callable[..., Any] = lambda group, *_, **__: group) -> F:
+    """A call whose arguments do not fit the function's parameters is refused like any other."""
+
+    @functools.wraps(function)
+    def checked(*arguments: Any, **named: Any) -> Any:
+        try:
+            return function(*arguments, **named)
+        except TypeError as error:
+            if error.__traceback__ is not None and error.__traceback__.tb_next is None:
+                # With no group, or a bad one, there is nobody to tell.
+                with contextlib.suppress(Exception):
+                    group_of(*arguments, **named)._refuse(error)
+            raise
+
+    return cast(F, checked)
+
+
 class Communicator:
     def _attach(self, handle: _native.Handle) -> None:
         self._handle = handle
@@ -41,17 +62,14 @@ class Communicator:
         async_op: bool,
         make_plan: Callable[..., _plans.Plan],
         *given: Any,
-        message: tuple[Any, ...] = (),
+        message: Addressing | None = None,
     ) -> Any:
-        """Makes the call that `make_plan(*given)` describes.
-
-        `message` is the kind, the peer and the tag of a send or a receive.
-        """
+        """Makes the call that `make_plan(*given)` describes."""
         try:
             plan = make_plan(*given)
             on_gpu = GpuCall(plan, self._rank, async_op) if is_on_gpu(plan[0]) else None
         except BaseException as error:
-            self._refuse(error, *message)
+            self._refuse(error, *[message] if message else [])
             raise
         if on_gpu is None:
             arguments, finish = plan
@@ -64,10 +82,10 @@ class Communicator:
             return on_gpu.work(self._handle.start(*on_gpu.arguments))
         return on_gpu.run(self._handle)
 
-    def _refuse(self, error: BaseException, *message: Any) -> None:
-        """Tells the ranks that expect a call why this rank did not get as far as making it."""
+    def _refuse(self, error: BaseException, *messages: Addressing) -> None:
+        """Tells the ranks that expect those messages, or else a collective, why none will come."""
         reason = f"{type(error).__name__}: {error}"
-        self._handle.refuse(reason.encode(errors="backslashreplace"), *message)
+        self._handle.refuse(reason.encode(errors="backslashreplace"), list(messages))
 
     def _perform(self, plan: _plans.Plan) -> Any:
         return self._call(False, lambda: plan)
@@ -86,16 +104,19 @@ class Communicator:
         return self._call(async_op, _plans.even, kind, x, out, op, root, self._rank, self._size)
 
     @shortcut
+    @collective
     def barrier(self, *, async_op: bool = False) -> Any:
         """Waits until every rank has called it, and the GPUs have finished earlier collectives."""
         return self._call(async_op, _plans.barrier)
 
     @shortcut
+    @collective
     def broadcast(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """Gives every rank the `x` of `src`, in place or in `out`, and returns it."""
         return self._even(_native.BROADCAST, x, out, "", src, async_op)
 
     @shortcut
+    @collective
     def all_reduce(
         self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
     ) -> Any:
@@ -106,6 +127,7 @@ class Communicator:
         """
         return self._even(_native.ALL_REDUCE, x, out, op, 0, async_op)
 
+    @collective
     def reduce(
         self, x: Any, dst: int = 0, op: str = "sum", *, out: Any = None, async_op: bool = False
     ) -> Any:
@@ -113,14 +135,17 @@ class Communicator:
         return self._even(_native.REDUCE, x, out, op, dst, async_op)
 
     @shortcut
+    @collective
     def all_gather(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Returns the ranks' `x` stacked in rank order, with shape `(size, *x.shape)`."""
         return self._even(_native.ALL_GATHER, x, out, "", 0, async_op)
 
+    @collective
     def gather(self, x: Any, dst: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """As all_gather, but only `dst` gets the result. The others get None."""
         return self._even(_native.GATHER, x, out, "", dst, async_op)
 
+    @collective
     def scatter(
         self, x: Any = None, src: int = 0, *, out: Any = None, async_op: bool = False
     ) -> Any:
@@ -132,6 +157,7 @@ class Communicator:
         return self._call(async_op, _plans.scatter, x, out, src, self._rank, self._size)
 
     @shortcut
+    @collective
     def reduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
     ) -> Any:
@@ -139,14 +165,17 @@ class Communicator:
         return self._even(_native.REDUCE_SCATTER, x, out, op, 0, async_op)
 
     @shortcut
+    @collective
     def all_to_all(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Sends part r of `x` to rank r, and returns the parts that arrive, shaped like `x`."""
         return self._even(_native.ALL_TO_ALL, x, out, "", 0, async_op)
 
+    @collective
     def all_gather_v(self, x: Any, *, async_op: bool = False) -> Any:
         """Returns a list of the ranks' `x`, whose first dimensions may differ."""
         return self._call(async_op, _plans.all_gather_v, x)
 
+    @collective
     def all_to_all_v(self, parts: Iterable[Any], *, async_op: bool = False) -> Any:
         """Sends `parts[r]` to rank r, and returns a list of what each rank sent here.
 
@@ -189,22 +218,34 @@ class Communicator:
         Each is a P2POp, or a tuple such as `("send", x, peer)` or `("recv", x, peer, tag)`. If one
         has a bad argument, none starts.
         """
-        calls = [self._prepare(_plan_message(op)) for op in listed(ops, "ops")]
+        entries = [_read_entry(op) for op in listed(ops, "ops")]
+        try:
+            calls = [
+                self._prepare((_plans.send if kind == _native.SEND else _plans.recv)(x, peer, tag))
+                for x, (kind, peer, tag) in entries
+            ]
+        except BaseException as error:
+            self._refuse(error, *(addressing for _, addressing in entries))
+            raise
         started = self._handle.start_batch([arguments for arguments, _ in calls])
         return [make_work(each) for each, (_, make_work) in zip(started, calls, strict=True)]
 
+    @collective
     def broadcast_object(self, obj: Any = None, src: int = 0, *, async_op: bool = False) -> Any:
         """Returns the `obj` of `src` on every rank. Objects travel pickled."""
         return self._call(async_op, _plans.broadcast_object, obj, src, self._rank)
 
+    @collective
     def all_gather_object(self, obj: Any, *, async_op: bool = False) -> Any:
         """Returns a list of the ranks' `obj`."""
         return self._call(async_op, _plans.all_gather_object, obj)
 
+    @collective
     def gather_object(self, obj: Any, dst: int = 0, *, async_op: bool = False) -> Any:
         """Returns a list of the ranks' `obj` on `dst`, and None elsewhere."""
         return self._call(async_op, _plans.gather_object, obj, dst)
 
+    @collective
     def scatter_object(
         self, objects: Iterable[Any] | None = None, src: int = 0, *, async_op: bool = False
     ) -> Any:
@@ -224,13 +265,13 @@ class Communicator:
         )
 
 
-def _plan_message(entry: Any) -> _plans.Plan:
+def _read_entry(entry: Any) -> tuple[Any, Addressing]:
     if not isinstance(entry, tuple | list) or len(entry) not in (3, 4):
         raise TypeError("batch_p2p takes P2POps, or tuples of (op, x, peer) or (op, x, peer, tag)")
     op, x, peer, tag = (*entry, 0)[:4]
     name = str(getattr(op, "__name__", op)).strip().lower()
     if name in ("send", "isend"):
-        return _plans.send(x, peer, tag)
+        return x, (_native.SEND, peer, tag)
     if name in ("recv", "irecv"):
-        return _plans.recv(x, peer, tag)
+        return x, (_native.RECV, peer, tag)
     raise ValueError(f'batch_p2p: op is {op!r}; use "send" or "recv"')

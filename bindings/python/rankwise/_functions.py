@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from rankwise import _world
-from rankwise._communicator import P2POp, shortcut
+from rankwise._communicator import P2POp, collective, shortcut
 from rankwise._group import Group
 from rankwise._work import Work
 from rankwise._world import DEFAULT, chosen
@@ -18,16 +18,22 @@ def _documented(function: F) -> F:
     return function
 
 
+def _collective(function: F) -> F:
+    return collective(function, lambda *_, group=DEFAULT, **__: chosen(group))
+
+
 def _with_shortcut(function: F) -> F:
     return shortcut(_documented(function), vars(_world))
 
 
 @_with_shortcut
+@_collective
 def barrier(*, group: Group | None = DEFAULT, async_op: bool = False) -> Any:
     return chosen(group).barrier(async_op=async_op)
 
 
 @_with_shortcut
+@_collective
 def broadcast(
     x: Any, src: int = 0, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
@@ -35,6 +41,7 @@ def broadcast(
 
 
 @_with_shortcut
+@_collective
 def all_reduce(
     x: Any,
     op: str = "sum",
@@ -47,6 +54,7 @@ def all_reduce(
 
 
 @_documented
+@_collective
 def reduce(
     x: Any,
     dst: int = 0,
@@ -60,6 +68,7 @@ def reduce(
 
 
 @_with_shortcut
+@_collective
 def all_gather(
     x: Any, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
@@ -67,6 +76,7 @@ def all_gather(
 
 
 @_documented
+@_collective
 def gather(
     x: Any, dst: int = 0, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
@@ -74,6 +84,7 @@ def gather(
 
 
 @_documented
+@_collective
 def scatter(
     x: Any = None,
     src: int = 0,
@@ -86,6 +97,7 @@ def scatter(
 
 
 @_with_shortcut
+@_collective
 def reduce_scatter(
     x: Any,
     op: str = "sum",
@@ -98,6 +110,7 @@ def reduce_scatter(
 
 
 @_with_shortcut
+@_collective
 def all_to_all(
     x: Any, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
@@ -105,11 +118,13 @@ def all_to_all(
 
 
 @_documented
+@_collective
 def all_gather_v(x: Any, *, group: Group | None = DEFAULT, async_op: bool = False) -> Any:
     return chosen(group).all_gather_v(x, async_op=async_op)
 
 
 @_documented
+@_collective
 def all_to_all_v(
     parts: Iterable[Any], *, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
@@ -144,6 +159,7 @@ def batch_p2p(
 
 
 @_documented
+@_collective
 def broadcast_object(
     obj: Any = None, src: int = 0, *, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
@@ -151,11 +167,13 @@ def broadcast_object(
 
 
 @_documented
+@_collective
 def all_gather_object(obj: Any, *, group: Group | None = DEFAULT, async_op: bool = False) -> Any:
     return chosen(group).all_gather_object(obj, async_op=async_op)
 
 
 @_documented
+@_collective
 def gather_object(
     obj: Any, dst: int = 0, *, group: Group | None = DEFAULT, async_op: bool = False
 ) -> Any:
@@ -163,6 +181,7 @@ def gather_object(
 
 
 @_documented
+@_collective
 def scatter_object(
     objects: Iterable[Any] | None = None,
     src: int = 0,
@@ -184,6 +203,7 @@ def recv_object(src: int | None = None, tag: int = 0, *, group: Group | None = D
 
 
 @_documented
+@_collective
 def split(
     color: int | None, key: int | None = None, *, group: Group | None = DEFAULT
 ) -> Group | None:
@@ -191,5 +211,6 @@ def split(
 
 
 @_documented
+@_collective
 def new_group(ranks: Iterable[int], *, group: Group | None = DEFAULT) -> Group | None:
     return chosen(group).new_group(ranks)

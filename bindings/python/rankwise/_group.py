@@ -19,7 +19,7 @@ from rankwise._arguments import (
     seconds,
     text,
 )
-from rankwise._communicator import Communicator
+from rankwise._communicator import Communicator, collective
 from rankwise._history import CallRecord, record_of
 from rankwise._stores import Store, native_store
 
@@ -132,6 +132,7 @@ class Group(Communicator):
     def timeout(self, timeout: Time) -> None:
         self._handle.timeout = seconds(timeout)
 
+    @collective
     def split(self, color: int | None, key: int | None = None) -> "Group | None":
         """Collective. Ranks with equal `color` form a group, ordered by `key`, then by rank.
 
@@ -144,6 +145,7 @@ class Group(Communicator):
             raise
         return self._child_or_none(self._handle.split(*numbers))
 
+    @collective
     def new_group(self, ranks: Iterable[int]) -> "Group | None":
         """Collective, with the same list on every rank. Those listed form a group, in that order.
 

@@ -33,14 +33,19 @@ class Mesh:
         group: Group | None = DEFAULT,
         **sizes: int,
     ) -> None:
-        if shape is not None and sizes:
-            raise TypeError("give the mesh's shape or its sizes as keywords, not both")
         shared = shape is None and is_default(group) and not sizes and DRIVE_VARIABLE in os.environ
         if shared and _driven:
             vars(self).update(vars(_driven[0]))
             return
         whole = chosen(group)
-        self._mesh = _native.mesh(_shape_of(sizes or shape, whole.size), whole._handle)
+        try:
+            if shape is not None and sizes:
+                raise TypeError("give the mesh's shape or its sizes as keywords, not both")
+            checked = _shape_of(sizes or shape, whole.size)
+        except BaseException as error:
+            whole._refuse(error)
+            raise
+        self._mesh = _native.mesh(checked, whole._handle)
         self._shape = self._mesh.shape()
         self._groups = [whole._child(self._mesh.group(name.encode())) for name in self.names]
         if shared:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Generator
 from typing import Any
@@ -30,6 +31,7 @@ class Work:
         self._value: Any = None
         self._lock = threading.RLock()
         self._awaiters = 0
+        self._tasks: dict[object, Generator[Any, None, Any]] = {}
 
     def wait(self, timeout: Time | None = None) -> Any:
         """Returns what the blocking call would have, or raises its error.
@@ -93,6 +95,29 @@ class Work:
             finally:
                 self._awaiters -= 1
         return self.wait()
+
+    # asyncio wraps a mere awaitable in a coroutine, and never awaits it if the task is cancelled
+    # before its first step, as by wait_for(work, 0). With a coroutine's three methods, a Work is
+    # the task's own coroutine, and hears of that too.
+
+    def send(self, _: None) -> Any:
+        """For asyncio only."""
+        task = sys.modules["asyncio"].current_task()
+        steps = self._tasks.pop(task, None) or self.__await__()
+        awaited = next(steps)
+        self._tasks[task] = steps
+        return awaited
+
+    def throw(self, error: BaseException) -> Any:
+        """For asyncio only."""
+        if steps := self._tasks.pop(sys.modules["asyncio"].current_task(), None):
+            steps.throw(error)
+        if self._awaiters == 0:
+            self.cancel()
+        raise error
+
+    def close(self) -> None:
+        """For asyncio only."""
 
 
 def _run_callback(callback: Callable[[Work], object], work: Work) -> None:

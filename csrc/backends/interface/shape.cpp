@@ -43,7 +43,7 @@ std::uint64_t encode_dimensions(Dimensions dimensions) {
   return bits < kShapeBits ? code : checksum_of(dimensions);
 }
 
-std::string describe_shape(std::uint64_t code) {
+std::string describe_shape(std::uint64_t code, int skipped) {
   if (code == 0) return {};
   if (code >= kChecksum) return fmt::format(" of a shape with checksum {:x}", code - kChecksum);
   std::deque<std::uint64_t> dimensions;
@@ -54,7 +54,9 @@ std::string describe_shape(std::uint64_t code) {
     dimensions.push_front(highest + code % highest);
     code >>= length;
   }
-  return fmt::format(" of shape ({})", fmt::join(dimensions, ", "));
+  dimensions.erase(dimensions.begin(), dimensions.begin() + skipped);
+  return fmt::format(" of shape ({}{})", fmt::join(dimensions, ", "),
+                     dimensions.size() == 1 ? "," : "");
 }
 
 }  // namespace rankwise::backends

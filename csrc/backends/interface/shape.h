@@ -22,7 +22,7 @@ inline std::uint64_t shape_code(Dimensions dimensions) {
 
 inline bool shapes_meet(std::uint64_t a, std::uint64_t b) { return a == b || a == 0 || b == 0; }
 
-/// " of shape (2, 3)", or nothing for a flat array.
-std::string describe_shape(std::uint64_t code);
+/// " of shape (2, 3)", or nothing for a flat array. It leaves out the first `skipped` dimensions.
+std::string describe_shape(std::uint64_t code, int skipped = 0);
 
 }  // namespace rankwise::backends

@@ -82,11 +82,8 @@ std::string Signature::describe() const {
       return fmt::format("{}({})", name, dealt);
     case OpKind::AllGatherV:
     case OpKind::AllToAllV:
-      if (count == 1 && shape != 0) {
-        return fmt::format("{}({}, where two rows are{})", name, dtype.name(),
-                           describe_shape(shape));
-      }
-      return fmt::format("{}(rows of {})", name, data);
+      if (shape == 0) return fmt::format("{}(rows of {})", name, part);
+      return fmt::format("{}(rows of {}{})", name, dtype.name(), describe_shape(shape, 1));
     case OpKind::BroadcastObject:
     case OpKind::ScatterObject:
       return fmt::format("{}(src={})", name, peer);

@@ -10,7 +10,8 @@ from jobs import Job, eventually, raises
 
 
 @pytest.mark.parametrize("src", [1, None])
-def test_an_await_that_times_out(backend, src):
+@pytest.mark.parametrize("limit", [0, 0.02], ids=["before it begins", "later"])
+def test_an_await_that_times_out(backend, src, limit):
     async def poll(group, seconds):
         room = np.zeros(1)
         try:
@@ -21,7 +22,7 @@ def test_an_await_that_times_out(backend, src):
 
     def body(group):
         if group.rank == 0:
-            assert asyncio.run(poll(group, 0.02)) is None
+            assert asyncio.run(poll(group, limit)) is None
         group.barrier()
         if group.rank == 1:
             group.send(42.0, 0)
@@ -30,6 +31,29 @@ def test_an_await_that_times_out(backend, src):
         group.barrier()
 
     Job(2, backend).run(body)
+
+
+def test_a_receive_goes_on_while_another_task_awaits_it():
+    async def main(group):
+        room = np.zeros(1)
+        work = group.irecv(room, 1)
+        kept, dropped = asyncio.ensure_future(work), asyncio.ensure_future(work)
+        await asyncio.sleep(0)
+        unstarted = asyncio.ensure_future(work)
+        dropped.cancel()
+        unstarted.cancel()
+        await asyncio.gather(dropped, unstarted, return_exceptions=True)
+        group.barrier()
+        return await kept, room[0]
+
+    def body(group):
+        if group.rank == 0:
+            assert asyncio.run(main(group)) == (1, 42)
+        else:
+            group.barrier()
+            group.send(42.0, 0)
+
+    Job(2).run(body)
 
 
 @pytest.mark.parametrize("count", [3, 300_000])

@@ -25,6 +25,9 @@ CASES = [
         lambda g: g.all_gather(np.ones(4), out=np.ones(5), async_op=True),
         "the output has 5",
     ),
+    (lambda g: g.broadcast(np.ones(4)), lambda g: g.broadcast(np.ones(4), root=0), "'root'"),
+    (lambda g: g.gather_object(1), lambda g: rw.gather_object(group=g), "'obj'"),
+    (lambda g: rw.Mesh(dp=3, group=g), lambda g: rw.Mesh(dp=2, group=g), "dp=2"),
     (lambda g: g.split(0), lambda g: g.split("red"), "color"),
     (lambda g: g.new_group([0, 1]), lambda g: g.new_group([0, 0]), "twice"),
 ]
@@ -78,6 +81,11 @@ def test_a_call_that_all_refuse_leaves_the_group_usable(backend):
         (lambda g: g.send_object(threading.Lock(), 0, 5), lambda g: g.recv_object(1, 5), "pickle"),
         (lambda g: g.send([1], 0, 5), lambda g: g.recv(np.ones(1), None, 5), "not list"),
         (
+            lambda g: g.batch_p2p([("send", np.ones(1), 0, 5), ("recv", [1], 0)]),
+            lambda g: g.recv(np.ones(1), 1, 5),
+            "not list",
+        ),
+        (
             lambda g: g.isend(np.ones(1, object), 0, 5),
             lambda g: g.recv(np.ones(1), 1, 5),
             "pointers",
@@ -117,6 +125,20 @@ def test_a_message_that_both_ends_refuse_leaves_the_group_usable(first):
         assert x[0] == 7
 
     Job(2).run(body)
+
+
+@pytest.mark.parametrize("bad", [[1.0], READ_ONLY], ids=["a list", "read-only"])
+def test_a_batch_that_all_refuse_leaves_the_group_usable(bad):
+    def body(group):
+        after, before = (group.rank + 1) % 3, (group.rank - 1) % 3
+        sent, got = np.full(4, float(group.rank)), np.empty(4)
+        with pytest.raises(REFUSALS):
+            group.batch_p2p([("send", sent, after), ("recv", bad, before)])
+        for work in group.batch_p2p([("send", sent, after), ("recv", got, before)]):
+            work.wait()
+        assert got.tolist() == [before] * 4
+
+    Job(3).run(body)
 
 
 def test_none_is_no_group_on_a_rank_that_was_left_out():

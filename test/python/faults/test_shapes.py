@@ -36,6 +36,16 @@ def test_a_transposed_array(backend):
     Job(SIZE, backend).run(body)
 
 
+def test_rows_are_compared_as_parts_of_their_array():
+    def body(group):
+        alone = group.all_gather_v(np.ones((2, 3, 2) if group.rank else (1, 6)))
+        assert [len(part) for part in alone] == [1, 2, 2]
+        with raises(rw.MismatchError, "(6,)", "(3, 2)", ranks=[1]):
+            group.all_gather_v(np.ones((4, 3, 2) if group.rank == 1 else (5, 6)))
+
+    Job(SIZE).run(body)
+
+
 @pytest.mark.parametrize("count", [6, 600_000])
 def test_a_flat_array_meets_any_shape_and_short_dimensions_do_not_count(backend, count):
     shapes = [(count,), (2, count // 2), (1, 2, 1, count // 2), (count, 1)]

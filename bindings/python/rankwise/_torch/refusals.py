@@ -55,7 +55,7 @@ def _refuse(group: ProcessGroup, name: str, given: dict[str, Any], error: BaseEx
     elif name in ("send", "send_object_list"):
         ranks = dist.get_process_group_ranks(group)
         peer = ranks.index(given["dst"]) if given.get("dst") in ranks else given.get("group_dst")
-        group._group._refuse(error, _native.SEND, peer, given.get("tag", 0))
+        group._group._refuse(error, (_native.SEND, peer, given.get("tag", 0)))
 
 
 def listen() -> None:
