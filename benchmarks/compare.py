@@ -107,11 +107,12 @@ def our_contender(options: argparse.Namespace, subcommand: str, program: list[st
 
 def other_build(options: argparse.Namespace) -> tuple[list[Contender], list[Contender]]:
     """Returns the contender for C++ and that for Python."""
-    other = {"library": "other", "environment": python_path([options.against.resolve() / "python"])}
-    return (
-        [replace(our_contender(options, "bench", []), **other)],
-        [replace(our_contender(options, "run", _OUR_LOOP), **other)],
+    environment = python_path([options.against.resolve() / "python"])
+    cpp, python = (
+        [replace(our_contender(options, *command), library="other", environment=environment)]
+        for command in (("bench", []), ("run", _OUR_LOOP))
     )
+    return cpp, python
 
 
 def mpi_contenders(
