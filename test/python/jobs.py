@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -86,6 +87,7 @@ class Job:
         return [result for result, _ in outcomes]
 
     def _main(self, rank, body, writer):
+        gc.freeze()  # Otherwise the collector would copy every page of the parent's objects.
         faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
         try:
             self.enter(rank)

@@ -31,7 +31,9 @@ def test_digits(tmp_path):
     check_rank_counts(REPO / "examples" / "digits.py", np.load, tmp_path)
 
 
-@pytest.mark.parametrize(("victims", "rest"), [([0], [1, 2, 3]), ([1, 3], [0, 2])])
+@pytest.mark.parametrize(
+    ("victims", "rest"), [([0], [1, 2, 3]), pytest.param([1, 3], [0, 2], marks=pytest.mark.slow)]
+)
 def test_survivors_reach_the_weights_of_a_job_that_lost_nobody(victims, rest, tmp_path):
     script = [REPO / "examples" / "survivor.py", "--save"]
     rankwise("run", "-n", 1, *script, tmp_path / "one", "--kill")

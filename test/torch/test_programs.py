@@ -64,12 +64,14 @@ def test_mp_spawn(hosts, script):
     assert [line for line in stderr.splitlines() if "[c10d]" not in line] == []
 
 
+@pytest.mark.slow
 def test_torchrun_after_a_restart(hosts, script):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts=1"]
     stdout, _ = finish(start(hosts[0], *torchrun, "--nproc-per-node=2", script, "crash"))
     assert stdout == "gradient 1\n" * 4
 
 
+@pytest.mark.slow
 def test_rankwise_run_on_two_nodes(hosts, script):
     # As on Debian, the first host's own name means loopback there.
     hosts[0].know({"node-a": "127.0.1.1", "node-b": hosts[1].address})
@@ -148,12 +150,10 @@ def test_the_session_example_streams_the_text_of_transformers(gpt2):
     assert served == output("-c", GREEDY, gpt2, *prompts) and len(served.split()) > 25
 
 
-@pytest.mark.parametrize(
-    "every", [3, pytest.param(1, marks=pytest.mark.slow)], ids=["a third", "all"]
-)
-def test_torchs_own_suite(every):
-    command = [sys.executable, REPO / "test" / "torch" / "suite.py", f"--every={every}"]
+@pytest.mark.slow
+def test_torchs_own_suite():
+    command = [sys.executable, REPO / "test" / "torch" / "suite.py"]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert int(re.findall(r"^rankwise: (\d+) passed", result.stdout, re.MULTILINE)[0]) >= 15
+    assert int(re.findall(r"^rankwise: (\d+) passed", result.stdout, re.MULTILINE)[0]) >= 60
     assert re.search(r"^rankwise as gloo: [1-9]\d* passed", result.stdout, re.MULTILINE)

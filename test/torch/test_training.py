@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+import torch._dynamo  # An optimizer imports it, which would take each rank a second.
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
@@ -205,7 +206,9 @@ def mixture(x, world):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("compiler", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize(
+    "compiler", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
 def test_functional_collectives_and_compiled_ddp(pair, compiler):
     def body(rank, size):
         def compiled(it, **options):

@@ -105,7 +105,7 @@ def test_cpp_behind_a_wrapper_and_then_the_doctor(tool):
     assert "All 2 ranks reach each other, over shm." in text
 
 
-@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+@pytest.mark.parametrize("rendezvous", ["static", pytest.param("c10d", marks=pytest.mark.slow)])
 def test_torchrun_on_two_nodes_and_after_a_restart(network, program, rendezvous):
     crash = """
         if not (HERE / "crashed.0").exists():
@@ -130,6 +130,7 @@ def test_torchrun_on_two_nodes_and_after_a_restart(network, program, rendezvous)
     assert program.notes("seen", 4) == TWO_HOSTS
 
 
+@pytest.mark.slow
 def test_torch_distributed_beside_ours(network, program):
     script = program.write("""
         import rankwise as rw, torch, torch.distributed as dist
