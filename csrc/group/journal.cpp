@@ -46,16 +46,18 @@ void Journal::end(const Comparison& call, CallRecord::State state) {
   if (const std::uint64_t number = call.number) end(number, state, ticks());
 }
 
-void Journal::begin(Transfer& message) { message.entry = begin(message.op, ticks()); }
+void Journal::begin(Transfer& message) {
+  message.entry = begin(message.op, message.envelope, ticks());
+}
 
-std::uint64_t Journal::begin(const Op& message, std::uint64_t when) {
+std::uint64_t Journal::begin(const Op& message, const backends::Envelope& about,
+                             std::uint64_t when) {
   // A message that hangs is the one to keep, however many pass it.
   constexpr int kMostSkipped = 16;
   ++last_message_;
   for (int left = kMostSkipped; left > 0 && messages_.is_busy(last_message_); --left) {
     ++last_message_;
   }
-  const backends::Envelope about = envelope_of(message);
   const std::uint64_t flags =
       (is_send(message) ? kSends : 0) | (about.object ? kObject : 0) | (about.gpu ? kGpu : 0);
   messages_.begin(last_message_,

@@ -8,6 +8,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/interface/mail.h"
 #include "backends/interface/signature.h"
 #include "base/ticks.h"
 #include "rankwise/status.h"
@@ -35,8 +36,9 @@ class Journal {
   void end(const Comparison& call, CallRecord::State state);
 
   /// A message that is done already.
-  void note(const Op& message, std::uint64_t start, std::uint64_t end) {
-    messages_.end(begin(message, start), CallRecord::Done, end);
+  void note(const Op& message, const backends::Envelope& about, std::uint64_t start,
+            std::uint64_t end) {
+    messages_.end(begin(message, about, start), CallRecord::Done, end);
   }
 
   void begin(Transfer& message);
@@ -101,7 +103,7 @@ class Journal {
   };
 
   /// Returns the entry's number.
-  std::uint64_t begin(const Op& message, std::uint64_t when);
+  std::uint64_t begin(const Op& message, const backends::Envelope& about, std::uint64_t when);
 
   Ring collectives_;
   Ring messages_;

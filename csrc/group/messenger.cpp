@@ -110,7 +110,7 @@ bool Messenger::attempt(const Op& op) {
       if (outcome != Done) return false;
       note_caller();
       if (sends) now = ticks();
-      journal_.note(op, sends ? now : start, now);
+      journal_.note(op, envelope, sends ? now : start, now);
       return false;  // No Transfer has changed.
     });
     if (outcome != NotYet) return outcome == Done;

@@ -199,8 +199,8 @@ void refuse_interactive_step(const Launch& launch) {
   if (task && !is_interactive(*task)) return;
   throw std::invalid_argument(fmt::format(
       "this is the shell of `srun --pty`, with SLURM_STEP_NUM_TASKS={0}, and its other tasks do "
-      "not "
-      "run this program. Start the ranks with `rankwise run -n {0}` or `srun --overlap`. To run "
+      "not run this program. Start the ranks with `rankwise run -n {0}` or `srun --overlap`. To "
+      "run "
       "alone, set RANK=0 and WORLD_SIZE=1.",
       launch.size));
 }
