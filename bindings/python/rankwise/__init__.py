@@ -12,16 +12,8 @@ import importlib as _importlib
 import typing as _typing
 
 from rankwise import _native
-from rankwise._communicator import P2POp
-from rankwise._errors import (
-    AbortedError,
-    Error,
-    MismatchError,
-    PeerLostError,
-    RendezvousError,
-    TimeoutError,
-)
-from rankwise._functions import (
+from rankwise._core.communicator import P2POp
+from rankwise._core.functions import (
     all_gather,
     all_gather_object,
     all_gather_v,
@@ -47,12 +39,12 @@ from rankwise._functions import (
     send_object,
     split,
 )
-from rankwise._group import Group
-from rankwise._history import CallRecord
-from rankwise._mesh import Mesh
-from rankwise._stores import FileStore, PrefixStore, Store, TCPStore
-from rankwise._work import Work
-from rankwise._world import (
+from rankwise._core.group import Group
+from rankwise._core.history import CallRecord
+from rankwise._core.mesh import Mesh
+from rankwise._core.stores import FileStore, PrefixStore, Store, TCPStore
+from rankwise._core.work import Work
+from rankwise._core.world import (
     destroy_process_group,
     find_free_port,
     get_backend,
@@ -68,6 +60,14 @@ from rankwise._world import (
     main_first,
     shrink,
     synchronized,
+)
+from rankwise._errors import (
+    AbortedError,
+    Error,
+    MismatchError,
+    PeerLostError,
+    RendezvousError,
+    TimeoutError,
 )
 
 if _typing.TYPE_CHECKING:

@@ -5,7 +5,7 @@ with rpc.init_rpc(f"worker{rw.get_rank()}"):
     total = rpc.rpc_sync("worker0", np.add, args=(x, y))
 """
 
-from rankwise._remote.calls import (
+from rankwise._rpc.calls import (
     init_rpc,
     join_rpc,
     register_handler,
@@ -14,7 +14,7 @@ from rankwise._remote.calls import (
     sync_rpc,
     worker_names,
 )
-from rankwise._remote.errors import RemoteError
+from rankwise._rpc.errors import RemoteError
 
 __all__ = [
     "RemoteError",

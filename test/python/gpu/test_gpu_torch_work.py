@@ -11,8 +11,8 @@ import rankwise as rw
 from command_line import PATIENCE
 from gpus import GpuJob, cupy, held_up, only_doubles, up
 from jobs import context, die, eventually, raises
-from rankwise import _arrays
-from rankwise._group import nccl_of_wheel
+from rankwise._arrays import views as _arrays
+from rankwise._core.group import nccl_of_wheel
 
 pytestmark = only_doubles
 

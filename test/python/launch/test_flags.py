@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from command_line import environment, rankwise
-from rankwise._cli.launcher import cpus
+from rankwise._launch import cpus
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 
 from rankwise._cli.common import NOT_FOUND, CommandError, become, rank_count
-from rankwise._cli.launcher import Job, launch
-from rankwise._group import nccl_of_wheel
+from rankwise._core.group import nccl_of_wheel
+from rankwise._launch import Job, launch
 
 _DEFAULT_RANKS = 2
 

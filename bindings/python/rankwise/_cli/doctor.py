@@ -11,7 +11,7 @@ import numpy as np
 import rankwise
 from rankwise import _native
 from rankwise._cli.common import CommandError, name_ranks, seconds, table
-from rankwise._group import nccl_of_wheel
+from rankwise._core.group import nccl_of_wheel
 
 _BACKENDS = ("shm", "gloo", "ucx", "nccl")
 # Large enough to need full-size packets, which a link with a wrong MTU drops.

@@ -6,8 +6,8 @@ import sys
 
 import rankwise
 from rankwise._cli.common import become, say
-from rankwise._cli.launcher.job import Job
-from rankwise._mesh import DRIVE_VARIABLE
+from rankwise._core.mesh import DRIVE_VARIABLE
+from rankwise._launch.job import Job
 
 
 def _formed() -> bool:

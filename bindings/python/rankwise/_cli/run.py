@@ -11,7 +11,7 @@ import zlib
 import rankwise
 from rankwise._cli import hand_over, run_flags
 from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
-from rankwise._cli.launcher import Job, Showing, launch
+from rankwise._launch import Job, Showing, launch
 
 _USUAL_PORT = 29500
 # Of Kubeflow, SageMaker and AWS Batch: a number, a range such as 1:4, or a list of hosts.

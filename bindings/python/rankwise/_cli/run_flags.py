@@ -10,8 +10,8 @@ from typing import Any
 from rankwise import _native
 from rankwise._cli import hand_over
 from rankwise._cli.common import rank_count, seconds
-from rankwise._cli.launcher import cpus
-from rankwise._cli.launcher.job import DEFAULT_GRACE, DEFAULT_JOIN_TIMEOUT
+from rankwise._launch import cpus
+from rankwise._launch.job import DEFAULT_GRACE, DEFAULT_JOIN_TIMEOUT
 
 _MOST_RANKS = 1 << 20
 

@@ -8,13 +8,14 @@ import socket
 import time
 
 import rankwise
-from rankwise import _native, _work
+from rankwise import _native
 from rankwise._cli.common import CommandError, rank_count, say, seconds
-from rankwise._cli.launcher import cpus, failures
-from rankwise._cli.launcher.job import DEFAULT_JOIN_TIMEOUT, inherited_variables
-from rankwise._cli.launcher.ranks import Ranks
-from rankwise._cli.launcher.signals import SignalQueue
-from rankwise._remote.pickling import loads
+from rankwise._core import work as _work
+from rankwise._launch import cpus, failures
+from rankwise._launch.job import DEFAULT_JOIN_TIMEOUT, inherited_variables
+from rankwise._launch.ranks import Ranks
+from rankwise._launch.signals import SignalQueue
+from rankwise._rpc.pickling import loads
 from rankwise._session import terms
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

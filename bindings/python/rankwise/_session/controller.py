@@ -13,7 +13,7 @@ from typing import Any
 
 from rankwise import _native
 from rankwise._errors import AbortedError, Error
-from rankwise._remote.pickling import Parts
+from rankwise._rpc.pickling import Parts
 from rankwise._session import terms
 from rankwise._session.desk import Desk
 from rankwise._session.messages import Messages

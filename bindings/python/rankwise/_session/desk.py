@@ -7,7 +7,7 @@ from typing import Any
 
 from rankwise import _native
 from rankwise._errors import PeerLostError
-from rankwise._remote.pickling import dumps, loads
+from rankwise._rpc.pickling import dumps, loads
 from rankwise._session import terms
 
 # How long the end of a worker's link waits for its node's word on how it ended.

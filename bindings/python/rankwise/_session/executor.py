@@ -8,11 +8,12 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-from rankwise import _native, _world
+from rankwise import _native
+from rankwise._core import world as _world
+from rankwise._core.group import Group
 from rankwise._errors import Error
-from rankwise._group import Group
-from rankwise._remote import errors
-from rankwise._remote.pickling import Parts, dumps, loads, require_intact
+from rankwise._rpc import errors
+from rankwise._rpc.pickling import Parts, dumps, loads, require_intact
 from rankwise._session import terms
 from rankwise._session.groups import Groups
 from rankwise._session.main_module import MainModule

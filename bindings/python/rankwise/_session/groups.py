@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Iterable
 
-from rankwise._group import Group, Omissions
+from rankwise._core.group import Group, Omissions
 
 
 class Groups:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rankwise import _native
-from rankwise._remote.pickling import loads, require_intact
+from rankwise._rpc.pickling import loads, require_intact
 
 _PARTING_SECONDS = 1.0
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from rankwise import _native
 from rankwise._errors import AbortedError, Error, PeerLostError
-from rankwise._remote import errors
-from rankwise._remote.pickling import loads
+from rankwise._rpc import errors
+from rankwise._rpc.pickling import loads
 from rankwise._session.desk import Desk
 
 Calls = Sequence[_native.RemoteCall]

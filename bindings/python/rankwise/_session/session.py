@@ -8,17 +8,17 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rankwise import _native
-from rankwise._arguments import Time, integer, positive, seconds
-from rankwise._group import Group
-from rankwise._remote.futures import Future
-from rankwise._remote.pickling import Parts, ScriptDefinitions, dumps
+from rankwise._core.arguments import Time, integer, positive, seconds
+from rankwise._core.group import Group
+from rankwise._core.world import DEFAULT
+from rankwise._rpc.futures import Future
+from rankwise._rpc.pickling import Parts, ScriptDefinitions, dumps
 from rankwise._session import starts
 from rankwise._session.controller import Controller, wait_for
 from rankwise._session.executor import value_of
 from rankwise._session.life import SHUTDOWN_SECONDS, Life
 from rankwise._session.outcomes import Calls
 from rankwise._session.starts import Options
-from rankwise._world import DEFAULT
 
 _USUAL_PORT = 29600
 

@@ -10,15 +10,16 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rankwise import _native, _world
-from rankwise._arguments import Time, positive, text
+from rankwise import _native
+from rankwise._core import world as _world
+from rankwise._core.arguments import Time, positive, text
+from rankwise._core.group import Group
+from rankwise._core.mesh import DRIVE_VARIABLE, Mesh
+from rankwise._core.stores import TCPStore
 from rankwise._errors import RendezvousError
-from rankwise._group import Group
-from rankwise._mesh import DRIVE_VARIABLE, Mesh
 from rankwise._session import terms
 from rankwise._session.controller import Controller
 from rankwise._session.executor import Executor
-from rankwise._stores import TCPStore
 
 LOOPBACK = "127.0.0.1"
 _LEAST_LIMIT = 1 << 16

@@ -11,7 +11,7 @@ from typing import Any
 
 import rankwise
 from rankwise import _native
-from rankwise._remote.pickling import dumps
+from rankwise._rpc.pickling import dumps
 
 # Calls to the controller. It answers STAY and WORKER when it shuts down.
 NODE, STAY, EXIT, WORKER, MESSAGE = "node", "stay", "exit", "worker", "message"

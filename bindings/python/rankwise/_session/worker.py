@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from rankwise import _native, _world
+from rankwise import _native
+from rankwise._core import world as _world
+from rankwise._core.group import Group
 from rankwise._errors import Error
-from rankwise._group import Group
 
 
 class Worker:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rankwise import _native
-from rankwise._arrays import Array
+from rankwise._arrays.views import Array
 from rankwise._torch import reductions, shapes, uneven
 from rankwise._torch.agreement import noting_complex
 from rankwise._torch.reductions import reduction

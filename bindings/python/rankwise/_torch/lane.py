@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 
 import rankwise
-from rankwise._group import close_all
+from rankwise._core.group import close_all
 
 _lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
 _PARTING_SECONDS = 5.0

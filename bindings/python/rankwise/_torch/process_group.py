@@ -18,8 +18,9 @@ from torch._C import _distributed_c10d as c10d
 from torch.autograd import profiler
 
 import rankwise
-from rankwise import _native, _tensors
-from rankwise._gpu_calls import GpuCall, is_on_gpu
+from rankwise import _native
+from rankwise._arrays import tensors as _tensors
+from rankwise._core.gpu_calls import GpuCall, is_on_gpu
 from rankwise._torch import registry
 from rankwise._torch.backend import NAME, Backend
 from rankwise._torch.collectives import Collectives, Planned

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from rankwise import _native, _tensors
+from rankwise import _native
+from rankwise._arrays import tensors as _tensors
 from rankwise._torch.agreement import noting_complex, require_agreement
 from rankwise._torch.tensors import (
     Action,

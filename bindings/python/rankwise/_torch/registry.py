@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from rankwise import _tensors
+from rankwise._arrays import tensors as _tensors
 from rankwise._torch.eager import never_compiled
 
 is_enabled = c10d._allow_inflight_collective_as_graph_input

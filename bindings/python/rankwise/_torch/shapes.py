@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from rankwise._arrays import Array
+from rankwise._arrays.views import Array
 
 Shape = tuple[int, ...]
 

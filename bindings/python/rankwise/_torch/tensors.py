@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise import _arrays, _tensors
-from rankwise._arrays import View
+from rankwise._arrays import tensors as _tensors
+from rankwise._arrays import views as _arrays
+from rankwise._arrays.views import View
 
 Arguments = tuple[Any, ...]
 """Of one native call, as in a Plan."""

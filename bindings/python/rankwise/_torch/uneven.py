@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rankwise import _native, _plans
-from rankwise._arrays import Array
+from rankwise import _native
+from rankwise._arrays.views import Array
+from rankwise._core import plans as _plans
 from rankwise._torch import shapes
 from rankwise._torch.tensors import Action, Run, checked, fill, source, target, to_fill, view
 

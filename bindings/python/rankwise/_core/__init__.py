@@ -1,0 +1,1 @@
+"""Groups, their calls and their results, and the stores."""

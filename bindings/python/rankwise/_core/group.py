@@ -1,0 +1,271 @@
+"""How a group begins, is split and ends."""
+
+import atexit
+import contextlib
+import os
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from rankwise import _native
+from rankwise._core.arguments import (
+    Time,
+    integer,
+    listed,
+    optional_integer,
+    optional_seconds,
+    optional_text,
+    seconds,
+    text,
+)
+from rankwise._core.communicator import Communicator, collective
+from rankwise._core.history import CallRecord, record_of
+from rankwise._core.stores import Store, native_store
+
+_handles: "weakref.WeakSet[_native.Handle]" = weakref.WeakSet()
+
+
+class Omissions:
+    """Whether split or new_group has given None to this rank, which it might pass as a group."""
+
+    any = False
+
+
+omissions = Omissions()
+"""Those of this process. A Session's worker has its own."""
+
+
+class Group(Communicator):
+    """Processes that communicate. It takes the arguments of init_process_group, and sets no global.
+
+    Every rank must make the same collective calls in the same order. Ranks given as arguments are
+    ranks in this group. With `async_op=True` a collective returns a Work. A bad argument raises
+    TypeError or ValueError before any data is sent, and the ranks that do make the call get a
+    MismatchError. After a rankwise.Error the group has failed. Threads that make blocking
+    collectives at the same time need a group each. As a context manager, it closes at the end.
+    """
+
+    __module__ = "rankwise"
+
+    _kin: "weakref.WeakSet[Group] | None" = None
+    """If set, it collects the groups that are made from this one."""
+
+    _omissions = omissions
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        master_addr: str | None = None,
+        master_port: int | None = None,
+        store: Store | None = None,
+        device: Any = None,
+        timeout: Time | None = None,
+        token: str | bytes | None = None,
+    ) -> None:
+        options = (backend, rank, world_size, master_addr, master_port, store, device, timeout)
+        self._attach(join(False, *options, token))
+
+    def _attach(self, handle: _native.Handle) -> None:
+        super()._attach(handle)
+        _handles.add(handle)
+
+    def _child(self, handle: _native.Handle) -> "Group":
+        child = adopt(handle)
+        child._omissions = self._omissions
+        if self._kin is not None:
+            child._kin = self._kin
+            self._kin.add(child)
+        return child
+
+    def _child_or_none(self, handle: _native.Handle | None) -> "Group | None":
+        if handle is not None:
+            return self._child(handle)
+        self._omissions.any = True
+        return None
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the group."""
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._size
+
+    @property
+    def local_rank(self) -> int:
+        """This process's number among the group's ranks on its host."""
+        return self._handle.local_rank
+
+    @property
+    def backend(self) -> str:
+        """The backend that was chosen, such as "shm"."""
+        return self._handle.backend
+
+    @property
+    def device(self) -> str:
+        """The GPU that the group uses with NCCL, such as "cuda:0", or "cpu" if it has none yet."""
+        index = self._handle.device
+        return "cpu" if index is None else f"cuda:{index}"
+
+    @property
+    def id(self) -> str:
+        """The group's name in errors, the same on all its ranks."""
+        return self._handle.id
+
+    @property
+    def global_ranks(self) -> list[int]:
+        """For each rank, its rank in the group that this one was first split from."""
+        return self._handle.global_ranks
+
+    @property
+    def timeout(self) -> float:
+        """The seconds that each wait of this rank on the group may last. It can be set."""
+        return self._handle.timeout
+
+    @timeout.setter
+    def timeout(self, timeout: Time) -> None:
+        self._handle.timeout = seconds(timeout)
+
+    @collective
+    def split(self, color: int | None, key: int | None = None) -> "Group | None":
+        """Collective. Ranks with equal `color` form a group, ordered by `key`, then by rank.
+
+        A rank whose color is None gets None.
+        """
+        try:
+            numbers = optional_integer(color, "color", 64), optional_integer(key, "key", 64)
+        except BaseException as error:
+            self._refuse(error)
+            raise
+        return self._child_or_none(self._handle.split(*numbers))
+
+    @collective
+    def new_group(self, ranks: Iterable[int]) -> "Group | None":
+        """Collective, with the same list on every rank. Those listed form a group, in that order.
+
+        The other ranks get None.
+        """
+        try:
+            members = [integer(rank, "a rank for new_group") for rank in listed(ranks, "ranks")]
+        except BaseException as error:
+            self._refuse(error)
+            raise
+        return self._child_or_none(self._handle.new_group(members))
+
+    def subgroup(self, ranks: Iterable[int], timeout: Time | None = None) -> "Group":
+        """As new_group, but only the listed ranks call it, and it is not ordered with other calls.
+
+        `timeout` limits the wait for them and becomes the new group's. The default is this group's.
+        """
+        members = [integer(rank, "a rank for subgroup") for rank in listed(ranks, "ranks")]
+        return self._child(self._handle.subgroup(members, optional_seconds(timeout)))
+
+    def shrink(self, timeout: Time | None = None) -> "Group":
+        """Collective among the ranks that are left. Returns a group of those, in their old order.
+
+        All get the same group, even if another rank dies meanwhile. Ranks that died, left or closed
+        this group are not waited for. Those that have not called it within `timeout`, by default
+        the group's, are left out and refused. This group stays failed, or fails now.
+
+        The job's store must be alive, so without a launcher rank 0 must be.
+        """
+        return self._child(self._handle.shrink(optional_seconds(timeout)))
+
+    def history(self) -> list[CallRecord]:
+        """This rank's last 1024 collectives and 1024 messages on the group, oldest first.
+
+        Any thread may ask at any time, also after a failure or close().
+        """
+        return [record_of(call) for call in self._handle.history()]
+
+    def export_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the histories of all ranks that are still in the job, for Perfetto or Chrome.
+
+        It is not collective: the other ranks answer whatever they are doing.
+        """
+        self._handle.export_trace(os.fsencode(path))
+
+    def abort(self, reason: str = "") -> None:
+        """Fails the group on every rank with AbortedError, and ends the calls in flight."""
+        self._handle.abort(str(reason).encode(errors="backslashreplace"))
+
+    def close(self) -> None:
+        """Leaves the group, once its started collectives have finished.
+
+        Closing the first group of a job also closes those split from it.
+        """
+        self._handle.close(True)
+
+    def __enter__(self) -> "Group":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        # After an exception the other ranks may never make the calls that are in flight.
+        self._handle.close(kind is None)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Group cannot be pickled or copied; it belongs to its process")
+
+    def __repr__(self) -> str:
+        return f'<rankwise.Group "{self.id}": rank {self.rank} of {self.size} on {self.backend}>'
+
+
+def adopt(handle: _native.Handle) -> Group:
+    group = Group.__new__(Group)
+    group._attach(handle)
+    return group
+
+
+def join(
+    as_default: bool,
+    backend: str,
+    rank: int | None,
+    world_size: int | None,
+    master_addr: str | None,
+    master_port: int | None,
+    store: Store | None,
+    device: Any,
+    timeout: Time | None,
+    token: str | bytes | None,
+) -> _native.Handle:
+    return _native.join(
+        as_default,
+        text(backend, "backend"),
+        optional_integer(rank, "rank"),
+        optional_integer(world_size, "world_size"),
+        optional_text(master_addr, "master_addr"),
+        optional_integer(master_port, "master_port"),
+        None if store is None else native_store(store),
+        None if device is None else str(device),
+        optional_seconds(timeout),
+        optional_text(token, "token"),
+        os.fsencode(nccl_of_wheel()),
+    )
+
+
+def nccl_of_wheel() -> str:
+    """The library of the nvidia-nccl wheel, or "".
+
+    It goes before the system's, because a framework that is imported later expects this one.
+    """
+    paths = (os.path.join(entry, "nvidia", "nccl", "lib", "libnccl.so.2") for entry in sys.path)
+    return next((os.path.abspath(path) for path in paths if os.path.isfile(path)), "")
+
+
+@atexit.register
+def close_all() -> None:
+    """Finishes the started calls and says goodbye, before the interpreter frees their arrays."""
+    # After an uncaught exception, the other ranks may never make the calls that are in flight.
+    if not hasattr(sys, "last_value"):
+        with contextlib.suppress(KeyboardInterrupt):
+            for handle in list(_handles):
+                handle.drain()
+    for handle in list(_handles):
+        with contextlib.suppress(KeyboardInterrupt):  # It only cuts the store's lingering short.
+            handle.close(False)

@@ -1,0 +1,164 @@
+"""Calls in flight, and the thread that runs their callbacks."""
+
+import contextlib
+import itertools
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+
+from rankwise import _native
+from rankwise._core.arguments import Time, optional_seconds
+
+Watchable = _native.Pending | _native.RemoteCall
+
+
+class Work:
+    """A call in flight. Until it has finished, leave its input unchanged and its output unread.
+
+    Dropping a Work does not cancel the call, and its arrays stay alive. `await work` gives the
+    result without blocking the event loop. Cancelling the await of a receive withdraws it.
+    """
+
+    __module__ = "rankwise"
+
+    def __init__(self, pending: _native.Pending, finish: Callable[[Any], Any]) -> None:
+        self._pending = pending
+        self._finish: Callable[[Any], Any] | None = finish
+        self._taken = False
+        self._value: Any = None
+        self._lock = threading.RLock()
+        self._awaiters = 0
+        self._tasks: dict[object, Generator[Any, None, Any]] = {}
+
+    def wait(self, timeout: Time | None = None) -> Any:
+        """Returns what the blocking call would have, or raises its error.
+
+        If `timeout` passes first, raises TimeoutError, and the call and the group carry on.
+        On NCCL it makes the current stream wait for the call, and blocks only if given a timeout.
+        """
+        self._pending.wait(optional_seconds(timeout))
+        with self._lock:
+            if not self._taken:
+                self._value, self._taken = self._pending.take_result(), True
+            if self._finish is not None:
+                self._value, self._finish = self._finish(self._value), None
+            return self._value
+
+    def done(self) -> bool:
+        """Whether the call has finished, by success or failure."""
+        return self._pending.done()
+
+    def cancel(self) -> bool:
+        """Withdraws a receive that no wait has returned, and returns whether it was one.
+
+        Its message is left for the next receive, even if it has already reached the array. `wait`
+        then raises AbortedError, and the group stays usable. NCCL cannot withdraw a receive, so
+        there this aborts the group.
+        """
+        return self._pending.cancel()
+
+    def add_done_callback(self, callback: Callable[["Work"], object]) -> None:
+        """Runs `callback(work)` once the call has finished, by success or failure.
+
+        It runs at once if the call has finished, and otherwise on one thread that runs all
+        callbacks in turn. What it raises is logged.
+        """
+        if not callable(callback):
+            raise TypeError(f"the callback must be callable, not {type(callback).__name__}")
+        if self.done():
+            _run_callback(callback, self)
+        else:
+            when_done(self._pending, lambda: _run_callback(callback, self))
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio  # Slow to import, and whoever awaits has done so.
+
+        if not self.done():
+            loop = asyncio.get_running_loop()
+            finished = asyncio.Event()
+
+            def wake(_: Work) -> None:
+                with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
+                    loop.call_soon_threadsafe(finished.set)
+
+            self.add_done_callback(wake)
+            self._awaiters += 1
+            try:
+                yield from finished.wait().__await__()
+            except asyncio.CancelledError:
+                if self._awaiters == 1:
+                    self.cancel()
+                raise
+            finally:
+                self._awaiters -= 1
+        return self.wait()
+
+    # asyncio wraps a mere awaitable in a coroutine, and never awaits it if the task is cancelled
+    # before its first step, as by wait_for(work, 0). With a coroutine's three methods, a Work is
+    # the task's own coroutine, and hears of that too.
+
+    def send(self, _: None) -> Any:
+        """For asyncio only."""
+        task = sys.modules["asyncio"].current_task()
+        steps = self._tasks.pop(task, None) or self.__await__()
+        awaited = next(steps)
+        self._tasks[task] = steps
+        return awaited
+
+    def throw(self, error: BaseException) -> Any:
+        """For asyncio only."""
+        if steps := self._tasks.pop(sys.modules["asyncio"].current_task(), None):
+            steps.throw(error)
+        if self._awaiters == 0:
+            self.cancel()
+        raise error
+
+    def close(self) -> None:
+        """For asyncio only."""
+
+
+def _run_callback(callback: Callable[[Work], object], work: Work) -> None:
+    try:
+        callback(work)
+    except Exception:
+        logging.getLogger("rankwise").exception("a Work's callback raised")
+
+
+class _Notifier:
+    """Runs callbacks on a Python thread, so that no library thread ever needs the GIL."""
+
+    def __init__(self) -> None:
+        self._finished = _native.Finished()
+        self._watched: dict[int, Callable[[], object]] = {}
+        self._tickets = itertools.count()
+
+    def watch(self, call: Watchable, callback: Callable[[], object]) -> None:
+        ticket = next(self._tickets)
+        if ticket == 0:
+            threading.Thread(target=self._serve, name="rankwise-callbacks", daemon=True).start()
+        self._watched[ticket] = callback
+        call.report_to(self._finished, ticket)
+
+    def _serve(self) -> None:
+        while True:
+            for ticket in self._finished.take():
+                # Not even SystemExit may end the thread that the other callbacks need.
+                with contextlib.suppress(BaseException):
+                    self._watched.pop(ticket)()
+
+
+def when_done(call: Watchable, callback: Callable[[], object]) -> None:
+    """Runs `callback` on the callbacks' thread."""
+    _notifier.watch(call, callback)
+
+
+def _reset_notifier() -> None:
+    global _notifier
+    _notifier = _Notifier()
+
+
+_notifier = _Notifier()
+os.register_at_fork(after_in_child=_reset_notifier)

@@ -1,0 +1,68 @@
+"""A remote call as a concurrent.futures.Future."""
+
+import concurrent.futures
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rankwise import _native
+from rankwise._core import work as _work
+
+Decoder = Callable[[_native.RemoteCall], Any]
+
+
+class Future(concurrent.futures.Future[Any]):
+    """It cannot be cancelled. A thread that asks for the outcome settles it, so that this takes no
+    detour over the callbacks' thread, and works there too.
+    """
+
+    def __init__(
+        self,
+        call: _native.RemoteCall,
+        decode: Decoder,
+        hold: _native.Hold | None = None,
+        check: Callable[[], object] = object,
+    ) -> None:
+        """`hold` is released once the callbacks have run. `check` may forbid a thread to wait."""
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self._call, self._check = call, check
+        self._unclaimed = [(decode, hold)]
+        _work.when_done(call, self._settle)
+
+    def result(self, timeout: float | None = None) -> Any:
+        return super().result(self._await(timeout))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(self._await(timeout))
+
+    def _await(self, timeout: float | None) -> float | None:
+        """Returns the time that is left."""
+        began = time.monotonic()
+        if timeout is None and self._unclaimed and not self._call.wait(0):
+            self._check()
+        if self._unclaimed and self._call.wait(timeout and max(timeout, 0)):
+            self._settle()
+        return timeout and timeout - (time.monotonic() - began)
+
+    def _settle(self) -> None:
+        try:
+            decode, hold = self._unclaimed.pop()
+        except IndexError:
+            return
+        try:
+            try:
+                value = decode(self._call)
+            except BaseException as error:
+                self.set_exception(error.with_traceback(None))  # Its frames refer to this future.
+            else:
+                self.set_result(value)
+        finally:
+            if hold is not None:
+                hold.release()
+
+
+def failed(error: Exception) -> concurrent.futures.Future[Any]:
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future.set_exception(error)
+    return future
