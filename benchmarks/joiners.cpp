@@ -11,8 +11,8 @@
 #include <iostream>
 
 #include "net/frame.h"
-#include "store/dial.h"
-#include "store/messages.h"
+#include "coordinator/connect.h"
+#include "coordinator/protocol.h"
 
 namespace rankwise {
 namespace {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/wire.h"
+#include "base/serialize.h"
 
 namespace rankwise {
 

@@ -8,7 +8,7 @@
 #include <thread>
 #include <utility>
 
-#include "base/wire.h"
+#include "base/serialize.h"
 
 namespace rankwise {
 

@@ -6,7 +6,7 @@
 #include <stdexcept>
 
 #include "backends/interface/signature.h"
-#include "group/health.h"
+#include "group/error_state.h"
 #include "rankwise/op.h"
 
 namespace rankwise::group {

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/bell.h"
+#include "base/event_count.h"
 #include "base/failure.h"
 #include "base/process.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/interface/backend.h"
-#include "group/health.h"
+#include "group/error_state.h"
 
 namespace rankwise::group {
 

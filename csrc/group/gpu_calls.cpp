@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "group/checks.h"
-#include "group/core.h"
-#include "group/staged.h"
+#include "group/group_impl.h"
+#include "group/gpu/host_staging.h"
 
 namespace rankwise::group {
 

@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "group/checks.h"
-#include "group/core.h"
+#include "group/group_impl.h"
 
 namespace rankwise {
 namespace {

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "base/log.h"
-#include "group/core.h"
-#include "group/exit_status.h"
+#include "group/group_impl.h"
+#include "group/gpu/exit_status.h"
 
 namespace rankwise::group {
 

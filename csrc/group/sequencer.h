@@ -8,9 +8,9 @@
 #include <thread>
 
 #include "backends/interface/backend.h"
-#include "group/comparison.h"
-#include "group/health.h"
-#include "group/journal.h"
+#include "group/gpu/deferred_check.h"
+#include "group/error_state.h"
+#include "diagnostics/flight_recorder.h"
 
 namespace rankwise::group {
 

@@ -3,7 +3,7 @@
 #include <memory>
 #include <string>
 
-#include "backends/transport/transport.h"
+#include "transports/interface/transport.h"
 
 namespace rankwise::init {
 

@@ -1,6 +1,6 @@
 #include "kernels/copy.h"
 
-#include "kernels/sets.h"
+#include "kernels/isa_dispatch.h"
 
 namespace rankwise::kernels {
 

@@ -1,8 +1,8 @@
 // The copying loops, compiled once per instruction set.
 
-#include "kernels/lanes.h"
-#include "kernels/sets.h"
-#include "kernels/stores.h"
+#include "kernels/simd_types.h"
+#include "kernels/isa_dispatch.h"
+#include "kernels/vector_writes.h"
 
 namespace rankwise::kernels {
 namespace {

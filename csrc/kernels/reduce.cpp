@@ -3,7 +3,7 @@
 #include <array>
 #include <cstdint>
 
-#include "kernels/sets.h"
+#include "kernels/isa_dispatch.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>

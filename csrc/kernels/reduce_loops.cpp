@@ -2,9 +2,9 @@
 
 #include <type_traits>
 
-#include "kernels/lanes.h"
-#include "kernels/sets.h"
-#include "kernels/stores.h"
+#include "kernels/simd_types.h"
+#include "kernels/isa_dispatch.h"
+#include "kernels/vector_writes.h"
 
 namespace rankwise::kernels {
 namespace {

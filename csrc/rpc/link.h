@@ -11,7 +11,7 @@
 
 #include "net/loop.h"
 #include "rpc/call.h"
-#include "rpc/parcel.h"
+#include "rpc/outgoing_message.h"
 
 namespace rankwise::rpc {
 

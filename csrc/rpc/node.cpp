@@ -2,7 +2,7 @@
 
 #include "rankwise/detail/node.h"
 
-#include "rpc/exchange.h"
+#include "rpc/call_table.h"
 
 namespace rankwise::detail {
 namespace {

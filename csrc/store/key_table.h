@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "base/failure.h"
-#include "store/request.h"
+#include "store/key_request.h"
 
 namespace rankwise::store {
 

@@ -5,7 +5,7 @@
 
 #include "net/loop.h"
 #include "net/socket.h"
-#include "store/messages.h"
+#include "coordinator/protocol.h"
 
 namespace rankwise::store {
 

@@ -4,7 +4,7 @@
 
 #include "net/server.h"
 #include "store/key_service.h"
-#include "store/registry.h"
+#include "coordinator/coordinator.h"
 
 namespace rankwise::store {
 

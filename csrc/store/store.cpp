@@ -5,7 +5,7 @@
 #include <stdexcept>
 
 #include "base/deadline.h"
-#include "store/request.h"
+#include "store/key_request.h"
 
 namespace rankwise {
 

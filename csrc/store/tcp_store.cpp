@@ -6,8 +6,8 @@
 #include "net/address.h"
 #include "net/client.h"
 #include "rankwise/store.h"
-#include "store/dial.h"
-#include "store/request.h"
+#include "coordinator/connect.h"
+#include "store/key_request.h"
 #include "store/server.h"
 
 namespace rankwise {

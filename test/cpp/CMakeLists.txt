@@ -2,28 +2,28 @@ include(${PROJECT_SOURCE_DIR}/third_party/gtest.cmake)
 include(GoogleTest)
 
 add_executable(rankwise-unit-tests
-  backends/transport_test.cpp
+  backends/combining_tree_test.cpp
   backends/network_test.cpp
   backends/shm_test.cpp
-  backends/tree_test.cpp
   base/process_test.cpp
   base/text_test.cpp
-  group/agreement_test.cpp
+  bootstrap/hostlist_test.cpp
+  coordinator/coordinator_test.cpp
+  diagnostics/flight_recorder_test.cpp
   group/calls_test.cpp
   group/failure_test.cpp
-  group/history_test.cpp
+  group/mismatch_test.cpp
   group/shrink_test.cpp
-  init/node_list_test.cpp
-  init/world_test.cpp
+  init/default_group_test.cpp
   kernels/convert_test.cpp
   kernels/copy_test.cpp
   kernels/reduce_test.cpp
   mesh/mesh_test.cpp
   net/connection_test.cpp
   rpc/rpc_test.cpp
-  store/membership_test.cpp
   store/store_test.cpp
   store/tcp_store_test.cpp
+  transports/transport_test.cpp
   tsan_blind_spots.cpp)
 target_include_directories(rankwise-unit-tests PRIVATE .)
 target_link_libraries(rankwise-unit-tests PRIVATE rankwise_internals GTest::gtest_main)

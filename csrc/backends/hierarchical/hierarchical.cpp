@@ -2,8 +2,8 @@
 
 #include "backends/hierarchical/hierarchical.h"
 
-#include "backends/hierarchical/funnel.h"
-#include "backends/hierarchical/subset.h"
+#include "backends/hierarchical/leader_collectives.h"
+#include "backends/hierarchical/subgroup_adapter.h"
 
 namespace rankwise::backends::hierarchical {
 namespace {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "backends/interface/collective.h"
-#include "backends/interface/mail.h"
-#include "backends/interface/stopwatch.h"
+#include "backends/interface/p2p_channel.h"
+#include "backends/interface/timestamp_hook.h"
 #include "base/failure.h"
 
 namespace rankwise::backends {

@@ -6,7 +6,7 @@
 #include <deque>
 
 #include "base/text.h"
-#include "base/wire.h"
+#include "base/serialize.h"
 
 namespace rankwise::backends {
 namespace {

@@ -8,7 +8,7 @@
 #include <type_traits>
 
 #include "backends/interface/shape.h"
-#include "base/wire.h"
+#include "base/serialize.h"
 #include "rankwise/op.h"
 
 namespace rankwise::backends {

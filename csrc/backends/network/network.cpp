@@ -1,8 +1,8 @@
 #include "backends/network/network.h"
 
-#include "backends/network/agreement.h"
-#include "backends/network/bulk.h"
-#include "backends/network/post.h"
+#include "backends/network/recursive_doubling.h"
+#include "backends/network/large_collectives.h"
+#include "backends/network/network_p2p.h"
 
 namespace rankwise::backends::network {
 namespace {

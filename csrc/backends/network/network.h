@@ -4,7 +4,7 @@
 #include <string>
 
 #include "backends/interface/backend.h"
-#include "backends/transport/transport.h"
+#include "transports/interface/transport.h"
 
 namespace rankwise::backends::network {
 

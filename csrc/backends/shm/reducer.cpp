@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "backends/shm/moves.h"
+#include "backends/shm/copy_collectives.h"
 
 namespace rankwise::backends::shm {
 namespace {

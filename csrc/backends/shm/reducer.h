@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "backends/shm/lockstep.h"
+#include "backends/shm/step_barrier.h"
 
 namespace rankwise::backends::shm {
 

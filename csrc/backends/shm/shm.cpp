@@ -7,8 +7,8 @@
 
 #include <bit>
 
-#include "backends/shm/mailboxes.h"
-#include "backends/shm/moves.h"
+#include "backends/shm/p2p_rings.h"
+#include "backends/shm/copy_collectives.h"
 #include "backends/shm/reducer.h"
 #include "backends/shm/segment.h"
 

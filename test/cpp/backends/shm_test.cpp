@@ -3,7 +3,7 @@
 
 #include <random>
 
-#include "backends/shm/moves.h"
+#include "backends/shm/copy_collectives.h"
 #include "backends/shm/reducer.h"
 #include "ranks.h"
 

@@ -10,7 +10,7 @@
 #include "base/failure.h"
 #include "base/log.h"
 #include "base/process.h"
-#include "base/wire.h"
+#include "base/serialize.h"
 #include "rankwise/buffer.h"
 #include "support.h"
 

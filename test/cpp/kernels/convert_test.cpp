@@ -6,7 +6,7 @@
 #include <numeric>
 #include <vector>
 
-#include "kernels/sets.h"
+#include "kernels/isa_dispatch.h"
 
 namespace rankwise::test {
 namespace {

@@ -8,7 +8,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/sets.h"
+#include "kernels/isa_dispatch.h"
 
 namespace rankwise::test {
 namespace {

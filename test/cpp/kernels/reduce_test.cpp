@@ -12,7 +12,7 @@
 #include <random>
 
 #include "kernels/reference.h"
-#include "kernels/sets.h"
+#include "kernels/isa_dispatch.h"
 #include "rankwise/runtime.h"
 
 #if defined(__x86_64__)

@@ -6,7 +6,7 @@
 #include "net/clients.h"
 #include "ranks.h"
 #include "rankwise/detail/agent.h"
-#include "rpc/parcel.h"
+#include "rpc/outgoing_message.h"
 
 namespace rankwise::test {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "net/clients.h"
 #include "rankwise/store.h"
-#include "store/request.h"
+#include "store/key_request.h"
 
 namespace rankwise::test {
 namespace {

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/interface/scratch.h"
+#include "backends/network/peer_table.h"
+
+namespace rankwise::backends::network {
+
+/// The schedules for calls too large to ride with their signatures, once the ranks have agreed.
+/// Bytes travel straight from and to the caller's buffers, and no rank sends or receives any twice.
+class Bulk {
+ public:
+  explicit Bulk(Mesh& mesh) : mesh_(mesh) {}
+
+  void run(const Collective& call);
+
+ private:
+  void broadcast(const Collective& call);
+  void exchange(const Collective& call);
+  void reduce(const Collective& call);
+
+  Mesh& mesh_;
+  Scratch scratch_;
+  std::vector<const std::byte*> sources_;
+};
+
+}  // namespace rankwise::backends::network

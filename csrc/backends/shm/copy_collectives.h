@@ -1,0 +1,34 @@
+#pragma once
+
+// The collectives that only move bytes.
+
+#include "backends/shm/step_barrier.h"
+
+namespace rankwise::backends::shm {
+
+/// Each sender has one part for all receivers: Broadcast, AllGather and Gather.
+void share(Lockstep& steps, const Collective& call);
+
+/// Each sender has a part for each receiver: Scatter and AllToAll.
+void deal(Lockstep& steps, const Collective& call);
+
+/// How a step of a deal lies in an area: a sender's place has a hand for each of the others.
+class Hands {
+ public:
+  Hands(int ranks, std::size_t part_bytes);
+
+  /// It is a whole number of any element that can be reduced.
+  std::size_t each() const { return each_; }
+  std::size_t all() const { return each_ * (ranks_ - 1); }
+
+  std::byte* at(const Area& area, int sender, int receiver) const {
+    const int distance = receiver > sender ? receiver - sender : receiver + ranks_ - sender;
+    return area.of(sender) + (distance - 1) * each_;
+  }
+
+ private:
+  int ranks_;
+  std::size_t each_;
+};
+
+}  // namespace rankwise::backends::shm

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "backends/interface/p2p_channel.h"
+#include "backends/shm/slots.h"
+
+namespace rankwise::backends::shm {
+
+/// Records between the ranks of a host. Each ordered pair has a channel with one writer and one
+/// reader: a ring of slots for the envelopes, and a ring of bytes for payloads too long for a slot.
+class Mailboxes final : public Mail {
+ public:
+  /// The memory that one rank needs for its bell and for the channels towards it.
+  static std::size_t bytes_per_rank(int size);
+
+  Mailboxes(int rank, int size, Area memory);
+
+  /// The sender's copy and the receiver's overlap only if there are several fragments.
+  std::size_t fragment_bytes(int /*peer*/, std::size_t message) const override {
+    return std::max(std::min(message / 8 / kLine * kLine, ring_bytes_ / 4), kMinPayload);
+  }
+  bool try_send(int peer, const Record& record) override;
+  std::optional<Record> peek(int peer) override;
+  void pop(int peer) override;
+  Bell& bell() override { return bell_of(rank_); }
+
+ private:
+  static constexpr std::size_t kSlots = 32;
+
+  struct alignas(kLine) Slot {
+    std::atomic<std::uint64_t> number;  ///< Of the record that it holds, from 1.
+    Envelope envelope;
+    std::uint32_t size;
+    std::uint32_t offset;  ///< In the byte ring.
+    std::array<std::byte, 72> payload;
+  };
+
+  /// The byte ring follows it.
+  struct Channel {
+    alignas(kLine) std::atomic<std::uint64_t> popped;
+    std::array<Slot, kSlots> slots;
+
+    std::byte* ring() { return reinterpret_cast<std::byte*>(this + 1); }
+  };
+
+  /// This rank's private view of its two channels with one peer. Ring positions only grow.
+  struct Cursor {
+    std::uint64_t received = 0;
+    std::uint64_t sent = 0;
+    std::uint64_t popped = 0;  ///< When last read; reading it costs a cache miss.
+    std::uint64_t ring_end = 0;
+    std::array<std::uint64_t, kSlots> ring_starts{};
+  };
+
+  static std::size_t ring_bytes(int size);
+
+  Bell& bell_of(int rank) const { return *reinterpret_cast<Bell*>(memory_.of(rank)); }
+  Channel& channel(int from, int to) const;
+
+  int rank_;
+  std::size_t ring_bytes_;
+  Area memory_;
+  std::vector<Cursor> cursors_;
+};
+
+}  // namespace rankwise::backends::shm

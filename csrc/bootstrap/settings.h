@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "bootstrap/launcher_env.h"
+#include "rankwise/group.h"
+
+namespace rankwise::init {
+
+/// A group's options, completed from the environment and checked.
+struct Settings {
+  std::string backend;
+  bool cpu_only = false;
+  std::optional<int> gpu;  ///< If one was named.
+  std::string nccl_library;
+  int rank = 0;
+  int world_size = 1;
+
+  enum Meeting : std::uint8_t {
+    AtMaster,      ///< At the address and the port. Both are set, unless there is only one rank.
+    ThroughStore,  ///< The caller's.
+    ThroughAgent,  ///< torchrun's agent has the address and the port.
+    OnThisHost,    ///< By the job's name alone.
+    AtJobPort,     ///< At the address, on a port that follows from the job's name.
+  };
+  Meeting meeting = AtMaster;
+  std::optional<Launch> launch;  ///< If it supplied anything.
+  bool one_host = false;         ///< If the launcher says so.
+  std::optional<std::string> master_addr;
+  std::optional<int> master_port;
+  std::shared_ptr<Store> store;
+
+  Seconds timeout{};
+  std::string token;
+  std::string host_id;
+
+  /// Throws std::invalid_argument, naming the argument or the variable at fault.
+  static Settings resolve(const GroupOptions& options);
+};
+
+}  // namespace rankwise::init

@@ -1,0 +1,48 @@
+#include "bootstrap/store_host.h"
+
+#include <map>
+#include <mutex>
+
+namespace rankwise::init {
+namespace {
+
+struct Entry {
+  Origin origin;
+  std::weak_ptr<store::Server> server;
+  net::Endpoint own;
+};
+
+std::mutex mutex;
+
+/// By port. Hold the mutex.
+std::map<int, Entry>& living_stores() {
+  static auto& stores = *new std::map<int, Entry>();  // Never destroyed: groups may end after it.
+  std::erase_if(stores, [](const auto& entry) {
+    return entry.second.origin.forked() || entry.second.server.expired();
+  });
+  return stores;
+}
+
+}  // namespace
+
+Hosted host_store(const net::Endpoint& endpoint, const std::string& token,
+                  const store::Card& card) {
+  const std::lock_guard lock(mutex);
+  auto& stores = living_stores();
+  if (const auto found = stores.find(endpoint.port); found != stores.end()) {
+    return {found->second.server.lock(), found->second.own};
+  }
+  Fd listener = net::listen_on(endpoint);
+  if (!listener) return {};
+  const net::Endpoint own = net::own_endpoint(listener);
+  auto server = make_fork_safe<store::Server>(std::move(listener), token, true, card);
+  stores[own.port] = {{}, server, own};
+  return {server, own};
+}
+
+bool hosts_store(int port) {
+  const std::lock_guard lock(mutex);
+  return living_stores().contains(port);
+}
+
+}  // namespace rankwise::init

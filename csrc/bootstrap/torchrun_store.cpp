@@ -1,0 +1,93 @@
+// A client of torch's TCPStore, as far as one key needs it. A request is an opcode and its fields,
+// which happen to be encoded as ours are. The server closes the connection on any error.
+
+#include <fmt/core.h>
+#include <sys/socket.h>
+
+#include <optional>
+
+#include "base/environment.h"
+#include "base/serialize.h"
+#include "bootstrap/rendezvous_stores.h"
+#include "net/address.h"
+
+namespace rankwise::init {
+namespace {
+
+enum class Opcode : std::uint8_t { Validate = 0, CompareSet = 2, Get = 3, Add = 4, Wait = 6 };
+
+constexpr std::uint32_t kMagic = 0x3C85F7CE;
+
+class AgentBoard final : public Board {
+ public:
+  AgentBoard(net::Endpoint agent, Fd socket, const Deadline& deadline)
+      : agent_(std::move(agent)), socket_(std::move(socket)), deadline_(deadline) {}
+
+  /// Whether the other end is torch's store, for which a counter that nobody raises is 0.
+  bool greet() {
+    send(Opcode::Validate, kMagic, Opcode::Add, "/rankwise/zero", std::int64_t{0});
+    return net::receive(socket_, sizeof(std::int64_t), deadline_) == encode(std::int64_t{0});
+  }
+
+  std::string read(const Deadline& deadline) override {
+    send(Opcode::Wait, std::vector{key_});
+    if (net::receive(socket_, 1, deadline).empty() && deadline.passed()) return {};
+    send(Opcode::Get, key_);
+    return receive_text();
+  }
+
+  std::string replace(const std::string& expected, const std::string& note) override {
+    send(Opcode::CompareSet, key_, expected, note);
+    return note_ = receive_text();
+  }
+
+  /// The key stays, because a Get of a missing key is an error, and may follow a Wait at any time.
+  void clear() override { replace(std::string(note_), ""); }
+
+  std::string local_address() const override {
+    const std::string own = net::bound_address(socket_.get());
+    return own.empty() || net::is_loopback(own) ? agent_.host : own;
+  }
+
+ private:
+  /// A request is far smaller than a socket's buffer, and a failure shows in the reply.
+  template <class... Fields>
+  void send(const Fields&... fields) {
+    const std::string request = encode(fields...);
+    ::send(socket_.get(), request.data(), request.size(), MSG_NOSIGNAL);
+  }
+
+  std::string receive(std::size_t bytes) {
+    const Deadline deadline(std::max<Seconds>(deadline_.left(), Seconds{2}));
+    std::string reply =
+        net::receive(socket_, std::min<std::uint64_t>(bytes, kMaxNoteBytes), deadline);
+    if (reply.size() == bytes) return reply;
+    throw RendezvousError(
+        fmt::format("torchrun's store at {} has stopped answering", agent_.describe()));
+  }
+
+  std::string receive_text() {
+    return receive(decode<std::uint64_t>(receive(sizeof(std::uint64_t))));
+  }
+
+  net::Endpoint agent_;
+  Fd socket_;
+  Deadline deadline_;
+  // Not by restart: the agents of one job may count those differently. A note that is left from an
+  // earlier attempt leads to a store that no longer answers.
+  std::string key_ = "/rankwise/" + env::setting("TORCHELASTIC_RUN_ID").value_or("");
+  std::string note_;
+};
+
+}  // namespace
+
+std::unique_ptr<Board> agent_board(const net::Endpoint& agent, const Deadline& deadline) {
+  std::string why;
+  Fd socket = net::connect_to(agent, deadline, why);
+  if (!socket) return nullptr;
+  auto board = std::make_unique<AgentBoard>(agent, std::move(socket), deadline);
+  if (!board->greet()) return nullptr;
+  return board;
+}
+
+}  // namespace rankwise::init

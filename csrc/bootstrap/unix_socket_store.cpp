@@ -1,0 +1,96 @@
+// Rank 0 listens on a socket that is named after the job, and writes the note to whoever connects.
+// Anyone may use an abstract name, so each end asks the kernel whose process the other is.
+
+#include <fmt/core.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "base/failure.h"
+#include "bootstrap/rendezvous_stores.h"
+#include "net/handshake.h"
+
+namespace rankwise::init {
+namespace {
+
+Fd open_socket() {
+  Fd socket(::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!socket) throw_errno("open a Unix socket");
+  return socket;
+}
+
+bool is_ours(const Fd& connection) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  return getsockopt(connection.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 &&
+         peer.uid == geteuid();
+}
+
+class HostBoard final : public Board {
+ public:
+  explicit HostBoard(const std::string& job) {
+    const std::string name = "rankwise-" + net::sign(std::to_string(geteuid()), job);
+    name.copy(address_.sun_path + 1, sizeof address_.sun_path - 1);
+  }
+
+  ~HostBoard() override { clear(); }
+
+  std::string read(const Deadline& deadline) override {
+    const Fd socket = open_socket();
+    if (connect(socket.get(), address(), sizeof address_) != 0) return {};
+    if (!is_ours(socket)) {
+      throw RendezvousError(
+          "a process of another user holds this job's meeting place. Set MASTER_PORT to a free "
+          "port, and the ranks will meet there.");
+    }
+    return net::receive(socket, kMaxNoteBytes, deadline);
+  }
+
+  /// A note ends with its process, so one that is up is never replaced.
+  std::string replace(const std::string& /*expected*/, const std::string& note) override {
+    Fd socket = open_socket();
+    if (bind(socket.get(), address(), sizeof address_) != 0) {
+      if (errno != EADDRINUSE) throw_errno("bind a Unix socket");
+      return read(Deadline(Seconds{1}));
+    }
+    if (listen(socket.get(), 1 << 16) != 0) throw_errno("listen on a Unix socket");
+    listener_ = std::move(socket);
+    thread_ = start_thread("rankwise-board", [this, note] { serve(note); });
+    return note;
+  }
+
+  void clear() override {
+    if (!thread_.joinable()) return;
+    shutdown(listener_.get(), SHUT_RDWR);
+    thread_.join();
+    listener_ = {};
+  }
+
+  std::string local_address() const override { return "127.0.0.1"; }
+
+ private:
+  const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&address_); }
+
+  void serve(const std::string& note) const {
+    pollfd watched{listener_.get(), POLLIN, 0};
+    while (poll(&watched, 1, -1) < 0 || (watched.revents & POLLHUP) == 0) {
+      const Fd reader(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
+      if (reader && is_ours(reader)) send(reader.get(), note.data(), note.size(), MSG_NOSIGNAL);
+    }
+  }
+
+  sockaddr_un address_{AF_UNIX, {}};
+  Fd listener_;
+  std::thread thread_;
+};
+
+}  // namespace
+
+std::unique_ptr<Board> host_board(const std::string& job) {
+  return std::make_unique<HostBoard>(job);
+}
+
+}  // namespace rankwise::init

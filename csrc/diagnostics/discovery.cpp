@@ -1,0 +1,17 @@
+#include "diagnostics/discovery.h"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+namespace rankwise::init {
+
+Fd put_up_signpost(const net::Endpoint& store, std::string_view token) {
+  Fd file(memfd_create("rankwise-store", MFD_CLOEXEC));
+  const std::string text = fmt::format("{}\n{}\n{}", store.host, store.port, token);
+  // A job can do without it, and a lack of descriptors is explained where they are needed.
+  if (!file || write(file.get(), text.data(), text.size()) != std::ssize(text)) return {};
+  return file;
+}
+
+}  // namespace rankwise::init

@@ -1,0 +1,145 @@
+#include "rankwise/examine.h"
+
+#include <fmt/core.h>
+#include <openssl/crypto.h>
+#include <uv.h>
+
+#include <array>
+#include <functional>
+
+#include "backends/nccl/backend.h"
+#include "base/environment.h"
+#include "gpu/device.h"
+#include "init/modules.h"
+#include "bootstrap/settings.h"
+#include "net/address.h"
+#include "rankwise/world.h"
+#include "coordinator/connect.h"
+
+namespace rankwise {
+namespace {
+
+using init::Settings;
+
+/// Two threads form a group and add, which takes all that ranks need of the host.
+std::string try_backend(const std::string& backend) {
+  const auto store = std::make_shared<TCPStore>("127.0.0.1", 0, TCPStoreOptions{.is_server = true});
+  std::array<std::string, 2> problems;
+  const auto take_part = [&](int rank) {
+    try {
+      const Group group({.backend = backend,
+                         .rank = rank,
+                         .world_size = 2,
+                         .store = store,
+                         .timeout = Seconds{10}});
+      std::array<int, 1> number{rank + 1};
+      group.all_reduce(number);
+      if (number[0] != 3) problems[rank] = fmt::format("1 + 2 came to {}", number[0]);
+      group.close();
+    } catch (const std::exception& error) {
+      problems[rank] = error.what();
+    }
+  };
+  // Neither is the caller, whom an interrupt would take away before the other had ended.
+  std::thread first = start_thread("rankwise-trial", [&] { take_part(0); });
+  try {
+    start_thread("rankwise-trial", [&] { take_part(1); }).join();
+  } catch (const Error&) {
+    first.join();
+    throw;
+  }
+  first.join();
+  for (const std::string& problem : problems) {
+    if (!problem.empty()) throw Error(problem);
+  }
+  return "two trial ranks have summed over it";
+}
+
+std::string describe_meeting(const Settings& settings) {
+  const net::Endpoint master{settings.master_addr.value_or(""), settings.master_port.value_or(0)};
+  switch (settings.meeting) {
+    case Settings::AtMaster:
+      return "at " + store::launcher_store(master).value_or(master).describe();
+    case Settings::ThroughStore:
+      return "through the given store";
+    case Settings::ThroughAgent:
+      return "through the agent at " + master.describe();
+    case Settings::OnThisHost:
+      return "on this host";
+    case Settings::AtJobPort:
+      return fmt::format("on {}, at a port that follows from the job's id", master.host);
+  }
+  return {};
+}
+
+std::string describe_launcher(const Settings& settings) {
+  const char* name = settings.launch                       ? settings.launch->launcher
+                     : env::setting("TORCHELASTIC_RUN_ID") ? "torchrun"
+                     : env::launcher_store()               ? "rankwise run"
+                     : env::world_size()                   ? "RANK and WORLD_SIZE"
+                                                           : "none";
+  if (settings.world_size == 1) return fmt::format("{}: a group would have one rank", name);
+  return fmt::format("{}: rank {} of {}, meeting {}", name, settings.rank, settings.world_size,
+                     describe_meeting(settings));
+}
+
+std::string describe_address(const GroupOptions& options) {
+  const auto host = options.master_addr ? options.master_addr : get_master_addr();
+  std::string why;
+  const std::string route =
+      host ? net::address_towards(net::Endpoint::checked(*host, 0).host, why) : "127.0.0.1";
+  if (route.empty()) throw Error(fmt::format("there is no way to {}: {}", *host, why));
+  if (const auto names = env::socket_interfaces(); !names.empty()) {
+    return net::interface_address(names, route) + ", by GLOO_SOCKET_IFNAME";
+  }
+  if (!host) {
+    return fmt::format("{}. With a MASTER_ADDR, whichever of these leads there: {}", route,
+                       net::describe_interfaces());
+  }
+  if (net::is_loopback(route) && !net::Endpoint{*host}.is_loopback()) {
+    return fmt::format("{}, or the address at which other hosts reach {}", route, *host);
+  }
+  return fmt::format("{}, which leads to {}", route, *host);
+}
+
+}  // namespace
+
+std::vector<Finding> examine(const GroupOptions& options) {
+  std::vector<Finding> findings;
+  const auto find = [&](const char* topic, const std::function<std::string()>& look) {
+    try {
+      findings.push_back({topic, true, look()});
+    } catch (const std::exception& error) {
+      findings.push_back({topic, false, error.what()});
+    }
+  };
+  find("libraries", [] {
+    return fmt::format("libuv {}, OpenSSL {}", uv_version_string(),
+                       OpenSSL_version(OPENSSL_VERSION_STRING));
+  });
+  find("simd", [] { return std::string(simd_level()); });
+  find("shm", [] { return try_backend("shm"); });
+  find("gloo", [] { return try_backend("gloo"); });
+  find("ucx", [] {
+    const std::string trial = try_backend("ucx");
+    return trial + ". " + init::start_transport("ucx", "127.0.0.1")->describe();
+  });
+  find("nccl", [&] {
+    const std::string library = backends::nccl::describe(options.nccl_library);
+    const int gpus = gpu::count_devices();
+    return fmt::format("{}, with {} GPU{}", library, gpus, gpus == 1 ? "" : "s");
+  });
+  find("launcher", [&] { return describe_launcher(Settings::resolve(options)); });
+  find("address", [&] { return describe_address(options); });
+  return findings;
+}
+
+int count_gpus() {
+  try {
+    return gpu::count_devices();
+  } catch (const Error&) {
+    return 0;
+  }
+}
+
+}  // namespace rankwise

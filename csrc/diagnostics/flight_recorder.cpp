@@ -1,0 +1,114 @@
+#include "diagnostics/flight_recorder.h"
+
+#include <algorithm>
+
+#include "group/gpu/deferred_check.h"
+#include "group/p2p/transfer.h"
+
+namespace rankwise::group {
+namespace {
+
+/// A message's words are its tag, its count, its dtype, and its peer above these bits.
+enum Flag : std::uint8_t { kSends = 1, kObject = 2, kGpu = 4 };
+
+bool has_ended(std::uint64_t state) {
+  return state == CallRecord::Done || state == CallRecord::Failed;
+}
+
+}  // namespace
+
+std::uint64_t Journal::Ring::Slot::state(std::uint64_t of) const {
+  const std::uint64_t word = outcome.load(std::memory_order_acquire);
+  return word / 4 == of ? word % 4 : std::uint64_t{CallRecord::Running};
+}
+
+bool Journal::Ring::is_busy(std::uint64_t id) const {
+  const std::uint64_t held = at(id).id.load(std::memory_order_relaxed);
+  return held != 0 && !has_ended(at(id).state(held));
+}
+
+std::vector<Journal::Entry> Journal::Ring::read() const {
+  std::vector<Entry> entries;
+  for (const Slot& slot : *slots_) {
+    Entry entry{};
+    entry.id = slot.id.load(std::memory_order_acquire);
+    entry.state = slot.state(entry.id);
+    std::ranges::copy(slot.words, entry.words.begin());
+    entry.start = slot.start;
+    entry.end = slot.end;
+    if (entry.id != 0 && slot.id == entry.id) entries.push_back(entry);
+  }
+  std::ranges::sort(entries, {}, &Entry::id);
+  return entries;
+}
+
+void Journal::end(const Comparison& call, CallRecord::State state) {
+  if (const std::uint64_t number = call.number) end(number, state, ticks());
+}
+
+void Journal::begin(Transfer& message) {
+  message.entry = begin(message.op, message.envelope, ticks());
+}
+
+std::uint64_t Journal::begin(const Op& message, const backends::Envelope& about,
+                             std::uint64_t when) {
+  // A message that hangs is the one to keep, however many pass it.
+  constexpr int kMostSkipped = 16;
+  ++last_message_;
+  for (int left = kMostSkipped; left > 0 && messages_.is_busy(last_message_); --left) {
+    ++last_message_;
+  }
+  const std::uint64_t flags =
+      (is_send(message) ? kSends : 0) | (about.object ? kObject : 0) | (about.gpu ? kGpu : 0);
+  messages_.begin(last_message_,
+                  Words{static_cast<std::uint64_t>(about.tag), about.count,
+                        std::bit_cast<std::uint64_t>(about.dtype),
+                        static_cast<std::uint64_t>(message.peer) << 32 | flags},
+                  when);
+  return last_message_;
+}
+
+void Journal::await(const Transfer& message) {
+  if (messages_.is_busy(message.entry)) messages_.end(message.entry, kAwaited, 0);
+}
+
+void Journal::end(const Transfer& message, CallRecord::State state) {
+  messages_.end(message.entry, state, ticks());
+}
+
+std::vector<CallRecord> Journal::read(std::span<const int> global_ranks, bool brief) const {
+  const std::array rings = {collectives_.read(), messages_.read()};
+  const TickScale scale;
+  std::vector<CallRecord> records;
+  for (const std::vector<Entry>& ring : rings) {
+    for (const Entry& entry : ring) {
+      const bool ended = has_ended(entry.state);
+      if (brief && ended && &entry != &ring.back()) continue;
+      CallRecord& record = records.emplace_back();
+      record.state = ended ? static_cast<CallRecord::State>(entry.state) : CallRecord::Running;
+      record.start = scale.time(entry.start);
+      record.duration = scale.between(entry.start, ended ? entry.end : scale.now());
+      if (&ring == &rings.front()) {
+        record.number = entry.id;
+        record.call = std::bit_cast<backends::Signature>(entry.words).describe();
+        record.awaited = true;
+      } else {
+        const auto [tag, count, dtype, rest] = entry.words;
+        const auto peer = static_cast<int>(rest >> 32);
+        record.call = describe((rest & kSends) != 0,
+                               {.tag = static_cast<std::int64_t>(tag),
+                                .count = count,
+                                .dtype = std::bit_cast<DType>(dtype),
+                                .object = (rest & kObject) != 0,
+                                .gpu = (rest & kGpu) != 0},
+                               peer);
+        record.awaited = entry.state != CallRecord::Running;
+        if (peer != kAnySource) record.peer = global_ranks[peer];
+      }
+    }
+  }
+  std::ranges::stable_sort(records, {}, &CallRecord::start);
+  return records;
+}
+
+}  // namespace rankwise::group

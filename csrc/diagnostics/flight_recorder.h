@@ -1,0 +1,113 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "backends/interface/p2p_channel.h"
+#include "backends/interface/signature.h"
+#include "base/ticks.h"
+#include "rankwise/status.h"
+
+namespace rankwise::group {
+
+struct Comparison;
+struct Transfer;
+
+/// A group's latest calls. Collectives have one writer at a time, and so have messages. Any thread
+/// may read, and neither side waits for the other.
+class Journal {
+ public:
+  /// Of collectives, and as many of messages.
+  static constexpr std::size_t kCapacity = 1024;
+
+  void begin(std::uint64_t number, const backends::Signature& call, std::uint64_t when) {
+    collectives_.begin(number, std::bit_cast<Words>(call), when);
+  }
+  void end(std::uint64_t number, CallRecord::State state, std::uint64_t when) {
+    collectives_.end(number, state, when);
+  }
+
+  /// Any thread may end a call on a GPU. That does nothing if it has not begun here.
+  void end(const Comparison& call, CallRecord::State state);
+
+  /// A message that is done already.
+  void note(const Op& message, const backends::Envelope& about, std::uint64_t start,
+            std::uint64_t end) {
+    messages_.end(begin(message, about, start), CallRecord::Done, end);
+  }
+
+  void begin(Transfer& message);
+  void await(const Transfer& message);
+  void end(const Transfer& message, CallRecord::State state);
+
+  /// Oldest first. With `brief`, only the running calls and the last of each sort.
+  std::vector<CallRecord> read(std::span<const int> global_ranks, bool brief) const;
+
+ private:
+  using Word = std::atomic<std::uint64_t>;
+  using Words = std::array<std::uint64_t, 4>;
+
+  /// One more state than a CallRecord has: running, and waited for.
+  static constexpr std::uint64_t kAwaited = 3;
+
+  struct Entry {
+    std::uint64_t id;
+    Words words;
+    std::uint64_t start, end, state;
+  };
+
+  /// Entries are numbered from 1. A slot's id is 0 while it is rewritten, so a reader that sees the
+  /// same id before and after has read one entry.
+  class Ring {
+   public:
+    template <std::size_t N>
+    void begin(std::uint64_t id, const std::array<std::uint64_t, N>& words, std::uint64_t when) {
+      Slot& slot = at(id);
+      slot.id.store(0, std::memory_order_relaxed);
+      for (std::size_t i = 0; i < N; ++i) slot.words[i].store(words[i], std::memory_order_release);
+      slot.start.store(when, std::memory_order_release);
+      slot.id.store(id, std::memory_order_release);
+    }
+
+    void end(std::uint64_t id, std::uint64_t state, std::uint64_t when) {
+      Slot& slot = at(id);
+      if (slot.id.load(std::memory_order_relaxed) != id) return;
+      slot.end.store(when, std::memory_order_release);
+      slot.outcome.store(id * 4 + state, std::memory_order_release);
+    }
+
+    /// Whether the slot for `id` holds a call that has not ended.
+    bool is_busy(std::uint64_t id) const;
+    /// By id.
+    std::vector<Entry> read() const;
+
+   private:
+    struct alignas(64) Slot {
+      Word id;
+      std::array<Word, 4> words;
+      Word start, end;
+      Word outcome;  ///< It names its entry, so that a new one need not reset it.
+
+      std::uint64_t state(std::uint64_t of) const;
+    };
+
+    Slot& at(std::uint64_t id) const { return (*slots_)[id % kCapacity]; }
+
+    std::unique_ptr<std::array<Slot, kCapacity>> slots_ =
+        std::make_unique<std::array<Slot, kCapacity>>();
+  };
+
+  /// Returns the entry's number.
+  std::uint64_t begin(const Op& message, const backends::Envelope& about, std::uint64_t when);
+
+  Ring collectives_;
+  Ring messages_;
+  std::uint64_t last_message_ = 0;
+};
+
+}  // namespace rankwise::group

@@ -1,0 +1,184 @@
+#include "group/error_messages.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace rankwise::group {
+namespace {
+
+constexpr std::size_t kMostRows = 8;
+
+/// Ranks that have the same to say, in order of their first rank.
+class Camps {
+ public:
+  void add(int rank, std::string text) {
+    const auto [entry, added] = index_.emplace(text, camps_.size());
+    if (added) camps_.emplace_back(std::vector<int>{}, std::move(text));
+    camps_[entry->second].first.push_back(rank);
+  }
+
+  bool empty() const { return camps_.empty(); }
+
+  const std::vector<int>& largest() const {
+    return std::ranges::max_element(camps_, {}, [](const auto& camp) { return camp.first.size(); })
+        ->first;
+  }
+
+  std::string show(const Health& health) const {
+    std::vector<std::pair<std::string, std::string>> rows;
+    for (std::size_t i = 0; i < std::min(camps_.size(), kMostRows); ++i) {
+      rows.emplace_back(health.name(camps_[i].first), camps_[i].second);
+    }
+    if (camps_.size() > kMostRows) {
+      rows.emplace_back("other ranks", fmt::format("{} more variants", camps_.size() - kMostRows));
+    }
+    return table(rows);
+  }
+
+ private:
+  std::map<std::string, std::size_t> index_;
+  std::vector<std::pair<std::vector<int>, std::string>> camps_;
+};
+
+}  // namespace
+
+std::string numbered(const backends::Signature& call) {
+  if (call.kind == backends::Signature::kSetUp) return call.describe();
+  return fmt::format("call #{}, {},", call.sequence, call.describe());
+}
+
+std::string table(const std::vector<std::pair<std::string, std::string>>& rows) {
+  std::size_t width = 0;
+  for (const auto& row : rows) width = std::max(width, row.first.size());
+  std::string text;
+  for (const auto& [who, what] : rows) text += fmt::format("\n  {:{}}   {}", who, width, what);
+  return text;
+}
+
+Failure report_mismatch(const Health& health, std::span<const backends::Signature> calls) {
+  const Identity& identity = health.identity();
+  Camps camps;
+  Camps flattened;
+  for (int rank = 0; rank < identity.size(); ++rank) {
+    backends::Signature flat = calls[rank];
+    flat.shape = 0;
+    camps.add(rank, calls[rank].describe());
+    flattened.add(rank, flat.describe());
+  }
+  const std::vector<int>& alike = flattened.largest();
+  Camps shaped;
+  for (const int rank : alike) {
+    if (calls[rank].shape != 0) shaped.add(rank, calls[rank].describe());
+  }
+  const std::uint64_t shape = shaped.empty() ? 0 : calls[shaped.largest().front()].shape;
+  std::vector<int> minority;
+  for (int rank = 0; rank < identity.size(); ++rank) {
+    if (!std::ranges::binary_search(alike, rank) ||
+        !backends::shapes_meet(calls[rank].shape, shape)) {
+      minority.push_back(rank);
+    }
+  }
+  const bool mixed =
+      std::ranges::any_of(calls, [&](const auto& call) { return call.gpu != calls[0].gpu; });
+  return {Failure::Mismatch,
+          fmt::format("call #{} on group \"{}\" differs between ranks{}\n"
+                      "Every rank must make the same collective calls in the same order.{}",
+                      calls[identity.rank].sequence, identity.id, camps.show(health),
+                      mixed ? " If one gives GPU buffers, all must; in a scatter, as `out`." : ""),
+          health.to_global(minority)};
+}
+
+Failure report_mismatch(const Health& health, const Matcher::Mismatch& mismatch) {
+  const Identity& group = health.identity();
+  const bool refused = mismatch.sent.type == backends::Envelope::Refusal;
+  const std::string sides =
+      table({{health.name({mismatch.sender}),
+              refused ? mismatch.refusal : describe(true, mismatch.sent, group.rank)},
+             {health.name({group.rank}), describe(false, mismatch.expected, mismatch.sender)}});
+  if (refused) {
+    return {Failure::Mismatch,
+            fmt::format("a send on group \"{}\" was refused, and its receive was made{}\n"
+                        "The receive would get the sender's next message instead. Check the "
+                        "arguments before the send.",
+                        group.id, sides),
+            health.to_global({mismatch.sender})};
+  }
+  return {Failure::Mismatch,
+          fmt::format("a message on group \"{}\" differs from its receive{}\n"
+                      "A receive must have the dtype and the count of the message, and its shape "
+                      "unless one of them is flat.{}",
+                      group.id, sides,
+                      mismatch.sent.gpu || mismatch.expected.gpu
+                          ? " On GPUs, both ends must be there, and messages arrive in the order "
+                            "sent, whatever their tags."
+                          : ""),
+          health.to_global({std::max(group.rank, mismatch.sender)})};
+}
+
+std::string explain_window() {
+  return fmt::format(
+      "A sender is held back once {} MiB of its short messages wait for their receives at one "
+      "rank.",
+      kUnreceivedBytes >> 20);
+}
+
+Failure report_overrun(const Health& health, const Transfer& transfer,
+                       const std::vector<int>& senders) {
+  const Identity& group = health.identity();
+  return {
+      Failure::Other,
+      fmt::format(
+          "{} on group \"{}\" waits in {} for {}, which cannot go on until its earlier "
+          "messages are received. {}\nReceive the earlier messages first, or send them with isend.",
+          health.name({group.rank}), group.id, describe(transfer), health.name(senders),
+          explain_window()),
+      health.to_global(senders)};
+}
+
+Failure report_refusal(const Health& health, const backends::Signature& call,
+                       const Health::Refusals& refusals) {
+  Camps camps;
+  std::vector<int> ranks;
+  for (const auto& [rank, reason] : refusals) {
+    camps.add(rank, reason);
+    ranks.push_back(rank);
+  }
+  return {Failure::Mismatch,
+          fmt::format("{} on group \"{}\" was made by some ranks and refused by others{}\n"
+                      "A rank cannot skip or repeat a collective alone. Check its arguments before "
+                      "the call, and let all ranks take part.",
+                      numbered(call), health.identity().id, camps.show(health)),
+          health.to_global(ranks)};
+}
+
+std::string report_chain(const WaitGraph::Chain& chain, std::string_view culprits) {
+  std::vector<std::pair<std::string, std::string>> rows;
+  for (const auto& [rank, wait] : chain.steps) {
+    if (rows.size() == kMostRows) break;
+    rows.emplace_back(fmt::format("rank {}", rank), wait);
+  }
+  if (chain.steps.size() > kMostRows) {
+    rows.emplace_back("other ranks", fmt::format("{} more wait", chain.steps.size() - kMostRows));
+  }
+  return fmt::format(
+      "{}{}\n{} {}.", rows.empty() ? "" : "\nOther ranks are waiting too:", table(rows),
+      chain.circle.empty() ? "The chain of waits ends at" : "The waits form a circle among",
+      culprits);
+}
+
+Failure report_absence(const Health& health, const backends::Signature& call,
+                       const std::vector<backends::Absentee>& absentees) {
+  Camps camps;
+  std::vector<int> ranks;
+  for (const auto& [rank, last, relays] : absentees) {
+    ranks.push_back(rank);
+    camps.add(rank, last     ? fmt::format("last call #{}, {}", last->sequence, last->describe())
+                    : relays ? "its last call is not known"
+                             : "no call yet");
+  }
+  return {Failure::Timeout, fmt::format("{} for{}", numbered(call), camps.show(health)),
+          health.to_global(ranks)};
+}
+
+}  // namespace rankwise::group

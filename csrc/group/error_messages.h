@@ -1,0 +1,47 @@
+#pragma once
+
+// The wording of the errors that compare ranks.
+
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "group/error_state.h"
+#include "group/p2p/matcher.h"
+
+namespace rankwise::group {
+
+/// "call #212, barrier(),"
+std::string numbered(const backends::Signature& call);
+
+/// Rows of a rank's name and its call, in two indented columns. Each row starts a line.
+std::string table(const std::vector<std::pair<std::string, std::string>>& rows);
+
+/// It blames all but the largest set of ranks that agree; on a tie, the one with the lowest rank.
+/// A flat array agrees with any shape.
+Failure report_mismatch(const Health& health, std::span<const backends::Signature> calls);
+
+/// For a message and its receive on this rank.
+Failure report_mismatch(const Health& health, const Matcher::Mismatch& mismatch);
+
+/// A sentence on the limit of short messages that have not been received.
+std::string explain_window();
+
+/// For a wait that needs `senders`, who have reached that limit.
+Failure report_overrun(const Health& health, const Transfer& transfer,
+                       const std::vector<int>& senders);
+
+/// `call` is what the ranks that did not refuse it made.
+Failure report_refusal(const Health& health, const backends::Signature& call,
+                       const Health::Refusals& refusals);
+
+/// What follows the text of a timeout, if the ranks that it names were waiting too. `culprits`
+/// names the chain's ends, or its circle.
+std::string report_chain(const WaitGraph::Chain& chain, std::string_view culprits);
+
+/// The message continues "has waited 60 s in ".
+Failure report_absence(const Health& health, const backends::Signature& call,
+                       const std::vector<backends::Absentee>& absentees);
+
+}  // namespace rankwise::group

@@ -1,0 +1,54 @@
+#include "group/gpu/deferred_check.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/text.h"
+
+namespace rankwise::group {
+namespace {
+
+using Words = std::span<std::uint64_t>;
+
+std::byte* address_of(Words words) { return std::as_writable_bytes(words).data(); }
+
+void take_least(Words words, const backends::Signature& call, backends::Backend& backend) {
+  backend.run({.kind = OpKind::AllReduce,
+               .signature = call,
+               .bytes = words.size_bytes(),
+               .input = address_of(words),
+               .output = address_of(words),
+               .arithmetic = {DType::UInt64, ReduceOp::Min}});
+}
+
+bool is_uneven(const std::shared_ptr<Comparison>& call) { return !call->outgoing.empty(); }
+
+}  // namespace
+
+std::size_t compare(std::span<const std::shared_ptr<Comparison>> calls,
+                    backends::Backend& backend) {
+  Comparison& first = *calls.front();
+  if (is_uneven(calls.front())) {
+    first.incoming.resize(first.outgoing.size());
+    backend.run({.kind = OpKind::AllToAll,
+                 .signature = first.signature,
+                 .bytes = sizeof(std::uint64_t),
+                 .input = address_of(first.outgoing),
+                 .output = address_of(first.incoming)});
+    return 1;
+  }
+
+  std::uint64_t count = std::ranges::find_if(calls, is_uneven) - calls.begin();
+  take_least({&count, 1}, first.signature, backend);
+  if (count == 1) return 1;
+
+  Writer signatures;
+  for (const auto& call : calls.first(count)) signatures.put(call->signature);
+  const std::uint64_t digest = fingerprint(signatures.take());
+  std::array least{digest, ~digest};
+  take_least(least, first.signature, backend);
+  // If any differ, the calls go one by one until the odd one is the first.
+  return least[0] == ~least[1] ? count : 1;
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,66 @@
+#include "group/gpu/exit_status.h"
+
+#include <fmt/core.h>
+
+#include <cstdlib>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "group/group_impl.h"
+
+namespace rankwise::group {
+namespace {
+
+struct ExitCheck {
+  /// Never destroyed: it is used during exit.
+  static ExitCheck& get() {
+    static auto* const check = new ExitCheck();
+    return *check;
+  }
+
+  Origin origin;
+  std::mutex mutex;
+  std::vector<std::weak_ptr<Core>> groups;
+  std::optional<Failure> failure;
+};
+
+void run_check(int status, void* /*unused*/) {
+  ExitCheck& check = ExitCheck::get();
+  if (status != 0 || check.origin.forked()) return;
+  std::unique_lock lock(check.mutex);
+  const auto groups = check.groups;
+  lock.unlock();
+  for (const auto& each : groups) {
+    const auto core = each.lock();
+    if (const auto failure = core ? core->untold_failure() : std::nullopt)
+      fail_exit_status(*failure);
+  }
+  lock.lock();
+  if (!check.failure) return;
+  fmt::print(stderr,
+             "rankwise: the exit status is 1, because a GPU call failed and no error reached the "
+             "program: {}\n",
+             check.failure->message);
+  lock.unlock();
+  // Called from a handler, glibc's exit runs the remaining handlers and uses the new status.
+  std::exit(EXIT_FAILURE);  // NOLINT(concurrency-mt-unsafe)
+}
+
+}  // namespace
+
+void check_at_exit(std::weak_ptr<Core> core) {
+  ExitCheck& check = ExitCheck::get();
+  [[maybe_unused]] static const int registered = on_exit(run_check, nullptr);
+  const std::lock_guard lock(check.mutex);
+  std::erase_if(check.groups, [](const auto& each) { return each.expired(); });
+  check.groups.push_back(std::move(core));
+}
+
+void fail_exit_status(const Failure& failure) {
+  ExitCheck& check = ExitCheck::get();
+  const std::lock_guard lock(check.mutex);
+  if (!check.failure) check.failure = failure;
+}
+
+}  // namespace rankwise::group

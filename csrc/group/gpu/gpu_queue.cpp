@@ -1,0 +1,313 @@
+#include "group/gpu/gpu_queue.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "group/checks.h"
+#include "group/dispatch.h"
+#include "group/gpu/exit_status.h"
+
+namespace rankwise::group {
+namespace {
+
+using backends::Bytes;
+using backends::ConstBytes;
+using enum OpKind;
+
+/// How long a rank that exits waits for the calls that its program takes for finished.
+constexpr Seconds kExitPatience{5};
+
+void check_messages(std::span<const Op> ops, int rank) {
+  int unanswered = 0;
+  for (const Op& op : ops) {
+    if (op.peer == kAnySource) refuse(op, "NCCL cannot receive from any rank; give src");
+    if (op.peer == rank) unanswered += op.kind == Send ? 1 : -1;
+  }
+  if (unanswered != 0) {
+    refuse(ops.front(), "on a GPU, a rank's message to itself needs both ends in one batch_p2p");
+  }
+}
+
+/// One message of a Flight.
+class Leg final : public Completion {
+ public:
+  static std::shared_ptr<Leg> of(const FlightPtr& flight, std::weak_ptr<Core> core, const Op& op) {
+    auto leg = std::make_shared<Leg>(std::move(core), flight, op.kind == Recv ? op.peer : -1);
+    flight->add_done_callback([leg] { leg->finish(leg->flight_->failure(), leg->from_); });
+    return leg;
+  }
+
+  Leg(std::weak_ptr<Core> core, FlightPtr flight, int from)
+      : Completion(std::move(core)), flight_(std::move(flight)), from_(from) {}
+
+  std::optional<void*> stream() const override { return flight_->stream(); }
+  bool receives_on_gpu() const override { return from_ >= 0; }
+  int precede(void* stream) override {
+    flight_->precede(stream);
+    return from_;
+  }
+
+ private:
+  FlightPtr flight_;
+  int from_;
+};
+
+}  // namespace
+
+std::optional<int> GpuQueue::device() const {
+  const std::lock_guard lock(mutex_);
+  return index_;
+}
+
+std::shared_ptr<Watchdog> GpuQueue::watchdog() const {
+  const std::lock_guard lock(mutex_);
+  return watchdog_;
+}
+
+void GpuQueue::await_backend() {
+  watch_until([this] { return backend_->idle(); }, [this] { health_.check_wait(); });
+}
+
+std::unique_lock<std::mutex> GpuQueue::enter() {
+  std::unique_lock queue(queue_, std::defer_lock);
+  watch_until([&] { return queue.try_lock(); }, [this] { health_.check_wait(); });
+  health_.require_healthy();
+  if (watchdog_) return queue;
+  try {
+    backend_ = job_.make_gpu_backend();
+    device_ = &gpu::device(job_.gpu_index());
+  } catch (const Error& error) {
+    const Identity& group = health_.identity();
+    health_
+        .fail({Failure::Rendezvous,
+               fmt::format("{} cannot use NCCL: {}", health_.name({group.rank}), error.what()),
+               health_.to_global({group.rank})})
+        .raise();
+  }
+  const std::lock_guard lock(mutex_);
+  health_.require_healthy();  // Otherwise stop() may have missed the thread.
+  watchdog_ = Watchdog::start(health_, journal_, *device_, backend_);
+  index_ = device_->index();
+  check_at_exit(core_);
+  return queue;
+}
+
+void GpuQueue::connect() {
+  const auto queue = enter();
+  try {
+    const gpu::Device::Scope scope(*device_);
+    join();
+  } catch (const Error&) {
+    watchdog_->fail_for_gpu().raise();
+  }
+}
+
+void GpuQueue::join() {
+  if (watchdog_->joined()) return;
+  const Identity& group = health_.identity();
+  std::string invitation = group.rank == 0 ? backend_->invite() : "";
+  try {
+    invitation = health_.meet("gpu", invitation).at(0);
+  } catch (const TimeoutError& error) {
+    health_
+        .fail({Failure::Timeout,
+               error.what() + std::string(". A group's first GPU call waits for that of every "
+                                          "rank. To connect at the start instead, pass device=."),
+               error.ranks()})
+        .raise();
+  }
+  side_ = device_->make_stream();
+  backend_->join(group.rank, group.size(), invitation);
+  backends::Stall stall;
+  const auto delay = [] {
+    return Failure{Failure::Timeout,
+                   "the set-up of NCCL, which all ranks have begun. NCCL_DEBUG=INFO may say why."};
+  };
+  watch_until([this] { return backend_->idle(); },
+              [&] {
+                health_.check_wait();
+                health_.watch_clock(stall, delay);
+              });
+  watchdog_->note_joined();
+}
+
+void GpuQueue::require_usable(const Op& op, Gpu where) {
+  if (where.device != device_->index()) {
+    refuse(op,
+           "the buffers are on cuda:{}, and this rank's GPU is cuda:{}; move them, "
+           "or make the group with device=\"cuda:{}\"",
+           where.device, device_->index(), where.device);
+  }
+  const bool uneven = op.kind == AllGatherV || op.kind == AllToAllV;
+  if ((watchdog_->joined() && !uneven) || !device_->is_capturing(where.stream)) return;
+  refuse(op, uneven ? "a graph cannot capture a call whose sizes are found as it runs"
+                    : "a graph cannot capture a group's first GPU call; make one before, or make "
+                      "the group with device=");
+}
+
+void GpuQueue::fly(const FlightPtr& flight, const std::function<void()>& introduce,
+                   const std::function<void(gpu::Stream)>& launch) {
+  const bool aside = flight->aside;
+  watchdog_->add(flight);
+  try {
+    try {
+      introduce();
+      const bool captured = device_->is_capturing(flight->callers);
+      if (captured) watchdog_->note_captured();
+      // NCCL launches from another thread, where the per-thread stream is a different one.
+      const bool detour = aside || flight->callers == gpu::per_thread_stream();
+      gpu::Stream stream = detour ? side_.get() : flight->callers;
+      flight->reached = device_->mark(flight->callers);
+      if (detour) device_->follow(stream, flight->reached);
+      launch(stream);
+      await_backend();
+      flight->finished = device_->mark(stream);
+      if (detour && !aside) device_->follow(flight->callers, flight->finished);
+      flight->promised = !aside;
+      flight->state = captured ? Flight::Untracked : Flight::Launched;
+    } catch (const Error&) {
+      watchdog_->fail_for_gpu().raise();
+    }
+  } catch (...) {
+    // Whatever it was, this rank is now out of step.
+    if (!health_.failed()) health_.abort("failed in a GPU call: " + Failure::current().message);
+    flight->state = Flight::Untracked;
+    watchdog_->await_end();  // The caller may free the buffers next.
+    throw;
+  }
+  if (!health_.failed()) return;
+  // The watchdog may have looked before the promise was made.
+  watchdog_->await_end();
+  health_.failure().raise();
+}
+
+std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signature signature,
+                                                 Gpu where, bool aside) {
+  const auto queue = enter();
+  if (op.kind == AllReduce || op.kind == Reduce || op.kind == ReduceScatter) {
+    backend_->require(op.kind, {signature.dtype, op.reduce_op});
+  }
+  const gpu::Device::Scope scope(*device_);
+  require_usable(op, where);
+
+  signature.gpu = 1;
+  auto flight = std::make_shared<Flight>(core_, *device_, where.stream, aside);
+  flight->signature = signature;
+  if (op.kind == AllGatherV) flight->outgoing.assign(health_.identity().size(), op.input.bytes());
+  if (op.kind == AllToAllV) {
+    for (const ConstBuffer& part : op.parts) flight->outgoing.push_back(part.bytes());
+  }
+  const bool uneven = !flight->outgoing.empty();
+  std::vector<Bytes> rooms;
+  fly(
+      flight,
+      [&] {
+        // Before joining, so that a rank that makes a CPU call instead is found out.
+        sequencer_.compare(flight);
+        join();
+        if (uneven) rooms = make_room(op, *flight);
+      },
+      [&](gpu::Stream stream) {
+        uneven ? launch_uneven(op, *flight, rooms, stream) : launch_even(op, signature, stream);
+      });
+  return flight;
+}
+
+void GpuQueue::launch_even(const Op& op, const backends::Signature& signature, gpu::Stream stream) {
+  const Identity& group = health_.identity();
+  backends::Collective call = as_collective(op, signature, group.size());
+  if (!call.overlaps_badly(group.rank, group.size())) return backend_->launch(call, stream);
+  const std::size_t bytes = call.input_bytes(group.size());
+  void* const copy = device_->allocate(bytes, stream);
+  device_->copy(copy, call.input, bytes, stream);
+  call.input = static_cast<const std::byte*>(copy);
+  backend_->launch(call, stream);
+  await_backend();
+  device_->free(copy, stream);
+}
+
+std::vector<Bytes> GpuQueue::make_room(const Op& op, const Flight& flight) {
+  sequencer_.hurry();
+  watch_until([&] { return flight.agreed.load(); }, [this] { health_.check_wait(); });
+  std::vector<Bytes> rooms;
+  for (const std::uint64_t bytes : flight.incoming) {
+    void* const room = op.inbox->allocate(static_cast<int>(rooms.size()), bytes);
+    rooms.emplace_back(static_cast<std::byte*>(room), bytes);
+  }
+  return rooms;
+}
+
+void GpuQueue::launch_uneven(const Op& op, const Flight& flight, std::span<const Bytes> rooms,
+                             gpu::Stream stream) {
+  std::vector<ConstBytes> sends;
+  for (const ConstBuffer& part : op.kind == AllToAllV ? op.parts : std::span(&op.input, 1)) {
+    sends.emplace_back(static_cast<const std::byte*>(part.data), part.bytes());
+  }
+  backend_->launch({.kind = op.kind == AllToAllV ? AllToAll : AllGather,
+                    .signature = flight.signature,
+                    .sends = sends.data(),
+                    .receives = rooms.data()},
+                   stream);
+}
+
+std::vector<std::shared_ptr<Completion>> GpuQueue::messages(std::span<const Op> ops, Gpu where,
+                                                            bool aside) {
+  check_messages(ops, health_.identity().rank);
+  const auto queue = enter();
+  const gpu::Device::Scope scope(*device_);
+  require_usable(ops.front(), where);
+
+  const auto flight = std::make_shared<Flight>(core_, *device_, where.stream, aside);
+  std::vector<backends::GpuMessage> messages;
+  for (const Op& op : ops) {
+    flight->envelopes.push_back(std::make_shared<Transfer>(std::weak_ptr<Core>(), op));
+    const ConstBuffer data = op.kind == Send ? op.input : ConstBuffer(op.output);
+    if (data.count > 0) messages.push_back({op.kind == Send, op.peer, data.data, data.bytes()});
+  }
+  fly(
+      flight,
+      [&] {
+        messenger_.post(flight->envelopes, true);
+        join();
+      },
+      [&](gpu::Stream stream) { backend_->launch(messages, stream); });
+
+  std::vector<std::shared_ptr<Completion>> legs;
+  legs.reserve(ops.size());
+  for (const Op& op : ops) legs.push_back(Leg::of(flight, core_, op));
+  return legs;
+}
+
+void GpuQueue::drain(bool patient) {
+  const auto watching = watchdog();
+  if (!watching) return;
+  const Deadline deadline = patient ? Deadline::never() : Deadline(kExitPatience);
+  for (const FlightPtr& flight : watching->flights()) {
+    if (!flight->promised && !(patient && flight->envelopes.empty())) continue;
+    watch_until([&] { return flight->done() || health_.failed() || deadline.passed(); },
+                [&] {
+                  if (patient) health_.check_interrupt();
+                });
+  }
+  if (!health_.failed()) watching->expect_close();
+}
+
+bool GpuQueue::breaks_promise_at_exit() {
+  const auto watching = watchdog();
+  if (!watching) return false;
+  drain(false);
+  if (health_.failed()) return stop();
+  return std::ranges::any_of(watching->flights(), [](const FlightPtr& flight) {
+    return flight->promised && !flight->done();
+  });
+}
+
+bool GpuQueue::stop() {
+  const auto watching = watchdog();
+  if (!watching) return false;
+  watching->await_end();
+  return watching->broke_promise();
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <vector>
+
+#include "gpu/device.h"
+#include "group/error_state.h"
+#include "rankwise/op.h"
+
+namespace rankwise::group {
+
+/// A valid call on GPU buffers, as a call on pinned host memory. The copies wait for what the
+/// caller's stream had when this was made.
+class Staged final : Staging, Inbox {
+ public:
+  Staged(const Op& op, Gpu where, Health& health);
+  Staged(const Staged&) = delete;
+  Staged& operator=(const Staged&) = delete;
+  ~Staged() override = default;
+
+  /// With an Inbox, it must run on the caller's thread.
+  const Op& op() const { return op_; }
+
+ private:
+  struct Copy {
+    void* to;
+    const void* from;
+    std::size_t bytes;
+  };
+
+  void* pin(std::size_t bytes);
+  ConstBuffer stage_input(ConstBuffer input);
+  void perform(const std::vector<Copy>& copies);
+
+  void before() override { perform(downloads_); }
+  void after() override { perform(uploads_); }
+  void* allocate(int index, std::size_t bytes) override;
+
+  Health& health_;
+  gpu::Device& device_;
+  gpu::Stream callers_;
+  Inbox* callers_inbox_;
+  Op op_;
+  gpu::Owned ready_;
+  std::vector<gpu::Owned> pinned_;
+  std::vector<ConstBuffer> parts_;
+  std::vector<Copy> downloads_;
+  std::vector<Copy> uploads_;
+};
+
+}  // namespace rankwise::group

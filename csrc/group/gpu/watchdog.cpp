@@ -1,0 +1,235 @@
+#include "group/gpu/watchdog.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/log.h"
+#include "group/error_messages.h"
+
+namespace rankwise::group {
+namespace {
+
+using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
+
+/// The pause between two looks grows from the first while nothing happens.
+constexpr Clock::duration kShortestPause = 100us;
+constexpr Clock::duration kLongestBusyPause = 5ms;
+
+/// A peer's death shows in the backend as an error without a name. The store names it in this time.
+constexpr Seconds kTimeForNews{0.5};
+
+/// If the store is lost, the peers find that out for themselves within about this time.
+constexpr Clock::duration kHeadStart = 50ms;
+
+/// After a longer gap between two looks, the process may have been stopped and have missed news.
+constexpr Clock::duration kLongestGap = 400ms;
+
+constexpr Seconds kTimeToEnd{5};
+
+bool is_agreed(const Flight& flight) {
+  if (flight.envelopes.empty()) return flight.agreed;
+  return std::ranges::all_of(flight.envelopes, [](const TransferPtr& envelope) {
+    return envelope->done() && !envelope->failure();
+  });
+}
+
+}  // namespace
+
+std::shared_ptr<Watchdog> Watchdog::start(Health& health, Journal& journal, gpu::Device& device,
+                                          std::shared_ptr<backends::GpuBackend> backend) {
+  auto watchdog = std::make_shared<Watchdog>(health, journal, device, std::move(backend));
+  start_thread("rankwise-gpu", [watchdog] { watchdog->run(); }).detach();
+  return watchdog;
+}
+
+template <class Change>
+void Watchdog::announce(Change change) {
+  const std::lock_guard lock(mutex_);
+  change();
+  changed_.notify_all();
+}
+
+void Watchdog::add(FlightPtr flight) {
+  const std::lock_guard lock(mutex_);
+  health_.require_healthy();
+  flights_.push_back(std::move(flight));
+  // While calls keep coming it looks often enough, and the caller makes no system call.
+  if (std::exchange(dozing_, false)) changed_.notify_all();
+}
+
+std::deque<FlightPtr> Watchdog::flights() const {
+  const std::lock_guard lock(mutex_);
+  return flights_;
+}
+
+void Watchdog::await_end() {
+  std::unique_lock lock(mutex_);
+  changed_.notify_all();
+  changed_.wait(lock, [this] { return given_up_; });
+  changed_.wait_for(lock, kTimeToEnd, [this] { return running_ == 0; });
+}
+
+const Failure& Watchdog::fail_for_gpu() {
+  const std::string problem = Failure::current().message;
+  const Reentry uninterrupted;
+  const auto explained = [this] {
+    for (const FlightPtr& flight : flights()) heed_envelopes(*flight);
+    return health_.failed();
+  };
+  if (poll_until(Deadline(kTimeForNews), explained)) return health_.failure();
+  const Identity& group = health_.identity();
+  return health_.fail({Failure::Other,
+                       fmt::format("{} failed on cuda:{} in group \"{}\": {}",
+                                   health_.name({group.rank}), device_.index(), group.id, problem),
+                       health_.to_global({group.rank})});
+}
+
+void Watchdog::heed_envelopes(const Flight& flight) {
+  for (const TransferPtr& envelope : flight.envelopes) {
+    if (envelope->done() && envelope->failure()) health_.give_up(*envelope->failure());
+  }
+}
+
+void Watchdog::run() {
+  for (Clock::duration pause = kShortestPause; !health_.failed();) {
+    try {
+      pause = advance() ? kShortestPause : std::min<Clock::duration>(pause * 5 / 4, kWaitSlice);
+    } catch (const std::exception&) {
+      fail_for_gpu();
+    }
+    std::unique_lock lock(mutex_);
+    if (!flights_.empty()) pause = std::min(pause, kLongestBusyPause);
+    const bool dozes = dozing_ = flights_.empty() && pause > kLongestBusyPause / 5;
+    changed_.wait_for(lock, pause, [&] { return health_.failed() || dozes != dozing_; });
+    if (dozes != dozing_) pause = kShortestPause;
+  }
+  const Failure failure = health_.failure();
+  end(give_up(), failure);
+}
+
+bool Watchdog::has_left_gpu(const Flight& flight) {
+  const Flight::State state = flight.state;
+  return state == Flight::Launched ? device_.passed(flight.finished) : state == Flight::Untracked;
+}
+
+bool Watchdog::advance() {
+  const gpu::Device::Scope scope(device_);
+  const auto at = [this](std::size_t place) {
+    const std::lock_guard lock(mutex_);
+    return place < flights_.size() ? flights_[place] : nullptr;
+  };
+  std::size_t ended = 0;
+  FlightPtr oldest;
+  while ((oldest = at(ended)) && is_agreed(*oldest) && has_left_gpu(*oldest)) ++ended;
+
+  // An error also lets a kernel finish, so it is looked for afterwards.
+  backend_->idle();
+  if (Clock::now() - last_look_ > kLongestGap) {
+    if (const auto store = health_.membership()) store->synchronize();
+  }
+  last_look_ = Clock::now();
+  if (health_.failed()) return false;
+  for (std::size_t i = 0; i < ended; ++i) {
+    const FlightPtr flight = at(0);
+    if (flight->envelopes.empty()) health_.reached_on_gpu(flight->signature);
+    journal_.end(*flight, CallRecord::Done);
+    flight->finish(std::nullopt);
+    const std::lock_guard lock(mutex_);
+    flights_.pop_front();
+    stall_ = {};
+  }
+  if (!oldest) return ended > 0;
+
+  heed_envelopes(*oldest);
+  health_.require_healthy();
+  // Until the ranks agree about a collective, the comparison keeps the time.
+  if (oldest->agreed && oldest->state == Flight::Launched && device_.passed(oldest->reached)) {
+    health_.reached_on_gpu(oldest->signature);
+  }
+  if (joined_ && (oldest->agreed || !oldest->envelopes.empty())) {
+    health_.watch_clock(stall_, [&] { return report_delay(*oldest); });
+  }
+  return ended > 0;
+}
+
+Failure Watchdog::report_delay(const Flight& flight) const {
+  if (flight.envelopes.empty()) {
+    const std::vector<int> behind = health_.behind_on_gpu(flight.signature);
+    const std::string whom =
+        behind.empty() ? "for NCCL, although every GPU has reached it. NCCL_DEBUG=INFO may say why."
+                       : fmt::format("for {}, whose GPU has not reached it.", health_.name(behind));
+    return {Failure::Timeout, fmt::format("{} {}", numbered(flight.signature), whom),
+            health_.to_global(behind)};
+  }
+  std::vector<TransferPtr> open = flight.envelopes;
+  if (!is_agreed(flight)) std::erase_if(open, [](const auto& each) { return each->done(); });
+  if (open.empty()) open = flight.envelopes;
+  std::set<int> distinct;
+  for (const TransferPtr& envelope : open) distinct.insert(envelope->op.peer);
+  const std::vector<int> peers(distinct.begin(), distinct.end());
+  return {Failure::Timeout,
+          fmt::format("{} for {}. A GPU makes a group's calls one after another, so messages that "
+                      "cross must be in one batch_p2p.",
+                      describe(*open.front()), health_.name(peers)),
+          health_.to_global(peers)};
+}
+
+std::deque<FlightPtr> Watchdog::give_up() {
+  std::unique_lock lock(mutex_);
+  std::deque<FlightPtr> dropped = std::exchange(flights_, {});
+  lock.unlock();
+  const bool spoils_replays = captured_ && !orderly_;
+  if (!dropped.empty() || spoils_replays) health_.spread("dropped its GPU calls");
+  for (const FlightPtr& flight : dropped) journal_.end(*flight, CallRecord::Failed);
+  // The program may also use the output of a call that it never waits for, once done() is true.
+  broke_promise_ = !orderly_ && !dropped.empty();
+  if (spoils_replays ||
+      std::ranges::any_of(dropped, [](const auto& flight) { return flight->promised.load(); })) {
+    broke_promise_ = true;
+    log::write(log::Warning,
+               "a GPU call failed after it had returned, and its output is undefined: " +
+                   health_.failure().message);
+  }
+  announce([this] { given_up_ = true; });
+  return dropped;
+}
+
+/// An abort lets the peers' kernels finish with undefined outputs and no error, so they must hear
+/// of the failure first. A store that stays silent is declared lost by its heartbeats.
+void Watchdog::let_peers_hear() {
+  const auto soonest = Clock::now() + kHeadStart;
+  for (bool heard = false; !heard;) {
+    const auto store = membership_.lock();
+    heard = !store || store->await_delivery();
+  }
+  std::this_thread::sleep_until(soonest);
+}
+
+void Watchdog::end(const std::deque<FlightPtr>& dropped, const Failure& failure) {
+  const bool orderly = orderly_ && dropped.empty();
+  if (!orderly) let_peers_hear();
+  // On a thread of its own, because it can block for longer than the calls take to end.
+  start_thread("rankwise-end", [self = shared_from_this(), orderly] {
+    try {
+      const gpu::Device::Scope scope(self->device_);
+      self->backend_->end(orderly);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down.
+    }
+    self->announce([&] { --self->running_; });
+  }).detach();
+
+  for (const FlightPtr& flight : dropped) {
+    try {
+      const gpu::Device::Scope scope(device_);
+      const Reentry uninterrupted;
+      poll_until(Deadline::never(), [&] { return has_left_gpu(*flight); });
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a GPU that has failed runs nothing.
+    }
+    flight->finish(failure);
+  }
+  announce([this] { --running_; });
+}
+
+}  // namespace rankwise::group

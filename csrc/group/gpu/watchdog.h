@@ -1,0 +1,92 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+
+#include "backends/interface/gpu_backend.h"
+#include "group/gpu/gpu_work.h"
+#include "group/error_state.h"
+#include "diagnostics/flight_recorder.h"
+
+namespace rankwise::group {
+
+/// A thread that follows a group's calls on the GPU. It completes them in order, and fails the
+/// group for a timeout or an error of the backend. Once the group has failed or closed, it ends the
+/// backend.
+///
+/// A GPU can stay busy for ever, so the thread may outlive its group. After await_end() it no
+/// longer uses the Health or the Journal.
+class Watchdog : public std::enable_shared_from_this<Watchdog> {
+ public:
+  static std::shared_ptr<Watchdog> start(Health& health, Journal& journal, gpu::Device& device,
+                                         std::shared_ptr<backends::GpuBackend> backend);
+
+  Watchdog(Health& health, Journal& journal, gpu::Device& device,
+           std::shared_ptr<backends::GpuBackend> backend)
+      : health_(health), journal_(journal), device_(device), backend_(std::move(backend)) {}
+
+  /// Throws if the group has failed.
+  void add(FlightPtr flight);
+
+  /// The calls that are not done, oldest first.
+  std::deque<FlightPtr> flights() const;
+
+  /// A graph has captured a call. Its replays cannot be followed, so from now on any failure of the
+  /// group may have spoilt one.
+  void note_captured() { captured_ = true; }
+
+  /// Whether a call has failed whose output the program may have used.
+  bool broke_promise() const { return broke_promise_; }
+
+  /// Whether the ranks have connected their GPUs. Until then it is their set-up that keeps the
+  /// time, since that knows who is missing.
+  bool joined() const { return joined_; }
+  void note_joined() { joined_ = true; }
+
+  /// The group is about to close, and has not failed.
+  void expect_close() { orderly_ = true; }
+
+  /// The group must have failed. Gives the GPU a few seconds to let go of the calls.
+  void await_end();
+
+  /// Fails the group for the Error being handled, which came from the GPU or its backend.
+  const Failure& fail_for_gpu();
+
+ private:
+  void run();
+  /// Completes the calls that have succeeded. Returns whether there were any.
+  bool advance();
+  bool has_left_gpu(const Flight& flight);
+  /// Fails the group if the peer of one of the messages has left.
+  void heed_envelopes(const Flight& flight);
+  Failure report_delay(const Flight& flight) const;
+  /// Returns the calls that were in flight.
+  std::deque<FlightPtr> give_up();
+  void end(const std::deque<FlightPtr>& dropped, const Failure& failure);
+  void let_peers_hear();
+  template <class Change>
+  void announce(Change change);
+
+  Health& health_;
+  Journal& journal_;
+  gpu::Device& device_;
+  std::shared_ptr<backends::GpuBackend> backend_;
+  std::weak_ptr<store::Membership> membership_ = health_.membership();
+  Clock::time_point last_look_ = Clock::now();
+  backends::Stall stall_;  ///< Of the oldest call.
+  std::atomic<bool> joined_{false};
+  std::atomic<bool> orderly_{false};
+  std::atomic<bool> captured_{false};
+  std::atomic<bool> broke_promise_{false};
+
+  mutable std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<FlightPtr> flights_;
+  bool dozing_ = false;  ///< Whether its next look is too far off for a new call.
+  bool given_up_ = false;
+  int running_ = 2;  ///< This thread, and the one that ends the backend.
+};
+
+}  // namespace rankwise::group

@@ -1,0 +1,336 @@
+#include "group/p2p/matcher.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace rankwise::group {
+namespace {
+
+using backends::ConstBytes;
+using backends::Envelope;
+using backends::Record;
+
+/// One peer that streams must not keep a thread from the others, or from its deadline.
+constexpr int kRecordsPerRound = 8;
+
+bool fits(const Envelope& sent, const Envelope& expected) {
+  if (sent.type == Envelope::Refusal || sent.object != expected.object ||
+      sent.gpu != expected.gpu || sent.tag != expected.tag) {
+    return false;
+  }
+  return sent.object || (sent.count == expected.count && sent.dtype == expected.dtype &&
+                         backends::shapes_meet(sent.shape, expected.shape));
+}
+
+}  // namespace
+
+Matcher::Matcher(int rank, int size, backends::Mail& mail) : rank_(rank), mail_(mail) {
+  links_.reserve(size);
+  for (int peer = 0; peer < size; ++peer) links_.push_back({SendQueue(peer, mail, finished_)});
+}
+
+void Matcher::post(const TransferPtr& transfer) {
+  if (!transfer->sends()) return post_receive(transfer);
+  if (transfer->peer == rank_) return post_own_send(transfer);
+  SendQueue& sends = sends_to(transfer->peer);
+  try {
+    // The credit that it needs may have arrived already.
+    while (transfer->envelope.type == Envelope::Whole &&
+           !sends.has_credit(transfer->payload().size()) && pull(transfer->peer)) {
+    }
+    sends.post(transfer);
+  } catch (...) {
+    unqueued_.insert(transfer);  // So that it ends with the group's error.
+    throw;
+  }
+}
+
+Matcher::Attempt Matcher::attempt(const Op& op, const Envelope& envelope) {
+  using enum Attempt;
+  Link& link = links_[op.peer];
+  if (op.kind == OpKind::Send) {
+    const ConstBytes payload{static_cast<const std::byte*>(op.input.data), op.input.bytes()};
+    if (!link.sends.has_credit(payload.size())) return NeedsTransfer;
+    return link.sends.try_send({envelope, payload}) ? Done : NotYet;
+  }
+  if (link.unexpected > 0 || expects_messages(link)) return NeedsTransfer;
+  const std::optional<Record> record = mail_.peek(op.peer);
+  if (!record) return link.sends.has_backlog() ? NeedsTransfer : NotYet;
+  if (record->envelope.type != Envelope::Whole || !fits(record->envelope, envelope)) {
+    return NeedsTransfer;
+  }
+  record->take(static_cast<std::byte*>(op.output.data));
+  mail_.pop(op.peer);
+  note_received(op.peer, op.tag, charge_for(record->payload.size()));
+  return Done;
+}
+
+void Matcher::post_own_send(const TransferPtr& send) {
+  Envelope envelope = send->envelope;
+  const std::size_t charge = charge_for(send->payload().size());
+  if (envelope.type == Envelope::Whole && own_charge_ + charge > kWindowBytes) {
+    envelope.type = Envelope::Offer;
+    links_[rank_].stuck = send->blocking;
+  }
+  unqueued_.insert(send);  // It is in flight from here on, even if it does not fit its receive.
+  if (envelope.type == Envelope::Offer)
+    return arrive({rank_, ++serial_, true, send}, {envelope, {}});
+  own_charge_ += charge;
+  arrive({rank_, ++serial_}, {envelope, send->payload()});
+  unqueued_.erase(send);
+  finished_.push_back(send);
+}
+
+std::optional<MatchQueue<Matcher::Unexpected>::Place> Matcher::find_unexpected(MatchKey key) {
+  if (key.peer != kAnySource || unexpected_.empty()) return unexpected_.find(key);
+  const int size = static_cast<int>(links_.size());
+  for (int i = 0; i < size; ++i) {
+    key.peer = (next_sender_ + i) % size;
+    if (links_[key.peer].unexpected == 0) continue;
+    if (const auto found = unexpected_.find(key)) return found;
+  }
+  return std::nullopt;
+}
+
+void Matcher::drop_unexpected(MatchQueue<Unexpected>::Place place) {
+  --links_[place->key.peer].unexpected;
+  unexpected_.take(place);
+}
+
+void Matcher::post_receive(const TransferPtr& receive) {
+  const MatchKey key{receive->peer, receive->op.tag, receive->envelope.gpu};
+  receive->place = posted_.add(key, ++serial_, receive);
+  ++expecting(key.peer);
+  if (const auto found = find_unexpected(key)) {
+    const Unexpected& message = (*found)->item;
+    deliver(receive, message.arrival, {message.envelope, message.payload});
+    drop_unexpected(*found);
+  }
+}
+
+bool Matcher::withdraw(Transfer& receive) {
+  if (!receive.place) return false;
+  --expecting(receive.op.peer);
+  posted_.take(*std::exchange(receive.place, std::nullopt));
+  return true;
+}
+
+void Matcher::put_back(const Transfer& receive) {
+  Envelope envelope = receive.matched;
+  envelope.type = Envelope::Whole;
+  arrive({receive.peer, receive.arrival, false}, {envelope, receive.landing});
+}
+
+void Matcher::refuse(const Op& op, std::string_view reason) {
+  if (is_send(op) && op.peer != rank_) return sends_to(op.peer).post_refusal(op.tag, reason);
+  if (is_send(op)) return;  // This rank has been told.
+  const auto found = find_unexpected({op.peer, op.tag});
+  if (!found || (*found)->item.envelope.type != Envelope::Refusal) {
+    ++refused_[{op.peer, op.tag}];
+    return;
+  }
+  give_credit((*found)->key.peer, charge_for((*found)->item.payload.size()));
+  drop_unexpected(*found);
+}
+
+/// Returns whether a refused receive was waiting for a refused send.
+bool Matcher::cancels_out(int sender, std::int64_t tag) {
+  auto found = refused_.find({sender, tag});
+  if (found == refused_.end()) found = refused_.find({kAnySource, tag});
+  if (found == refused_.end()) return false;
+  if (--found->second == 0) refused_.erase(found);
+  return true;
+}
+
+void Matcher::give_credit(int sender, std::size_t charge) {
+  Link& link = links_[sender];
+  if (charge > 0) link.stuck = false;
+  if (sender == rank_) {
+    own_charge_ -= charge;
+    return;
+  }
+  link.credit += charge;
+  if (link.credit < (link.asked ? 1 : kCreditStep)) return;
+  link.sends.reply({.count = std::exchange(link.credit, 0), .dtype = {}, .type = Envelope::Credit});
+  link.asked = link.stuck = false;
+  link.sends.push_replies();
+  has_backlog_ |= link.sends.has_backlog();
+}
+
+void Matcher::note_received(int sender, std::int64_t tag, std::size_t charge) {
+  give_credit(sender, charge);
+  if (refused_.empty()) return;
+  // The program has made those receives again, so a later refusal is news to it.
+  refused_.erase({sender, tag});
+  refused_.erase({kAnySource, tag});
+}
+
+void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const Record& record) {
+  const Envelope& sent = record.envelope;
+  const int sender = arrival.sender;
+  if (!fits(sent, receive->envelope)) {
+    std::string refusal(sent.type == Envelope::Refusal ? record.payload.size() : 0, ' ');
+    if (!refusal.empty()) record.take(reinterpret_cast<std::byte*>(refusal.data()));
+    throw Mismatch{sender, sent, receive->envelope, std::move(refusal)};
+  }
+  const Op& op = receive->op;
+  const std::size_t bytes = sent.gpu ? 0 : sent.count * sent.dtype.size();
+  void* room = sent.object ? op.inbox->allocate(0, bytes) : op.output.data;
+  withdraw(*receive);
+  receive->landing = {static_cast<std::byte*>(room), bytes};
+  receive->peer = sender;
+  receive->matched = sent;
+  receive->arrival = arrival.serial;
+  next_sender_ = (sender + 1) % static_cast<int>(links_.size());
+
+  const bool whole = sent.type == Envelope::Whole;
+  if (arrival.own_send) {
+    fill(receive, {sent, arrival.own_send->payload()});
+    unqueued_.erase(arrival.own_send);
+    finished_.push_back(arrival.own_send);
+  } else if (whole) {
+    fill(receive, record);
+  } else {
+    Link& link = links_[sender];
+    link.arriving.push_back(receive);
+    link.sends.reply({.dtype = {}, .transfer = sent.transfer, .type = Envelope::Accept});
+  }
+  note_received(sender, sent.tag, whole && arrival.charged ? charge_for(bytes) : 0);
+}
+
+void Matcher::fill(const TransferPtr& receive, const Record& record) {
+  const ConstBytes payload = record.payload;
+  std::byte* to = receive->landing.data() + receive->moved;
+  if (receive->peer != rank_) {
+    // As for two ranks that each have an input and an output.
+    record.take(to, kernels::stores_for(2 * receive->landing.size(), 2));
+  } else if (!payload.empty()) {
+    std::memmove(to, payload.data(), payload.size());  // A rank's own two buffers may overlap.
+  }
+  receive->moved += payload.size();
+  if (receive->moved == receive->landing.size()) finished_.push_back(receive);
+}
+
+void Matcher::arrive(Arrival arrival, const Record& record) {
+  const Envelope& envelope = record.envelope;
+  const MatchKey key{arrival.sender, envelope.tag, envelope.gpu};
+  auto found = posted_.find(key);
+  if (expecting_any_ > 0) {
+    found = MatchQueue<TransferPtr>::older(found, posted_.find({kAnySource, key.tag, key.gpu}));
+  }
+  if (found) {
+    const TransferPtr receive = (*found)->item;
+    return deliver(receive, arrival, record);
+  }
+  std::vector<std::byte> payload(record.payload.size());
+  record.take(payload.data());
+  const std::uint64_t serial = arrival.serial;
+  unexpected_.add(key, serial, {std::move(arrival), envelope, std::move(payload)});
+  ++links_[key.peer].unexpected;
+}
+
+void Matcher::handle(int peer, const Record& record) {
+  Link& link = links_[peer];
+  const Envelope& envelope = record.envelope;
+  switch (envelope.type) {
+    case Envelope::Accept:
+    case Envelope::Credit:
+      return link.sends.hear(envelope);
+    case Envelope::CreditRequest:
+      link.asked = true;
+      link.stuck = envelope.count != 0;
+      return give_credit(peer, 0);
+    case Envelope::Fragment:
+      if (link.arriving.empty()) return;
+      fill(link.arriving.front(), record);
+      if (link.arriving.front()->moved == link.arriving.front()->landing.size())
+        link.arriving.pop_front();
+      return;
+    default:
+      link.stuck = false;
+      if (envelope.type == Envelope::Refusal && cancels_out(peer, envelope.tag)) {
+        return give_credit(peer, charge_for(record.payload.size()));
+      }
+      return arrive({peer, ++serial_}, record);
+  }
+}
+
+/// Records stay in the Mail until they are of use, where the quick path of attempt() can take them.
+bool Matcher::pull(int peer) {
+  const Link& link = links_[peer];
+  int records = 0;
+  for (; records < kRecordsPerRound &&
+         (expects_messages(link) || link.sends.needs_replies() || link.leaving);
+       ++records) {
+    const std::optional<Record> record = mail_.peek(peer);
+    if (!record) break;
+    handle(peer, *record);
+    mail_.pop(peer);
+  }
+  return records > 0;
+}
+
+bool Matcher::advance() {
+  bool moved = !finished_.empty();
+  has_backlog_ = false;
+  const int size = static_cast<int>(links_.size());
+  for (int i = 0, peer = next_sender_; i < size; ++i, peer = peer + 1 < size ? peer + 1 : 0) {
+    if (peer == rank_) continue;
+    Link& link = links_[peer];
+    moved |= link.sends.push();
+    if (pull(peer)) {
+      moved = true;
+      link.sends.push();
+    }
+    has_backlog_ |= link.leaving || link.sends.has_backlog();
+  }
+  return moved;
+}
+
+void Matcher::take_all_from(int peer) {
+  links_[peer].leaving = true;
+  has_backlog_ = true;
+}
+
+void Matcher::take_finished(std::vector<TransferPtr>& into) {
+  std::ranges::move(finished_, std::back_inserter(into));
+  finished_.clear();
+}
+
+std::vector<TransferPtr> Matcher::in_flight() const {
+  std::vector<TransferPtr> all(unqueued_.begin(), unqueued_.end());
+  posted_.for_each([&](const TransferPtr& receive) { all.push_back(receive); });
+  for (const Link& link : links_) {
+    link.sends.list_sends(all);
+    all.insert(all.end(), link.arriving.begin(), link.arriving.end());
+  }
+  return all;
+}
+
+std::vector<TransferPtr> Matcher::abandon(const std::vector<int>& left) {
+  const bool is_alone = std::ranges::count(left, rank_) + links_.size() == left.size() + 1;
+  std::vector<bool> is_gone(links_.size());
+  bool expected = is_alone && links_.size() > 1 && expecting_any_ > 0;
+  std::vector<TransferPtr> dropped;
+  for (const int peer : left) {
+    if (peer == rank_) continue;
+    Link& link = links_[peer];
+    is_gone[peer] = true;
+    expected |= link.expecting > 0;
+    link.sends.list_sends(dropped);
+    link.sends.clear();
+    std::ranges::move(link.arriving, std::back_inserter(dropped));
+    link.arriving.clear();
+    link.leaving = false;
+  }
+  if (!expected) return dropped;
+  const std::size_t first = dropped.size();
+  posted_.for_each([&](const TransferPtr& receive) {
+    if (receive->peer == kAnySource ? is_alone : is_gone[receive->peer]) dropped.push_back(receive);
+  });
+  for (const TransferPtr& receive : std::span(dropped).subspan(first)) withdraw(*receive);
+  return dropped;
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,144 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "group/p2p/send_queue.h"
+
+namespace rankwise::group {
+
+/// Pairs sends with receives, over a backend's Mail. It never blocks and has no lock.
+///
+/// A short message is one Whole record. A long one is an Offer; the receiver answers with an Accept
+/// once it has a matching receive, and then Fragments follow. So a message that nobody expects yet
+/// costs little memory, and cannot hold up those with other tags. A message between GPUs is an
+/// Offer of no bytes, so that both ends learn that it fits.
+class Matcher {
+ public:
+  /// Thrown when a message and its receive differ. The receive stays in flight, untouched.
+  struct Mismatch {
+    int sender;
+    backends::Envelope sent;
+    backends::Envelope expected;
+    std::string refusal;  ///< The sender's reason, if what it sent is a Refusal.
+  };
+
+  Matcher(int rank, int size, backends::Mail& mail);
+  Matcher(const Matcher&) = delete;
+  Matcher& operator=(const Matcher&) = delete;
+
+  void post(const TransferPtr& transfer);
+
+  enum class Attempt : std::uint8_t { Done, NotYet, NeedsTransfer };
+
+  /// Whether the call is short, and between host memory here and that of one other rank.
+  static bool is_simple(const Op& op, int rank) {
+    const bool sends = op.kind == OpKind::Send;
+    return (sends || op.kind == OpKind::Recv) && op.staging == nullptr && op.peer != rank &&
+           op.peer != kAnySource &&
+           (sends ? op.input.bytes() : op.output.bytes()) <= kMaxWholeBytes;
+  }
+
+  /// Carries out a simple call without a Transfer, if it would overtake nothing.
+  Attempt attempt(const Op& op, const backends::Envelope& envelope);
+
+  /// Takes the place of a call whose peer is valid. A refused send fails the receive that it meets,
+  /// unless a refused receive is waiting for it.
+  void refuse(const Op& op, std::string_view reason);
+
+  /// Does what can be done without waiting. Returns whether anything happened.
+  bool advance();
+
+  /// The number of transfers that have succeeded, and moving them out.
+  std::size_t finished() const { return finished_.size(); }
+  void take_finished(std::vector<TransferPtr>& into);
+
+  std::vector<TransferPtr> in_flight() const;
+
+  /// Whether advance() may have work that no transfer in flight stands for.
+  bool has_backlog() const { return has_backlog_; }
+  /// Only for another rank.
+  SendQueue& sends_to(int peer) { return links_[peer].sends; }
+
+  /// Whether the peer's only thread can send no more until this rank receives what it has sent.
+  bool holds_back(int peer) const { return links_[peer].stuck; }
+
+  /// From now on, takes in all of the peer's records, because it is about to leave.
+  void take_all_from(int peer);
+
+  /// Drops a receive that has no message yet. Returns whether it was one.
+  bool withdraw(Transfer& receive);
+  /// Puts the message of a receive that has succeeded back in its place.
+  void put_back(const Transfer& receive);
+
+  /// Drops all that needs the ranks in `left`, and returns the transfers among it.
+  std::vector<TransferPtr> abandon(const std::vector<int>& left);
+
+ private:
+  /// What is known of a message apart from its record.
+  struct Arrival {
+    int sender;
+    std::uint64_t serial;
+    bool charged = true;     ///< Whether it would still count against its sender's window.
+    TransferPtr own_send{};  ///< A long message to this very rank, which is copied when matched.
+  };
+
+  /// A message that came before its receive.
+  struct Unexpected {
+    Arrival arrival;
+    backends::Envelope envelope;
+    std::vector<std::byte> payload;
+  };
+
+  /// Everything in flight with one peer.
+  struct Link {
+    SendQueue sends;
+    std::deque<TransferPtr> arriving{};  ///< In the order accepted, which is how they are sent.
+    std::size_t unexpected = 0;
+    std::size_t expecting = 0;  ///< Receives that name this peer and have no message yet.
+    std::size_t credit = 0;     ///< What the peer has not been given yet.
+    bool asked = false;         ///< Whether it is waiting for that.
+    bool stuck = false;
+    bool leaving = false;
+  };
+
+  void post_own_send(const TransferPtr& send);
+  void post_receive(const TransferPtr& receive);
+  std::optional<MatchQueue<Unexpected>::Place> find_unexpected(MatchKey key);
+  void drop_unexpected(MatchQueue<Unexpected>::Place place);
+  std::size_t& expecting(int peer) {
+    return peer == kAnySource ? expecting_any_ : links_[peer].expecting;
+  }
+
+  bool expects_messages(const Link& link) const {
+    return link.expecting > 0 || expecting_any_ > 0 || !link.arriving.empty();
+  }
+  bool pull(int peer);
+  void handle(int peer, const backends::Record& record);
+  void arrive(Arrival arrival, const backends::Record& record);
+  bool cancels_out(int sender, std::int64_t tag);
+  void deliver(const TransferPtr& receive, const Arrival& arrival, const backends::Record& record);
+  void fill(const TransferPtr& receive, const backends::Record& record);
+  void note_received(int sender, std::int64_t tag, std::size_t charge);
+  void give_credit(int sender, std::size_t charge);
+
+  int rank_;
+  backends::Mail& mail_;
+  std::vector<TransferPtr> finished_;
+  std::vector<Link> links_;
+  std::unordered_set<TransferPtr> unqueued_;  ///< Sends in flight that no SendQueue has.
+  MatchQueue<TransferPtr> posted_;
+  MatchQueue<Unexpected> unexpected_;
+  /// How many receives were refused since the last message, by source and tag.
+  std::map<std::pair<int, std::int64_t>, int> refused_;
+  std::uint64_t serial_ = 0;
+  std::size_t expecting_any_ = 0;
+  int next_sender_ = 0;         ///< Any-source receives take the senders in turn, so none starves.
+  std::size_t own_charge_ = 0;  ///< Of the short messages to this very rank.
+  bool has_backlog_ = false;
+};
+
+}  // namespace rankwise::group

@@ -1,0 +1,375 @@
+#include "group/p2p/progress_engine.h"
+
+#include <fmt/core.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <set>
+
+#include "group/error_messages.h"
+
+namespace rankwise::group {
+namespace {
+
+/// How often attempt() looks for a message. When ranks outnumber cores the sender may need this
+/// one, so it looks only a little, and yields before the last few.
+constexpr int kLooks = 160;
+constexpr int kCrowdedLooks = 12;
+constexpr int kYields = 4;
+/// Reading the clock takes longer than a look, and delays the next one.
+constexpr int kLooksPerTick = 8;
+
+/// A send that has waited this long for credit asks for it. A quick receiver gives it unasked.
+constexpr Seconds kAskAfter{0.02};
+/// How long a rank waits for one that it holds back, in case another thread begins to receive.
+constexpr Seconds kStuckAfter{5};
+
+constexpr const char* kFlushTopic = "flush";
+
+}  // namespace
+
+Messenger::Messenger(const std::shared_ptr<backends::Backend>& backend, Health& health,
+                     Journal& journal)
+    : backend_(backend),
+      health_(health),
+      journal_(journal),
+      crowded_(backend->crowded()),
+      matcher_(std::in_place, health.identity().rank, health.identity().size(), backend->mail()) {
+  health_.courier().listen(kFlushTopic,
+                           [this](int sender, const std::string&) { hear_flush(sender); });
+}
+
+Messenger::~Messenger() { stop(); }
+
+template <class Change>
+bool Messenger::update(Change change) {
+  std::vector<TransferPtr> succeeded;
+  std::vector<TransferPtr> failed;
+  std::unique_lock lock(mutex_);
+  if (!matcher_) return false;
+  bool changed = false;
+  try {
+    changed = !health_.failed() && change(*matcher_);
+    if (!summoned_ &&
+        (matcher_->has_backlog() || (unattended_ && in_flight_ > matcher_->finished()))) {
+      summoned_ = true;
+      summon_thread();
+    }
+  } catch (const Matcher::Mismatch& mismatch) {
+    health_.fail(report_mismatch(health_, mismatch));
+  } catch (...) {
+    health_.abort("could not receive a message: " + Failure::current().message);
+  }
+  if (!changed && !health_.failed()) return false;
+  matcher_->take_finished(succeeded);
+  in_flight_ -= succeeded.size();
+  if (health_.failed()) {
+    failed = matcher_->in_flight();
+    matcher_.reset();
+    in_flight_ = 0;
+  }
+  for (const TransferPtr& transfer : succeeded) journal_.end(*transfer, CallRecord::Done);
+  for (const TransferPtr& transfer : failed) journal_.end(*transfer, CallRecord::Failed);
+  unattended_ &= in_flight_ > 0;
+  lock.unlock();
+
+  for (const TransferPtr& transfer : succeeded) {
+    const bool sends = transfer->sends();
+    std::optional<Failure> failure;
+    try {
+      if (!sends && transfer->op.staging != nullptr) transfer->op.staging->after();
+    } catch (...) {
+      failure = health_.abort("could not store a message: " + Failure::current().message);
+    }
+    transfer->finish(std::move(failure), sends ? -1 : transfer->peer);
+  }
+  for (const TransferPtr& transfer : failed) transfer->finish(health_.failure());
+  // Another thread may be waiting for one of them.
+  if (const auto backend = backend_.lock()) backend->mail().bell().ring();
+  return true;
+}
+
+bool Messenger::advance() {
+  return update([](Matcher& matcher) { return matcher.advance(); });
+}
+
+bool Messenger::attempt(const Op& op) {
+  using enum Matcher::Attempt;
+  if (!Matcher::is_simple(op, health_.identity().rank) || health_.anyone_left()) return false;
+  // The clock is read only while a message is on its way: after a send, and before a receive.
+  const bool sends = is_send(op);
+  const std::uint64_t start = sends ? 0 : ticks();
+  std::uint64_t now = start;
+  // Made here, because reading it right after its fields are stored would stall the processor.
+  const backends::Envelope envelope = envelope_of(op);
+  for (int looks = crowded_ ? kCrowdedLooks : kLooks; looks > 0; --looks) {
+    if (crowded_ && looks <= kYields) sched_yield();
+    Matcher::Attempt outcome = NeedsTransfer;
+    update([&](Matcher& matcher) {
+      outcome = matcher.attempt(op, envelope);
+      if (outcome != Done) return false;
+      note_caller();
+      if (sends) now = ticks();
+      journal_.note(op, envelope, sends ? now : start, now);
+      return false;  // No Transfer has changed.
+    });
+    if (outcome != NotYet) return outcome == Done;
+    if (crowded_ || looks % kLooksPerTick == 1) now = ticks();
+  }
+  return false;
+}
+
+void Messenger::post(std::span<const TransferPtr> transfers, bool background) {
+  health_.require_healthy();
+  for (const TransferPtr& transfer : transfers) {
+    if (!transfer->sends()) continue;
+    if (health_.anyone_left()) {
+      const Health::Departures left = health_.departures();
+      if (left.contains(transfer->peer)) {
+        health_.give_up(health_.deserted(left, {transfer->peer}, describe(*transfer))).raise();
+      }
+    }
+    if (transfer->op.staging != nullptr) transfer->op.staging->before();
+  }
+
+  std::size_t posted = 0;
+  update([&](Matcher& matcher) {
+    note_caller();
+    while (posted < transfers.size()) {
+      ++in_flight_;
+      transfers[posted]->blocking = !background;
+      journal_.begin(*transfers[posted]);
+      matcher.post(transfers[posted++]);
+    }
+    matcher.advance();
+    unattended_ |= background;
+    return true;
+  });
+  for (const TransferPtr& transfer : transfers.subspan(posted)) transfer->finish(health_.failure());
+}
+
+void Messenger::note_caller() {
+  const std::thread::id caller = std::this_thread::get_id();
+  if (caller == caller_) return;
+  has_one_caller_ &= caller_ == std::thread::id();
+  caller_ = caller;
+}
+
+void Messenger::refuse(const Op& op, std::string_view reason) {
+  const bool takes_any = !is_send(op) && op.peer == kAnySource;
+  if (!takes_any && (op.peer < 0 || op.peer >= health_.identity().size())) return;
+  update([&](Matcher& matcher) {
+    matcher.refuse(op, reason);
+    matcher.advance();
+    return true;
+  });
+}
+
+void Messenger::cancel(const TransferPtr& receive) {
+  bool withdrawn = false;
+  update([&](Matcher& matcher) {
+    withdrawn = matcher.withdraw(*receive);
+    if (!withdrawn) return false;
+    --in_flight_;
+    journal_.end(*receive, CallRecord::Failed);
+    return true;
+  });
+  if (withdrawn) return receive->finish(Failure{Failure::Aborted, "the receive was cancelled"});
+  wait(*receive, Deadline::never());
+  if (receive->failure()) return;
+  update([&](Matcher& matcher) {
+    matcher.put_back(*receive);
+    return true;
+  });
+}
+
+void Messenger::stalled(Transfer& transfer, backends::Stall& stall, std::uint64_t& progress,
+                        bool is_endless) {
+  const int me = health_.identity().rank;
+  const Seconds waited = stall.since ? Seconds(Clock::now() - *stall.since) : Seconds{};
+  std::vector<int> needed;
+  bool is_held = false;
+  std::vector<int> stuck;
+  update([&](Matcher& matcher) {
+    needed = needed_by(transfer);
+    journal_.await(transfer);
+    std::uint64_t moved = transfer.moved;
+    if (transfer.sends() && transfer.peer != me) {
+      SendQueue& sends = matcher.sends_to(transfer.peer);
+      is_held = sends.holds(transfer);
+      if (is_held && waited >= kAskAfter) sends.ask_for_credit(has_one_caller_);
+      moved += sends.progress();
+    }
+    if (std::exchange(progress, moved) != moved) {
+      stall = {};
+    } else if (is_endless && has_one_caller_ && waited >= kStuckAfter) {
+      const std::vector<int> peers = needed.empty() ? std::vector{me} : needed;
+      if (std::ranges::all_of(peers, [&](int rank) { return matcher.holds_back(rank); }))
+        stuck = peers;
+    }
+    return is_held && matcher.advance();
+  });
+  if (transfer.done() || health_.failed()) return;
+  if (!stuck.empty()) health_.fail(report_overrun(health_, transfer, stuck)).raise();
+
+  health_.list_wait(stall, [&] {
+    return Wait{describe(transfer), store::RankRuns::of(health_.to_global(needed))};
+  });
+  health_.watch_clock(stall, [&] {
+    const std::string whom = needed.empty() ? "itself" : health_.name(needed);
+    return Failure{Failure::Timeout,
+                   fmt::format("{} for {}{}", describe(transfer), whom,
+                               is_held ? ". " + explain_window() : ""),
+                   health_.to_global(needed)};
+  });
+}
+
+void Messenger::wait(Transfer& transfer, const Deadline& deadline) {
+  const auto backend = backend_.lock();
+  backends::Stall stall;
+  std::uint64_t progress = 0;
+  const auto before_sleep = [&] {
+    abandon_deserted();
+    backend->mail().rest();
+    health_.check_interrupt();
+    stalled(transfer, stall, progress, deadline.timeout() == Seconds::max());
+  };
+  try {
+    const auto ready = [&] { return transfer.done() || advance() || deadline.passed(); };
+    while (backend && !transfer.done() && !health_.failed()) {
+      backend->mail().bell().wait(crowded_, ready, before_sleep, deadline);
+      if (deadline.passed()) break;
+    }
+  } catch (...) {
+    advance();
+    transfer.wait(Deadline::never(), [] {});
+    throw;
+  }
+  if (transfer.done() || !health_.failed()) return;
+  advance();
+  transfer.wait(Deadline::never(), [] {});  // Another thread may be finishing it.
+}
+
+std::vector<int> Messenger::needed_by(const Transfer& transfer) const {
+  std::vector<int> ranks;
+  const Identity& group = health_.identity();
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (rank != group.rank && (transfer.peer == rank || transfer.peer == kAnySource)) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+/// Ends the transfers whose peers have left. The group fails only when one is waited for, so that
+/// a receive that was posted just in case does no harm.
+void Messenger::abandon_deserted() {
+  if (!health_.anyone_left()) return;
+  const Health::Departures left = health_.departures();
+  std::vector<TransferPtr> deserted;
+  update([&](Matcher& matcher) {
+    // What a rank sent before it left still counts.
+    if (matcher.advance()) return true;
+    std::vector<int> ranks;
+    for (const auto& [rank, cause] : left) ranks.push_back(rank);
+    deserted = matcher.abandon(ranks);
+    in_flight_ -= deserted.size();
+    for (const TransferPtr& transfer : deserted) journal_.end(*transfer, CallRecord::Failed);
+    return !deserted.empty();
+  });
+  for (const TransferPtr& transfer : deserted) {
+    transfer->finish(health_.deserted(left, needed_by(*transfer), describe(*transfer)));
+  }
+  if (const auto backend = backend_.lock(); backend && !deserted.empty()) backend->wake();
+}
+
+std::vector<int> Messenger::awaited_receivers() {
+  std::set<int> receivers;
+  const std::lock_guard lock(mutex_);
+  if (!matcher_ || in_flight_ == 0) return {};
+  for (const TransferPtr& transfer : matcher_->in_flight()) {
+    if (transfer->sends() && !transfer->blocking && !transfer->envelope.gpu)
+      receivers.insert(transfer->peer);
+  }
+  receivers.erase(health_.identity().rank);
+  return {receivers.begin(), receivers.end()};
+}
+
+void Messenger::flush() {
+  const auto behind = [this] {
+    std::vector<int> ranks;
+    const std::lock_guard lock(mutex_);
+    if (!matcher_ || !matcher_->has_backlog()) return ranks;
+    for (int rank = 0; rank < health_.identity().size(); ++rank) {
+      if (matcher_->sends_to(rank).has_copies()) ranks.push_back(rank);
+    }
+    return ranks;
+  };
+  advance();
+  for (const int rank : behind()) health_.courier().write(rank, kFlushTopic, {});
+  // The background thread moves the backlog, and drops that of ranks that have left.
+  poll_until(Deadline(health_.timeout()), [&] { return health_.failed() || behind().empty(); });
+}
+
+void Messenger::summon_thread() {
+  const std::lock_guard lock(thread_mutex_);
+  if (stopping_) return;
+  if (!thread_.joinable()) thread_ = start_thread("rankwise-mail", [this] { run_in_background(); });
+  wanted_ = true;
+  wanted_changed_.notify_one();
+}
+
+void Messenger::hear_flush(int sender) {
+  try {
+    std::unique_lock lock(thread_mutex_);
+    leaving_.push_back(sender);
+    lock.unlock();
+    summon_thread();
+  } catch (const std::exception&) {
+    health_.abort("could not receive a message: " + Failure::current().message);
+  }
+}
+
+void Messenger::run_in_background() {
+  const auto backend = backend_.lock();
+  const auto idle = [this] {
+    const std::lock_guard lock(mutex_);
+    summoned_ = matcher_ && (unattended_ || matcher_->has_backlog());
+    return !summoned_;
+  };
+  const auto before_sleep = [&] {
+    abandon_deserted();
+    backend->mail().rest();
+  };
+  for (;;) {
+    const bool rests = idle();
+    std::unique_lock lock(thread_mutex_);
+    if (rests) wanted_changed_.wait(lock, [this] { return wanted_ || stopping_; });
+    if (stopping_) return;
+    wanted_ = false;
+    const std::vector<int> leaving = std::exchange(leaving_, {});
+    lock.unlock();
+    for (const int rank : leaving) {
+      update([&](Matcher& matcher) {
+        matcher.take_all_from(rank);
+        return false;
+      });
+    }
+    // It never spins: the caller is computing, and may need this core.
+    backend->mail().bell().wait(
+        true, [&] { return advance() || wanted_ || idle(); }, before_sleep);
+  }
+}
+
+void Messenger::stop() {
+  health_.courier().listen(kFlushTopic, nullptr);
+  advance();
+  std::unique_lock lock(thread_mutex_);
+  stopping_ = true;
+  std::thread thread = std::move(thread_);
+  lock.unlock();
+  wanted_changed_.notify_one();
+  if (thread.joinable()) thread.join();
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "backends/interface/backend.h"
+#include "group/error_state.h"
+#include "diagnostics/flight_recorder.h"
+#include "group/p2p/matcher.h"
+
+namespace rankwise::group {
+
+/// A group's sends and receives: the threads, waits and errors around a Matcher. Whoever waits for
+/// a transfer advances them all. For the times when nobody waits, there is one background thread.
+class Messenger {
+ public:
+  Messenger(const std::shared_ptr<backends::Backend>& backend, Health& health, Journal& journal);
+  /// The group must have failed or closed.
+  ~Messenger();
+
+  /// Tries a valid call on host memory without allocating, for a short while. Returns whether
+  /// it is done. If not, nothing has happened.
+  bool attempt(const Op& op);
+
+  /// Starts valid transfers. Without `background`, the caller must wait for them next.
+  void post(std::span<const TransferPtr> transfers, bool background);
+
+  /// Advances until the transfer is done, or the caller's deadline has passed. After an exception
+  /// the group has failed and the transfer is done.
+  void wait(Transfer& transfer, const Deadline& deadline);
+
+  /// Takes the place of a send or a receive that this rank cannot make.
+  void refuse(const Op& op, std::string_view reason);
+
+  /// Withdraws a receive, or else lets it finish and puts its message back.
+  void cancel(const TransferPtr& receive);
+
+  /// The other ranks for which sends on host memory were started, and have not finished.
+  std::vector<int> awaited_receivers();
+
+  /// Before leaving: hands over the copies of the sends that have returned. Their receivers take
+  /// them in, whatever their programs are doing. It returns early if the group fails.
+  void flush();
+
+  /// Ends all transfers, and the background thread. The group must have failed.
+  void stop();
+
+ private:
+  /// Runs `change` on the matcher, then finishes the transfers that have ended.
+  template <class Change>
+  bool update(Change change);
+
+  bool advance();
+  void abandon_deserted();
+  void stalled(Transfer& transfer, backends::Stall& stall, std::uint64_t& progress,
+               bool is_endless);
+  void note_caller();
+
+  void summon_thread();
+  void hear_flush(int sender);
+  void run_in_background();
+
+  std::vector<int> needed_by(const Transfer& transfer) const;
+
+  std::weak_ptr<backends::Backend> backend_;  ///< A waiter holds it, to keep the bell mapped.
+  Health& health_;
+  Journal& journal_;  ///< Written under the lock.
+  bool crowded_;
+
+  std::mutex mutex_;
+  std::optional<Matcher> matcher_;  ///< Empty once the group has failed.
+  std::size_t in_flight_ = 0;
+  bool unattended_ = false;  ///< Whether the background thread has transfers to advance.
+  bool summoned_ = false;    ///< Whether it knows of them, or of the backlog.
+  std::thread::id caller_;   ///< The first thread to make a call.
+  bool has_one_caller_ = true;
+
+  /// The network thread takes this lock, so it is never held for long. It comes after the other.
+  std::mutex thread_mutex_;
+  std::condition_variable wanted_changed_;
+  std::atomic<bool> wanted_{false};
+  std::vector<int> leaving_;  ///< Ranks that have asked for a flush since the thread last looked.
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace rankwise::group

@@ -1,0 +1,150 @@
+#include "group/p2p/send_queue.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace rankwise::group {
+namespace {
+
+using backends::ConstBytes;
+using backends::Envelope;
+using backends::Record;
+
+/// One peer that streams must not keep a thread from the others, or from its deadline.
+constexpr int kFragmentsPerRound = 8;
+constexpr int kUnsentPerRound = 64;
+
+}  // namespace
+
+bool SendQueue::try_send(const Record& record) {
+  if (!unsent_.empty()) push_unsent();
+  if (!unsent_.empty() || !mail_.try_send(peer_, record)) return false;
+  charged_ += charge_for(record.payload.size());
+  return true;
+}
+
+void SendQueue::send_or_copy(const Record& record) {
+  if (try_send(record)) return;
+  unsent_.push_back({record.envelope, {record.payload.begin(), record.payload.end()}});
+  ++copies_;
+  charged_ += charge_for(record.payload.size());
+}
+
+void SendQueue::send_whole(const TransferPtr& send) {
+  send_or_copy({send->envelope, send->payload()});
+  finished_.push_back(send);
+}
+
+void SendQueue::offer(TransferPtr send) {
+  Envelope envelope = send->envelope;
+  envelope.type = Envelope::Offer;
+  envelope.transfer = next_offer_++;
+  unsent_.push_back({envelope, {}, std::move(send)});
+}
+
+void SendQueue::post(const TransferPtr& send) {
+  if (held_) offer(std::exchange(held_, nullptr));
+  if (send->envelope.type == Envelope::Whole) {
+    if (has_credit(send->payload().size())) return send_whole(send);
+    if (send->blocking) {
+      held_ = send;
+      asked_ = false;
+      return;
+    }
+  }
+  offer(send);
+}
+
+void SendQueue::post_refusal(std::int64_t tag, std::string_view reason) {
+  if (held_) offer(std::exchange(held_, nullptr));
+  send_or_copy(
+      {{.tag = tag, .dtype = {}, .type = Envelope::Refusal}, std::as_bytes(std::span(reason))});
+}
+
+void SendQueue::hear(const Envelope& envelope) {
+  if (envelope.type == Envelope::Accept) {
+    if (auto send = offered_.extract(envelope.transfer))
+      streaming_.push_back(std::move(send.mapped()));
+    return;
+  }
+  charged_ -= std::min<std::size_t>(charged_, envelope.count);
+  ++progress_;
+  asked_ = false;
+  if (held_ && charged_ + charge_for(held_->payload().size()) <= kWindowBytes) {
+    send_whole(held_);
+    held_.reset();
+  }
+}
+
+void SendQueue::ask_for_credit(bool alone) {
+  if (std::exchange(asked_, true)) return;
+  unsent_.push_back({{.count = alone ? 1U : 0U, .dtype = {}, .type = Envelope::CreditRequest}});
+  ++copies_;
+}
+
+bool SendQueue::push_unsent() {
+  int sent = 0;
+  for (; sent < kUnsentPerRound && !unsent_.empty(); ++sent, ++progress_, unsent_.pop_front()) {
+    Unsent& next = unsent_.front();
+    if (!mail_.try_send(peer_, {next.envelope, next.copy})) break;
+    if (next.offer) {
+      offered_.emplace(next.envelope.transfer, std::move(next.offer));
+    } else {
+      --copies_;
+    }
+  }
+  return sent > 0;
+}
+
+bool SendQueue::push_fragments() {
+  int sent = 0;
+  for (; sent < kFragmentsPerRound && !streaming_.empty(); ++sent) {
+    TransferPtr& send = streaming_.front();
+    const ConstBytes rest = send->payload().subspan(send->moved);
+    const std::size_t size =
+        std::min(rest.size(), mail_.fragment_bytes(peer_, send->op.input.bytes()));
+    if (!mail_.try_send(peer_, {{.dtype = {}, .type = Envelope::Fragment}, rest.first(size)}))
+      break;
+    send->moved += size;
+    if (size < rest.size()) continue;
+    finished_.push_back(std::move(send));
+    streaming_.pop_front();
+  }
+  return sent > 0;
+}
+
+bool SendQueue::push_replies() {
+  bool sent = false;
+  for (; !replies_.empty() && mail_.try_send(peer_, {replies_.front(), {}}); sent = true)
+    replies_.pop_front();
+  return sent;
+}
+
+bool SendQueue::push() {
+  bool sent = !replies_.empty() && push_replies();
+  if (!replies_.empty()) return sent;
+  if (!unsent_.empty()) sent |= push_unsent();
+  if (!streaming_.empty()) sent |= push_fragments();
+  return sent;
+}
+
+void SendQueue::list_sends(std::vector<TransferPtr>& into) const {
+  if (held_) into.push_back(held_);
+  for (const auto& [number, send] : offered_) into.push_back(send);
+  into.insert(into.end(), streaming_.begin(), streaming_.end());
+  if (unsent_.size() == copies_) return;
+  for (const Unsent& each : unsent_) {
+    if (each.offer) into.push_back(each.offer);
+  }
+}
+
+void SendQueue::clear() {
+  replies_.clear();
+  unsent_.clear();
+  copies_ = 0;
+  held_.reset();
+  offered_.clear();
+  streaming_.clear();
+}
+
+}  // namespace rankwise::group

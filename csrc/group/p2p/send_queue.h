@@ -1,0 +1,100 @@
+#pragma once
+
+#include <deque>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "group/p2p/transfer.h"
+
+namespace rankwise::group {
+
+// Flow control for short messages, which do not wait for their receives. A sender charges each one
+// against a window, and the receiver returns credit as its program takes them.
+
+/// This much can always be sent to a rank that receives nothing.
+inline constexpr std::size_t kUnreceivedBytes = std::size_t{32} << 20;
+/// A receiver returns credit once it has this much, or when it is asked to.
+inline constexpr std::size_t kCreditStep = std::size_t{4} << 20;
+inline constexpr std::size_t kWindowBytes = kUnreceivedBytes + kCreditStep;
+
+inline std::size_t charge_for(std::size_t bytes) {
+  constexpr std::size_t kPerMessage = 64;
+  return bytes + kPerMessage;
+}
+
+/// Everything that this rank is sending to one other. A short send that the Mail has no room for is
+/// copied to a backlog, and is then finished. One that has no credit waits: for credit if it is
+/// blocking and the last, and otherwise for its receive, as a long one does.
+class SendQueue {
+ public:
+  /// Sends that have succeeded are added to `finished`.
+  SendQueue(int peer, backends::Mail& mail, std::vector<TransferPtr>& finished)
+      : peer_(peer), mail_(mail), finished_(finished) {}
+
+  bool has_credit(std::size_t bytes) const {
+    return !held_ && charged_ + charge_for(bytes) <= kWindowBytes;
+  }
+
+  /// Hands a short message that has credit to the Mail, if it would overtake nothing.
+  bool try_send(const backends::Record& record);
+
+  void post(const TransferPtr& send);
+  /// Takes the place of a send that was refused.
+  void post_refusal(std::int64_t tag, std::string_view reason);
+  /// Queues an Accept or a Credit. Those overtake the messages.
+  void reply(const backends::Envelope& envelope) { replies_.push_back(envelope); }
+  /// Takes the peer's Accept or Credit.
+  void hear(const backends::Envelope& envelope);
+
+  /// Whether this send is waiting for credit.
+  bool holds(const Transfer& send) const { return held_.get() == &send; }
+  /// Asks once for the credit that the peer has. `alone` says that no other thread may send.
+  void ask_for_credit(bool alone);
+
+  /// These give the Mail what it has room for, and return whether there was any.
+  bool push();
+  bool push_replies();
+
+  /// Whether the peer's records should be read, for the replies among them.
+  bool needs_replies() const { return !offered_.empty() || held_ || charged_ >= 2 * kCreditStep; }
+  /// Whether it has records that no call in flight stands for.
+  bool has_backlog() const { return copies_ > 0 || !replies_.empty(); }
+  bool has_copies() const { return copies_ > 0; }
+  /// It grows whenever the peer makes room.
+  std::uint64_t progress() const { return progress_; }
+
+  void list_sends(std::vector<TransferPtr>& into) const;
+  /// Drops everything.
+  void clear();
+
+ private:
+  /// An offer, or a record that owns its payload.
+  struct Unsent {
+    backends::Envelope envelope;
+    std::vector<std::byte> copy{};
+    TransferPtr offer{};
+  };
+
+  void send_or_copy(const backends::Record& record);
+  void send_whole(const TransferPtr& send);
+  void offer(TransferPtr send);
+  bool push_unsent();
+  bool push_fragments();
+
+  int peer_;
+  backends::Mail& mail_;
+  std::vector<TransferPtr>& finished_;
+  std::deque<backends::Envelope> replies_;
+  std::deque<Unsent> unsent_;
+  std::size_t copies_ = 0;
+  TransferPtr held_;
+  bool asked_ = false;
+  std::unordered_map<std::uint32_t, TransferPtr> offered_;
+  std::deque<TransferPtr> streaming_;
+  std::uint32_t next_offer_ = 0;
+  std::size_t charged_ = 0;
+  std::uint64_t progress_ = 0;
+};
+
+}  // namespace rankwise::group

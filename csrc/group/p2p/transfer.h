@@ -1,0 +1,75 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "backends/interface/p2p_channel.h"
+#include "group/completion.h"
+#include "group/p2p/match_queue.h"
+
+namespace rankwise::group {
+
+/// Longer messages wait for their receive.
+inline constexpr std::size_t kMaxWholeBytes = backends::Mail::kMinPayload;
+
+inline bool is_send(const Op& op) {
+  return op.kind == OpKind::Send || op.kind == OpKind::SendObject;
+}
+
+/// What a send says about itself, or what a receive expects.
+inline backends::Envelope envelope_of(const Op& op) {
+  using backends::Envelope;
+  const bool object = op.kind == OpKind::SendObject || op.kind == OpKind::RecvObject;
+  const auto envelope = [&](const auto& data) {
+    const bool gpu = data.gpu.device >= 0;
+    return Envelope{
+        .tag = op.tag,
+        .count = object ? data.bytes() : data.count,
+        .dtype = object ? DType::UInt8 : data.dtype,
+        .shape = backends::shape_code(data.shape),
+        .type = data.bytes() <= kMaxWholeBytes && !gpu ? Envelope::Whole : Envelope::Offer,
+        .object = object,
+        .gpu = gpu};
+  };
+  return is_send(op) ? envelope(op.input) : envelope(op.output);
+}
+
+struct Transfer;
+using TransferPtr = std::shared_ptr<Transfer>;
+
+/// A send or a receive in flight.
+struct Transfer : Completion {
+  Transfer(std::weak_ptr<Core> core, const Op& call)
+      : Completion(std::move(core), true), op(call), envelope(envelope_of(call)), peer(call.peer) {}
+
+  bool sends() const { return is_send(op); }
+
+  /// The bytes of a send. It has none if it only announces a message that passes between GPUs.
+  backends::ConstBytes payload() const {
+    if (envelope.gpu) return {};
+    return {static_cast<const std::byte*>(op.input.data), op.input.bytes()};
+  }
+
+  const Op op;
+  const backends::Envelope envelope;
+  int peer;               ///< A receive from any source learns it when it is matched.
+  bool blocking = false;  ///< Whether its caller waits for it, and makes no other call meanwhile.
+  std::size_t moved = 0;
+  std::uint64_t entry = 0;  ///< Its number in the Journal.
+
+  /// The rest is for a receive. While it has no message, this is where it waits for one.
+  std::optional<MatchQueue<TransferPtr>::Place> place;
+  backends::Envelope matched;
+  std::uint64_t arrival = 0;            ///< The matched message's serial number.
+  backends::Bytes landing{};            ///< Where it puts the bytes.
+  std::shared_ptr<void> landing_owner;  ///< Set if the library owns that memory.
+};
+
+/// "send(float32[4], dst=1, tag=0)"
+std::string describe(bool sends, const backends::Envelope& envelope, int peer);
+inline std::string describe(const Transfer& transfer) {
+  return describe(transfer.sends(), transfer.envelope, transfer.op.peer);
+}
+
+}  // namespace rankwise::group

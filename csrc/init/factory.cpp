@@ -1,0 +1,156 @@
+// Puts a group together. No other file names a concrete backend.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+
+#include "backends/hierarchical/hierarchical.h"
+#include "backends/nccl/backend.h"
+#include "backends/network/network.h"
+#include "backends/shm/shm.h"
+#include "base/environment.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "gpu/device.h"
+#include "group/group_impl.h"
+#include "init/modules.h"
+#include "bootstrap/rendezvous.h"
+#include "net/address.h"
+
+namespace rankwise {
+namespace {
+
+class Job final : public group::Job {
+ public:
+  explicit Job(const init::Settings& settings)
+      : backend_(settings.backend),
+        rank_(settings.rank),
+        gpu_(settings.gpu),
+        nccl_library_(settings.nccl_library),
+        seat_(init::rendezvous(settings)) {
+    if (backend_ != "auto" && backend_ != "nccl") gpu_route = ThroughHost;
+    if (settings.cpu_only) gpu_route = NoGpu;
+    if (backend_ == "nccl") gpu_backend = backend_;
+    timeout = settings.timeout;
+    master_addr = seat_.master.host;
+    master_port = seat_.master.port;
+    for (const store::HostRun& run : seat_.membership->roster().layout) {
+      hosts_.insert(hosts_.end(), run.ranks, run.host);
+    }
+  }
+
+  std::shared_ptr<store::Membership> membership() const override {
+    const std::lock_guard lock(mutex_);
+    return seat_.membership;
+  }
+
+  std::string address() const override {
+    const auto joined = membership();
+    if (!joined) throw AbortedError("the group is closed");
+    const std::string address = joined->own_address();
+    const auto names = env::socket_interfaces();
+    return names.empty() ? address : net::interface_address(names, address);
+  }
+
+  int host_of(int rank) const override { return hosts_[rank]; }
+
+  std::unique_ptr<backends::Backend> make_backend(const group::Identity& group,
+                                                  const backends::Setup& setup) override {
+    std::vector<int> hosts;
+    hosts.reserve(group.size());
+    for (const int rank : group.global_ranks) hosts.push_back(host_of(rank));
+    const bool one_host = std::ranges::count(hosts, hosts.front()) == group.size();
+    if (backend_ == "shm") require_one_host(group);
+    const bool network_alone = backend_ == network();
+    if (!network_alone && one_host) return make_shm(setup);
+
+    const auto make_network = [this, transport = transport()](const backends::Setup& part,
+                                                              Bell* bell) {
+      return backends::network::make_backend(part, {network(), transport, bell});
+    };
+    auto backend = network_alone
+                       ? make_network(setup, nullptr)
+                       : backends::hierarchical::make_backend(
+                             setup, hosts,
+                             {[this](const auto& part) { return make_shm(part); }, make_network});
+    // No rank goes on, or leaves, while another may still fail to connect.
+    setup.meet("connected", {});
+    return backend;
+  }
+
+  std::unique_ptr<backends::GpuBackend> make_gpu_backend() override {
+    return backends::nccl::make_backend(nccl_library_);
+  }
+
+  int gpu_index() override {
+    if (gpu_) return *gpu_;
+    const auto before = std::count(hosts_.begin(), hosts_.begin() + rank_, hosts_[rank_]);
+    // A launcher may show each rank only its own GPU.
+    const auto given = init::given_local_rank(rank_, static_cast<int>(hosts_.size()));
+    return given.value_or(before) % gpu::count_devices();
+  }
+
+  void leave(bool failed) override {
+    std::unique_lock lock(mutex_);
+    init::Seat seat = std::move(seat_);
+    const auto transport = std::move(transport_);
+    lock.unlock();
+    // After a failure the other ranks have been told, and may be the reason for it.
+    seat.leave(failed ? Seconds{1} : store::kLinger);
+  }
+
+ private:
+  std::string network() const { return backend_.ends_with("ucx") ? "ucx" : "gloo"; }
+
+  std::unique_ptr<backends::Backend> make_shm(const backends::Setup& setup) {
+    auto backend = backends::shm::make_backend(setup, crowded_);
+    if (backend->crowded()) crowded_ = true;
+    return backend;
+  }
+
+  std::shared_ptr<backends::transport::Transport> transport() {
+    const std::string host = address();
+    const std::lock_guard lock(mutex_);
+    if (!seat_.membership) throw AbortedError("the group was closed while it was being split");
+    if (!transport_) transport_ = init::start_transport(network(), host);
+    return transport_;
+  }
+
+  void require_one_host(const group::Identity& group) const {
+    std::vector<int> elsewhere;
+    for (const int rank : group.global_ranks) {
+      if (host_of(rank) != host_of(group.global_ranks.front())) elsewhere.push_back(rank);
+    }
+    if (elsewhere.empty()) return;
+    throw RendezvousError(
+        fmt::format(
+            "{} cannot share memory with rank {}, and the shm backend needs all ranks on "
+            "one host, with the same network namespace and RANKWISE_HOST_ID. Use the backend auto.",
+            format_ranks(elsewhere), group.global_ranks.front()),
+        elsewhere);
+  }
+
+  mutable std::mutex mutex_;
+  std::string backend_;
+  int rank_;
+  std::optional<int> gpu_;
+  std::string nccl_library_;
+  init::Seat seat_;
+  std::shared_ptr<backends::transport::Transport> transport_;
+  std::vector<int> hosts_;  ///< By global rank.
+  std::atomic<bool> crowded_{false};
+};
+
+std::shared_ptr<group::Core> assemble(const GroupOptions& options) {
+  log::configure();
+  const auto settings = init::Settings::resolve(options);
+  return group::Core::make(std::make_shared<Job>(settings), settings.rank, settings.world_size);
+}
+
+}  // namespace
+
+Group::Group(const GroupOptions& options) : Group(assemble(options)) {}
+
+}  // namespace rankwise

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <condition_variable>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/deadline.h"
+#include "rankwise/detail/node.h"
+#include "rpc/request_queue.h"
+#include "rpc/link.h"
+#include "rpc/connection_manager.h"
+
+namespace rankwise::rpc {
+
+/// Behind a detail::Node, whose methods it has: it pairs calls with replies, and counts both.
+class Exchange final : Switchboard::Listener {
+ public:
+  explicit Exchange(const detail::NodeOptions& options);
+  ~Exchange() override;
+
+  const Origin& origin() const { return origin_; }
+  Switchboard& switchboard() { return switchboard_; }
+
+  std::vector<detail::Call> call(const std::vector<detail::Node::Order>& orders,
+                                 std::string_view handler, Seconds timeout);
+  void wait_for_room(const std::vector<detail::Link>& links);
+  std::optional<detail::Request> take();
+  void reply(const detail::Request& request, detail::Message message, bool raised);
+
+  /// Adds to what keeps it from being idle, or takes from it.
+  void count(int change);
+  std::optional<std::uint64_t> wait_until_idle(const Deadline& deadline);
+  bool serves_here() const;
+
+  void abandon_calls(std::string_view handler, const std::string& reason);
+  void close(const std::string& reason);
+
+ private:
+  void received(const detail::Link& link, Envelope envelope,
+                std::vector<detail::Block> parts) override;
+  void ended(const detail::Link& link, const std::string& reason) override;
+
+  std::size_t checked_size(const detail::Message& message) const;
+  void wait_for_room(const std::vector<detail::Link>& links, int depth, const Deadline& deadline,
+                     std::unique_lock<std::mutex>& lock);
+  void abandon(const std::vector<std::weak_ptr<Parcel>>& parcels);
+  void time_out(LinkState& link, std::uint64_t id, Seconds timeout);
+  void count_locked(int change);
+
+  Origin origin_;
+  const std::size_t max_message_bytes_;
+  const bool reports_ends_;
+  const bool in_order_;
+  Inbox inbox_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::optional<std::string> closed_;  ///< Why.
+  std::uint64_t next_id_ = 0;
+  std::int64_t unfinished_ = 0;
+  std::uint64_t begun_ = 0;
+
+  Switchboard switchboard_;  ///< Last, since its thread uses the rest.
+};
+
+}  // namespace rankwise::rpc

@@ -1,0 +1,133 @@
+#include "rpc/connection_manager.h"
+
+#include <fmt/core.h>
+
+#include "base/environment.h"
+
+namespace rankwise::rpc {
+
+using detail::Link;
+
+Switchboard::Switchboard(std::string token, std::size_t max_message_bytes, Listener& listener)
+    : token_(std::move(token)),
+      limit_(std::max(max_message_bytes, kLeastLimit)),
+      listener_(listener) {
+  if (token_.empty()) throw std::invalid_argument("the token must not be empty");
+}
+
+int Switchboard::listen(const net::Endpoint& endpoint) {
+  Fd socket = net::listen_on(endpoint);
+  if (!socket) {
+    throw RendezvousError(fmt::format("cannot listen on {}: it is in use", endpoint.describe()));
+  }
+  const int port = net::local_endpoint(socket).port;
+  loop_->call([&] {
+    server_.emplace(*loop_, std::move(socket), token_, limit_, static_cast<Service&>(*this));
+  });
+  return port;
+}
+
+Link Switchboard::connect(const net::Endpoint& endpoint, const std::string& name,
+                          std::vector<int> ranks, const Deadline& deadline) {
+  auto link = std::make_shared<LinkState>();
+  link->name = name;
+  link->ranks = std::move(ranks);
+  const auto early_end = std::make_shared<std::optional<std::string>>();
+  net::Client::Options options{
+      .token = token_,
+      .introduction = {Process::self(), env::heartbeat_timeout()},
+      .max_frame = limit_,
+      .notice = [this, link](std::string_view envelope) { deliver(link, envelope); },
+      .ended =
+          [this, link, early_end](const net::Ending& ending) {
+            *early_end = ending.reason;
+            end(link, ending.reason);
+          },
+      .part = [this, link](detail::Block block) { add_part(*link, std::move(block)); },
+      .server_name = name};
+  std::string why;
+  auto client = net::Client::connect(loop_, endpoint, std::move(options), deadline, why);
+  if (!client) {
+    const std::string text =
+        fmt::format("cannot reach {} at {}: {}", name, endpoint.describe(), why);
+    if (deadline.passed()) throw TimeoutError(text, link->ranks);
+    throw PeerLostError(text, link->ranks);
+  }
+
+  const std::lock_guard lock(mutex_);
+  loop_->call([&] {
+    link->write = [raw = client.get()](auto parcel) { raw->send_frames(std::move(parcel)); };
+    add(link);
+    if (closed_ || *early_end) end(link, early_end->value_or(""));
+  });
+  if (!closed_) clients_.push_back(std::move(client));
+  return link;
+}
+
+std::vector<Link> Switchboard::links() {
+  return loop_->call([this] { return links_; });
+}
+
+void Switchboard::close() {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(closed_, true)) return;
+  loop_->call([this] {
+    while (!links_.empty()) end(Link(links_.back()), "it was closed here");
+    if (server_) server_->leave();
+    for (const auto& client : clients_) client->leave();
+  });
+  clients_.clear();
+  const Reentry uninterrupted;  // Connection::leave bounds the wait.
+  poll_until(Deadline::never(), [this] {
+    return loop_->call([this] { return !server_ || !server_->has_clients(); });
+  });
+  loop_->call([this] { server_.reset(); });
+}
+
+void Switchboard::arrived(net::Peer& peer) {
+  const Link link = accepted_[&peer] = std::make_shared<LinkState>();
+  link->name = fmt::format("the process at {}", peer.process().describe());
+  link->write = [&peer](auto parcel) { peer.send_frames(std::move(parcel)); };
+  add(link);
+}
+
+void Switchboard::part(net::Peer& peer, detail::Block block) {
+  add_part(*accepted_.at(&peer), std::move(block));
+}
+
+void Switchboard::notice(net::Peer& peer, std::string_view payload) {
+  deliver(accepted_.at(&peer), payload);
+}
+
+void Switchboard::gone(net::Peer& peer, const net::Ending& ending) {
+  end(accepted_.extract(&peer).mapped(), ending.reason);
+}
+
+void Switchboard::request(net::Peer& /*peer*/, std::uint32_t /*id*/, std::string_view /*payload*/) {
+  throw Error("this port serves calls, and is not a store");
+}
+
+void Switchboard::add(const Link& link) {
+  link->number = ++next_number_;
+  links_.push_back(link);
+}
+
+void Switchboard::add_part(LinkState& link, detail::Block block) const {
+  link.part_bytes += block.size();
+  if (link.part_bytes > limit_) throw Error("it sent a message over the limit");
+  link.parts.push_back(std::move(block));
+}
+
+void Switchboard::deliver(const Link& link, std::string_view envelope) {
+  link->part_bytes = 0;
+  listener_.received(link, decode<Envelope>(envelope), std::exchange(link->parts, {}));
+}
+
+void Switchboard::end(const Link& link, const std::string& reason) {
+  if (std::erase(links_, link) == 0) return;
+  link->write = nullptr;
+  link->parts.clear();
+  listener_.ended(link, reason);
+}
+
+}  // namespace rankwise::rpc

@@ -1,0 +1,53 @@
+#pragma once
+
+// On the wire a message is a Part frame for each of its parts, and then a Notice with its Envelope.
+
+#include <cstdint>
+#include <future>
+#include <string>
+#include <vector>
+
+#include "base/serialize.h"
+#include "net/connection.h"
+#include "rankwise/detail/node.h"
+
+namespace rankwise::rpc {
+
+struct Envelope {
+  /// An AbandonedCall is one whose caller stopped waiting while its parts were being sent.
+  enum Kind : std::uint8_t { Call, Result, Raised, AbandonedCall };
+
+  Kind kind = Call;
+  std::uint64_t id = 0;
+  int depth = 0;
+  std::string handler{};
+
+  void write(Writer& out) const { out.put(kind, id, depth, handler); }
+  static Envelope read(Reader& in) {
+    return {in.get<Kind>(), in.get<std::uint64_t>(), in.get<int>(), in.get<std::string>()};
+  }
+};
+
+std::size_t bytes_in(const detail::Message& message);
+
+/// A message as frames.
+class Parcel final : public net::Frames {
+ public:
+  Parcel(const Envelope& envelope, detail::Message message);
+  ~Parcel() override;
+
+  /// Ready once the message's memory is free again. Not valid if it was copied.
+  std::future<void> released() { return loan_ ? loan_->get_future() : std::future<void>(); }
+
+  /// Marks a call as abandoned, unless all its parts have been sent. The envelope goes last, so the
+  /// mark reaches the callee if any part can still change. Only on the loop's thread.
+  void abandon();
+
+ private:
+  std::vector<net::FrameHeader> headers_;
+  std::string bytes_;
+  std::shared_ptr<const void> owner_;
+  std::optional<std::promise<void>> loan_;
+};
+
+}  // namespace rankwise::rpc

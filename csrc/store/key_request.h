@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/serialize.h"
+#include "rankwise/store.h"
+
+namespace rankwise::store {
+
+/// The first byte of a request to the store's server: which part of it is asked.
+enum class Topic : std::uint8_t {
+  Keys,
+  Join,
+  Meet,
+  Identify,
+  RollCall,
+  Muster,
+  Census,
+  Survey,
+  Post,
+  Will,
+  Exit
+};
+
+/// The largest frame on a store connection.
+inline constexpr std::size_t kMaxFrameBytes = Store::kMaxCallBytes + 1024;
+
+/// One call on a Store. The reply is a list of strings.
+struct Request {
+  enum Verb : std::uint8_t { Set, Get, Wait, Add, CompareSet, Check, Delete, Count };
+
+  Verb verb = Count;
+  std::vector<std::string> keys{};
+  std::vector<std::string_view> values{};
+
+  bool waits() const { return verb == Get || verb == Wait; }
+  bool changes() const {
+    return verb == Set || verb == Add || verb == CompareSet || verb == Delete;
+  }
+
+  /// Throws std::invalid_argument if it is malformed or past a limit.
+  void validate() const;
+
+  void write(Writer& out) const { out.put(verb, keys, values); }
+  /// The values point into the reader's bytes.
+  static Request read(Reader& in);
+};
+
+/// What a string adds to a call, as Store::kMaxCallBytes counts it.
+inline std::size_t call_bytes(std::string_view text) { return text.size() + 8; }
+
+/// Throws std::invalid_argument if `bytes` is over Store::kMaxCallBytes.
+void check_call_size(std::size_t bytes);
+
+}  // namespace rankwise::store

@@ -1,0 +1,279 @@
+// The transport over Gloo's TCP pairs and unbound buffers.
+//
+// Gloo cannot poll, and any timeout closes the whole context. So every wait is in effect endless,
+// and is ended by abortWait*, which leaves the operation posted.
+
+#include <gloo/transport/tcp/address.h>
+#include <netdb.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <csignal>
+#include <vector>
+
+#include "transports/gloo/device.h"
+#include "transports/interface/transport.h"
+
+namespace rankwise::backends::gloo {
+namespace {
+
+using namespace std::chrono_literals;
+using ::gloo::transport::UnboundBuffer;
+using transport::Request;
+
+constexpr std::chrono::milliseconds kEndless = 24h;
+constexpr int kPeer = 1;
+constexpr std::uint64_t kFlushSlot = ~std::uint64_t{0};
+
+/// Gloo writes to its sockets on the caller's thread, without MSG_NOSIGNAL.
+class NoSigpipe {
+ public:
+  NoSigpipe() {
+    sigemptyset(&pipe_);
+    sigaddset(&pipe_, SIGPIPE);
+    sigset_t before;
+    pthread_sigmask(SIG_BLOCK, &pipe_, &before);
+    was_blocked_ = sigismember(&before, SIGPIPE) == 1;
+  }
+  ~NoSigpipe() {
+    if (was_blocked_) return;
+    const timespec now{};
+    sigtimedwait(&pipe_, nullptr, &now);
+    pthread_sigmask(SIG_UNBLOCK, &pipe_, nullptr);
+  }
+  NoSigpipe(const NoSigpipe&) = delete;
+  NoSigpipe& operator=(const NoSigpipe&) = delete;
+
+ private:
+  sigset_t pipe_;
+  bool was_blocked_;
+};
+
+/// Gloo writes "[file:line] action [address]:port: reason", with the bytes of the port swapped.
+std::string reason_in(std::string text) {
+  if (const std::size_t end = text.find("] "); text.starts_with('[') && end != text.npos) {
+    text.erase(0, end + 2);
+  }
+  const std::size_t address = text.find(" [");
+  const std::size_t port = text.find("]:", address);
+  if (port != text.npos) text.erase(address, text.find(':', port + 2) - address);
+  return text;
+}
+
+/// One send or receive on a buffer of its own.
+struct Operation {
+  std::unique_ptr<UnboundBuffer> buffer;
+  bool sends;
+
+  bool wait(std::chrono::milliseconds limit) const {
+    return sends ? buffer->waitSend(limit) : buffer->waitRecv(limit);
+  }
+  void interrupt() const { sends ? buffer->abortWaitSend() : buffer->abortWaitRecv(); }
+};
+
+class Transport final : public transport::Transport,
+                        public std::enable_shared_from_this<Transport> {
+ public:
+  /// While it exists, wake() interrupts the operation.
+  class Waiting {
+   public:
+    Waiting(Transport& owner, const Operation& operation) : owner_(owner), operation_(operation) {
+      const std::lock_guard lock(owner_.mutex_);
+      owner_.waiting_.push_back(&operation_);
+    }
+    ~Waiting() {
+      const std::lock_guard lock(owner_.mutex_);
+      std::erase(owner_.waiting_, &operation_);
+    }
+
+   private:
+    Transport& owner_;
+    const Operation& operation_;
+  };
+
+  explicit Transport(const char* address)
+      : device_(address, {[this] { wake(); }, [this](const char* what) { fail(what); }}) {}
+
+  Device& device() { return device_; }
+
+  /// A fault breaks the wires that were opened before it.
+  int faults() const { return faults_; }
+  std::string last_fault() const {
+    const std::lock_guard lock(mutex_);
+    return last_fault_;
+  }
+
+  std::unique_ptr<transport::Wire> open() override;
+
+  void wake() override {
+    const std::lock_guard lock(mutex_);
+    for (const Operation* operation : waiting_) operation->interrupt();
+  }
+
+ private:
+  void fail(const char* what) {
+    std::unique_lock lock(mutex_);
+    last_fault_ = what;
+    ++faults_;
+    lock.unlock();
+    wake();
+  }
+
+  mutable std::mutex mutex_;
+  std::vector<const Operation*> waiting_;
+  std::atomic<int> faults_{0};
+  std::string last_fault_;
+  Device device_;  // Last, since its thread uses the rest.
+};
+
+class Wire final : public transport::Wire {
+ public:
+  explicit Wire(std::shared_ptr<Transport> owner)
+      : owner_(std::move(owner)), context_(owner_->device().make_context()) {
+    context_->setTimeout(kEndless);
+    const std::vector<char> bytes = context_->createPair(kPeer)->address().bytes();
+    address_.assign(bytes.begin(), bytes.end());
+  }
+  ~Wire() override { cut(); }
+
+  std::string address() const override { return address_; }
+
+  std::string describe(std::string_view address) const override {
+    // Gloo's own text has the bytes of the port swapped.
+    const ::gloo::transport::tcp::Address parsed(std::vector(address.begin(), address.end()));
+    std::array<char, NI_MAXHOST> host{};
+    std::array<char, NI_MAXSERV> port{};
+    getnameinfo(reinterpret_cast<const sockaddr*>(&parsed.getSockaddr()), sizeof(sockaddr_storage),
+                host.data(), host.size(), port.data(), port.size(),
+                NI_NUMERICHOST | NI_NUMERICSERV);
+    return std::string(host.data()) + " port " + port.data();
+  }
+
+  bool connect(std::string_view peer) override {
+    const Device::Hurry hurry(owner_->device());
+    const NoSigpipe quiet;
+    return attempt([&] {
+      context_->getPair(kPeer)->connect({peer.begin(), peer.end()});
+      // Gloo's thread sends this when the peer's flush() asks for it, and that request comes after
+      // all that the peer has written.
+      receipt_ = context_->createUnboundBuffer(&receipt_out_, 1);
+      receipt_->send(kPeer, kFlushSlot);
+    });
+  }
+
+  std::unique_ptr<Request> send(int channel, std::span<const std::byte> bytes) override {
+    return post(true, channel, {const_cast<std::byte*>(bytes.data()), bytes.size()});
+  }
+  std::unique_ptr<Request> receive(int channel, std::span<std::byte> room) override {
+    return post(false, channel, room);
+  }
+  std::unique_ptr<Request> flush() override { return post(false, kFlushSlot, {&receipt_in_, 1}); }
+
+  void cut() override {
+    std::call_once(cutting_, [this] {
+      // Unlike Pair::close, a timeout closes without a reset, and tells the posted operations.
+      const Device::Hurry hurry(owner_->device());
+      std::byte unused{};
+      try {
+        context_->createUnboundBuffer(&unused, 1)->waitRecv(0ms);
+      } catch (const std::exception&) {
+        cut_ = true;
+      }
+    });
+    owner_->wake();  // One that is in mid-transfer is not told.
+  }
+
+  std::string trouble() const override {
+    if (faulted()) return owner_->last_fault();
+    const std::lock_guard lock(mutex_);
+    return trouble_;
+  }
+
+ private:
+  class Posted final : public Request {
+   public:
+    Posted(Wire& wire, Operation operation, State state)
+        : wire_(wire), operation_(std::move(operation)), state_(state) {}
+    ~Posted() override {
+      if (state_ != Done) wire_.cut();
+    }
+
+    State wait() override {
+      if (state_ != Pending) return state_;
+      const Transport::Waiting waiting(*wire_.owner_, operation_);
+      if (wire_.cut_ || wire_.faulted()) return settle() ? Done : Broken;
+      look(kEndless);
+      return state_;
+    }
+
+    bool settle() override {
+      const Device::Hurry hurry(wire_.owner_->device());
+      while (state_ == Pending) look(0ms);  // An earlier interruption may end the first look.
+      return state_ == Done;
+    }
+
+   private:
+    void look(std::chrono::milliseconds limit) {
+      if (!wire_.attempt([&] { state_ = operation_.wait(limit) ? Done : Pending; })) {
+        state_ = Broken;
+      }
+    }
+
+    Wire& wire_;
+    Operation operation_;
+    State state_;
+  };
+
+  bool faulted() const { return owner_->faults() != earlier_faults_; }
+
+  std::unique_ptr<Request> post(bool sends, std::uint64_t slot, std::span<std::byte> bytes) {
+    Operation operation{context_->createUnboundBuffer(bytes.data(), bytes.size()), sends};
+    UnboundBuffer& buffer = *operation.buffer;
+    const NoSigpipe quiet;
+    const Device::Visit visit(owner_->device());
+    const bool posted =
+        attempt([&] { sends ? buffer.send(kPeer, slot) : buffer.recv(kPeer, slot); });
+    return std::make_unique<Posted>(*this, std::move(operation),
+                                    posted ? Request::Pending : Request::Broken);
+  }
+
+  /// Keeps the first error.
+  template <class Action>
+  bool attempt(Action action) {
+    try {
+      action();
+      return true;
+    } catch (const std::exception& error) {
+      const std::lock_guard lock(mutex_);
+      if (trouble_.empty()) trouble_ = reason_in(error.what());
+      return false;
+    }
+  }
+
+  std::shared_ptr<Transport> owner_;
+  int earlier_faults_ = owner_->faults();
+  std::shared_ptr<::gloo::transport::Context> context_;
+  std::string address_;
+  std::byte receipt_in_{};
+  std::byte receipt_out_{};
+  std::unique_ptr<UnboundBuffer> receipt_;
+  std::once_flag cutting_;
+  std::atomic<bool> cut_{false};
+  mutable std::mutex mutex_;
+  std::string trouble_;
+};
+
+std::unique_ptr<transport::Wire> Transport::open() {
+  return std::make_unique<Wire>(shared_from_this());
+}
+
+}  // namespace
+
+extern "C" [[gnu::visibility("default")]] void rankwise_make_transport(
+    const char* address, std::shared_ptr<transport::Transport>& made) {
+  made = std::make_shared<Transport>(address);
+}
+
+}  // namespace rankwise::backends::gloo
