@@ -71,7 +71,7 @@ class Joiner {
 void meet(std::vector<Joiner>& ranks, const std::string& name) {
   const int count = static_cast<int>(ranks.size());
   for (int rank = 0; rank < count; ++rank) {
-    const store::Attendance attendance{name, rank, count, ""};
+    const store::BarrierRequest attendance{name, rank, count, ""};
     ranks[rank].send(FrameKind::Request, encode(Topic::Meet, attendance));
   }
   for (Joiner& rank : ranks) rank.receive(FrameKind::Reply);
@@ -87,12 +87,12 @@ void swap_addresses(std::vector<Joiner>& ranks) {
                           {(host + span) % hosts * kRanksPerHost},
                           {},
                           std::string(kAddressBytes, 'a')};
-      ranks[host * kRanksPerHost].send(FrameKind::Notice, encode(letter));
+      ranks[host * kRanksPerHost].send(FrameKind::Notification, encode(letter));
     }
   }
   for (int host = 0; host < hosts; ++host) {
     for (int span = 1; span < hosts; span *= 2)
-      ranks[host * kRanksPerHost].receive(FrameKind::Notice);
+      ranks[host * kRanksPerHost].receive(FrameKind::Notification);
   }
 }
 
@@ -101,13 +101,13 @@ void run(int port, int count) {
   std::vector<Joiner> ranks;
   ranks.reserve(count);
   for (int rank = 0; rank < count; ++rank) {
-    const store::Card card{std::string(version()), rank, count, "auto",
+    const store::JoinRequest card{std::string(version()), rank, count, "auto",
                            fmt::format("{:60}", rank / kRanksPerHost)};
     ranks.emplace_back(port).send(FrameKind::Request, encode(Topic::Join, card));
   }
   for (Joiner& rank : ranks) {
-    const auto roster = decode<store::Roster>(rank.receive(FrameKind::Reply));
-    if (roster.layout.front().ranks != std::min(count, kRanksPerHost))
+    const auto job_info = decode<store::JobInfo>(rank.receive(FrameKind::Reply));
+    if (job_info.layout.front().ranks != std::min(count, kRanksPerHost))
       throw Error("a wrong roster");
   }
   meet(ranks, "world: shm sockets");

@@ -9,7 +9,7 @@ namespace rankwise {
 namespace {
 
 std::atomic<void (*)()> interrupt_check{nullptr};
-thread_local int reentry_depth = 0;
+thread_local int scope_depth = 0;
 
 }  // namespace
 
@@ -17,8 +17,8 @@ void set_interrupt_check(void (*check)()) { interrupt_check = check; }
 
 void check_interrupt() {
   auto* check = interrupt_check.load();
-  if (check != nullptr && !Reentry::active()) {
-    const Reentry reentry;
+  if (check != nullptr && !NoInterruptScope::active()) {
+    const NoInterruptScope no_interrupts;
     check();
   }
 }
@@ -29,16 +29,16 @@ Seconds checked_timeout(Seconds timeout) {
       fmt::format("timeout is {}; it must be 0 seconds or more", timeout.count()));
 }
 
-Reentry::Reentry() {
-  ++reentry_depth;
+NoInterruptScope::NoInterruptScope() {
+  ++scope_depth;
   ++anywhere_;
 }
 
-Reentry::~Reentry() {
-  --reentry_depth;
+NoInterruptScope::~NoInterruptScope() {
+  --scope_depth;
   --anywhere_;
 }
 
-bool Reentry::here() { return reentry_depth > 0; }
+bool NoInterruptScope::here() { return scope_depth > 0; }
 
 }  // namespace rankwise

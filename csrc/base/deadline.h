@@ -48,12 +48,12 @@ void check_interrupt();
 
 /// While one exists, this thread is in the middle of a call (running a signal handler or a
 /// callback), so a wait for a group would be a wait for itself. Interrupts are not checked.
-class Reentry {
+class NoInterruptScope {
  public:
-  Reentry();
-  ~Reentry();
-  Reentry(const Reentry&) = delete;
-  Reentry& operator=(const Reentry&) = delete;
+  NoInterruptScope();
+  ~NoInterruptScope();
+  NoInterruptScope(const NoInterruptScope&) = delete;
+  NoInterruptScope& operator=(const NoInterruptScope&) = delete;
 
   static bool active() { return anywhere_.load(std::memory_order_relaxed) > 0 && here(); }
 
@@ -93,7 +93,7 @@ bool poll_until(const Deadline& deadline, Ready ready) {
 /// Polling for what often takes microseconds, and has its time limit elsewhere. `stalled` runs
 /// before each sleep, and may throw.
 template <class Ready, class Stalled>
-void watch_until(Ready ready, Stalled stalled) {
+void spin_until(Ready ready, Stalled stalled) {
   if (ready()) return;
   for (const auto start = Clock::now(); !ready();) {
     const Clock::duration waited = Clock::now() - start;

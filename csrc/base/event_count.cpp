@@ -8,15 +8,15 @@
 
 namespace rankwise {
 
-void Bell::wake_all() {
-  ++rings_;
-  syscall(SYS_futex, &rings_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+void EventCount::wake_all() {
+  ++epoch_;
+  syscall(SYS_futex, &epoch_, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-void Bell::sleep(std::uint32_t seen, Clock::duration limit) {
+void EventCount::sleep(std::uint32_t seen, Clock::duration limit) {
   static_assert(kWaitSlice < std::chrono::seconds(1));
   const timespec timeout{0, std::chrono::nanoseconds(limit).count()};
-  syscall(SYS_futex, &rings_, FUTEX_WAIT, seen, &timeout, nullptr, 0);
+  syscall(SYS_futex, &epoch_, FUTEX_WAIT, seen, &timeout, nullptr, 0);
 }
 
 }  // namespace rankwise

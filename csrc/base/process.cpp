@@ -45,7 +45,7 @@ class ForkWatch {
   }
 
   void in_child() {
-    Origin::note_fork();
+    ForkGuard::note_fork();
     for (const int fd : open_) ::close(fd);
     open_.clear();
     mutex_.unlock();
@@ -109,9 +109,9 @@ Process Process::self() {
 
 std::string Process::describe() const { return fmt::format("{}, pid {}", host, pid); }
 
-Origin::Origin() : generation_(forks_) { ForkWatch::get(); }
+ForkGuard::ForkGuard() : generation_(forks_) { ForkWatch::get(); }
 
-void Origin::refuse(const char* what) {
+void ForkGuard::refuse(const char* what) {
   throw Error(fmt::format(
       "this {} belongs to the parent process, and a forked child cannot use it; make a new one",
       what));
@@ -123,7 +123,7 @@ Fd::Fd(int fd) : fd_(fd) {
 
 Fd::~Fd() {
   // In a forked child it is closed already, and the number may belong to something else by now.
-  if (fd_ < 0 || origin_.forked()) return;
+  if (fd_ < 0 || fork_guard_.forked()) return;
   forget(fd_);
   ::close(fd_);
 }

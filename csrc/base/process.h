@@ -32,9 +32,9 @@ struct Process {
 };
 
 /// Remembers which process made it. A forked child has our objects but not our threads.
-class Origin {
+class ForkGuard {
  public:
-  Origin();
+  ForkGuard();
 
   bool forked() const { return generation_ != forks_.load(std::memory_order_relaxed); }
 
@@ -56,8 +56,8 @@ class Origin {
 /// As make_shared, but a forked child leaks the object: its destructor would join missing threads.
 template <class T, class... Args>
 std::shared_ptr<T> make_fork_safe(Args&&... args) {
-  return {new T(std::forward<Args>(args)...), [origin = Origin()](T* object) {
-            if (!origin.forked()) delete object;
+  return {new T(std::forward<Args>(args)...), [fork_guard = ForkGuard()](T* object) {
+            if (!fork_guard.forked()) delete object;
           }};
 }
 
@@ -67,10 +67,10 @@ class Fd {
  public:
   Fd() = default;
   explicit Fd(int fd);
-  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), origin_(other.origin_) {}
+  Fd(Fd&& other) noexcept : fd_(std::exchange(other.fd_, -1)), fork_guard_(other.fork_guard_) {}
   Fd& operator=(Fd other) noexcept {
     std::swap(fd_, other.fd_);
-    std::swap(origin_, other.origin_);
+    std::swap(fork_guard_, other.fork_guard_);
     return *this;
   }
   ~Fd();
@@ -78,13 +78,13 @@ class Fd {
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 
-  /// Hands the descriptor to a new owner, who calls forget() just before closing it.
+  /// BlockLayout the descriptor to a new owner, who calls forget() just before closing it.
   int lend() { return std::exchange(fd_, -1); }
   static void forget(int fd);
 
  private:
   int fd_ = -1;
-  Origin origin_;
+  ForkGuard fork_guard_;
 };
 
 /// Starts a thread with signals blocked. The program's handlers then run on its own threads, and a

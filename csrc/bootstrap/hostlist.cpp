@@ -8,7 +8,7 @@
 
 #include "base/text.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 namespace {
 
 struct Range {
@@ -90,7 +90,7 @@ std::vector<std::string> expand(const Pattern& pattern) {
 
 }  // namespace
 
-std::vector<std::string> expand_node_list(std::string_view list) {
+std::vector<std::string> expand_hostlist(std::string_view list) {
   std::vector<Pattern> patterns;
   double total = 0;
   while (!list.empty()) {
@@ -110,4 +110,4 @@ std::vector<std::string> expand_node_list(std::string_view list) {
   return names;
 }
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

@@ -1,7 +1,7 @@
 #include "bootstrap/rendezvous_stores.h"
 #include "rankwise/error.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 namespace {
 
 class StoreBoard final : public Board {
@@ -39,4 +39,4 @@ std::unique_ptr<Board> store_board(std::shared_ptr<Store> store) {
   return std::make_unique<StoreBoard>(std::move(store));
 }
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

@@ -15,7 +15,7 @@
 #include "base/text.h"
 #include "bootstrap/hostlist.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 namespace {
 
 /// From here up, Slurm's step ids stand for a batch script or an interactive shell.
@@ -23,7 +23,7 @@ constexpr std::uint32_t kFirstSpecialStep = 0xfffffff0;
 
 std::optional<int> count(const char* name) { return env::integer(name, 1, env::kMaxWorldSize); }
 
-std::optional<Launch> read(Launch launch, const char* local_rank_variable) {
+std::optional<LauncherInfo> read(LauncherInfo launch, const char* local_rank_variable) {
   const auto size = count(launch.size_variable);
   const auto rank = size ? env::integer(launch.rank_variable, 0, *size - 1) : std::nullopt;
   if (!size || !rank) return std::nullopt;
@@ -60,7 +60,7 @@ std::string name_of_starter() {
   return fmt::format("process {} of {}", pid, processes.st_ino);
 }
 
-std::optional<Launch> open_mpi() {
+std::optional<LauncherInfo> open_mpi() {
   auto launch = read({"Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"},
                      "OMPI_COMM_WORLD_LOCAL_RANK");
   if (!launch) return launch;
@@ -71,7 +71,7 @@ std::optional<Launch> open_mpi() {
   return launch;
 }
 
-std::optional<Launch> mpich() {
+std::optional<LauncherInfo> mpich() {
   // `srun --mpi=pmi2` sets the PMI variables too, but not this one.
   const auto local_size = count("MPI_LOCALNRANKS");
   auto launch =
@@ -82,7 +82,7 @@ std::optional<Launch> mpich() {
   return launch;
 }
 
-std::optional<Launch> slurm() {
+std::optional<LauncherInfo> slurm() {
   const auto step = parse_number<std::uint32_t>(env::setting("SLURM_STEP_ID").value_or(""));
   if (!step || *step >= kFirstSpecialStep) return std::nullopt;
   auto launch = read({"Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}, "SLURM_LOCALID");
@@ -93,7 +93,7 @@ std::optional<Launch> slurm() {
   const auto list = env::setting("SLURM_STEP_NODELIST");
   if (!list) return launch;
   try {
-    const auto hosts = expand_node_list(*list);
+    const auto hosts = expand_hostlist(*list);
     launch->one_host = hosts.size() == 1;
     if (!launch->one_host) launch->first_host = hosts.front();
   } catch (const std::invalid_argument& error) {
@@ -104,7 +104,7 @@ std::optional<Launch> slurm() {
   return launch;
 }
 
-bool is_slurm(const Launch& launch) { return std::string_view(launch.launcher) == "Slurm"; }
+bool is_slurm(const LauncherInfo& launch) { return std::string_view(launch.launcher) == "Slurm"; }
 
 /// Whether the process is a shell or an interpreter that takes its commands from a terminal.
 bool is_interactive(int pid) {
@@ -126,12 +126,12 @@ bool is_interactive(int pid) {
 }
 
 /// A variable of a launcher that we do not know, and the most that it says in a job of one rank.
-struct Sign {
+struct Indicator {
   const char* variable;
   int alone;
 };
 
-constexpr std::array<Sign, 19> kSigns{{{"PMI_SIZE", 1},
+constexpr std::array<Indicator, 19> kIndicators{{{"PMI_SIZE", 1},
                                        {"PMI_RANK", 0},
                                        {"PMIX_RANK", 0},
                                        {"PMI_LOCAL_SIZE", 1},
@@ -159,7 +159,7 @@ int amount_in(std::string_view text) {
 
 }  // namespace
 
-std::optional<Launch> Launch::find() {
+std::optional<LauncherInfo> LauncherInfo::find() {
   // In an allocation, mpirun starts its helpers with srun, so its ranks have Slurm's variables too.
   for (const auto launcher : {open_mpi, mpich, slurm}) {
     if (auto launch = launcher()) return launch;
@@ -171,17 +171,17 @@ std::string launch_id(int world_size) try {
   std::string job = env::job_id();
   if (job.starts_with("RANKWISE_JOB_ID=")) return job;
   if (job.starts_with("TORCHELASTIC_RUN_ID=")) return env::world_size() == world_size ? job : "";
-  const auto launch = Launch::find();
+  const auto launch = LauncherInfo::find();
   if (!launch || launch->size != world_size || launch->job.empty()) return {};
   return fmt::format("{}'s launch \"{}\"", launch->launcher, launch->job);
 } catch (const std::invalid_argument&) {
   return {};  // A group that is given all that it needs does not depend on those variables.
 }
 
-void refuse_unknown_launcher(const std::optional<Launch>& launch) {
+void refuse_unknown_launcher(const std::optional<LauncherInfo>& launch) {
   // A step of one task may be the shell from which the other launcher was run.
   if (launch && (launch->size > 1 || !is_slurm(*launch))) return;
-  for (const auto& [variable, alone] : kSigns) {
+  for (const auto& [variable, alone] : kIndicators) {
     const std::string value = env::setting(variable).value_or("");
     if (amount_in(value) <= alone) continue;
     throw std::invalid_argument(fmt::format(
@@ -192,7 +192,7 @@ void refuse_unknown_launcher(const std::optional<Launch>& launch) {
   }
 }
 
-void refuse_interactive_step(const Launch& launch) {
+void refuse_interactive_step(const LauncherInfo& launch) {
   if (!is_slurm(launch) || launch.size == 1 || !env::setting("SLURM_PTY_PORT")) return;
   // The task may be the program itself, and an srun inside the shell inherits that variable.
   const auto task = parse_number<int>(env::setting("SLURM_TASK_PID").value_or(""));
@@ -207,9 +207,9 @@ void refuse_interactive_step(const Launch& launch) {
 
 std::optional<int> given_local_rank(std::optional<int> rank, std::optional<int> size) {
   if (const auto local_rank = env::local_rank()) return local_rank;
-  const auto launch = Launch::find();
+  const auto launch = LauncherInfo::find();
   if (!launch || !launch->fits(rank, size)) return std::nullopt;
   return launch->local_rank;
 }
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

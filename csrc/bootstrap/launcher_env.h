@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 
-struct Launch {
+struct LauncherInfo {
   const char* launcher;  ///< Such as "Open MPI".
   const char* rank_variable;
   const char* size_variable;
@@ -23,7 +23,7 @@ struct Launch {
   bool on_first_host = false;
 
   /// That of the innermost launcher. A bad variable throws std::invalid_argument.
-  static std::optional<Launch> find();
+  static std::optional<LauncherInfo> find();
 
   /// Whether it describes a process with that rank and size, where they are known. One launched
   /// process may start ranks of its own, which inherit its variables.
@@ -39,13 +39,13 @@ std::string launch_id(int world_size);
 /// For a process that was given no rank, and would take `launch` or be alone. Throws
 /// std::invalid_argument if the variables of a launcher that we do not know say that it is one of
 /// several.
-void refuse_unknown_launcher(const std::optional<Launch>& launch);
+void refuse_unknown_launcher(const std::optional<LauncherInfo>& launch);
 
 /// Throws std::invalid_argument in the shell of `srun --pty`, whose other tasks run no program.
-void refuse_interactive_step(const Launch& launch);
+void refuse_interactive_step(const LauncherInfo& launch);
 
 /// LOCAL_RANK, or else the launcher's word for it if it started that rank of a job of that size. It
 /// need not follow the order of the ranks.
 std::optional<int> given_local_rank(std::optional<int> rank, std::optional<int> size);
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

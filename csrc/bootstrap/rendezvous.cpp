@@ -13,11 +13,11 @@
 #include "diagnostics/discovery.h"
 #include "coordinator/connect.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 namespace {
 
 /// How long a port's previous user gets to let go of it, or to answer as a store.
-constexpr Seconds kPortPatience{2};
+constexpr Seconds kPortTimeout{2};
 
 /// How long rank 0 stays after a failed attempt, so that late ranks hear why it failed.
 constexpr Seconds kFailureLinger{3};
@@ -47,7 +47,7 @@ std::vector<int> ports_of(const std::string& job) {
 bool answers(const net::Endpoint& endpoint, const std::string& token, std::string& why) {
   try {
     return net::Client::connect(std::make_shared<net::Loop>(), endpoint,
-                                store::client_options(token), Deadline(kPortPatience),
+                                store::client_options(token), Deadline(kPortTimeout),
                                 why) != nullptr;
   } catch (const RendezvousError& error) {
     why = error.what();
@@ -59,45 +59,45 @@ class Rendezvous {
  public:
   explicit Rendezvous(const Settings& settings)
       : settings_(settings),
-        card_{std::string(version()),        settings.rank,
+        join_request_{std::string(version()),        settings.rank,
               settings.world_size,           settings.backend,
               host_key(settings.host_id),    env::job_id(),
               launch_id(settings.world_size)},
         job_(settings.launch ? settings.launch->job : ""),
         deadline_(settings.timeout) {}
 
-  Seat run() {
+  JobConnection run() {
     try {
       meet();
     } catch (const Error&) {
-      seat_.leave(kFailureLinger);
+      connection_.leave(kFailureLinger);
       throw;
     }
-    return std::move(seat_);
+    return std::move(connection_);
   }
 
  private:
   /// What rank 0 leaves on a board: where the job's own store is.
-  struct Invitation {
+  struct StoreAddress {
     net::Endpoint endpoint;
     std::string secret;
 
     void write(Writer& out) const { out.put(endpoint.host, endpoint.port, secret); }
-    static Invitation read(Reader& in) {
+    static StoreAddress read(Reader& in) {
       return {{in.get<std::string>(), in.get<int>()}, in.get<std::string>()};
     }
   };
 
   bool join(const net::Endpoint& endpoint, const std::string& token) {
-    seat_.signpost = put_up_signpost(endpoint, token);
-    seat_.membership = store::Membership::join(endpoint, token, card_, deadline_, why_);
-    return seat_.membership != nullptr;
+    connection_.discovery_fd = make_discovery_fd(endpoint, token);
+    connection_.coordinator = store::CoordinatorClient::join(endpoint, token, join_request_, deadline_, why_);
+    return connection_.coordinator != nullptr;
   }
 
   void meet() {
-    switch (settings_.meeting) {
+    switch (settings_.init_method) {
       case Settings::AtMaster:
-      case Settings::ThroughAgent:
+      case Settings::ThroughTorchrun:
         return meet_at_master();
       case Settings::ThroughStore:
         return meet_through(*store_board(settings_.store), settings_.master_addr);
@@ -109,23 +109,23 @@ class Rendezvous {
   }
 
   void meet_at_master() {
-    seat_.master = {settings_.master_addr.value_or("127.0.0.1"), settings_.master_port.value_or(0)};
-    const auto hosted = store::launcher_store(seat_.master);
+    connection_.master = {settings_.master_addr.value_or("127.0.0.1"), settings_.master_port.value_or(0)};
+    const auto hosted = store::launcher_store(connection_.master);
     // That store is for one job, whose launchers have compared their ids.
-    if (hosted) card_.job = card_.launch = "";
+    if (hosted) join_request_.job = join_request_.launch = "";
     const auto attempt = [&] {
       if (hosted) return join(*hosted, settings_.token);
       // A script that has set a MASTER_PORT of its own finds no agent there.
-      if (settings_.meeting == Settings::ThroughAgent) {
-        if (const auto board = agent_board(seat_.master, deadline_)) {
+      if (settings_.init_method == Settings::ThroughTorchrun) {
+        if (const auto board = agent_board(connection_.master, deadline_)) {
           meet_through(*board, settings_.one_host ? std::optional("127.0.0.1") : std::nullopt);
           return true;
         }
       }
-      return join(settings_.rank == 0 ? claim_port() : seat_.master, settings_.token);
+      return join(settings_.rank == 0 ? claim_port() : connection_.master, settings_.token);
     };
     if (poll_until(deadline_, attempt)) return;
-    const std::string problem = store::unreachable(hosted.value_or(seat_.master), deadline_, why_);
+    const std::string problem = store::unreachable(hosted.value_or(connection_.master), deadline_, why_);
     if (hosted) throw RendezvousError(problem + ". `rankwise run` hosts it, on node 0.");
     throw RendezvousError(
         problem +
@@ -136,19 +136,19 @@ class Rendezvous {
   /// Rank 0 hosts the store, unless a launcher already does. Returns where to reach it.
   net::Endpoint claim_port() {
     Hosted hosted;
-    if (!poll_until(Deadline(kPortPatience), [&] {
-          hosted = host_store(seat_.master, settings_.token, card_);
-          return hosted.server || answers(seat_.master, settings_.token, why_);
+    if (!poll_until(Deadline(kPortTimeout), [&] {
+          hosted = host_store(connection_.master, settings_.token, join_request_);
+          return hosted.server || answers(connection_.master, settings_.token, why_);
         })) {
       throw RendezvousError(
           fmt::format("MASTER_PORT={} is in use on {}, and not by this job's store ({}). Choose "
                       "another port, or let `rankwise run` pick one.",
-                      seat_.master.port, seat_.master.host, why_),
+                      connection_.master.port, connection_.master.host, why_),
           {0});
     }
-    seat_.server = hosted.server;
-    if (!hosted.server) return seat_.master;
-    seat_.master.port = hosted.own.port;
+    connection_.server = hosted.server;
+    if (!hosted.server) return connection_.master;
+    connection_.master.port = hosted.own.port;
     return hosted.own;
   }
 
@@ -161,12 +161,12 @@ class Rendezvous {
     // The others would find the store of an earlier group, even if a better port is free by now.
     std::stable_partition(ports.begin(), ports.end(), hosts_store);
     const auto try_port = [&](int port) {
-      seat_.master = {host, port};
+      connection_.master = {host, port};
       if (settings_.rank != 0) {
-        return answers(seat_.master, token, why_) && join(seat_.master, token);
+        return answers(connection_.master, token, why_) && join(connection_.master, token);
       }
-      const Hosted hosted = host_store(seat_.master, token, card_);
-      seat_.server = hosted.server;
+      const Hosted hosted = host_store(connection_.master, token, join_request_);
+      connection_.server = hosted.server;
       why_ = "they are in use";
       return hosted.server && join(hosted.own, token);
     };
@@ -184,9 +184,9 @@ class Rendezvous {
     const auto attempt = [&] {
       const std::string note = board.read(deadline_);
       if (note.empty()) return false;
-      const auto invitation = decode<Invitation>(note);
-      seat_.master = invitation.endpoint;
-      return accept(invitation);
+      const auto address = decode<StoreAddress>(note);
+      connection_.master = address.endpoint;
+      return accept(address);
     };
     why_ = "it has not said where its store is";
     if (poll_until(deadline_, attempt)) return;
@@ -196,21 +196,21 @@ class Rendezvous {
   }
 
   void invite(Board& board, const std::string& host) {
-    Invitation invitation;
-    invitation.endpoint.host = host;
-    invitation.secret = net::make_secret();
-    const std::string token = token_for(invitation);
-    const Hosted hosted = host_store(invitation.endpoint, token, card_);
-    seat_.server = hosted.server;
-    invitation.endpoint.port = hosted.own.port;
-    seat_.master = invitation.endpoint;
+    StoreAddress address;
+    address.endpoint.host = host;
+    address.secret = net::make_secret();
+    const std::string token = token_for(address);
+    const Hosted hosted = host_store(address.endpoint, token, join_request_);
+    connection_.server = hosted.server;
+    address.endpoint.port = hosted.own.port;
+    connection_.master = address.endpoint;
 
-    const std::string mine = encode(invitation);
+    const std::string mine = encode(address);
     std::string seen;
     const auto put_up = [&] {
       seen = board.replace(seen, mine);
       // If another rank 0 is alive, its store refuses us and names both.
-      if (seen != mine && !seen.empty()) accept(decode<Invitation>(seen));
+      if (seen != mine && !seen.empty()) accept(decode<StoreAddress>(seen));
       return seen == mine;
     };
     const bool joined = poll_until(deadline_, put_up) && join(hosted.own, token);
@@ -218,41 +218,41 @@ class Rendezvous {
     if (!joined) throw RendezvousError(store::unreachable(hosted.own, deadline_, why_), {0});
   }
 
-  bool accept(const Invitation& invitation) {
-    const std::string token = token_for(invitation);
-    return answers(invitation.endpoint, token, why_) && join(invitation.endpoint, token);
+  bool accept(const StoreAddress& address) {
+    const std::string token = token_for(address);
+    return answers(address.endpoint, token, why_) && join(address.endpoint, token);
   }
 
   /// Anyone can read torchrun's store, so there the note alone must not let a stranger in.
-  std::string token_for(const Invitation& invitation) const {
-    if (settings_.meeting != Settings::ThroughAgent) return invitation.secret;
-    return net::sign(settings_.token, invitation.secret);
+  std::string token_for(const StoreAddress& address) const {
+    if (settings_.init_method != Settings::ThroughTorchrun) return address.secret;
+    return net::sign(settings_.token, address.secret);
   }
 
   const Settings& settings_;
-  store::Card card_;
+  store::JoinRequest join_request_;
   std::string job_;
   Deadline deadline_;
-  Seat seat_;
+  JobConnection connection_;
   std::string why_;
 };
 
 }  // namespace
 
-void Seat::leave(Seconds linger) {
-  membership.reset();
+void JobConnection::leave(Seconds linger) {
+  coordinator.reset();
   const auto hosted = std::move(server);
   if (hosted.use_count() == 1) hosted->linger(linger);
 }
 
-Seat rendezvous(const Settings& settings) {
+JobConnection rendezvous(const Settings& settings) {
   // One rank needs no store, unless it is asked to pick a port.
   if (settings.world_size == 1 && (settings.store || settings.master_port != 0)) {
     return {{settings.master_addr.value_or(""), settings.master_port.value_or(0)},
             nullptr,
-            std::make_shared<store::Membership>()};
+            std::make_shared<store::CoordinatorClient>()};
   }
   return Rendezvous(settings).run();
 }
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

@@ -7,7 +7,7 @@
 #include "net/socket.h"
 #include "rankwise/store.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 
 inline constexpr std::size_t kMaxNoteBytes = 4096;
 
@@ -37,4 +37,4 @@ std::unique_ptr<Board> agent_board(const net::Endpoint& agent, const Deadline& d
 /// An abstract Unix socket, for the processes of one user on one host. It leaves nothing behind.
 std::unique_ptr<Board> host_board(const std::string& job);
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

@@ -12,7 +12,7 @@
 #include "base/text.h"
 #include "net/socket.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 namespace {
 
 template <class T>
@@ -54,7 +54,7 @@ void choose_device(const std::string& typed, Settings& settings) {
 void complete(Settings& settings, std::optional<int>& rank, std::optional<int>& size) {
   const bool placed = settings.store || (settings.master_addr && settings.master_port);
   if (rank && size && (placed || size == 1)) return;
-  const auto launch = Launch::find();
+  const auto launch = LauncherInfo::find();
   if (!rank && !size) refuse_unknown_launcher(launch);
   if (!launch) return;
   if (!launch->fits(rank, size)) {
@@ -90,7 +90,7 @@ void complete(Settings& settings, std::optional<int>& rank, std::optional<int>& 
                     has_port ? "" : "MASTER_PORT to a free port"));
   }
   if (!settings.master_port) {
-    settings.meeting = launch->one_host ? Settings::OnThisHost : Settings::AtJobPort;
+    settings.init_method = launch->one_host ? Settings::OnThisHost : Settings::AtJobPort;
   }
 }
 
@@ -98,7 +98,7 @@ void require_complete(const Settings& settings, bool has_rank, bool has_size) {
   std::vector<std::string_view> missing;
   if (!has_rank) missing.emplace_back("RANK");
   if (!has_size) missing.emplace_back("WORLD_SIZE");
-  if (settings.meeting == Settings::AtMaster && (!has_size || settings.world_size > 1)) {
+  if (settings.init_method == Settings::AtMaster && (!has_size || settings.world_size > 1)) {
     if (!settings.master_addr) missing.emplace_back("MASTER_ADDR");
     if (!settings.master_port) missing.emplace_back("MASTER_PORT");
   }
@@ -161,7 +161,7 @@ Settings Settings::resolve(const GroupOptions& options) {
       addressed ? given_or(options.master_port, env::master_port) : options.master_port;
   std::optional<int> size = given_or(options.world_size, env::world_size);
   std::optional<int> rank = alone ? options.rank.value_or(0) : given_or(options.rank, env::rank);
-  if (settings.store) settings.meeting = ThroughStore;
+  if (settings.store) settings.init_method = ThroughStore;
   complete(settings, rank, size);
   settings.rank = rank.value_or(0);
   settings.world_size = size.value_or(1);
@@ -170,12 +170,12 @@ Settings Settings::resolve(const GroupOptions& options) {
     require_complete(settings, rank.has_value(), size.has_value());
   }
   check_ranges(settings, options);
-  if (addressed && settings.world_size > 1 && settings.meeting == AtMaster &&
+  if (addressed && settings.world_size > 1 && settings.init_method == AtMaster &&
       env::torchrun_holds_port() && settings.master_port == env::master_port()) {
-    settings.meeting = ThroughAgent;
+    settings.init_method = ThroughTorchrun;
     settings.one_host = env::setting("GROUP_WORLD_SIZE") == "1";
   }
   return settings;
 }
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

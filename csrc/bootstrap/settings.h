@@ -7,7 +7,7 @@
 #include "bootstrap/launcher_env.h"
 #include "rankwise/group.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 
 /// A group's options, completed from the environment and checked.
 struct Settings {
@@ -18,15 +18,15 @@ struct Settings {
   int rank = 0;
   int world_size = 1;
 
-  enum Meeting : std::uint8_t {
+  enum InitMethod : std::uint8_t {
     AtMaster,      ///< At the address and the port. Both are set, unless there is only one rank.
     ThroughStore,  ///< The caller's.
-    ThroughAgent,  ///< torchrun's agent has the address and the port.
+    ThroughTorchrun,  ///< torchrun's agent has the address and the port.
     OnThisHost,    ///< By the job's name alone.
     AtJobPort,     ///< At the address, on a port that follows from the job's name.
   };
-  Meeting meeting = AtMaster;
-  std::optional<Launch> launch;  ///< If it supplied anything.
+  InitMethod init_method = AtMaster;
+  std::optional<LauncherInfo> launch;  ///< If it supplied anything.
   bool one_host = false;         ///< If the launcher says so.
   std::optional<std::string> master_addr;
   std::optional<int> master_port;
@@ -40,4 +40,4 @@ struct Settings {
   static Settings resolve(const GroupOptions& options);
 };
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

@@ -3,11 +3,11 @@
 #include <map>
 #include <mutex>
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 namespace {
 
 struct Entry {
-  Origin origin;
+  ForkGuard fork_guard;
   std::weak_ptr<store::Server> server;
   net::Endpoint own;
 };
@@ -18,7 +18,7 @@ std::mutex mutex;
 std::map<int, Entry>& living_stores() {
   static auto& stores = *new std::map<int, Entry>();  // Never destroyed: groups may end after it.
   std::erase_if(stores, [](const auto& entry) {
-    return entry.second.origin.forked() || entry.second.server.expired();
+    return entry.second.fork_guard.forked() || entry.second.server.expired();
   });
   return stores;
 }
@@ -26,7 +26,7 @@ std::map<int, Entry>& living_stores() {
 }  // namespace
 
 Hosted host_store(const net::Endpoint& endpoint, const std::string& token,
-                  const store::Card& card) {
+                  const store::JoinRequest& request) {
   const std::lock_guard lock(mutex);
   auto& stores = living_stores();
   if (const auto found = stores.find(endpoint.port); found != stores.end()) {
@@ -35,7 +35,7 @@ Hosted host_store(const net::Endpoint& endpoint, const std::string& token,
   Fd listener = net::listen_on(endpoint);
   if (!listener) return {};
   const net::Endpoint own = net::own_endpoint(listener);
-  auto server = make_fork_safe<store::Server>(std::move(listener), token, true, card);
+  auto server = make_fork_safe<store::Server>(std::move(listener), token, true, request);
   stores[own.port] = {{}, server, own};
   return {server, own};
 }
@@ -45,4 +45,4 @@ bool hosts_store(int port) {
   return living_stores().contains(port);
 }
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

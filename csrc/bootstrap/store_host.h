@@ -8,7 +8,7 @@
 #include "net/socket.h"
 #include "store/server.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 
 struct Hosted {
   std::shared_ptr<store::Server> server;
@@ -16,9 +16,9 @@ struct Hosted {
 };
 
 /// The store on that endpoint, which jobs on one port share. It has no server if something else has
-/// the port. `card` is this process's.
-Hosted host_store(const net::Endpoint& endpoint, const std::string& token, const store::Card& card);
+/// the port. `request` is this process's.
+Hosted host_store(const net::Endpoint& endpoint, const std::string& token, const store::JoinRequest& request);
 
 bool hosts_store(int port);
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

@@ -11,7 +11,7 @@
 #include "bootstrap/rendezvous_stores.h"
 #include "net/address.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 namespace {
 
 enum class Opcode : std::uint8_t { Validate = 0, CompareSet = 2, Get = 3, Add = 4, Wait = 6 };
@@ -90,4 +90,4 @@ std::unique_ptr<Board> agent_board(const net::Endpoint& agent, const Deadline& d
   return board;
 }
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

@@ -13,7 +13,7 @@
 #include "bootstrap/rendezvous_stores.h"
 #include "net/handshake.h"
 
-namespace rankwise::init {
+namespace rankwise::bootstrap {
 namespace {
 
 Fd open_socket() {
@@ -93,4 +93,4 @@ std::unique_ptr<Board> host_board(const std::string& job) {
   return std::make_unique<HostBoard>(job);
 }
 
-}  // namespace rankwise::init
+}  // namespace rankwise::bootstrap

@@ -4,13 +4,13 @@
 
 #include "base/text.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 namespace {
 
 /// How long rank 0 keeps its store open to tell late ranks of a conflict or a loss.
 constexpr Seconds kLatecomerTime{3};
 
-Failure failure_of(const Exit& exit) {
+Failure failure_of(const ExitReport& exit) {
   return {Failure::PeerLost,
           fmt::format("{}, so the group of {} ranks cannot form. Every rank must call "
                       "init_process_group().",
@@ -38,9 +38,9 @@ Failure disagreement(std::string_view setting, int rank, const Process& process,
           {std::max(rank, other_rank)}};
 }
 
-std::optional<Failure> Lobby::find_conflict(const Guest& guest) const {
+std::optional<Failure> Admission::find_conflict(const Guest& guest) const {
   if (guests_.empty()) return std::nullopt;
-  const Card& card = guest.card;
+  const JoinRequest& card = guest.card;
   const Guest& first = guests_.begin()->second;
   const auto differ = [&](std::string_view setting, std::string_view was, std::string_view is) {
     return disagreement(setting, first.card.rank, first.peer->process(), was, card.rank,
@@ -62,7 +62,7 @@ std::optional<Failure> Lobby::find_conflict(const Guest& guest) const {
   return std::nullopt;
 }
 
-std::vector<Lobby::Guest> Lobby::enter(Guest guest) {
+std::vector<Admission::Guest> Admission::enter(Guest guest) {
   // A rank that was told and comes again is making a new attempt.
   if (spoiled_ && expects_latecomers() && spoiled_->told.insert(guest.card.rank).second) {
     guest.peer->reject(guest.id, spoiled_->cause);
@@ -92,23 +92,23 @@ std::vector<Lobby::Guest> Lobby::enter(Guest guest) {
   return everyone;
 }
 
-const Lobby::Guest* Lobby::representative() const {
+const Admission::Guest* Admission::representative() const {
   return guests_.empty() ? nullptr : &guests_.at(representative_);
 }
 
-void Lobby::note_exit(const Exit& exit) {
+void Admission::note_exit(const ExitReport& exit) {
   if (exit_) return;
   exit_ = exit;
   const Guest* guest = representative();
   if (guest != nullptr && guest->card.world_size == exit.world_size) reject_all(failure_of(exit));
 }
 
-void Lobby::refuse_impostor(const Guest& guest, const Failure& conflict) {
+void Admission::refuse_impostor(const Guest& guest, const Failure& conflict) {
   guest.peer->reject(guest.id, conflict);
   spoil(guest.card.world_size, {}, conflict);
 }
 
-void Lobby::spoil(int world_size, std::set<int> told, const Failure& cause) {
+void Admission::spoil(int world_size, std::set<int> told, const Failure& cause) {
   Spoiled spoiled{cause, world_size, std::move(told), Deadline(kLatecomerTime)};
   for (const auto& [rank, each] : guests_) {
     spoiled.told.insert(rank);
@@ -118,8 +118,8 @@ void Lobby::spoil(int world_size, std::set<int> told, const Failure& cause) {
   reject_all(cause);
 }
 
-Census Lobby::census() const {
-  Census census;
+JobSnapshot Admission::census() const {
+  JobSnapshot census;
   for (const auto& [rank, guest] : guests_) {
     census.members.resize(guest.card.world_size);
     census.members[rank] = {RankStatus::Joining, guest.peer->process()};
@@ -127,13 +127,13 @@ Census Lobby::census() const {
   return census;
 }
 
-void Lobby::reject_all(const Failure& failure) {
+void Admission::reject_all(const Failure& failure) {
   for (const auto& [rank, guest] : guests_) guest.peer->reject(guest.id, failure);
   guests_.clear();
   ranks_.clear();
 }
 
-void Lobby::cancel(net::Peer& peer, std::uint32_t id) {
+void Admission::cancel(net::Peer& peer, std::uint32_t id) {
   if (!holds(peer)) return;
   const Guest& guest = guests_.at(ranks_.at(&peer));
   if (guest.id != id) return;
@@ -149,14 +149,14 @@ void Lobby::cancel(net::Peer& peer, std::uint32_t id) {
               missing});
 }
 
-void Lobby::forget(net::Peer& peer, const net::Ending& ending) {
+void Admission::forget(net::Peer& peer, const net::CloseInfo& close_info) {
   if (!holds(peer)) return;
   const int rank = ranks_.at(&peer);
   spoil(guests_.at(rank).card.world_size, {rank},
         {Failure::PeerLost,
          fmt::format("{} was lost before the group had formed: {}",
-                     describe_rank(rank, peer.process()), ending.reason),
+                     describe_rank(rank, peer.process()), close_info.reason),
          {rank}});
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

@@ -10,16 +10,16 @@
 #include "coordinator/protocol.h"
 #include "diagnostics/status_codec.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
 /// The ranks that wait for a group to form, on the server. Whatever spoils the attempt is told to
 /// all of them at once.
-class Lobby {
+class Admission {
  public:
   struct Guest {
     net::Peer* peer;
     std::uint32_t id;
-    Card card;
+    JoinRequest card;
   };
 
   /// Returns all the guests, by rank, if this one completes them; the lobby is then empty again.
@@ -30,13 +30,13 @@ class Lobby {
   void refuse_impostor(const Guest& guest, const Failure& conflict);
 
   /// From now on, groups of that size are refused with the first such exit as the cause.
-  void note_exit(const Exit& exit);
+  void note_exit(const ExitReport& exit);
 
   void cancel(net::Peer& peer, std::uint32_t id);
-  void forget(net::Peer& peer, const net::Ending& ending);
+  void forget(net::Peer& peer, const net::CloseInfo& close_info);
 
   /// It has no members if nobody waits.
-  Census census() const;
+  JobSnapshot census() const;
 
   /// One of those who wait, with a job id if any has one. Null if nobody waits.
   const Guest* representative() const;
@@ -62,7 +62,7 @@ class Lobby {
   std::map<int, Guest> guests_;  ///< By rank.
   std::map<net::Peer*, int> ranks_;
   std::optional<Spoiled> spoiled_;
-  std::optional<Exit> exit_;
+  std::optional<ExitReport> exit_;
   int representative_ = 0;  ///< Its rank, while anybody waits.
 };
 
@@ -74,4 +74,4 @@ Failure disagreement(std::string_view setting, int rank, const Process& process,
                      std::string_view value, int other_rank, const Process& other_process,
                      std::string_view other_value);
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

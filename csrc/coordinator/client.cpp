@@ -5,36 +5,36 @@
 #include "net/address.h"
 #include "coordinator/connect.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
-Membership::Membership() : roster_{net::make_secret(), {{0, 1}}, false, Process::self()} {}
+CoordinatorClient::CoordinatorClient() : job_info_{net::make_secret(), {{0, 1}}, false, Process::self()} {}
 
-Membership::~Membership() {
+CoordinatorClient::~CoordinatorClient() {
   if (client_) client_->close();  // Until then, its thread may use the members.
 }
 
-std::shared_ptr<Membership> Membership::join(const net::Endpoint& store, const std::string& token,
-                                             const Card& card, const Deadline& deadline,
+std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& store, const std::string& token,
+                                             const JoinRequest& card, const Deadline& deadline,
                                              std::string& why) {
-  auto self = std::make_shared<Membership>();
+  auto self = std::make_shared<CoordinatorClient>();
   self->store_ = store;
   self->rank_ = card.rank;
   net::Client::Options options = client_options(token);
-  options.notice = [member = self.get()](std::string_view payload) {
-    for (const Notice& notice : decode<std::vector<Notice>>(payload)) member->hear(notice);
+  options.notification = [member = self.get()](std::string_view payload) {
+    for (const Notice& notification : decode<std::vector<Notice>>(payload)) member->hear(notification);
   };
-  options.ended = [member = self.get()](const net::Ending& ending) { member->store_ended(ending); };
+  options.ended = [member = self.get()](const net::CloseInfo& close_info) { member->store_ended(close_info); };
   self->client_ =
       net::Client::connect(std::make_shared<net::Loop>(), store, std::move(options), deadline, why);
   if (!self->client_) return nullptr;
 
-  Roster roster;
+  JobInfo job_info;
   try {
-    roster = decode<Roster>(self->client_->call(encode(Topic::Join, card), deadline));
+    job_info = decode<JobInfo>(self->client_->call(encode(Topic::Join, card), deadline));
   } catch (const net::Client::Disconnected& gone) {
     why = gone.what();
-    if (gone.ending.goodbye) return nullptr;
-    if (gone.ending.dismissed) woke_too_late(card.rank, Process::self()).raise();
+    if (gone.close_info.goodbye) return nullptr;
+    if (gone.close_info.evicted) woke_too_late(card.rank, Process::self()).raise();
     throw PeerLostError(
         fmt::format("the store at {} was lost before the group had formed: {}. Its host is rank 0, "
                     "unless a launcher started the job.",
@@ -42,74 +42,74 @@ std::shared_ptr<Membership> Membership::join(const net::Endpoint& store, const s
         {0});
   }
   std::unique_lock lock(self->mutex_);
-  self->roster_ = std::move(roster);
+  self->job_info_ = std::move(job_info);
   self->joined_ = true;
-  const auto ending = self->early_end_;
+  const auto close_info = self->early_end_;
   lock.unlock();
-  if (ending) self->store_ended(*ending);
+  if (close_info) self->store_ended(*close_info);
   return self;
 }
 
-void Membership::store_ended(const net::Ending& ending) {
+void CoordinatorClient::store_ended(const net::CloseInfo& close_info) {
   std::unique_lock lock(mutex_);
-  if (!joined_) early_end_ = ending;
-  if (!joined_ || ending.goodbye) return;
+  if (!joined_) early_end_ = close_info;
+  if (!joined_ || close_info.goodbye) return;
   lock.unlock();
 
-  hear({Notice::Died, "", {}, loss(ending)});
+  hear({Notice::Died, "", {}, loss(close_info)});
 }
 
-Failure Membership::loss(const net::Ending& ending) const {
-  if (ending.dismissed) return woke_too_late(rank_, Process::self());
-  if (!roster_.rank_0_hosts) {
+Failure CoordinatorClient::loss(const net::CloseInfo& close_info) const {
+  if (close_info.evicted) return woke_too_late(rank_, Process::self());
+  if (!job_info_.rank_0_hosts) {
     return {Failure::PeerLost,
             fmt::format("the job's store at {} ({}) was lost: {}", store_.describe(),
-                        roster_.store_process.describe(), ending.reason)};
+                        job_info_.store_process.describe(), close_info.reason)};
   }
   return {Failure::PeerLost,
           fmt::format("{} was lost: {}. It hosted the job's store.",
-                      describe_rank(0, roster_.store_process), ending.reason),
+                      describe_rank(0, job_info_.store_process), close_info.reason),
           {0}};
 }
 
-std::string Membership::answer_locked(Question question, const std::string& group) const {
+std::string CoordinatorClient::answer_locked(Query query, const std::string& group) const {
   std::string text;
-  for (const Listener* listener : listeners_) text += listener->answer(question, group);
+  for (const Listener* listener : listeners_) text += listener->answer(query, group);
   return text;
 }
 
-void Membership::hear(const Notice& notice) {
+void CoordinatorClient::hear(const Notice& notification) {
   const std::lock_guard lock(mutex_);
-  if (notice.kind == Notice::RollCall) {
-    const auto question = decode<Question>(notice.text);
-    return publish({Notice::Answer, "", notice.ranks, {}, answer_locked(question, notice.group)});
+  if (notification.kind == Notice::RollCall) {
+    const auto query = decode<Query>(notification.text);
+    return publish({Notice::Answer, "", notification.ranks, {}, answer_locked(query, notification.group)});
   }
-  if (listeners_.empty() || notice.kind == Notice::Died) missed_.push_back(notice);
-  for (Listener* listener : listeners_) listener->hear(notice);
+  if (listeners_.empty() || notification.kind == Notice::Died) missed_.push_back(notification);
+  for (Listener* listener : listeners_) listener->hear(notification);
 }
 
-std::string Membership::own_address() const {
+std::string CoordinatorClient::own_address() const {
   // On the store's host, the store's name often leads to loopback.
   const std::string local = client_ ? client_->local_address() : "127.0.0.1";
-  return net::is_loopback(local) && !roster_.store_address.empty() ? roster_.store_address : local;
+  return net::is_loopback(local) && !job_info_.store_address.empty() ? job_info_.store_address : local;
 }
 
-void Membership::subscribe(Listener& listener) {
+void CoordinatorClient::subscribe(Listener& listener) {
   const std::lock_guard lock(mutex_);
   listeners_.push_back(&listener);
-  for (const Notice& notice : missed_) listener.hear(notice);
+  for (const Notice& notification : missed_) listener.hear(notification);
 }
 
-void Membership::unsubscribe(Listener& listener) {
+void CoordinatorClient::unsubscribe(Listener& listener) {
   const std::lock_guard lock(mutex_);
   std::erase(listeners_, &listener);
 }
 
-void Membership::publish(const Notice& notice) {
-  if (client_) client_->notify(encode(notice));
+void CoordinatorClient::publish(const Notice& notification) {
+  if (client_) client_->notify(encode(notification));
 }
 
-std::map<int, std::string> Membership::meet(const Attendance& attendance, const Deadline& deadline,
+std::map<int, std::string> CoordinatorClient::meet(const BarrierRequest& attendance, const Deadline& deadline,
                                             const std::function<void()>& check) {
   if (attendance.count == 1) {
     return decode_notes(attendance.note.empty() ? "" : encode(0, attendance.note));
@@ -123,16 +123,16 @@ std::map<int, std::string> Membership::meet(const Attendance& attendance, const 
   }
 }
 
-Verdict Membership::muster(const Muster& muster, const std::function<void()>& check) {
+MembershipResult CoordinatorClient::muster(const MembershipRequest& muster, const std::function<void()>& check) {
   if (!client_) return {{}, {}, muster.trouble};
   try {
     // The server keeps the time, and the heartbeats watch the server.
-    return decode<Verdict>(client_->call(encode(Topic::Muster, muster), Deadline::never(), check));
+    return decode<MembershipResult>(client_->call(encode(Topic::MembershipRequest, muster), Deadline::never(), check));
   } catch (const net::Client::Disconnected& gone) {
-    Failure failure = loss(gone.ending);
-    if (!gone.ending.dismissed) {
+    Failure failure = loss(gone.close_info);
+    if (!gone.close_info.evicted) {
       failure.message += "\nshrink() needs that store.";
-      if (roster_.rank_0_hosts) {
+      if (job_info_.rank_0_hosts) {
         failure.message += " To survive the loss of rank 0, start the job with `rankwise run`.";
       }
     }
@@ -140,49 +140,49 @@ Verdict Membership::muster(const Muster& muster, const std::function<void()>& ch
   }
 }
 
-JobStatus Membership::histories() {
+JobStatus CoordinatorClient::histories() {
   const auto ask = [this](const auto&... request) {
     return client_->call(encode(request...), Deadline(5 * kRollCallTime));
   };
   try {
     if (client_) {
-      const auto answers = decode_notes(ask(Topic::RollCall, Question::History, ""));
-      return combine(decode<std::vector<Census>>(ask(Topic::Census)).at(0), answers);
+      const auto answers = decode_notes(ask(Topic::RollCall, Query::History, ""));
+      return combine(decode<std::vector<JobSnapshot>>(ask(Topic::JobSnapshot)).at(0), answers);
     }
   } catch (const net::Client::Disconnected&) {  // NOLINT(bugprone-empty-catch): as without one.
   }
   const std::lock_guard lock(mutex_);
   JobStatus alone =
-      combine({0, {{{}, Process::self()}}}, {{0, answer_locked(Question::History, "")}});
+      combine({0, {{{}, Process::self()}}}, {{0, answer_locked(Query::History, "")}});
   alone.front().rank = rank_;
   return alone;
 }
 
-std::string Membership::ask_briefly(std::string request, Seconds limit) {
-  const Reentry uninterrupted;  // This is part of reporting an error, and may hold locks.
+std::string CoordinatorClient::ask_briefly(std::string request, Seconds limit) {
+  const NoInterruptScope uninterrupted;  // This is part of reporting an error, and may hold locks.
   // With the deadline itself, the client would go on to wait for the store to confirm it.
   return client_->call(std::move(request), Deadline::never(), [deadline = Deadline(limit)] {
     if (deadline.passed()) throw TimeoutError("the store did not answer");
   });
 }
 
-std::string Membership::ask_ranks(Question question, const std::string& group) {
-  const Seconds limit = question == Question::Waits ? kWaitsRollCallTime : kRollCallTime;
-  return ask_briefly(encode(Topic::RollCall, question, group), 2 * limit);
+std::string CoordinatorClient::ask_ranks(Query query, const std::string& group) {
+  const Seconds limit = query == Query::Waits ? kWaitsRollCallTime : kRollCallTime;
+  return ask_briefly(encode(Topic::RollCall, query, group), 2 * limit);
 }
 
-std::map<int, std::string> Membership::call_roll(Question question, const std::string& group) {
+std::map<int, std::string> CoordinatorClient::call_roll(Query query, const std::string& group) {
   try {
-    if (client_) return decode_notes(ask_ranks(question, group));
+    if (client_) return decode_notes(ask_ranks(query, group));
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as without a store.
   }
   return {};
 }
 
-bool Membership::await_delivery() {
+bool CoordinatorClient::await_delivery() {
   try {
     // The first may join a roll call that began before the notices were passed on.
-    for (int roll = 0; client_ && roll < 2; ++roll) ask_ranks(Question::Waits, {});
+    for (int roll = 0; client_ && roll < 2; ++roll) ask_ranks(Query::Waits, {});
   } catch (const TimeoutError&) {
     return false;
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): all ranks see the store go.
@@ -190,14 +190,14 @@ bool Membership::await_delivery() {
   return true;
 }
 
-void Membership::synchronize() {
+void CoordinatorClient::synchronize() {
   try {
     if (client_) ask_briefly(encode(Topic::Identify, std::vector<int>{}), Seconds{0.5});
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is nobody else to tell.
   }
 }
 
-std::vector<std::string> Membership::describe(const std::vector<int>& ranks) {
+std::vector<std::string> CoordinatorClient::describe(const std::vector<int>& ranks) {
   std::vector<Process> processes(ranks.size(), Process::self());
   try {
     if (client_) {
@@ -215,4 +215,4 @@ std::vector<std::string> Membership::describe(const std::vector<int>& ranks) {
   return names;
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

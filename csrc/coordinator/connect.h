@@ -11,7 +11,7 @@
 #include "net/client.h"
 #include "store/key_request.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
 inline net::Client::Options client_options(std::string token) {
   return {std::move(token), {Process::self(), env::heartbeat_timeout()}, kMaxFrameBytes};
@@ -44,4 +44,4 @@ inline std::string ask(net::Client& client, const net::Endpoint& store, std::str
   }
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

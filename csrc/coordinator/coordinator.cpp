@@ -8,7 +8,7 @@
 #include "base/environment.h"
 #include "net/address.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 namespace {
 
 /// Without this, the ranks that do not fit would wait in the listener's queue until the timeout.
@@ -24,7 +24,7 @@ void require_room_for(int ranks, const Process& host) {
 }
 
 /// Throws RendezvousError if the ids show that the newcomer is of another job than `known`.
-void require_same_job(const Card& card, const Process& process, const Card& known,
+void require_same_job(const JoinRequest& card, const Process& process, const JoinRequest& known,
                       const Process& known_process) {
   const auto conflict = [](const std::string& a, const std::string& b) {
     return !a.empty() && !b.empty() && a != b;
@@ -34,7 +34,7 @@ void require_same_job(const Card& card, const Process& process, const Card& know
                                 ? card.launch != known.launch
                                 : conflict(card.launch, known.launch);
   if (!other_job && !other_launch) return;
-  const auto id_of = [&](const Card& each) -> std::string {
+  const auto id_of = [&](const JoinRequest& each) -> std::string {
     if (!other_job && !each.launch.empty()) return each.launch;
     return each.job.empty() ? "no job id" : each.job;
   };
@@ -49,10 +49,10 @@ void require_same_job(const Card& card, const Process& process, const Card& know
 
 }  // namespace
 
-Registry::Registry(net::Loop& loop, bool rank_0_hosts, Card host)
+Registry::Registry(net::Loop& loop, bool rank_0_hosts, JoinRequest host)
     : loop_(loop), rank_0_hosts_(rank_0_hosts), host_(std::move(host)) {}
 
-void Registry::join(net::Peer& peer, std::uint32_t id, const Card& card) {
+void Registry::join(net::Peer& peer, std::uint32_t id, const JoinRequest& card) {
   if (card.rank < 0 || card.rank >= card.world_size || card.world_size > env::kMaxWorldSize ||
       seats_.contains(&peer) || lobby_.holds(peer)) {
     throw Error("received a malformed request to join");
@@ -68,9 +68,9 @@ void Registry::join(net::Peer& peer, std::uint32_t id, const Card& card) {
   if (const auto guests = lobby_.enter({&peer, id, card}); !guests.empty()) start_job(guests);
 }
 
-void Registry::refuse_other_job(const net::Peer& peer, const Card& card) const {
+void Registry::refuse_other_job(const net::Peer& peer, const JoinRequest& card) const {
   if (rank_0_hosts_) require_same_job(card, peer.process(), host_, self_);
-  if (const Lobby::Guest* guest = lobby_.representative()) {
+  if (const Admission::Guest* guest = lobby_.representative()) {
     require_same_job(card, peer.process(), guest->card, guest->peer->process());
   }
 }
@@ -78,7 +78,7 @@ void Registry::refuse_other_job(const net::Peer& peer, const Card& card) const {
 /// A process that comes too late for a running job would otherwise wait out its timeout for the
 /// next one. A member that forms another group is no intruder, nor is the successor of one who
 /// left.
-void Registry::refuse_intruder(const net::Peer& peer, const Card& card) const {
+void Registry::refuse_intruder(const net::Peer& peer, const JoinRequest& card) const {
   if (jobs_.empty()) return;
   const Job& job = jobs_.back();
   for (int rank = 0; rank < job.size(); ++rank) {
@@ -94,23 +94,23 @@ void Registry::refuse_intruder(const net::Peer& peer, const Card& card) const {
   }
 }
 
-void Registry::start_job(const std::vector<Lobby::Guest>& guests) {
-  Roster roster{net::make_secret(), {}, rank_0_hosts_, self_};
+void Registry::start_job(const std::vector<Admission::Guest>& guests) {
+  JobInfo job_info{net::make_secret(), {}, rank_0_hosts_, self_};
   std::unordered_map<std::string, int> hosts;
   std::vector<net::Peer*> members;
-  for (const Lobby::Guest& guest : guests) {
+  for (const Admission::Guest& guest : guests) {
     const int host = hosts.emplace(guest.card.host, hosts.size()).first->second;
-    if (roster.layout.empty() || roster.layout.back().host != host) roster.layout.push_back({host});
-    ++roster.layout.back().ranks;
+    if (job_info.layout.empty() || job_info.layout.back().host != host) job_info.layout.push_back({host});
+    ++job_info.layout.back().ranks;
     members.push_back(guest.peer);
-    if (roster.store_address.empty()) {
+    if (job_info.store_address.empty()) {
       std::string reached = guest.peer->reached_address();
-      if (!net::is_loopback(reached)) roster.store_address = std::move(reached);
+      if (!net::is_loopback(reached)) job_info.store_address = std::move(reached);
     }
   }
   const auto job = jobs_.emplace(jobs_.end(), loop_, ++started_, std::move(members), rank_0_hosts_);
-  const auto payload = std::make_shared<const std::string>(encode(roster));
-  for (const Lobby::Guest& guest : guests) {
+  const auto payload = std::make_shared<const std::string>(encode(job_info));
+  for (const Admission::Guest& guest : guests) {
     seats_.emplace(guest.peer, Seat{job, guest.card.rank});
     guest.peer->reply(guest.id, payload);
   }
@@ -122,33 +122,33 @@ const Registry::Seat& Registry::seat_of(net::Peer& peer) const {
   return seat->second;
 }
 
-void Registry::attend(net::Peer& peer, std::uint32_t id, Attendance attendance) {
+void Registry::attend(net::Peer& peer, std::uint32_t id, BarrierRequest attendance) {
   const Seat& seat = seat_of(peer);
   seat.job->attend(seat.rank, id, std::move(attendance));
 }
 
-void Registry::muster(net::Peer& peer, std::uint32_t id, const Muster& muster) {
+void Registry::muster(net::Peer& peer, std::uint32_t id, const MembershipRequest& muster) {
   const Seat& seat = seat_of(peer);
   seat.job->muster(seat.rank, id, muster);
 }
 
-void Registry::call_roll(net::Peer& peer, std::uint32_t id, Question question,
+void Registry::call_roll(net::Peer& peer, std::uint32_t id, Query query,
                          const std::string& group) {
-  seat_of(peer).job->rolls().ask(peer, id, question, group);
+  seat_of(peer).job->rolls().ask(peer, id, query, group);
 }
 
-std::vector<Census> Registry::census(net::Peer& peer) const {
+std::vector<JobSnapshot> Registry::census(net::Peer& peer) const {
   if (seats_.contains(&peer)) return {seat_of(peer).job->census()};
-  std::vector<Census> all;
+  std::vector<JobSnapshot> all;
   for (const Job& job : jobs_) all.push_back(job.census());
-  if (Census forming = lobby_.census(); !forming.members.empty()) all.push_back(std::move(forming));
+  if (JobSnapshot forming = lobby_.census(); !forming.members.empty()) all.push_back(std::move(forming));
   return all;
 }
 
-void Registry::survey(net::Peer& peer, std::uint32_t id, std::uint64_t job, Question question) {
+void Registry::survey(net::Peer& peer, std::uint32_t id, std::uint64_t job, Query query) {
   const auto found = std::ranges::find(jobs_, job, &Job::number);
   if (found == jobs_.end()) return peer.reply(id);
-  found->rolls().ask(peer, id, question, "");
+  found->rolls().ask(peer, id, query, "");
 }
 
 std::vector<Process> Registry::identify(net::Peer& peer, const std::vector<int>& ranks) const {
@@ -158,9 +158,9 @@ std::vector<Process> Registry::identify(net::Peer& peer, const std::vector<int>&
   return processes;
 }
 
-void Registry::relay(net::Peer& peer, Notice notice) {
+void Registry::relay(net::Peer& peer, Notice notification) {
   const Seat& seat = seat_of(peer);
-  seat.job->relay(seat.rank, std::move(notice));
+  seat.job->relay(seat.rank, std::move(notification));
 }
 
 void Registry::cancel(net::Peer& peer, std::uint32_t id) {
@@ -169,14 +169,14 @@ void Registry::cancel(net::Peer& peer, std::uint32_t id) {
   if (seat != seats_.end()) seat->second.job->cancel(seat->second.rank, id);
 }
 
-void Registry::forget(net::Peer& peer, const net::Ending& ending) {
-  lobby_.forget(peer, ending);
+void Registry::forget(net::Peer& peer, const net::CloseInfo& close_info) {
+  lobby_.forget(peer, close_info);
   for (Job& each : jobs_) each.rolls().forget(peer);
   const auto node = seats_.extract(&peer);
   if (!node) return;
   const auto [job, rank] = node.mapped();
-  job->remove(rank, ending);
+  job->remove(rank, close_info);
   if (job->present() == 0) jobs_.erase(job);
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
 Job::Job(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> members, bool rank_0_hosts)
     : number_(number),
@@ -18,28 +18,28 @@ Job::Job(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> members,
   for (const net::Peer* member : members_) processes_.push_back(member->process());
 }
 
-void Job::relay(int rank, Notice notice) {
-  if (notice.kind == Notice::RollCall) throw Error("it sent a notice that only the server may");
-  if (notice.kind == Notice::Excuse) return musters_.excuse(rank, notice.group, notice.ranks[0]);
-  if (notice.kind == Notice::Answer) return rolls_.take_answer(rank, notice.ranks[0], notice.text);
-  const std::vector<int> receivers = std::exchange(notice.ranks, {rank});
-  if (notice.kind != Notice::Letter) return announce(std::move(notice));
+void Job::relay(int rank, Notice notification) {
+  if (notification.kind == Notice::RollCall) throw Error("it sent a notice that only the server may");
+  if (notification.kind == Notice::Excuse) return musters_.excuse(rank, notification.group, notification.ranks[0]);
+  if (notification.kind == Notice::Answer) return rolls_.take_answer(rank, notification.ranks[0], notification.text);
+  const std::vector<int> receivers = std::exchange(notification.ranks, {rank});
+  if (notification.kind != Notice::Letter) return announce(std::move(notification));
   if (receivers.front() < 0 || !is_present(receivers.front())) return;
   members_[receivers.front()]->notify(
-      std::make_shared<const std::string>(encode(std::vector{std::move(notice)})));
+      std::make_shared<const std::string>(encode(std::vector{std::move(notification)})));
 }
 
-void Job::announce(Notice notice) {
-  const bool can_wait = notice.kind == Notice::Left || notice.kind == Notice::Refused;
+void Job::announce(Notice notification) {
+  const bool can_wait = notification.kind == Notice::Left || notification.kind == Notice::Refused;
   const auto says_the_same = [&](const Notice& other) {
-    return other.kind == notice.kind && other.group == notice.group && other.text == notice.text &&
-           !other.failure && !notice.failure;
+    return other.kind == notification.kind && other.group == notification.group && other.text == notification.text &&
+           !other.failure && !notification.failure;
   };
   if (can_wait && !outbox_.empty() && says_the_same(outbox_.back())) {
-    outbox_.back().ranks.push_back(notice.ranks.front());
+    outbox_.back().ranks.push_back(notification.ranks.front());
     return;
   }
-  outbox_.push_back(std::move(notice));
+  outbox_.push_back(std::move(notification));
   if (!can_wait) return flush();
   // A flush costs a write per member, so large jobs take longer between them.
   if (!flush_timer_.running()) flush_timer_.start(Seconds{20e-6 * present_});
@@ -54,7 +54,7 @@ void Job::flush() {
   }
 }
 
-void Job::attend(int rank, std::uint32_t id, Attendance attendance) {
+void Job::attend(int rank, std::uint32_t id, BarrierRequest attendance) {
   if (attendance.index < 0 || attendance.index >= attendance.count || attendance.count > size()) {
     throw Error("received a malformed attendance");
   }
@@ -75,13 +75,13 @@ void Job::attend(int rank, std::uint32_t id, Attendance attendance) {
   meetings_.erase(attendance.meeting);
 }
 
-void Job::muster(int rank, std::uint32_t id, const Muster& muster) {
+void Job::muster(int rank, std::uint32_t id, const MembershipRequest& muster) {
   if (host_lost_) woke_too_late(0, processes_[0]).raise();
   musters_.attend(rank, id, muster);
 }
 
-Census Job::census() const {
-  Census census{number_, {}};
+JobSnapshot Job::census() const {
+  JobSnapshot census{number_, {}};
   for (int rank = 0; rank < size(); ++rank) {
     const auto gone = lost_[rank] ? RankStatus::Lost : RankStatus::Left;
     census.members.push_back({is_present(rank) ? RankStatus::Silent : gone, processes_[rank]});
@@ -112,21 +112,21 @@ void Job::cancel(int rank, std::uint32_t id) {
   }
 }
 
-void Job::remove(int rank, const net::Ending& ending) {
+void Job::remove(int rank, const net::CloseInfo& close_info) {
   members_[rank] = nullptr;
   --present_;
-  lost_[rank] = !ending.goodbye;
-  if (ending.dismissed && rank_0_hosts_) {
+  lost_[rank] = !close_info.goodbye;
+  if (close_info.evicted && rank_0_hosts_) {
     const Failure failure = woke_too_late(0, processes_[0]);
     if (!std::exchange(host_lost_, true)) relay(0, {Notice::Died, "", {}, failure});
     musters_.refuse_all(failure);
-  } else if (!ending.goodbye) {
+  } else if (!close_info.goodbye) {
     const std::string message =
-        fmt::format("{} was lost: {}", describe_rank(rank, processes_[rank]), ending.reason);
+        fmt::format("{} was lost: {}", describe_rank(rank, processes_[rank]), close_info.reason);
     relay(rank, {Notice::Died, "", {}, Failure{Failure::PeerLost, message, {rank}}});
   }
   rolls_.remove(rank);
   musters_.remove(rank);
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

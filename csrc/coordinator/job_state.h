@@ -9,7 +9,7 @@
 #include "coordinator/round.h"
 #include "coordinator/rank_queries.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
 /// The server's side of a group that has formed, with all that are split from it: it passes on
 /// notices, announces deaths and holds meetings. It stores no keys, so a job leaves none behind.
@@ -23,15 +23,15 @@ class Job {
   bool is_present(int rank) const { return rank < size() && members_[rank] != nullptr; }
   const Process& process(int rank) const { return processes_.at(rank); }
 
-  void relay(int rank, Notice notice);
-  void attend(int rank, std::uint32_t id, Attendance attendance);
-  void muster(int rank, std::uint32_t id, const Muster& muster);
+  void relay(int rank, Notice notification);
+  void attend(int rank, std::uint32_t id, BarrierRequest attendance);
+  void muster(int rank, std::uint32_t id, const MembershipRequest& muster);
   Rolls& rolls() { return rolls_; }
-  Census census() const;
+  JobSnapshot census() const;
   /// Takes the rank out of a meeting that it gave up on, so that it may come again. It is told the
   /// indexes of those who did not come while it waited, or else of those who gave up before it.
   void cancel(int rank, std::uint32_t id);
-  void remove(int rank, const net::Ending& ending);
+  void remove(int rank, const net::CloseInfo& close_info);
 
  private:
   struct Attendee {
@@ -47,7 +47,7 @@ class Job {
     std::map<int, std::uint64_t> withdrawn;  ///< By index, the number of its latest withdrawal.
   };
 
-  void announce(Notice notice);
+  void announce(Notice notification);
   void flush();
 
   std::uint64_t number_;
@@ -65,4 +65,4 @@ class Job {
   net::Timer flush_timer_;
 };
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

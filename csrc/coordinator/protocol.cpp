@@ -4,16 +4,16 @@
 
 #include "base/deadline.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
 Notice Notice::read(Reader& in) {
-  Notice notice{in.get<Kind>(), in.get<std::string>(), in.get<std::vector<int>>(),
+  Notice notification{in.get<Kind>(), in.get<std::string>(), in.get<std::vector<int>>(),
                 in.get<std::optional<Failure>>(), in.get<std::string>()};
-  if (notice.kind > Excuse || (notice.kind < Left && !notice.failure) ||
-      (notice.kind >= Letter && notice.ranks.size() != 1)) {
+  if (notification.kind > Excuse || (notification.kind < Left && !notification.failure) ||
+      (notification.kind >= Letter && notification.ranks.size() != 1)) {
     throw Error("received a malformed notice");
   }
-  return notice;
+  return notification;
 }
 
 RankRuns RankRuns::of(std::span<const int> ranks) {
@@ -41,7 +41,7 @@ std::vector<int> RankRuns::expand(int size) const {
   return ranks;
 }
 
-Muster Muster::read(Reader& in) {
+MembershipRequest MembershipRequest::read(Reader& in) {
   return {in.get<std::string>(), in.get<std::uint32_t>(), RankRuns{in.get<std::vector<int>>()},
           checked_timeout(Seconds(in.get<double>())), in.get<std::optional<Failure>>()};
 }
@@ -63,4 +63,4 @@ Failure woke_too_late(int rank, const Process& process) {
           {rank}};
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

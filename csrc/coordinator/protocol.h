@@ -13,10 +13,10 @@
 #include "base/process.h"
 #include "rankwise/runtime.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
 /// A rank's request to join. The version comes first so that any later library can read it.
-struct Card {
+struct JoinRequest {
   std::string version;
   int rank = 0;
   int world_size = 0;
@@ -27,8 +27,8 @@ struct Card {
   std::string launch{};
 
   void write(Writer& out) const { out.put(version, rank, world_size, backend, host, job, launch); }
-  static Card read(Reader& in) {
-    Card card{in.get<std::string>(), in.get<int>(),         in.get<int>(),
+  static JoinRequest read(Reader& in) {
+    JoinRequest card{in.get<std::string>(), in.get<int>(),         in.get<int>(),
               in.get<std::string>(), in.get<std::string>(), in.get<std::string>()};
     // Another version's card may end here, and must get as far as the comparison of versions.
     if (!in.rest().empty()) card.launch = in.get<std::string>();
@@ -37,13 +37,13 @@ struct Card {
 };
 
 /// A launcher's word that some of its ranks have ended, so that no group of all of them can form.
-struct Exit {
+struct ExitReport {
   int world_size = 0;
   std::vector<int> ranks;
   std::string what;  ///< Such as "rank 2 (pid 4121) exited with code 0".
 
   void write(Writer& out) const { out.put(world_size, ranks, what); }
-  static Exit read(Reader& in) {
+  static ExitReport read(Reader& in) {
     return {in.get<int>(), in.get<std::vector<int>>(), in.get<std::string>()};
   }
 };
@@ -57,8 +57,8 @@ struct HostRun {
   static HostRun read(Reader& in) { return {in.get<int>(), in.get<int>()}; }
 };
 
-/// The reply to a Card, the same for all ranks.
-struct Roster {
+/// The reply to a JoinRequest, the same for all ranks.
+struct JobInfo {
   std::string secret;           ///< Known to this job's ranks alone.
   std::vector<HostRun> layout;  ///< Its size follows the hosts, if their ranks are consecutive.
   bool rank_0_hosts = false;    ///< Whether the store lives in rank 0's process.
@@ -68,21 +68,21 @@ struct Roster {
   void write(Writer& out) const {
     out.put(secret, layout, rank_0_hosts, store_process, store_address);
   }
-  static Roster read(Reader& in) {
+  static JobInfo read(Reader& in) {
     return {in.get<std::string>(), in.get<std::vector<HostRun>>(), in.get<bool>(),
             in.get<Process>(), in.get<std::string>()};
   }
 };
 
 /// One rank's part in a meeting: all who name it wait for each other, and get everyone's note.
-struct Attendance {
+struct BarrierRequest {
   std::string meeting;
   int index = 0;
   int count = 0;
   std::string note;
 
   void write(Writer& out) const { out.put(meeting, index, count, note); }
-  static Attendance read(Reader& in) {
+  static BarrierRequest read(Reader& in) {
     return {in.get<std::string>(), in.get<int>(), in.get<int>(), in.get<std::string>()};
   }
 };
@@ -97,7 +97,7 @@ struct Notice {
     Refused,   ///< The ranks did not make a collective. `text` has its number and their reason.
     Letter,    ///< For one rank. `ranks` has the receiver on its way in, and the sender on its way
                ///< out.
-    RollCall,  ///< From the server. `ranks` has the roll's number, and `text` its Question.
+    RollCall,  ///< From the server. `ranks` has the roll's number, and `text` its Query.
     Answer,    ///< To the server, with that number.
     Excuse,    ///< To the server: the rank will not shrink the group. `ranks` has the group's size.
   };
@@ -123,7 +123,7 @@ struct RankRuns {
 };
 
 /// One rank's part in finding out who is left of a group.
-struct Muster {
+struct MembershipRequest {
   std::string group;
   std::uint32_t round = 0;  ///< From 1.
   RankRuns ranks;           ///< Those who were left before.
@@ -131,17 +131,17 @@ struct Muster {
   std::optional<Failure> trouble{};  ///< What went wrong since the last round.
 
   void write(Writer& out) const { out.put(group, round, ranks.bounds, timeout.count(), trouble); }
-  static Muster read(Reader& in);
+  static MembershipRequest read(Reader& in);
 };
 
-/// The reply to a Muster, the same for all who attend.
-struct Verdict {
+/// The reply to a MembershipRequest, the same for all who attend.
+struct MembershipResult {
   std::vector<int> gone;
   std::vector<int> late;  ///< Alive, but not there by the timeout. Ascending.
   std::optional<Failure> trouble;
 
   void write(Writer& out) const { out.put(gone, late, trouble); }
-  static Verdict read(Reader& in) {
+  static MembershipResult read(Reader& in) {
     return {in.get<std::vector<int>>(), in.get<std::vector<int>>(),
             in.get<std::optional<Failure>>()};
   }
@@ -155,7 +155,7 @@ Failure woke_too_late(int rank, const Process& process);
 
 /// How long the server waits for the answers to a roll call.
 inline constexpr Seconds kRollCallTime{2};
-/// The same for Question::Waits, which every timeout asks before it is reported.
+/// The same for Query::Waits, which every timeout asks before it is reported.
 inline constexpr Seconds kWaitsRollCallTime{0.5};
 
 /// "rank 3 (node-b, pid 4121)"
@@ -163,4 +163,4 @@ inline std::string describe_rank(int rank, const Process& process) {
   return "rank " + std::to_string(rank) + " (" + process.describe() + ")";
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

@@ -2,32 +2,32 @@
 
 #include "coordinator/protocol.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 namespace {
 
 /// Whether every rank may ask it at once. The other questions must not get answers from before.
-bool is_shared(Question question) {
-  return question == Question::Progress || question == Question::Waits;
+bool is_shared(Query query) {
+  return query == Query::Progress || query == Query::Waits;
 }
 
 }  // namespace
 
-void Rolls::ask(net::Peer& asker, std::uint32_t id, Question question, const std::string& group) {
-  if (question > Question::Waits) throw Error("received a malformed question");
+void Rolls::ask(net::Peer& asker, std::uint32_t id, Query query, const std::string& group) {
+  if (query > Query::Waits) throw Error("received a malformed question");
   for (auto& [number, roll] : rolls_) {
-    if (is_shared(question) && roll.question == question && roll.group == group) {
+    if (is_shared(query) && roll.query == query && roll.group == group) {
       roll.askers.emplace_back(&asker, id);
       return;
     }
   }
   const int number = static_cast<int>(++opened_);
   Roll& roll = rolls_[number];
-  roll.question = question;
+  roll.query = query;
   roll.group = group;
   roll.askers.emplace_back(&asker, id);
   roll.patience.emplace(loop_, [this, number] { close(number); });
-  roll.patience->start(question == Question::Waits ? kWaitsRollCallTime : kRollCallTime);
-  const Notice call{Notice::RollCall, group, {number}, {}, encode(question)};
+  roll.patience->start(query == Query::Waits ? kWaitsRollCallTime : kRollCallTime);
+  const Notice call{Notice::RollCall, group, {number}, {}, encode(query)};
   const auto payload = std::make_shared<const std::string>(encode(std::vector{call}));
   for (int rank = 0; rank < std::ssize(members_); ++rank) {
     if (members_[rank] == nullptr) continue;
@@ -40,7 +40,7 @@ void Rolls::take_answer(int rank, int roll, std::string_view answer) {
   const auto found = rolls_.find(roll);
   if (found == rolls_.end() || found->second.awaited.erase(rank) == 0) return;
   Roll& open = found->second;
-  if (!answer.empty() || !is_shared(open.question)) open.answers.put(rank, answer);
+  if (!answer.empty() || !is_shared(open.query)) open.answers.put(rank, answer);
   if (open.awaited.empty()) close(roll);
 }
 
@@ -65,4 +65,4 @@ void Rolls::close(int roll) {
   for (const auto& [asker, id] : node.mapped().askers) asker->reply(id, payload);
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

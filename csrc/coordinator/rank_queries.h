@@ -8,7 +8,7 @@
 #include "net/server.h"
 #include "diagnostics/status_codec.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
 /// Puts a question to all of a job's ranks, on the server. Those who ask for one group's Progress,
 /// or for the Waits, meanwhile share the answers.
@@ -17,14 +17,14 @@ class Rolls {
   /// `members` has null for a rank that is gone.
   Rolls(net::Loop& loop, const std::vector<net::Peer*>& members) : loop_(loop), members_(members) {}
 
-  void ask(net::Peer& asker, std::uint32_t id, Question question, const std::string& group);
+  void ask(net::Peer& asker, std::uint32_t id, Query query, const std::string& group);
   void take_answer(int rank, int roll, std::string_view answer);
   void remove(int rank);
   void forget(net::Peer& asker);
 
  private:
   struct Roll {
-    Question question{};
+    Query query{};
     std::string group;
     std::vector<std::pair<net::Peer*, std::uint32_t>> askers;
     std::set<int> awaited;
@@ -40,4 +40,4 @@ class Rolls {
   std::uint32_t opened_ = 0;
 };
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
-void Musters::attend(int rank, std::uint32_t id, const Muster& muster) {
+void Musters::attend(int rank, std::uint32_t id, const MembershipRequest& muster) {
   Standing& standing = groups_[muster.group];
   const bool in_time = muster.round == standing.decided + 1 && !standing.excused.contains(rank);
   if (in_time && !standing.round) open(standing, muster);
@@ -27,7 +27,7 @@ void Musters::attend(int rank, std::uint32_t id, const Muster& muster) {
   }
 }
 
-void Musters::open(Standing& standing, const Muster& muster) {
+void Musters::open(Standing& standing, const MembershipRequest& muster) {
   const std::vector<int> ranks = muster.ranks.expand(static_cast<int>(members_.size()));
   Round& round = standing.round.emplace();
   round.timer.emplace(loop_, [this, &standing] { decide(standing); });
@@ -79,4 +79,4 @@ void Musters::refuse_all(const Failure& failure) {
   }
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

@@ -9,7 +9,7 @@
 #include "net/server.h"
 #include "coordinator/protocol.h"
 
-namespace rankwise::store {
+namespace rankwise::coordinator {
 
 /// Decides who is left of a group, on the server. It alone knows who is alive, and it decides each
 /// round once, so all who get a verdict get the same one. Whoever comes after that is refused.
@@ -19,7 +19,7 @@ class Musters {
   Musters(net::Loop& loop, const std::vector<net::Peer*>& members)
       : loop_(loop), members_(members) {}
 
-  void attend(int rank, std::uint32_t id, const Muster& muster);
+  void attend(int rank, std::uint32_t id, const MembershipRequest& muster);
   /// The rank will attend no muster of that group, which was made with `size` ranks.
   void excuse(int rank, const std::string& group, int size);
   void remove(int rank);
@@ -29,7 +29,7 @@ class Musters {
   struct Round {
     std::set<int> awaited;
     std::map<int, std::uint32_t> attendees;
-    Verdict verdict;
+    MembershipResult verdict;
     std::optional<Deadline> deadline;
     std::optional<net::Timer> timer;
   };
@@ -41,7 +41,7 @@ class Musters {
     std::optional<Round> round;
   };
 
-  void open(Standing& standing, const Muster& muster);
+  void open(Standing& standing, const MembershipRequest& muster);
   void strike(Standing& standing, int rank);
   void decide(Standing& standing);
 
@@ -50,4 +50,4 @@ class Musters {
   std::map<std::string, Standing> groups_;
 };
 
-}  // namespace rankwise::store
+}  // namespace rankwise::coordinator

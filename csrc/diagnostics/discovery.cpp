@@ -4,9 +4,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-namespace rankwise::init {
+namespace rankwise::diagnostics {
 
-Fd put_up_signpost(const net::Endpoint& store, std::string_view token) {
+Fd make_discovery_fd(const net::Endpoint& store, std::string_view token) {
   Fd file(memfd_create("rankwise-store", MFD_CLOEXEC));
   const std::string text = fmt::format("{}\n{}\n{}", store.host, store.port, token);
   // A job can do without it, and a lack of descriptors is explained where they are needed.
@@ -14,4 +14,4 @@ Fd put_up_signpost(const net::Endpoint& store, std::string_view token) {
   return file;
 }
 
-}  // namespace rankwise::init
+}  // namespace rankwise::diagnostics

@@ -5,7 +5,7 @@
 #include "group/gpu/deferred_check.h"
 #include "group/p2p/transfer.h"
 
-namespace rankwise::group {
+namespace rankwise::diagnostics {
 namespace {
 
 /// A message's words are its tag, its count, its dtype, and its peer above these bits.
@@ -17,17 +17,17 @@ bool has_ended(std::uint64_t state) {
 
 }  // namespace
 
-std::uint64_t Journal::Ring::Slot::state(std::uint64_t of) const {
+std::uint64_t FlightRecorder::Ring::Slot::state(std::uint64_t of) const {
   const std::uint64_t word = outcome.load(std::memory_order_acquire);
   return word / 4 == of ? word % 4 : std::uint64_t{CallRecord::Running};
 }
 
-bool Journal::Ring::is_busy(std::uint64_t id) const {
+bool FlightRecorder::Ring::is_busy(std::uint64_t id) const {
   const std::uint64_t held = at(id).id.load(std::memory_order_relaxed);
   return held != 0 && !has_ended(at(id).state(held));
 }
 
-std::vector<Journal::Entry> Journal::Ring::read() const {
+std::vector<FlightRecorder::Entry> FlightRecorder::Ring::read() const {
   std::vector<Entry> entries;
   for (const Slot& slot : *slots_) {
     Entry entry{};
@@ -42,15 +42,15 @@ std::vector<Journal::Entry> Journal::Ring::read() const {
   return entries;
 }
 
-void Journal::end(const Comparison& call, CallRecord::State state) {
+void FlightRecorder::end(const DeferredCheck& call, CallRecord::State state) {
   if (const std::uint64_t number = call.number) end(number, state, ticks());
 }
 
-void Journal::begin(Transfer& message) {
+void FlightRecorder::begin(Transfer& message) {
   message.entry = begin(message.op, message.envelope, ticks());
 }
 
-std::uint64_t Journal::begin(const Op& message, const backends::Envelope& about,
+std::uint64_t FlightRecorder::begin(const Op& message, const backends::Envelope& about,
                              std::uint64_t when) {
   // A message that hangs is the one to keep, however many pass it.
   constexpr int kMostSkipped = 16;
@@ -68,15 +68,15 @@ std::uint64_t Journal::begin(const Op& message, const backends::Envelope& about,
   return last_message_;
 }
 
-void Journal::await(const Transfer& message) {
+void FlightRecorder::await(const Transfer& message) {
   if (messages_.is_busy(message.entry)) messages_.end(message.entry, kAwaited, 0);
 }
 
-void Journal::end(const Transfer& message, CallRecord::State state) {
+void FlightRecorder::end(const Transfer& message, CallRecord::State state) {
   messages_.end(message.entry, state, ticks());
 }
 
-std::vector<CallRecord> Journal::read(std::span<const int> global_ranks, bool brief) const {
+std::vector<CallRecord> FlightRecorder::read(std::span<const int> global_ranks, bool brief) const {
   const std::array rings = {collectives_.read(), messages_.read()};
   const TickScale scale;
   std::vector<CallRecord> records;
@@ -111,4 +111,4 @@ std::vector<CallRecord> Journal::read(std::span<const int> global_ranks, bool br
   return records;
 }
 
-}  // namespace rankwise::group
+}  // namespace rankwise::diagnostics

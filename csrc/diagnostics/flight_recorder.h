@@ -13,14 +13,14 @@
 #include "base/ticks.h"
 #include "rankwise/status.h"
 
-namespace rankwise::group {
+namespace rankwise::diagnostics {
 
-struct Comparison;
+struct DeferredCheck;
 struct Transfer;
 
 /// A group's latest calls. Collectives have one writer at a time, and so have messages. Any thread
 /// may read, and neither side waits for the other.
-class Journal {
+class FlightRecorder {
  public:
   /// Of collectives, and as many of messages.
   static constexpr std::size_t kCapacity = 1024;
@@ -33,7 +33,7 @@ class Journal {
   }
 
   /// Any thread may end a call on a GPU. That does nothing if it has not begun here.
-  void end(const Comparison& call, CallRecord::State state);
+  void end(const DeferredCheck& call, CallRecord::State state);
 
   /// A message that is done already.
   void note(const Op& message, const backends::Envelope& about, std::uint64_t start,
@@ -110,4 +110,4 @@ class Journal {
   std::uint64_t last_message_ = 0;
 };
 
-}  // namespace rankwise::group
+}  // namespace rankwise::diagnostics

@@ -10,7 +10,7 @@
 namespace rankwise {
 
 std::vector<JobStatus> inspect(const std::string& host, int port, const InspectOptions& options) {
-  using store::Census;
+  using store::JobSnapshot;
   const auto endpoint = net::Endpoint::checked(host, port);
   const Deadline deadline(store::kRollCallTime);
   std::string why;
@@ -22,14 +22,14 @@ std::vector<JobStatus> inspect(const std::string& host, int port, const InspectO
     return store::ask(*client, endpoint, encode(request...), Deadline(5 * store::kRollCallTime));
   };
 
-  const auto question = options.history ? store::Question::History : store::Question::Status;
+  const auto query = options.history ? store::Query::History : store::Query::Status;
   std::map<std::uint64_t, std::map<int, std::string>> answers;
-  for (const Census& census : decode<std::vector<Census>>(ask(store::Topic::Census))) {
-    answers[census.job] = store::decode_notes(ask(store::Topic::Survey, census.job, question));
+  for (const JobSnapshot& census : decode<std::vector<JobSnapshot>>(ask(store::Topic::JobSnapshot))) {
+    answers[census.job] = store::decode_notes(ask(store::Topic::Survey, census.job, query));
   }
   // Again, so that a rank that has left meanwhile is not taken for a silent one.
   std::vector<JobStatus> jobs;
-  for (const Census& census : decode<std::vector<Census>>(ask(store::Topic::Census))) {
+  for (const JobSnapshot& census : decode<std::vector<JobSnapshot>>(ask(store::Topic::JobSnapshot))) {
     if (census.job == 0 || answers.contains(census.job)) {
       jobs.push_back(store::combine(census, answers[census.job]));
     }

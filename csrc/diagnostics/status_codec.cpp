@@ -1,6 +1,6 @@
 #include "diagnostics/status_codec.h"
 
-namespace rankwise::store {
+namespace rankwise::diagnostics {
 namespace {
 
 using std::chrono::nanoseconds;
@@ -26,7 +26,7 @@ GroupStatus read_group(Reader& in) {
 
 }  // namespace
 
-Census::Member Census::Member::read(Reader& in) {
+JobSnapshot::Member JobSnapshot::Member::read(Reader& in) {
   return {read_state(in, RankStatus::Missing), in.get<Process>()};
 }
 
@@ -41,7 +41,7 @@ std::string encode_status(const GroupStatus& group) {
   return out.take();
 }
 
-JobStatus combine(const Census& census, const std::map<int, std::string>& answers) {
+JobStatus combine(const JobSnapshot& census, const std::map<int, std::string>& answers) {
   JobStatus job;
   for (const auto& [state, process] : census.members) {
     const int rank = static_cast<int>(job.size());
@@ -56,4 +56,4 @@ JobStatus combine(const Census& census, const std::map<int, std::string>& answer
   return job;
 }
 
-}  // namespace rankwise::store
+}  // namespace rankwise::diagnostics

@@ -9,10 +9,10 @@
 #include "base/process.h"
 #include "rankwise/status.h"
 
-namespace rankwise::store {
+namespace rankwise::diagnostics {
 
 /// A roll call asks for one of these.
-enum class Question : std::uint8_t {
+enum class Query : std::uint8_t {
   Progress,  ///< Which call a rank has reached in one group.
   Status,
   History,
@@ -20,7 +20,7 @@ enum class Question : std::uint8_t {
 };
 
 /// What the server knows of a job without asking its ranks.
-struct Census {
+struct JobSnapshot {
   struct Member {
     RankStatus::State state = RankStatus::Missing;  ///< Silent if it is connected.
     Process process{};
@@ -33,7 +33,7 @@ struct Census {
   std::vector<Member> members;
 
   void write(Writer& out) const { out.put(job, members); }
-  static Census read(Reader& in) {
+  static JobSnapshot read(Reader& in) {
     return {in.get<std::uint64_t>(), in.get<std::vector<Member>>()};
   }
 };
@@ -42,6 +42,6 @@ struct Census {
 std::string encode_status(const GroupStatus& group);
 
 /// `answers` is by rank.
-JobStatus combine(const Census& census, const std::map<int, std::string>& answers);
+JobStatus combine(const JobSnapshot& census, const std::map<int, std::string>& answers);
 
-}  // namespace rankwise::store
+}  // namespace rankwise::diagnostics

@@ -23,7 +23,7 @@ std::string json(std::string_view text) {
 
 class Trace {
  public:
-  explicit Trace(Time origin) : origin_(origin) {}
+  explicit Trace(Time origin) : fork_guard_(origin) {}
 
   void add(const RankStatus& rank) {
     constexpr std::array kStates = {"",           ", silent",  ", has left",
@@ -52,7 +52,7 @@ class Trace {
     name("thread_name", rank, track, group.id);
     double free_from = 0;
     for (const CallRecord& call : group.calls) {
-      const double start = Seconds(call.start - origin_).count() * 1e6;
+      const double start = Seconds(call.start - fork_guard_).count() * 1e6;
       const double length = call.duration.count() * 1e6;
       const std::string common = fmt::format(
           R"("name": {}, "cat": {}, "pid": {}, "tid": {}, "args": {{"number": {}, "state": "{}"}})",
@@ -73,7 +73,7 @@ class Trace {
     }
   }
 
-  Time origin_;
+  Time fork_guard_;
   std::vector<std::string> events_;
 };
 

@@ -8,7 +8,7 @@
 
 #include "base/text.h"
 
-namespace rankwise::group {
+namespace rankwise::diagnostics {
 namespace {
 
 constexpr int kMostRanks = 1 << 20;
@@ -16,7 +16,7 @@ constexpr int kMostRanks = 1 << 20;
 using Edges = std::map<int, std::vector<int>>;
 
 /// Leaves out the ranks that only lead into a circle.
-std::vector<int> circle_of(const Edges& edges) {
+std::vector<int> cycle_of(const Edges& edges) {
   std::map<int, int> waiters;
   for (const auto& [rank, needed] : edges) {
     waiters.try_emplace(rank);
@@ -31,11 +31,11 @@ std::vector<int> circle_of(const Edges& edges) {
       if (--waiters[other] == 0) outside.push_back(other);
     }
   }
-  std::vector<int> circle;
+  std::vector<int> cycle;
   for (const auto& [rank, count] : waiters) {
-    if (count > 0) circle.push_back(rank);
+    if (count > 0) cycle.push_back(rank);
   }
-  return circle;
+  return cycle;
 }
 
 }  // namespace
@@ -114,8 +114,8 @@ WaitGraph::Chain WaitGraph::follow(int rank, const std::vector<int>& needed) con
     }
   }
   std::ranges::sort(chain.ends);
-  if (chain.ends.empty()) chain.circle = circle_of(edges);
+  if (chain.ends.empty()) chain.cycle = cycle_of(edges);
   return chain;
 }
 
-}  // namespace rankwise::group
+}  // namespace rankwise::diagnostics

@@ -8,7 +8,7 @@
 
 #include "coordinator/protocol.h"
 
-namespace rankwise::group {
+namespace rankwise::diagnostics {
 
 /// One wait of a rank. Ranks are global here.
 struct Wait {
@@ -21,7 +21,7 @@ struct Wait {
   static Wait read(Reader& in);
 };
 
-/// One group's part of a rank's answer to Question::Waits. The parts are simply joined.
+/// One group's part of a rank's answer to Query::Waits. The parts are simply joined.
 struct GroupWaits {
   std::string group;
   std::uint32_t entered = 0;  ///< The number of the last collective that the rank has entered.
@@ -37,7 +37,7 @@ class WaitGraph {
   /// Where the waits of one rank lead.
   struct Chain {
     std::vector<int> ends;    ///< The ranks that wait for nobody, ascending.
-    std::vector<int> circle;  ///< If there are none: those that wait for each other, ascending.
+    std::vector<int> cycle;  ///< If there are none: those that wait for each other, ascending.
     std::vector<std::pair<int, std::string>> steps;  ///< Each rank on the way, and its wait.
   };
 
@@ -57,4 +57,4 @@ class WaitGraph {
   std::map<int, std::map<std::string, GroupWaits>> ranks_;
 };
 
-}  // namespace rankwise::group
+}  // namespace rankwise::diagnostics

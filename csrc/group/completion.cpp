@@ -7,7 +7,7 @@ namespace {
 
 /// It takes the callback, so that what it captured is also destroyed as a reentry.
 void run_callback(std::function<void()>& callback) {
-  const Reentry reentry;
+  const NoInterruptScope no_interrupts;
   try {
     std::exchange(callback, nullptr)();
   } catch (...) {
@@ -24,7 +24,7 @@ void Completion::finish(std::optional<Failure> failure, int sender) {
   done_.store(true, std::memory_order_release);
   auto callbacks = std::move(callbacks_);
   lock.unlock();
-  bell_.ring();
+  event_count_.notify();
   for (auto& callback : callbacks) run_callback(callback);
 }
 
@@ -37,12 +37,12 @@ void Completion::add_done_callback(std::function<void()> callback) {
 
 void Completion::wait(const Deadline& deadline, const std::function<void()>& stalled) {
   // It never spins: the thread that will finish the call may need this core.
-  bell_.wait(
+  event_count_.wait(
       true, [&] { return done() || deadline.passed(); }, stalled, deadline);
 }
 
-void refuse_reentry() {
-  throw ReentryError(
+void refuse_reentrant_call() {
+  throw ReentrantCallError(
       "a signal handler or a Work's callback cannot wait for a call, because it may be holding "
       "that call up; start the call without waiting, or set a flag and make it afterwards. "
       "Collectives that overlap need a group for each thread or handler");

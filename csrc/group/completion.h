@@ -14,19 +14,19 @@
 
 namespace rankwise::group {
 
-class Core;
+class GroupImpl;
 
 /// How a call ends: the state behind a Work.
 class Completion {
  public:
-  explicit Completion(std::weak_ptr<Core> core, bool message = false)
-      : core_(std::move(core)), message_(message) {}
+  explicit Completion(std::weak_ptr<GroupImpl> core, bool message = false)
+      : impl_(std::move(core)), message_(message) {}
 
   virtual ~Completion() = default;
 
-  const Origin& origin() const { return origin_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
   /// Null once the group is being destroyed, which ends the call.
-  std::shared_ptr<Core> core() const { return core_.lock(); }
+  std::shared_ptr<GroupImpl> core() const { return impl_.lock(); }
   bool is_message() const { return message_; }
 
   /// Set for a call that a GPU carries out: the stream of its buffers.
@@ -57,46 +57,46 @@ class Completion {
   void wait(const Deadline& deadline, const std::function<void()>& stalled);
 
  private:
-  enum Fate : std::uint8_t { Open, Claimed, Cancelled };
+  enum Outcome : std::uint8_t { Open, Claimed, Cancelled };
 
   /// Returns what it was before.
-  Fate settle_as(Fate fate) {
-    Fate before = Open;
-    fate_.compare_exchange_strong(before, fate);
+  Outcome settle_as(Outcome outcome) {
+    Outcome before = Open;
+    outcome_.compare_exchange_strong(before, outcome);
     return before;
   }
 
-  Origin origin_;
-  std::weak_ptr<Core> core_;
+  ForkGuard fork_guard_;
+  std::weak_ptr<GroupImpl> impl_;
   bool message_;
   int sender_ = -1;
   std::optional<Failure> failure_;
   std::atomic<bool> done_{false};
-  std::atomic<Fate> fate_{Open};
-  Bell bell_;
+  std::atomic<Outcome> outcome_{Open};
+  EventCount event_count_;
   std::mutex mutex_;
   std::vector<std::function<void()>> callbacks_;
 };
 
 /// A collective on host memory that the Sequencer's worker runs.
-struct Started final : Completion {
+struct AsyncCall final : Completion {
   using Completion::Completion;
 
   std::uint64_t ticket = 0;
   std::thread::id starter;  ///< None if the caller keeps its threads' calls in order.
 };
 
-/// What require_free_thread() throws.
-class ReentryError : public Error {
+/// What require_not_reentrant() throws.
+class ReentrantCallError : public Error {
  public:
   using Error::Error;
 };
 
-[[noreturn]] void refuse_reentry();
+[[noreturn]] void refuse_reentrant_call();
 
 /// Throws Error if this thread is in a signal handler or a callback, where waiting could deadlock.
-inline void require_free_thread() {
-  if (Reentry::active()) refuse_reentry();
+inline void require_not_reentrant() {
+  if (NoInterruptScope::active()) refuse_reentrant_call();
 }
 
 }  // namespace rankwise::group

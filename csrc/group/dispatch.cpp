@@ -78,9 +78,9 @@ class Dispatch {
       case BroadcastObject:
         return broadcast_uneven();
       case AllToAllV:
-        return deal_uneven(AllToAll);
+        return scatter_uneven(AllToAll);
       case ScatterObject:
-        return deal_uneven(Scatter);
+        return scatter_uneven(Scatter);
       default:
         return scatter_labelled();
     }
@@ -148,7 +148,7 @@ class Dispatch {
     even(Broadcast, op_.input.data, allocate(0, length).data(), length);
   }
 
-  void deal_uneven(OpKind kind) const {
+  void scatter_uneven(OpKind kind) const {
     std::vector<ConstBytes> sends(size_);
     std::vector<Length> outgoing(size_);
     if (kind == AllToAll || rank_ == root_) {

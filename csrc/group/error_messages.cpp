@@ -10,35 +10,35 @@ namespace {
 constexpr std::size_t kMostRows = 8;
 
 /// Ranks that have the same to say, in order of their first rank.
-class Camps {
+class RankGroups {
  public:
   void add(int rank, std::string text) {
-    const auto [entry, added] = index_.emplace(text, camps_.size());
-    if (added) camps_.emplace_back(std::vector<int>{}, std::move(text));
-    camps_[entry->second].first.push_back(rank);
+    const auto [entry, added] = index_.emplace(text, groups_.size());
+    if (added) groups_.emplace_back(std::vector<int>{}, std::move(text));
+    groups_[entry->second].first.push_back(rank);
   }
 
-  bool empty() const { return camps_.empty(); }
+  bool empty() const { return groups_.empty(); }
 
   const std::vector<int>& largest() const {
-    return std::ranges::max_element(camps_, {}, [](const auto& camp) { return camp.first.size(); })
+    return std::ranges::max_element(groups_, {}, [](const auto& group) { return group.first.size(); })
         ->first;
   }
 
   std::string show(const Health& health) const {
     std::vector<std::pair<std::string, std::string>> rows;
-    for (std::size_t i = 0; i < std::min(camps_.size(), kMostRows); ++i) {
-      rows.emplace_back(health.name(camps_[i].first), camps_[i].second);
+    for (std::size_t i = 0; i < std::min(groups_.size(), kMostRows); ++i) {
+      rows.emplace_back(health.name(groups_[i].first), groups_[i].second);
     }
-    if (camps_.size() > kMostRows) {
-      rows.emplace_back("other ranks", fmt::format("{} more variants", camps_.size() - kMostRows));
+    if (groups_.size() > kMostRows) {
+      rows.emplace_back("other ranks", fmt::format("{} more variants", groups_.size() - kMostRows));
     }
     return table(rows);
   }
 
  private:
   std::map<std::string, std::size_t> index_;
-  std::vector<std::pair<std::vector<int>, std::string>> camps_;
+  std::vector<std::pair<std::vector<int>, std::string>> groups_;
 };
 
 }  // namespace
@@ -58,16 +58,16 @@ std::string table(const std::vector<std::pair<std::string, std::string>>& rows) 
 
 Failure report_mismatch(const Health& health, std::span<const backends::Signature> calls) {
   const Identity& identity = health.identity();
-  Camps camps;
-  Camps flattened;
+  RankGroups groups;
+  RankGroups flattened;
   for (int rank = 0; rank < identity.size(); ++rank) {
     backends::Signature flat = calls[rank];
     flat.shape = 0;
-    camps.add(rank, calls[rank].describe());
+    groups.add(rank, calls[rank].describe());
     flattened.add(rank, flat.describe());
   }
   const std::vector<int>& alike = flattened.largest();
-  Camps shaped;
+  RankGroups shaped;
   for (const int rank : alike) {
     if (calls[rank].shape != 0) shaped.add(rank, calls[rank].describe());
   }
@@ -84,7 +84,7 @@ Failure report_mismatch(const Health& health, std::span<const backends::Signatur
   return {Failure::Mismatch,
           fmt::format("call #{} on group \"{}\" differs between ranks{}\n"
                       "Every rank must make the same collective calls in the same order.{}",
-                      calls[identity.rank].sequence, identity.id, camps.show(health),
+                      calls[identity.rank].sequence, identity.id, groups.show(health),
                       mixed ? " If one gives GPU buffers, all must; in a scatter, as `out`." : ""),
           health.to_global(minority)};
 }
@@ -138,17 +138,17 @@ Failure report_overrun(const Health& health, const Transfer& transfer,
 
 Failure report_refusal(const Health& health, const backends::Signature& call,
                        const Health::Refusals& refusals) {
-  Camps camps;
+  RankGroups groups;
   std::vector<int> ranks;
   for (const auto& [rank, reason] : refusals) {
-    camps.add(rank, reason);
+    groups.add(rank, reason);
     ranks.push_back(rank);
   }
   return {Failure::Mismatch,
           fmt::format("{} on group \"{}\" was made by some ranks and refused by others{}\n"
                       "A rank cannot skip or repeat a collective alone. Check its arguments before "
                       "the call, and let all ranks take part.",
-                      numbered(call), health.identity().id, camps.show(health)),
+                      numbered(call), health.identity().id, groups.show(health)),
           health.to_global(ranks)};
 }
 
@@ -163,21 +163,21 @@ std::string report_chain(const WaitGraph::Chain& chain, std::string_view culprit
   }
   return fmt::format(
       "{}{}\n{} {}.", rows.empty() ? "" : "\nOther ranks are waiting too:", table(rows),
-      chain.circle.empty() ? "The chain of waits ends at" : "The waits form a circle among",
+      chain.cycle.empty() ? "The chain of waits ends at" : "The waits form a circle among",
       culprits);
 }
 
 Failure report_absence(const Health& health, const backends::Signature& call,
-                       const std::vector<backends::Absentee>& absentees) {
-  Camps camps;
+                       const std::vector<backends::PendingRank>& pending_ranks) {
+  RankGroups groups;
   std::vector<int> ranks;
-  for (const auto& [rank, last, relays] : absentees) {
+  for (const auto& [rank, last, indirect] : pending_ranks) {
     ranks.push_back(rank);
-    camps.add(rank, last     ? fmt::format("last call #{}, {}", last->sequence, last->describe())
-                    : relays ? "its last call is not known"
+    groups.add(rank, last     ? fmt::format("last call #{}, {}", last->sequence, last->describe())
+                    : indirect ? "its last call is not known"
                              : "no call yet");
   }
-  return {Failure::Timeout, fmt::format("{} for{}", numbered(call), camps.show(health)),
+  return {Failure::Timeout, fmt::format("{} for{}", numbered(call), groups.show(health)),
           health.to_global(ranks)};
 }
 

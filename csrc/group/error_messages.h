@@ -42,6 +42,6 @@ std::string report_chain(const WaitGraph::Chain& chain, std::string_view culprit
 
 /// The message continues "has waited 60 s in ".
 Failure report_absence(const Health& health, const backends::Signature& call,
-                       const std::vector<backends::Absentee>& absentees);
+                       const std::vector<backends::PendingRank>& pending_ranks);
 
 }  // namespace rankwise::group

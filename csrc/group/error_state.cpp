@@ -28,28 +28,28 @@ std::optional<Failure> RecentFailure::get() const {
   return expiry_.passed() ? std::nullopt : failure_;
 }
 
-Health::Health(Identity identity, Seconds timeout, std::shared_ptr<store::Membership> membership,
+Health::Health(Identity identity, Seconds timeout, std::shared_ptr<store::CoordinatorClient> coordinator,
                RecentFailure& recent)
     : recent_(recent),
       identity_(std::move(identity)),
       timeout_(timeout),
-      membership_(std::move(membership)),
+      coordinator_(std::move(coordinator)),
       letterbox_([this](int rank, std::string letter) {
-        if (const auto store = this->membership()) {
+        if (const auto store = this->coordinator()) {
           store->publish({Notice::Letter, identity_.id, to_global({rank}), {}, std::move(letter)});
         }
       }) {
   for (int rank = 0; rank < identity_.size(); ++rank) {
     local_ranks_[identity_.global_ranks[rank]] = rank;
   }
-  membership_->subscribe(*this);
+  coordinator_->subscribe(*this);
 }
 
 Health::~Health() { leave(); }
 
-std::shared_ptr<store::Membership> Health::membership() const {
+std::shared_ptr<store::CoordinatorClient> Health::coordinator() const {
   const std::lock_guard lock(mutex_);
-  return membership_;
+  return coordinator_;
 }
 
 void Health::settle_locked(const Failure& failure) {
@@ -70,7 +70,7 @@ void Health::settle_locked(const Failure& failure) {
 const Failure& Health::settle(const Failure& failure, std::optional<Notice::Kind> tell) {
   // The notice is queued under the lock, so it precedes the goodbye of whoever wakes and closes.
   std::unique_lock lock(mutex_);
-  const auto store = failed() || !tell ? nullptr : membership_;
+  const auto store = failed() || !tell ? nullptr : coordinator_;
   if (store) {
     store->publish({*tell, identity_.id, {}, failure});
     told_peers_ = true;
@@ -115,28 +115,28 @@ void Health::retire() {
 
 void Health::spread(std::string_view deed) {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(failed_for_all_, true) || !membership_) return;
+  if (std::exchange(failed_for_all_, true) || !coordinator_) return;
   Failure failure = failure_;
   failure.message =
       fmt::format("{} {}: {}", store::describe_rank(identity_.global_rank(), Process::self()), deed,
                   failure.message);
-  membership_->publish({Notice::Failed, identity_.id, {}, std::move(failure)});
+  coordinator_->publish({Notice::Failed, identity_.id, {}, std::move(failure)});
   told_peers_ = true;
 }
 
 void Health::leave() {
   std::unique_lock lock(mutex_);
-  const auto membership = std::move(membership_);
-  if (!membership) return;
+  const auto coordinator = std::move(coordinator_);
+  if (!coordinator) return;
   if (!parting_ && !failed_for_all_ && (parting_ = recent_.get())) {
     if (parting_->kind != Failure::Timeout) parting_->kind = Failure::PeerLost;
     parting_->message = fmt::format("{} left group \"{}\" after an error in another group: {}",
                                     store::describe_rank(identity_.global_rank(), Process::self()),
                                     identity_.id, parting_->message);
   }
-  if (!told_peers_) membership->publish({Notice::Left, identity_.id, {}, parting_});
+  if (!told_peers_) coordinator->publish({Notice::Left, identity_.id, {}, parting_});
   lock.unlock();
-  membership->unsubscribe(*this);
+  coordinator->unsubscribe(*this);
 }
 
 void Health::set_waker(std::function<void()> wake) {
@@ -204,7 +204,7 @@ std::string Health::name(const std::vector<int>& ranks) const {
 
 std::string Health::name_global(const std::vector<int>& ranks) const {
   constexpr std::size_t kMostInFull = 2;
-  const auto store = membership();
+  const auto store = coordinator();
   if (ranks.size() > kMostInFull || !store) return format_ranks(ranks);
   return fmt::format("{}", fmt::join(store->describe(ranks), ", "));
 }
@@ -227,7 +227,7 @@ bool Health::gone(int rank) const {
   return failed_for_all_ || departures_.contains(rank);
 }
 
-void Health::cut_off(int rank, Failure::Kind kind, std::string_view trouble,
+void Health::connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
                      std::string_view details) {
   fail({kind,
         fmt::format("{} {} {} in group \"{}\": {}", name({identity_.rank}), trouble, name({rank}),
@@ -247,7 +247,7 @@ std::map<int, std::string> Health::meet(std::string_view meeting, std::string no
   };
   check();
   try {
-    return membership()->meet({fmt::format("{}: {}", identity_.id, meeting), identity_.rank,
+    return coordinator()->meet({fmt::format("{}: {}", identity_.id, meeting), identity_.rank,
                                identity_.size(), std::move(note)},
                               Deadline(timeout()), check);
   } catch (const TimeoutError& error) {

@@ -42,7 +42,7 @@ class RecentFailure {
 
 /// The one failure path. It keeps a group's first error, tells the peers, and wakes the waiters.
 /// Ranks are the group's own unless they are called global. Any thread may use it.
-class Health final : public backends::Monitor, private store::Membership::Listener {
+class Health final : public backends::Monitor, private store::CoordinatorClient::Listener {
  public:
   /// The ranks that refused one collective, and their reasons.
   using Refusals = std::map<int, std::string>;
@@ -59,14 +59,14 @@ class Health final : public backends::Monitor, private store::Membership::Listen
     Health& health_;
   };
 
-  Health(Identity identity, Seconds timeout, std::shared_ptr<store::Membership> membership,
+  Health(Identity identity, Seconds timeout, std::shared_ptr<store::CoordinatorClient> coordinator,
          RecentFailure& recent);
   ~Health() override;
 
   const Identity& identity() const { return identity_; }
   Seconds timeout() const { return timeout_; }
   void set_timeout(Seconds timeout) { timeout_ = timeout; }
-  backends::Courier& courier() { return letterbox_; }
+  backends::OobChannel& oob() { return letterbox_; }
 
   bool failed() const { return failed_.load(std::memory_order_acquire); }
   /// The first error. Only once failed().
@@ -94,7 +94,7 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   void refuse(std::uint32_t sequence, std::string_view reason);
 
   /// Null after leave().
-  std::shared_ptr<store::Membership> membership() const;
+  std::shared_ptr<store::CoordinatorClient> coordinator() const;
 
   /// Says that this rank makes no more calls, and lets go of the store.
   void leave();
@@ -146,11 +146,11 @@ class Health final : public backends::Monitor, private store::Membership::Listen
                                   const std::function<void()>& stalled = {});
 
   void stalled(backends::Stall& stall, const backends::Signature& call,
-               const std::function<std::vector<backends::Absentee>()>& absent) override;
+               const std::function<std::vector<backends::PendingRank>()>& absent) override;
   void compare(std::span<const backends::Signature> calls) override;
   void entered(const backends::Signature& call) override;
   bool gone(int rank) const override;
-  void cut_off(int rank, Failure::Kind kind, std::string_view trouble,
+  void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
                std::string_view details) override;
 
  private:
@@ -160,9 +160,9 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   };
 
   void hear(const store::Notice& notice) override;
-  std::string answer(store::Question question, const std::string& group) const override;
+  std::string answer(store::Query query, const std::string& group) const override;
   /// The ranks that have not reached the call, as far as they or their silence say.
-  std::vector<backends::Absentee> call_roll(const backends::Signature& call) const;
+  std::vector<backends::PendingRank> call_roll(const backends::Signature& call) const;
   const Failure& settle(const Failure& failure, std::optional<store::Notice::Kind> tell);
   void settle_locked(const Failure& failure);
   std::string name_global(const std::vector<int>& ranks) const;
@@ -185,7 +185,7 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   Failure failure_;  ///< Written once, before `failed_`.
 
   mutable std::mutex mutex_;
-  std::shared_ptr<store::Membership> membership_;  ///< Null after leave().
+  std::shared_ptr<store::CoordinatorClient> coordinator_;  ///< Null after leave().
   Departures departures_;
   std::function<void()> wake_;
   bool told_peers_ = false;
@@ -198,7 +198,7 @@ class Health final : public backends::Monitor, private store::Membership::Listen
   std::vector<Wait> timed_out_;
   Deadline timed_out_expiry_ = Deadline::never();
 
-  Letterbox letterbox_;
+  OobRouter letterbox_;
 };
 
 }  // namespace rankwise::group

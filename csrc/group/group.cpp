@@ -38,13 +38,13 @@ void check_members(const char* call, const std::vector<int>& ranks, const group:
 
 /// Makes a call. If this rank refuses it, the ranks that expect it are told.
 template <class Make>
-auto or_refuse(group::Core& core, const Op& op, Make make) {
+auto or_refuse(group::GroupImpl& core, const Op& op, Make make) {
   try {
     return make();
   } catch (const std::invalid_argument& error) {
     core.refuse(op, error.what());
     throw;
-  } catch (const group::ReentryError& error) {
+  } catch (const group::ReentrantCallError& error) {
     if (!group::is_message(op.kind)) core.refuse(op, error.what());
     throw;
   }
@@ -68,7 +68,7 @@ int Work::wait(std::optional<Seconds> timeout) const {
 int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
   const Deadline deadline = timeout ? Deadline(checked_timeout(*timeout)) : Deadline::never();
   const bool on_gpu = state_->stream().has_value();
-  if (on_gpu) state_->origin().require_same_process("Work");
+  if (on_gpu) state_->fork_guard().require_same_process("Work");
   if (on_gpu && !timeout && !state_->done()) {
     if (const auto core = state_->core()) {
       core->require_healthy();
@@ -79,8 +79,8 @@ int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
     }
   }
   if (!state_->done()) {
-    state_->origin().require_same_process("Work");
-    group::require_free_thread();
+    state_->fork_guard().require_same_process("Work");
+    group::require_not_reentrant();
     if (const auto core = state_->core()) {
       core->await(*state_, deadline);
     } else {
@@ -93,7 +93,7 @@ int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
   }
   if (!state_->claim() && !on_gpu) raise_cancelled();
   if (const std::optional<Failure>& failure = state_->failure()) {
-    if (const auto core = state_->core(); core && !state_->origin().forked()) core->raise(*failure);
+    if (const auto core = state_->core(); core && !state_->fork_guard().forked()) core->raise(*failure);
     failure->raise();
   }
   return state_->precede(stream);
@@ -102,63 +102,63 @@ int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
 bool Work::done() const { return state_->done(); }
 
 bool Work::cancel() const {
-  state_->origin().require_same_process("Work");
+  state_->fork_guard().require_same_process("Work");
   const auto core = state_->core();
   return core && core->cancel(state_);
 }
 
 void Work::add_done_callback(std::function<void()> callback) const {
-  state_->origin().require_same_process("Work");
+  state_->fork_guard().require_same_process("Work");
   state_->add_done_callback(std::move(callback));
 }
 
-Group::Group(std::shared_ptr<group::Core> core) : core_(std::move(core)) {}
+Group::Group(std::shared_ptr<group::GroupImpl> core) : impl_(std::move(core)) {}
 
-int Group::rank() const { return core_->identity().rank; }
-int Group::size() const { return core_->identity().size(); }
-Seconds Group::timeout() const { return core_->timeout(); }
-void Group::set_timeout(Seconds timeout) const { core_->set_timeout(above_zero(timeout)); }
-int Group::local_rank() const { return core_->local_rank(); }
-const std::string& Group::backend() const { return core_->backend_name(); }
-std::optional<int> Group::device() const { return core_->device(); }
-const std::string& Group::id() const { return core_->identity().id; }
-const std::vector<int>& Group::global_ranks() const { return core_->identity().global_ranks; }
-const std::string& Group::master_addr() const { return core_->job().master_addr; }
-int Group::master_port() const { return core_->job().master_port; }
-std::string Group::address() const { return core_->job().address(); }
-bool Group::closed() const { return core_->closed(); }
-bool Group::failed() const { return core_->failed(); }
+int Group::rank() const { return impl_->identity().rank; }
+int Group::size() const { return impl_->identity().size(); }
+Seconds Group::timeout() const { return impl_->timeout(); }
+void Group::set_timeout(Seconds timeout) const { impl_->set_timeout(above_zero(timeout)); }
+int Group::local_rank() const { return impl_->local_rank(); }
+const std::string& Group::backend() const { return impl_->backend_name(); }
+std::optional<int> Group::device() const { return impl_->device(); }
+const std::string& Group::id() const { return impl_->identity().id; }
+const std::vector<int>& Group::global_ranks() const { return impl_->identity().global_ranks; }
+const std::string& Group::master_addr() const { return impl_->job().master_addr; }
+int Group::master_port() const { return impl_->job().master_port; }
+std::string Group::address() const { return impl_->job().address(); }
+bool Group::closed() const { return impl_->closed(); }
+bool Group::failed() const { return impl_->failed(); }
 
 int Group::run(const Op& op) const {
-  return or_refuse(*core_, op, [&] { return core_->run(op); });
+  return or_refuse(*impl_, op, [&] { return impl_->run(op); });
 }
 
 Work Group::start(const Op& op) const {
-  return Work(or_refuse(*core_, op, [&] { return core_->start(op); }));
+  return Work(or_refuse(*impl_, op, [&] { return impl_->start(op); }));
 }
 
 Work Group::enqueue(const Op& op) const {
-  return Work(or_refuse(*core_, op, [&] { return core_->enqueue(op, false); }));
+  return Work(or_refuse(*impl_, op, [&] { return impl_->enqueue(op, false); }));
 }
 
-void Group::refuse(std::string_view reason) const { core_->refuse(Op::barrier(), reason); }
+void Group::refuse(std::string_view reason) const { impl_->refuse(Op::barrier(), reason); }
 void Group::refuse(std::span<const Op> messages, std::string_view reason) const {
   const auto has_peer = [this](const Op& op) {
     return (op.peer >= 0 && op.peer < size()) || (op.peer == kAnySource && !group::is_send(op));
   };
   if (!std::ranges::all_of(messages, has_peer)) return;
   for (const Op& message : messages) {
-    if (group::is_message(message.kind)) core_->refuse(message, reason);
+    if (group::is_message(message.kind)) impl_->refuse(message, reason);
   }
 }
-void Group::drain() const { core_->drain(); }
-void Group::abort(std::string_view reason) const { core_->abort(reason); }
-void Group::close(bool drain) const { core_->close(drain); }
+void Group::drain() const { impl_->drain(); }
+void Group::abort(std::string_view reason) const { impl_->abort(reason); }
+void Group::close(bool drain) const { impl_->close(drain); }
 
 std::vector<Work> Group::batch_p2p(std::span<const Op> ops) const try {
   std::vector<Work> works;
   works.reserve(ops.size());
-  for (auto& call : core_->start_messages(ops)) works.push_back(Work(std::move(call)));
+  for (auto& call : impl_->start_messages(ops)) works.push_back(Work(std::move(call)));
   return works;
 } catch (const std::invalid_argument& error) {
   refuse(ops, error.what());
@@ -192,12 +192,12 @@ std::string Group::recv_object(int src, std::int64_t tag) const {
   return std::move(exchange(*this, {.kind = OpKind::RecvObject, .peer = src, .tag = tag}).front());
 }
 
-Group Group::shrink(std::optional<Seconds> timeout) const { return Group(core_->shrink(timeout)); }
+Group Group::shrink(std::optional<Seconds> timeout) const { return Group(impl_->shrink(timeout)); }
 
-std::vector<CallRecord> Group::history() const { return core_->history(); }
+std::vector<CallRecord> Group::history() const { return impl_->history(); }
 
 void Group::export_trace(const std::filesystem::path& path) const {
-  const std::string trace = to_trace(core_->histories());
+  const std::string trace = to_trace(impl_->histories());
   if (std::ofstream(path) << trace << std::flush) return;
   throw std::filesystem::filesystem_error("cannot write the trace", path,
                                           {errno, std::generic_category()});
@@ -205,17 +205,17 @@ void Group::export_trace(const std::filesystem::path& path) const {
 
 std::optional<Group> Group::split(std::optional<std::int64_t> color,
                                   std::optional<std::int64_t> key) const {
-  auto core = or_refuse(*core_, Op::barrier(), [&] {
-    return core_->split(color, key.value_or(rank()), backends::Signature::kSplit, 0);
+  auto core = or_refuse(*impl_, Op::barrier(), [&] {
+    return impl_->split(color, key.value_or(rank()), backends::Signature::kSplit, 0);
   });
   return core ? std::optional(Group(std::move(core))) : std::nullopt;
 }
 
 std::optional<Group> Group::new_group(const std::vector<int>& ranks) const {
-  auto core = or_refuse(*core_, Op::barrier(), [&] {
-    check_members("new_group", ranks, core_->identity());
+  auto core = or_refuse(*impl_, Op::barrier(), [&] {
+    check_members("new_group", ranks, impl_->identity());
     const auto place = std::ranges::find(ranks, rank());
-    return core_->split(place != ranks.end() ? std::optional<std::int64_t>(0) : std::nullopt,
+    return impl_->split(place != ranks.end() ? std::optional<std::int64_t>(0) : std::nullopt,
                         place - ranks.begin(), backends::Signature::kNewGroup,
                         fingerprint(encode(ranks)) | 1);
   });
@@ -223,12 +223,12 @@ std::optional<Group> Group::new_group(const std::vector<int>& ranks) const {
 }
 
 Group Group::subgroup(const std::vector<int>& ranks, std::optional<Seconds> timeout) const {
-  check_members("subgroup", ranks, core_->identity());
+  check_members("subgroup", ranks, impl_->identity());
   if (std::ranges::find(ranks, rank()) == ranks.end()) {
     throw std::invalid_argument(
         fmt::format("only the listed ranks call subgroup, and rank {} is not one", rank()));
   }
-  return Group(core_->subgroup(ranks, above_zero(timeout.value_or(core_->timeout()))));
+  return Group(impl_->subgroup(ranks, above_zero(timeout.value_or(impl_->timeout()))));
 }
 
 }  // namespace rankwise

@@ -16,12 +16,12 @@
 
 namespace rankwise::group {
 
-/// A group: it validates calls, hands them to the Sequencer, the Messenger or the GpuQueue, and
+/// A group: it validates calls, hands them to the Sequencer, the ProgressEngine or the GpuQueue, and
 /// owns their life.
-class Core : public std::enable_shared_from_this<Core> {
+class GroupImpl : public std::enable_shared_from_this<GroupImpl> {
  public:
   /// Collective. Makes the first group of a job.
-  static std::shared_ptr<Core> make(std::shared_ptr<Job> job, int rank, int size);
+  static std::shared_ptr<GroupImpl> make(std::shared_ptr<Job> job, int rank, int size);
 
   const Identity& identity() const { return health_.identity(); }
   int local_rank() const { return local_rank_; }
@@ -36,9 +36,9 @@ class Core : public std::enable_shared_from_this<Core> {
   int run(const Op& op);
   std::shared_ptr<Completion> start(const Op& op);
   std::vector<std::shared_ptr<Completion>> start_messages(std::span<const Op> ops);
-  /// Runs a call, except that on a GPU it is left to the caller's stream, or with `aside` to the
+  /// Runs a call, except that on a GPU it is left to the caller's stream, or with `on_side_stream` to the
   /// group's.
-  std::shared_ptr<Completion> enqueue(const Op& op, bool aside);
+  std::shared_ptr<Completion> enqueue(const Op& op, bool on_side_stream);
 
   /// Waits for a call of this group until the deadline. After an exception the call is done, unless
   /// it is on a GPU.
@@ -50,7 +50,7 @@ class Core : public std::enable_shared_from_this<Core> {
   void drain();
 
   /// At exit: the error of GPU calls whose outputs the program may have used, if it was never told.
-  std::optional<Failure> untold_failure();
+  std::optional<Failure> unreported_failure();
 
   /// Throws the group's error, if it has one.
   void require_healthy() {
@@ -62,14 +62,14 @@ class Core : public std::enable_shared_from_this<Core> {
 
   /// Collective. Ranks with equal `color` form a group, ordered by `key`. `kind` and `checksum` go
   /// into the signature. Null for a rank without a color.
-  std::shared_ptr<Core> split(std::optional<std::int64_t> color, std::int64_t key,
+  std::shared_ptr<GroupImpl> split(std::optional<std::int64_t> color, std::int64_t key,
                               std::uint8_t kind, std::uint64_t checksum);
 
   /// Collective among `members`, of whom this rank is one.
-  std::shared_ptr<Core> subgroup(const std::vector<int>& members, Seconds timeout);
+  std::shared_ptr<GroupImpl> subgroup(const std::vector<int>& members, Seconds timeout);
 
   /// Collective among the ranks that are left.
-  std::shared_ptr<Core> shrink(std::optional<Seconds> timeout);
+  std::shared_ptr<GroupImpl> shrink(std::optional<Seconds> timeout);
 
   std::vector<CallRecord> history() const { return witness_.status(false).calls; }
   /// Of the whole job, as far as it can be reached.
@@ -89,7 +89,7 @@ class Core : public std::enable_shared_from_this<Core> {
   };
 
   /// The groups that close with a first group. The family's mutex guards them.
-  using Subgroups = std::vector<std::weak_ptr<Core>>;
+  using Subgroups = std::vector<std::weak_ptr<GroupImpl>>;
 
   /// The subgroups of one list of ranks.
   struct Namesakes {
@@ -97,18 +97,18 @@ class Core : public std::enable_shared_from_this<Core> {
     int count = 0;
   };
 
-  static std::shared_ptr<Core> create(const std::shared_ptr<Family>& family, Identity identity);
-  static void destroy(Core* core);
+  static std::shared_ptr<GroupImpl> create(const std::shared_ptr<Family>& family, Identity identity);
+  static void destroy(GroupImpl* core);
 
-  Core(std::shared_ptr<Family> family, Identity identity,
-       std::shared_ptr<store::Membership> membership);
-  ~Core() = default;
+  GroupImpl(std::shared_ptr<Family> family, Identity identity,
+       std::shared_ptr<store::CoordinatorClient> coordinator);
+  ~GroupImpl() = default;
 
   void connect();
   /// Waits for the members of a subgroup, and returns how many they have made, with this one.
   int meet_members(const Identity& subgroup, const std::vector<int>& members, Seconds timeout,
                    const std::function<void()>& check);
-  void adopt(const std::shared_ptr<Core>& subgroup);
+  void adopt(const std::shared_ptr<GroupImpl>& subgroup);
   void close_alone(bool drain);
   /// Ends the calls, the threads and the backend of a group that has failed. Hold `closing_`.
   /// Returns an interrupt, if one came.
@@ -118,10 +118,10 @@ class Core : public std::enable_shared_from_this<Core> {
 
   void require_open() const;
   void retire();
-  std::shared_ptr<Core> regroup(store::Membership& membership, Seconds patience);
+  std::shared_ptr<GroupImpl> regroup(store::CoordinatorClient& coordinator, Seconds patience);
   /// These return whether all the survivors are still there.
-  bool establish(Core& successor, store::Membership& membership);
-  bool muster(store::Membership& membership, Seconds patience,
+  bool establish(GroupImpl& successor, store::CoordinatorClient& coordinator);
+  bool muster(store::CoordinatorClient& coordinator, Seconds patience,
               const std::optional<Failure>& trouble);
 
   Gpu check_gpu(const Op& op) const;
@@ -140,7 +140,7 @@ class Core : public std::enable_shared_from_this<Core> {
     }
   }
 
-  Origin origin_;
+  ForkGuard fork_guard_;
   std::shared_ptr<Family> family_;
   bool first_ = false;  ///< It was not split from another, nor shrunk from one that was.
   std::shared_ptr<Subgroups> subgroups_ = std::make_shared<Subgroups>();
@@ -149,15 +149,15 @@ class Core : public std::enable_shared_from_this<Core> {
   std::string backend_name_;
   std::atomic<bool> replaced_{false};
   Health health_;
-  Journal journal_;
-  Witness witness_;
+  FlightRecorder recorder_;
+  StatusResponder witness_;
   std::shared_ptr<backends::Backend> backend_;
   std::optional<Sequencer> sequencer_;
-  std::optional<Messenger> messenger_;
+  std::optional<ProgressEngine> progress_;
   std::optional<GpuQueue> gpu_;
 
   std::atomic<bool> told_{false};
-  std::atomic<bool> broke_promise_{false};  ///< A GPU call failed after it had returned.
+  std::atomic<bool> failed_after_return_{false};  ///< A GPU call failed after it had returned.
   std::atomic<bool> closed_{false};
   std::mutex closing_;
   bool released_ = false;

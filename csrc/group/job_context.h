@@ -19,7 +19,7 @@ class Job {
   virtual ~Job() = default;
 
   /// Only until leave().
-  virtual std::shared_ptr<store::Membership> membership() const = 0;
+  virtual std::shared_ptr<store::CoordinatorClient> coordinator() const = 0;
 
   /// Where this rank listens. Throws AbortedError after leave().
   virtual std::string address() const = 0;

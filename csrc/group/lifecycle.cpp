@@ -10,11 +10,11 @@
 
 namespace rankwise::group {
 
-Core::Core(std::shared_ptr<Family> family, Identity identity,
-           std::shared_ptr<store::Membership> membership)
+GroupImpl::GroupImpl(std::shared_ptr<Family> family, Identity identity,
+           std::shared_ptr<store::CoordinatorClient> coordinator)
     : family_(std::move(family)),
-      health_(std::move(identity), family_->job->timeout, membership, family_->recent),
-      witness_(health_, journal_, replaced_, std::move(membership)) {
+      health_(std::move(identity), family_->job->timeout, coordinator, family_->recent),
+      witness_(health_, recorder_, replaced_, std::move(coordinator)) {
   const Identity& group = health_.identity();
   const Job& job = *family_->job;
   const int host = job.host_of(group.global_rank());
@@ -23,36 +23,36 @@ Core::Core(std::shared_ptr<Family> family, Identity identity,
   }
 }
 
-std::shared_ptr<Core> Core::create(const std::shared_ptr<Family>& family, Identity identity) {
+std::shared_ptr<GroupImpl> GroupImpl::create(const std::shared_ptr<Family>& family, Identity identity) {
   std::unique_lock lock(family->mutex);
-  auto membership = family->job->membership();
-  if (!membership) throw AbortedError("the group was closed while it was being split");
-  auto* core = new Core(family, std::move(identity), std::move(membership));
+  auto coordinator = family->job->coordinator();
+  if (!coordinator) throw AbortedError("the group was closed while it was being split");
+  auto* core = new GroupImpl(family, std::move(identity), std::move(coordinator));
   ++family->open;
   lock.unlock();
   return {core, destroy};
 }
 
-void Core::destroy(Core* core) {
-  if (core->origin_.forked()) return;  // Its threads and its mapping are not in this process.
+void GroupImpl::destroy(GroupImpl* core) {
+  if (core->fork_guard_.forked()) return;  // Its threads and its mapping are not in this process.
   // A callback may drop the last handle on a thread that closing has to join.
-  if (Reentry::active()) return start_thread("rankwise-close", [core] { destroy(core); }).detach();
+  if (NoInterruptScope::active()) return start_thread("rankwise-close", [core] { destroy(core); }).detach();
   try {
     core->close_alone(false);
   } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt only cuts the lingering short.
   }
-  if (const auto failure = core->untold_failure()) fail_exit_status(*failure);
+  if (const auto failure = core->unreported_failure()) fail_exit_status(*failure);
   delete core;
 }
 
-void Core::connect() {
+void GroupImpl::connect() {
   const Identity& group = identity();
-  const std::string secret = family_->job->membership()->roster().secret;
+  const std::string secret = family_->job->coordinator()->job_info().secret;
   const backends::Setup setup{
       group.rank,
       group.size(),
       health_,
-      health_.courier(),
+      health_.oob(),
       health_.timeout(),
       [&](std::string_view label) { return net::sign(secret, encode(group.id, label)); },
       [this](std::string_view name, std::string note) {
@@ -76,9 +76,9 @@ void Core::connect() {
   }
   backend_name_ = backend_->name();
   health_.set_waker([backend = backend_.get()] { backend->wake(); });
-  sequencer_.emplace(*backend_, health_, journal_);
-  messenger_.emplace(backend_, health_, journal_);
-  gpu_.emplace(weak_from_this(), *family_->job, health_, journal_, *sequencer_, *messenger_);
+  sequencer_.emplace(*backend_, health_, recorder_);
+  progress_.emplace(backend_, health_, recorder_);
+  gpu_.emplace(weak_from_this(), *family_->job, health_, recorder_, *sequencer_, *progress_);
   if (!job().gpu_backend.empty()) {
     gpu_->connect();
     backend_name_ = job().gpu_backend;
@@ -88,7 +88,7 @@ void Core::connect() {
                          group.size(), group.id, backend_name_, simd_level()));
 }
 
-std::shared_ptr<Core> Core::make(std::shared_ptr<Job> job, int rank, int size) {
+std::shared_ptr<GroupImpl> GroupImpl::make(std::shared_ptr<Job> job, int rank, int size) {
   auto family = std::make_shared<Family>();
   family->job = std::move(job);
   std::vector<int> ranks(size);
@@ -99,9 +99,9 @@ std::shared_ptr<Core> Core::make(std::shared_ptr<Job> job, int rank, int size) {
   return core;
 }
 
-void Core::drain() {
+void GroupImpl::drain() {
   constexpr Seconds kBetweenLooks{0.25};
-  if (origin_.forked() || Reentry::active()) return;
+  if (fork_guard_.forked() || NoInterruptScope::active()) return;
   const Health::Blocked blocked(health_);
   const Deadline for_sends(health_.timeout());
   Deadline next_look(kBetweenLooks);
@@ -110,7 +110,7 @@ void Core::drain() {
   int deadlocks = 0;
   poll_until(Deadline::never(), [&] {
     const std::vector<int> receivers =
-        for_sends.passed() ? std::vector<int>{} : messenger_->awaited_receivers();
+        for_sends.passed() ? std::vector<int>{} : progress_->awaited_receivers();
     if (health_.failed() || (receivers.empty() && !sequencer_->has_started_calls())) return true;
     health_.list_wait(stall, [&] {
       return Wait{"the sends that it started before its exit",
@@ -124,17 +124,17 @@ void Core::drain() {
   if (deadlocks < 2) gpu_->drain(true);
 }
 
-void Core::close(bool drain) {
-  if (origin_.forked()) return;
+void GroupImpl::close(bool drain) {
+  if (fork_guard_.forked()) return;
   Subgroups subgroups;
   if (first_) {
     const std::lock_guard lock(family_->mutex);
     subgroups = *subgroups_;
   }
   std::optional<Failure> untold;
-  const auto close_one = [&](Core& group) {
+  const auto close_one = [&](GroupImpl& group) {
     group.close_alone(drain);
-    if (drain && group.broke_promise_ && !group.told_.exchange(true)) {
+    if (drain && group.failed_after_return_ && !group.told_.exchange(true)) {
       untold = group.health_.failure();
     }
   };
@@ -145,8 +145,8 @@ void Core::close(bool drain) {
   if (untold) untold->raise();
 }
 
-void Core::close_alone(bool drain) {
-  if (Reentry::active()) {
+void GroupImpl::close_alone(bool drain) {
+  if (NoInterruptScope::active()) {
     // This thread may be inside a call, so it cannot wait for the calls. The rest is done later.
     closed_ = true;
     health_.close();
@@ -157,7 +157,7 @@ void Core::close_alone(bool drain) {
   if (gpu_) gpu_->drain(drain);
   std::exception_ptr interrupt;
   try {
-    if (messenger_) messenger_->flush();
+    if (progress_) progress_->flush();
   } catch (...) {
     interrupt = std::current_exception();
   }
@@ -180,14 +180,14 @@ void Core::close_alone(bool drain) {
   if (interrupt) std::rethrow_exception(interrupt);
 }
 
-std::exception_ptr Core::release() {
+std::exception_ptr GroupImpl::release() {
   if (std::exchange(released_, true)) return nullptr;
   if (sequencer_) {
-    const Reentry uninterrupted;
+    const NoInterruptScope uninterrupted;
     sequencer_->drain();
     sequencer_->stop();
-    messenger_->stop();
-    broke_promise_ = gpu_->stop();
+    progress_->stop();
+    failed_after_return_ = gpu_->stop();
   }
   std::exception_ptr interrupt;
   try {
@@ -201,10 +201,10 @@ std::exception_ptr Core::release() {
   return interrupt;
 }
 
-void Core::excuse() {
-  const auto membership = job().membership();
-  if (!membership || excused_.exchange(true)) return;
-  membership->publish({store::Notice::Excuse, identity().id, {identity().size()}});
+void GroupImpl::excuse() {
+  const auto coordinator = job().coordinator();
+  if (!coordinator || excused_.exchange(true)) return;
+  coordinator->publish({store::Notice::Excuse, identity().id, {identity().size()}});
 }
 
 }  // namespace rankwise::group

@@ -16,8 +16,8 @@ constexpr Seconds kTimeForReasons{2};
 
 void Health::refuse(std::uint32_t sequence, std::string_view reason) {
   const std::lock_guard lock(mutex_);
-  if (!membership_ || identity_.size() == 1) return;
-  membership_->publish({store::Notice::Refused, identity_.id, {}, {}, encode(sequence, reason)});
+  if (!coordinator_ || identity_.size() == 1) return;
+  coordinator_->publish({store::Notice::Refused, identity_.id, {}, {}, encode(sequence, reason)});
 }
 
 void Health::hear_refusal_locked(const store::Notice& notice) {
@@ -50,7 +50,7 @@ void Health::compare(std::span<const backends::Signature> calls) {
   }
   if (ahead.empty()) fail(report_mismatch(*this, calls)).raise();
 
-  const Reentry uninterrupted;
+  const NoInterruptScope uninterrupted;
   poll_until(Deadline(kTimeForReasons),
              [&] { return failed() || refusals(earliest.sequence).size() >= ahead.size(); });
   for (auto& [rank, reason] : refusals(earliest.sequence)) ahead[rank] = std::move(reason);

@@ -4,11 +4,11 @@
 
 namespace rankwise::group {
 
-void Letterbox::write(int rank, const std::string& topic, std::string_view text) {
+void OobRouter::write(int rank, const std::string& topic, std::string_view text) {
   post_(rank, encode(topic, text));
 }
 
-void Letterbox::deliver(int sender, std::string_view letter) {
+void OobRouter::deliver(int sender, std::string_view letter) {
   rankwise::Reader in(letter);
   const std::lock_guard lock(mutex_);
   Topic& topic = topics_[in.get<std::string>()];
@@ -16,7 +16,7 @@ void Letterbox::deliver(int sender, std::string_view letter) {
   topic.unread.emplace_back(sender, in.get<std::string>());
 }
 
-void Letterbox::listen(const std::string& topic, Reader reader) {
+void OobRouter::listen(const std::string& topic, Reader reader) {
   const std::lock_guard lock(mutex_);
   Topic& entry = topics_[topic];
   entry.reader = std::move(reader);

@@ -11,13 +11,13 @@
 namespace rankwise::group {
 
 /// Sorts a group's letters by topic, and keeps those that come before their reader.
-class Letterbox final : public backends::Courier {
+class OobRouter final : public backends::OobChannel {
  public:
   using Post = std::function<void(int rank, std::string letter)>;
 
-  explicit Letterbox(Post post) : post_(std::move(post)) {}
+  explicit OobRouter(Post post) : post_(std::move(post)) {}
 
-  /// Takes what another rank's Letterbox has posted.
+  /// Takes what another rank's OobRouter has posted.
   void deliver(int sender, std::string_view letter);
 
   void write(int rank, const std::string& topic, std::string_view text) override;

@@ -16,13 +16,13 @@
 
 namespace rankwise::group {
 
-std::shared_ptr<Core> Core::shrink(std::optional<Seconds> timeout) {
-  origin_.require_same_process("group");
-  require_free_thread();
+std::shared_ptr<GroupImpl> GroupImpl::shrink(std::optional<Seconds> timeout) {
+  fork_guard_.require_same_process("group");
+  require_not_reentrant();
   const Seconds patience = timeout ? checked_timeout(*timeout) : health_.timeout();
   const std::unique_lock shrinking(shrinking_, std::try_to_lock);
   if (!shrinking) throw Error("another thread is in shrink() on this group");
-  const auto membership = job().membership();
+  const auto coordinator = job().coordinator();
   require_open();
   if (excused_) {
     throw AbortedError(
@@ -33,7 +33,7 @@ std::shared_ptr<Core> Core::shrink(std::optional<Seconds> timeout) {
   }
   try {
     retire();
-    return regroup(*membership, patience);
+    return regroup(*coordinator, patience);
   } catch (const Error&) {
     excuse();
     require_open();  // Another thread's close() is the cause of whatever the store said.
@@ -44,16 +44,16 @@ std::shared_ptr<Core> Core::shrink(std::optional<Seconds> timeout) {
   }
 }
 
-void Core::require_open() const {
+void GroupImpl::require_open() const {
   if (!closed_) return;
   throw AbortedError(fmt::format("group \"{}\" was closed, so it cannot shrink", identity().id),
                      health_.to_global({identity().rank}));
 }
 
-void Core::retire() {
+void GroupImpl::retire() {
   sequencer_->drain();
   gpu_->drain(true);
-  messenger_->flush();
+  progress_->flush();
   const std::lock_guard closing(closing_);
   replaced_ = true;
   told_ = true;
@@ -61,11 +61,11 @@ void Core::retire() {
   if (const std::exception_ptr interrupt = release()) std::rethrow_exception(interrupt);
 }
 
-bool Core::muster(store::Membership& membership, Seconds patience,
+bool GroupImpl::muster(store::CoordinatorClient& coordinator, Seconds patience,
                   const std::optional<Failure>& trouble) {
   const Identity& old = identity();
-  const store::Verdict verdict =
-      membership.muster({old.id, rounds_ + 1, store::RankRuns::of(survivors_), patience, trouble},
+  const store::MembershipResult verdict =
+      coordinator.muster({old.id, rounds_ + 1, store::RankRuns::of(survivors_), patience, trouble},
                         [this] { require_open(); });
   ++rounds_;
   std::set<int> absent(verdict.gone.begin(), verdict.gone.end());
@@ -80,28 +80,28 @@ bool Core::muster(store::Membership& membership, Seconds patience,
   return absent.empty();
 }
 
-bool Core::establish(Core& successor, store::Membership& membership) {
+bool GroupImpl::establish(GroupImpl& successor, store::CoordinatorClient& coordinator) {
   std::optional<Failure> trouble;
-  if (!muster(membership, health_.timeout(), trouble)) return false;
+  if (!muster(coordinator, health_.timeout(), trouble)) return false;
   try {
     successor.connect();
   } catch (const Error&) {
     trouble = successor.health_.fail(Failure::current());
   }
-  return muster(membership, health_.timeout(), trouble);
+  return muster(coordinator, health_.timeout(), trouble);
 }
 
-std::shared_ptr<Core> Core::regroup(store::Membership& membership, Seconds patience) {
+std::shared_ptr<GroupImpl> GroupImpl::regroup(store::CoordinatorClient& coordinator, Seconds patience) {
   const Identity& old = identity();
   const int me = old.global_rank();
   if (rounds_ == 0) survivors_ = old.global_ranks;
-  muster(membership, patience, std::nullopt);
-  std::shared_ptr<Core> successor;
+  muster(coordinator, patience, std::nullopt);
+  std::shared_ptr<GroupImpl> successor;
   for (bool stands = false; !stands; successor->replaced_ = !stands) {
     const auto rank = static_cast<int>(std::ranges::find(survivors_, me) - survivors_.begin());
     successor = create(family_, {fmt::format("{}/shrunk{}", old.id, rounds_), rank, survivors_});
     try {
-      stands = establish(*successor, membership);
+      stands = establish(*successor, coordinator);
     } catch (...) {
       // The store may have counted this rank in, just before it gave up.
       const std::string who = store::describe_rank(me, Process::self());

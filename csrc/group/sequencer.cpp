@@ -34,7 +34,7 @@ void Sequencer::watch_for_overlap() {
   last_caller_ = std::this_thread::get_id();
   if (watches_left_ == 0 || health_.identity().size() == 1) return;
   --watches_left_;
-  const Reentry uninterrupted;
+  const NoInterruptScope uninterrupted;
   poll_until(Deadline(kWatchTime), [this] { return health_.failed(); });
 }
 
@@ -44,7 +44,7 @@ void Sequencer::wait_for_turn(Ticket ticket) {
   if (!health_.is_worker()) blocked.emplace(health_);
   // This needs no deadline, because each call ahead has its own.
   const auto ready = [&] { return is_serving(ticket); };
-  hurry();
+  wake_worker();
   try {
     turns_.wait(true, ready, [this] { health_.check_interrupt(); });
   } catch (...) {
@@ -55,7 +55,7 @@ void Sequencer::wait_for_turn(Ticket ticket) {
   }
 }
 
-void Sequencer::await(Started& call, const Deadline& deadline) {
+void Sequencer::await(AsyncCall& call, const Deadline& deadline) {
   const bool is_own = call.starter == std::this_thread::get_id();
   if (is_own) {
     const std::uint64_t other = awaited_.exchange(call.ticket);
@@ -76,9 +76,9 @@ void Sequencer::skip(Ticket ticket, std::string_view reason) {
   const Turn turn(*this, ticket);
   if (health_.failed()) return;
   const auto sequence = static_cast<std::uint32_t>(++calls_);
-  journal_.begin(calls_, {.dtype = {}, .sequence = sequence, .kind = backends::Signature::kRefused},
+  recorder_.begin(calls_, {.dtype = {}, .sequence = sequence, .kind = backends::Signature::kRefused},
                  ticks());
-  journal_.end(calls_, CallRecord::Failed, ticks());
+  recorder_.end(calls_, CallRecord::Failed, ticks());
   health_.refuse(sequence, reason);
 }
 
@@ -101,15 +101,15 @@ std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, backends::Signatur
   signature.sequence = static_cast<std::uint32_t>(++calls_);
   running_ = &signature;
   constexpr std::size_t kSmall = 8192;
-  const bool lapped = stopwatch_ != nullptr && op.input.bytes() <= kSmall &&
+  const bool hooked = timestamp_hook_ != nullptr && op.input.bytes() <= kSmall &&
                       op.output.bytes() <= kSmall && op.staging == nullptr && !last_on_gpu_;
-  lapped ? stopwatch_->arm(*this) : began(ticks());
+  hooked ? timestamp_hook_->arm(*this) : began(ticks());
   try {
     if (last_on_gpu_ && op.kind == OpKind::Barrier) await_gpu();
     dispatch(op, signature, backend_, health_);
   } catch (...) {
-    if (lapped) stopwatch_->stop();
-    journal_.end(calls_, CallRecord::Failed, ticks());
+    if (hooked) timestamp_hook_->stop();
+    recorder_.end(calls_, CallRecord::Failed, ticks());
     // Whatever it was, this rank is now out of step.
     if (!health_.failed()) {
       health_.abort(
@@ -117,7 +117,7 @@ std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, backends::Signatur
     }
     throw;
   }
-  journal_.end(calls_, CallRecord::Done, lapped ? stopwatch_->stop() : ticks());
+  recorder_.end(calls_, CallRecord::Done, hooked ? timestamp_hook_->stop() : ticks());
   return calls_;
 }
 
@@ -141,19 +141,19 @@ void Sequencer::push(Task task) {
 }
 
 void Sequencer::start(const Op& op, const backends::Signature& signature,
-                      std::shared_ptr<Started> end) {
+                      std::shared_ptr<AsyncCall> end) {
   if (!op.ordered) end->starter = std::this_thread::get_id();
   push({0, op, signature, std::move(end)});
 }
 
-void Sequencer::compare(std::shared_ptr<Comparison> call) {
+void Sequencer::compare(std::shared_ptr<DeferredCheck> call) {
   push({0, {}, {}, nullptr, std::move(call)});
 }
 
 void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
   constexpr std::size_t kMostTogether = 256;
   const std::uint64_t first = tasks_.front().ticket;
-  std::vector<std::shared_ptr<Comparison>> calls;
+  std::vector<std::shared_ptr<DeferredCheck>> calls;
   for (const Task& task : tasks_) {
     if (!task.comparison || task.ticket != first + calls.size()) break;
     calls.push_back(task.comparison);
@@ -163,14 +163,14 @@ void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
 
   std::size_t count = calls.size();
   {
-    const Reentry uninterrupted;
+    const NoInterruptScope uninterrupted;
     Turn turn(*this, {first});
     try {
       health_.require_healthy();
       for (std::size_t i = 0; i < count; ++i) {
         calls[i]->number = calls_ + 1 + i;
         calls[i]->signature.sequence = static_cast<std::uint32_t>(calls[i]->number);
-        journal_.begin(calls[i]->number, calls[i]->signature, calls[i]->made);
+        recorder_.begin(calls[i]->number, calls[i]->signature, calls[i]->made);
       }
       count = group::compare(calls, backend_);
       calls_ += count;
@@ -178,7 +178,7 @@ void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
       for (std::size_t i = 0; i < count; ++i) calls[i]->agreed = true;
     } catch (...) {
       health_.abort("could not compare a call: " + Failure::current().message);
-      for (const auto& call : calls) journal_.end(*call, CallRecord::Failed);
+      for (const auto& call : calls) recorder_.end(*call, CallRecord::Failed);
     }
     turn.extend(count - 1);
   }

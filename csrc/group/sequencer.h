@@ -19,10 +19,10 @@ namespace rankwise::group {
 ///
 /// If two threads wait for collectives of their own at once, then chance has ordered those calls,
 /// and may have ordered them differently on another rank. That fails the group.
-class Sequencer final : private backends::Stopwatch::Listener {
+class Sequencer final : private backends::TimestampHook::Listener {
  public:
-  Sequencer(backends::Backend& backend, Health& health, Journal& journal)
-      : backend_(backend), stopwatch_(backend.stopwatch()), health_(health), journal_(journal) {}
+  Sequencer(backends::Backend& backend, Health& health, FlightRecorder& recorder)
+      : backend_(backend), timestamp_hook_(backend.timestamp_hook()), health_(health), recorder_(recorder) {}
   /// The group must have failed or closed.
   ~Sequencer();
 
@@ -30,10 +30,10 @@ class Sequencer final : private backends::Stopwatch::Listener {
   std::uint64_t run(const Op& op, backends::Signature& signature) {
     return execute(take_ticket(op.ordered ? 1 : kBlocking), op, signature);
   }
-  void start(const Op& op, const backends::Signature& signature, std::shared_ptr<Started> end);
+  void start(const Op& op, const backends::Signature& signature, std::shared_ptr<AsyncCall> end);
 
   /// Waits for a started call until the deadline. After an exception the call is done.
-  void await(Started& call, const Deadline& deadline);
+  void await(AsyncCall& call, const Deadline& deadline);
 
   /// Uses up the next call's number, and tells the peers why. It does not wait.
   void refuse(std::string reason);
@@ -42,9 +42,9 @@ class Sequencer final : private backends::Stopwatch::Listener {
   bool has_started_calls() const { return unfinished_ > 0; }
 
   /// Has the worker compare a GPU call. While such calls keep coming it looks for them every
-  /// millisecond, so that the caller makes no system call. hurry() makes it look now.
-  void compare(std::shared_ptr<Comparison> call);
-  void hurry() { queued_.notify_one(); }
+  /// millisecond, so that the caller makes no system call. wake_worker() makes it look now.
+  void compare(std::shared_ptr<DeferredCheck> call);
+  void wake_worker() { queued_.notify_one(); }
 
   /// Waits for the calls made so far. Once the group has failed, no later one uses the backend.
   void drain();
@@ -67,8 +67,8 @@ class Sequencer final : private backends::Stopwatch::Listener {
     std::uint64_t ticket;
     Op op;
     backends::Signature signature;
-    std::shared_ptr<Started> end;
-    std::shared_ptr<Comparison> comparison{};  ///< In place of the three above.
+    std::shared_ptr<AsyncCall> end;
+    std::shared_ptr<DeferredCheck> comparison{};  ///< In place of the three above.
     std::optional<std::string> refusal{};      ///< Likewise.
   };
 
@@ -97,7 +97,7 @@ class Sequencer final : private backends::Stopwatch::Listener {
   }
   void pass(Ticket ticket) {
     serving_.store(ticket.first + ticket.count, std::memory_order_release);
-    turns_.ring();
+    turns_.notify();
   }
   void wait_for_turn(Ticket ticket);
 
@@ -108,26 +108,26 @@ class Sequencer final : private backends::Stopwatch::Listener {
 
   void skip(Ticket ticket, std::string_view reason);
   std::uint64_t execute(Ticket ticket, const Op& op, backends::Signature& signature);
-  void began(std::uint64_t when) override { journal_.begin(calls_, *running_, when); }
+  void began(std::uint64_t when) override { recorder_.begin(calls_, *running_, when); }
   void push(Task task);
   void work();
   void compare_oldest(std::unique_lock<std::mutex>& lock);
   void await_gpu();
 
   backends::Backend& backend_;
-  backends::Stopwatch* stopwatch_;
+  backends::TimestampHook* timestamp_hook_;
   Health& health_;
-  Journal& journal_;
+  FlightRecorder& recorder_;
   std::atomic<std::uint64_t> next_{0};
   std::atomic<std::uint64_t> serving_{0};
   std::atomic<std::uint64_t> awaited_{kNoTicket};  ///< A call that its starter is waiting for.
   std::atomic<std::size_t> unfinished_{0};
-  Bell turns_;
+  EventCount turns_;
   std::uint64_t calls_ = 0;  ///< Guarded by the turn, as are the next four.
   std::thread::id last_caller_ = std::this_thread::get_id();
   int watches_left_ = 4;
   const backends::Signature* running_ = nullptr;
-  std::shared_ptr<Comparison> last_on_gpu_;
+  std::shared_ptr<DeferredCheck> last_on_gpu_;
 
   std::mutex mutex_;
   std::condition_variable queued_;

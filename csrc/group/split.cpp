@@ -23,10 +23,10 @@ Identity part_of(const Identity& parent, std::string id, const std::vector<int>&
 
 }  // namespace
 
-std::shared_ptr<Core> Core::split(std::optional<std::int64_t> color, std::int64_t key,
+std::shared_ptr<GroupImpl> GroupImpl::split(std::optional<std::int64_t> color, std::int64_t key,
                                   std::uint8_t kind, std::uint64_t checksum) {
-  origin_.require_same_process("group");
-  require_free_thread();
+  fork_guard_.require_same_process("group");
+  require_not_reentrant();
   struct Wish {
     std::int64_t joins, color, key;
   };
@@ -44,7 +44,7 @@ std::shared_ptr<Core> Core::split(std::optional<std::int64_t> color, std::int64_
   std::vector<Wish> wishes(parent.size());
   const std::uint64_t call = run_as_split(Op::all_gather({&mine, 1}, wishes));
 
-  std::shared_ptr<Core> child;
+  std::shared_ptr<GroupImpl> child;
   if (color) {
     std::vector<int> members;
     for (int rank = 0; rank < parent.size(); ++rank) {
@@ -68,9 +68,9 @@ std::shared_ptr<Core> Core::split(std::optional<std::int64_t> color, std::int64_
   return child;
 }
 
-std::shared_ptr<Core> Core::subgroup(const std::vector<int>& members, Seconds timeout) {
-  origin_.require_same_process("group");
-  require_free_thread();
+std::shared_ptr<GroupImpl> GroupImpl::subgroup(const std::vector<int>& members, Seconds timeout) {
+  fork_guard_.require_same_process("group");
+  require_not_reentrant();
   require_healthy();
   Identity group = part_of(identity(), identity().id, members);
   constexpr std::size_t kMostInName = 8;
@@ -105,13 +105,13 @@ std::shared_ptr<Core> Core::subgroup(const std::vector<int>& members, Seconds ti
 
 // The meeting's name does not count attempts, so a rank that has timed out any number of times
 // still meets one that comes for the first time.
-int Core::meet_members(const Identity& subgroup, const std::vector<int>& members, Seconds timeout,
+int GroupImpl::meet_members(const Identity& subgroup, const std::vector<int>& members, Seconds timeout,
                        const std::function<void()>& check) {
   std::unique_lock lock(family_->mutex);
   Namesakes& namesakes = namesakes_[subgroup.id];
-  const auto membership = family_->job->membership();
+  const auto coordinator = family_->job->coordinator();
   lock.unlock();
-  if (!membership) throw AbortedError("the group was closed while it was being split");
+  if (!coordinator) throw AbortedError("the group was closed while it was being split");
 
   const Deadline deadline(timeout);
   std::unique_lock turn(namesakes.meeting, std::defer_lock);
@@ -126,8 +126,8 @@ int Core::meet_members(const Identity& subgroup, const std::vector<int>& members
   try {
     // A rank that was interrupted as an earlier meeting ended has counted one too few.
     const std::string note = namesakes.count > 0 ? encode(namesakes.count) : "";
-    const store::Attendance attendance{subgroup.id, subgroup.rank, subgroup.size(), note};
-    for (const auto& [index, theirs] : membership->meet(attendance, deadline, check)) {
+    const store::BarrierRequest attendance{subgroup.id, subgroup.rank, subgroup.size(), note};
+    for (const auto& [index, theirs] : coordinator->meet(attendance, deadline, check)) {
       namesakes.count = std::max(namesakes.count, decode<int>(theirs));
     }
     return ++namesakes.count;
@@ -142,7 +142,7 @@ int Core::meet_members(const Identity& subgroup, const std::vector<int>& members
   }
 }
 
-void Core::adopt(const std::shared_ptr<Core>& subgroup) {
+void GroupImpl::adopt(const std::shared_ptr<GroupImpl>& subgroup) {
   const std::lock_guard lock(family_->mutex);
   std::erase_if(*subgroups_, [](const auto& each) { return each.expired(); });
   subgroups_->push_back(subgroup);

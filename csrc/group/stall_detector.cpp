@@ -58,14 +58,14 @@ std::vector<Wait> Health::waits_locked() const {
 
 void Health::follow_chain(Failure& timeout) const {
   const int me = identity_.global_rank();
-  const auto store = membership();
+  const auto store = coordinator();
   if (!store || timeout.ranks.empty() || std::ranges::count(timeout.ranks, me) > 0) return;
   const WaitGraph::Chain chain =
-      WaitGraph(store->call_roll(store::Question::Waits)).follow(me, timeout.ranks);
+      WaitGraph(store->call_roll(store::Query::Waits)).follow(me, timeout.ranks);
 
   // A rank may have given up and left while the others were asked.
   const Departures left = departures();
-  std::set<int> blamed(chain.circle.begin(), chain.circle.end());
+  std::set<int> blamed(chain.cycle.begin(), chain.cycle.end());
   for (const int rank : chain.ends) {
     const auto member = local_ranks_.find(rank);
     const auto departure = member != local_ranks_.end() ? left.find(member->second) : left.end();
@@ -79,23 +79,23 @@ void Health::follow_chain(Failure& timeout) const {
   if (blamed.empty() || (chain.steps.empty() && std::ranges::equal(blamed, timeout.ranks))) return;
   timeout.ranks.assign(blamed.begin(), blamed.end());
   timeout.message +=
-      report_chain(chain, name_global(chain.circle.empty() ? timeout.ranks : chain.circle));
+      report_chain(chain, name_global(chain.cycle.empty() ? timeout.ranks : chain.cycle));
 }
 
 bool Health::is_deadlocked() const {
   const int me = identity_.global_rank();
-  const auto store = membership();
+  const auto store = coordinator();
   if (!store) return false;
-  const WaitGraph graph(store->call_roll(store::Question::Waits));
-  return !graph.follow(me, graph.needed_by(me)).circle.empty();
+  const WaitGraph graph(store->call_roll(store::Query::Waits));
+  return !graph.follow(me, graph.needed_by(me)).cycle.empty();
 }
 
 void Health::stalled(backends::Stall& stall, const backends::Signature& call,
-                     const std::function<std::vector<backends::Absentee>()>& absent) {
+                     const std::function<std::vector<backends::PendingRank>()>& absent) {
   const bool had_failed = failed();
   const Departures left = departures();
-  const std::vector<backends::Absentee> absentees = absent();
-  if (absentees.empty()) return;
+  const std::vector<backends::PendingRank> pending_ranks = absent();
+  if (pending_ranks.empty()) return;
   if (had_failed) failure_.raise();
 
   // A rank that refused the call may have left since, and then the refusal is the cause.
@@ -105,20 +105,20 @@ void Health::stalled(backends::Stall& stall, const backends::Signature& call,
 
   std::vector<int> needed;
   std::vector<int> gone;
-  for (const auto& absentee : absentees) {
-    needed.push_back(absentee.rank);
-    if (left.contains(absentee.rank)) gone.push_back(absentee.rank);
+  for (const auto& pending_rank : pending_ranks) {
+    needed.push_back(pending_rank.rank);
+    if (left.contains(pending_rank.rank)) gone.push_back(pending_rank.rank);
   }
   if (!gone.empty()) give_up(deserted(left, gone, numbered(call))).raise();
   check_interrupt();
   list_wait(stall, [&] {
-    if (!absentees.front().relays)
+    if (!pending_ranks.front().indirect)
       return Wait{numbered(call), store::RankRuns::of(to_global(needed))};
     return Wait{numbered(call), store::RankRuns::of(identity_.global_ranks), call.sequence};
   });
   watch_clock(stall, [&] {
-    const auto behind = absentees.front().relays ? call_roll(call) : absentees;
-    return report_absence(*this, call, behind.empty() ? absentees : behind);
+    const auto behind = pending_ranks.front().indirect ? call_roll(call) : pending_ranks;
+    return report_absence(*this, call, behind.empty() ? pending_ranks : behind);
   });
 }
 
@@ -127,21 +127,21 @@ void Health::entered(const backends::Signature& call) {
   entered_ = call;
 }
 
-std::string Health::answer(store::Question question, const std::string& group) const {
+std::string Health::answer(store::Query query, const std::string& group) const {
   const std::lock_guard lock(mutex_);
-  if (question == store::Question::Waits) {
+  if (query == store::Query::Waits) {
     const GroupWaits part{identity_.id, entered_.sequence, waits_locked()};
     return part.entered == 0 && part.waits.empty() ? "" : encode(part);
   }
-  if (question != store::Question::Progress || group != identity_.id) return {};
+  if (query != store::Query::Progress || group != identity_.id) return {};
   return encode(entered_, reached_on_gpu_.load());
 }
 
-std::vector<backends::Absentee> Health::call_roll(const backends::Signature& call) const {
-  const auto store = membership();
-  const auto answers = store ? store->call_roll(store::Question::Progress, identity_.id)
+std::vector<backends::PendingRank> Health::call_roll(const backends::Signature& call) const {
+  const auto store = coordinator();
+  const auto answers = store ? store->call_roll(store::Query::Progress, identity_.id)
                              : std::map<int, std::string>{};
-  std::vector<backends::Absentee> behind;
+  std::vector<backends::PendingRank> behind;
   for (int rank = 0; rank < identity_.size() && !answers.empty(); ++rank) {
     const auto found = answers.find(identity_.global_ranks[rank]);
     if (found == answers.end()) {
@@ -156,8 +156,8 @@ std::vector<backends::Absentee> Health::call_roll(const backends::Signature& cal
 }
 
 std::vector<int> Health::behind_on_gpu(const backends::Signature& call) const {
-  const auto store = membership();
-  const auto answers = store ? store->call_roll(store::Question::Progress, identity_.id)
+  const auto store = coordinator();
+  const auto answers = store ? store->call_roll(store::Query::Progress, identity_.id)
                              : std::map<int, std::string>{};
   std::vector<int> behind;
   for (int rank = 0; rank < identity_.size(); ++rank) {

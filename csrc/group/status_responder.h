@@ -10,11 +10,11 @@ namespace rankwise::group {
 
 /// Tells whoever asks through the store what a group is doing. It answers on the network thread, so
 /// it works whatever the program's threads are waiting for.
-class Witness final : private store::Membership::Listener {
+class StatusResponder final : private store::CoordinatorClient::Listener {
  public:
-  Witness(const Health& health, const Journal& journal, const std::atomic<bool>& replaced,
-          std::shared_ptr<store::Membership> membership);
-  ~Witness() override { leave(); }
+  StatusResponder(const Health& health, const FlightRecorder& recorder, const std::atomic<bool>& replaced,
+          std::shared_ptr<store::CoordinatorClient> coordinator);
+  ~StatusResponder() override { leave(); }
 
   GroupStatus status(bool brief) const;
 
@@ -23,13 +23,13 @@ class Witness final : private store::Membership::Listener {
 
  private:
   void hear(const store::Notice&) override {}
-  std::string answer(store::Question question, const std::string& group) const override;
+  std::string answer(store::Query query, const std::string& group) const override;
 
   const Health& health_;
-  const Journal& journal_;
+  const FlightRecorder& recorder_;
   const std::atomic<bool>& replaced_;
   std::size_t most_calls_;
-  std::shared_ptr<store::Membership> membership_;
+  std::shared_ptr<store::CoordinatorClient> coordinator_;
 };
 
 }  // namespace rankwise::group

@@ -24,30 +24,30 @@ namespace {
 
 class Job final : public group::Job {
  public:
-  explicit Job(const init::Settings& settings)
+  explicit Job(const bootstrap::Settings& settings)
       : backend_(settings.backend),
         rank_(settings.rank),
         gpu_(settings.gpu),
         nccl_library_(settings.nccl_library),
-        seat_(init::rendezvous(settings)) {
+        connection_(bootstrap::rendezvous(settings)) {
     if (backend_ != "auto" && backend_ != "nccl") gpu_route = ThroughHost;
     if (settings.cpu_only) gpu_route = NoGpu;
     if (backend_ == "nccl") gpu_backend = backend_;
     timeout = settings.timeout;
-    master_addr = seat_.master.host;
-    master_port = seat_.master.port;
-    for (const store::HostRun& run : seat_.membership->roster().layout) {
+    master_addr = connection_.master.host;
+    master_port = connection_.master.port;
+    for (const store::HostRun& run : connection_.coordinator->job_info().layout) {
       hosts_.insert(hosts_.end(), run.ranks, run.host);
     }
   }
 
-  std::shared_ptr<store::Membership> membership() const override {
+  std::shared_ptr<store::CoordinatorClient> coordinator() const override {
     const std::lock_guard lock(mutex_);
-    return seat_.membership;
+    return connection_.coordinator;
   }
 
   std::string address() const override {
-    const auto joined = membership();
+    const auto joined = coordinator();
     if (!joined) throw AbortedError("the group is closed");
     const std::string address = joined->own_address();
     const auto names = env::socket_interfaces();
@@ -67,8 +67,8 @@ class Job final : public group::Job {
     if (!network_alone && one_host) return make_shm(setup);
 
     const auto make_network = [this, transport = transport()](const backends::Setup& part,
-                                                              Bell* bell) {
-      return backends::network::make_backend(part, {network(), transport, bell});
+                                                              EventCount* event_count) {
+      return backends::network::make_backend(part, {network(), transport, event_count});
     };
     auto backend = network_alone
                        ? make_network(setup, nullptr)
@@ -88,32 +88,32 @@ class Job final : public group::Job {
     if (gpu_) return *gpu_;
     const auto before = std::count(hosts_.begin(), hosts_.begin() + rank_, hosts_[rank_]);
     // A launcher may show each rank only its own GPU.
-    const auto given = init::given_local_rank(rank_, static_cast<int>(hosts_.size()));
+    const auto given = bootstrap::given_local_rank(rank_, static_cast<int>(hosts_.size()));
     return given.value_or(before) % gpu::count_devices();
   }
 
   void leave(bool failed) override {
     std::unique_lock lock(mutex_);
-    init::Seat seat = std::move(seat_);
+    bootstrap::JobConnection connection = std::move(connection_);
     const auto transport = std::move(transport_);
     lock.unlock();
     // After a failure the other ranks have been told, and may be the reason for it.
-    seat.leave(failed ? Seconds{1} : store::kLinger);
+    connection.leave(failed ? Seconds{1} : store::kLinger);
   }
 
  private:
   std::string network() const { return backend_.ends_with("ucx") ? "ucx" : "gloo"; }
 
   std::unique_ptr<backends::Backend> make_shm(const backends::Setup& setup) {
-    auto backend = backends::shm::make_backend(setup, crowded_);
-    if (backend->crowded()) crowded_ = true;
+    auto backend = backends::shm::make_backend(setup, oversubscribed_);
+    if (backend->oversubscribed()) oversubscribed_ = true;
     return backend;
   }
 
-  std::shared_ptr<backends::transport::Transport> transport() {
+  std::shared_ptr<transports::Transport> transport() {
     const std::string host = address();
     const std::lock_guard lock(mutex_);
-    if (!seat_.membership) throw AbortedError("the group was closed while it was being split");
+    if (!connection_.coordinator) throw AbortedError("the group was closed while it was being split");
     if (!transport_) transport_ = init::start_transport(network(), host);
     return transport_;
   }
@@ -137,16 +137,16 @@ class Job final : public group::Job {
   int rank_;
   std::optional<int> gpu_;
   std::string nccl_library_;
-  init::Seat seat_;
-  std::shared_ptr<backends::transport::Transport> transport_;
+  bootstrap::JobConnection connection_;
+  std::shared_ptr<transports::Transport> transport_;
   std::vector<int> hosts_;  ///< By global rank.
-  std::atomic<bool> crowded_{false};
+  std::atomic<bool> oversubscribed_{false};
 };
 
-std::shared_ptr<group::Core> assemble(const GroupOptions& options) {
+std::shared_ptr<group::GroupImpl> assemble(const GroupOptions& options) {
   log::configure();
-  const auto settings = init::Settings::resolve(options);
-  return group::Core::make(std::make_shared<Job>(settings), settings.rank, settings.world_size);
+  const auto settings = bootstrap::Settings::resolve(options);
+  return group::GroupImpl::make(std::make_shared<Job>(settings), settings.rank, settings.world_size);
 }
 
 }  // namespace

@@ -16,7 +16,6 @@
 namespace rankwise::init {
 namespace {
 
-namespace transport = backends::transport;
 
 /// Found as the library is loaded, since its path may be relative to that moment's directory.
 const std::filesystem::path kDirectory = [] {
@@ -32,7 +31,7 @@ struct Module {
   const char* package;  ///< Debian's, without "0" or "-dev".
 };
 
-transport::MakeTransport* load(const Module& module, int flags) {
+transports::MakeTransport* load(const Module& module, int flags) {
   const std::filesystem::path path = kDirectory / fmt::format("librankwise-{}.so", module.name);
   if (!std::filesystem::exists(path)) {
     throw Error(fmt::format(
@@ -46,14 +45,14 @@ transport::MakeTransport* load(const Module& module, int flags) {
     throw Error(fmt::format("cannot load the {} backend, which needs {}0: {}", module.name,
                             module.package, dlerror()));
   }
-  return reinterpret_cast<transport::MakeTransport*>(make);
+  return reinterpret_cast<transports::MakeTransport*>(make);
 }
 
-transport::MakeTransport* load_gloo() {
+transports::MakeTransport* load_gloo() {
   // LibTorch has a Gloo of its own, with the same names and other layouts. Binding everything now
   // keeps out one that is loaded later. RTLD_DEEPBIND keeps out one that is there already, but it
   // defeats sanitizers and preloaded allocators, so it is a last resort.
-  static transport::MakeTransport* const make =
+  static transports::MakeTransport* const make =
       load({"gloo", "RANKWISE_GLOO", "libgloo"},
            dlsym(RTLD_DEFAULT, "_ZN4gloo9transport3tcp12CreateDeviceERKNS1_4attrE") != nullptr
                ? RTLD_DEEPBIND
@@ -62,8 +61,8 @@ transport::MakeTransport* load_gloo() {
 }
 
 /// As it is loaded, UCX takes over five signals and patches mmap, unless variables say otherwise.
-transport::MakeTransport* load_ucx() {
-  static transport::MakeTransport* const make = [] {
+transports::MakeTransport* load_ucx() {
+  static transports::MakeTransport* const make = [] {
     std::vector<std::string> settings{"UCX_DEBUG_SIGNO=0", "UCX_MEM_EVENTS=no"};
     if (!env::setting("UCX_ERROR_SIGNALS")) settings.emplace_back("UCX_HANDLE_ERRORS=none");
     const env::Defaults defaults(settings);
@@ -74,7 +73,7 @@ transport::MakeTransport* load_ucx() {
 
 }  // namespace
 
-std::shared_ptr<transport::Transport> start_transport(const std::string& name,
+std::shared_ptr<transports::Transport> start_transport(const std::string& name,
                                                       const std::string& address) {
   // UCX aborts on some of the paths that it takes when it runs short of either.
   const bool is_ucx = name == "ucx";
@@ -84,8 +83,8 @@ std::shared_ptr<transport::Transport> start_transport(const std::string& name,
   require_memory(bytes, action);
   // Its pools of receive buffers are made when a message first needs them.
   if (is_ucx) raise_memory_headroom(bytes / 2);
-  transport::MakeTransport* const make = is_ucx ? load_ucx() : load_gloo();
-  std::shared_ptr<transport::Transport> made;
+  transports::MakeTransport* const make = is_ucx ? load_ucx() : load_gloo();
+  std::shared_ptr<transports::Transport> made;
   std::string problem;
   start_thread(is_ucx ? "rankwise-ucx" : "rankwise-gloo", [&] {
     try {

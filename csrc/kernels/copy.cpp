@@ -4,10 +4,10 @@
 
 namespace rankwise::kernels {
 
-void copy_long(std::byte* to, const std::byte* from, std::size_t size, Stores stores,
+void copy_long(std::byte* to, const std::byte* from, std::size_t size, WriteMode mode,
                std::byte* consumed) {
   static const auto loop = instruction_sets().front().copy;
-  loop(to, from, size, stores, consumed);
+  loop(to, from, size, mode, consumed);
 }
 
 bool shared_lines_are_slow() {

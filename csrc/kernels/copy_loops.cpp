@@ -10,7 +10,7 @@ namespace {
 using Block = Vector<long long>;
 
 /// Copies the whole lines of `to` from byte `at` on, and returns where they end.
-template <Stores How, bool Consumes>
+template <WriteMode How, bool Consumes>
 std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t at, std::size_t size,
                        std::byte* consumed) {
 #pragma GCC unroll 2
@@ -32,13 +32,13 @@ std::size_t copy_lines(std::byte* to, const std::byte* from, std::size_t at, std
 
 }  // namespace
 
-void RANKWISE_SET::copy(std::byte* to, const std::byte* from, std::size_t size, Stores stores,
+void RANKWISE_SET::copy(std::byte* to, const std::byte* from, std::size_t size, WriteMode mode,
                         std::byte* consumed) {
-  using enum Stores;
+  using enum WriteMode;
   const std::size_t to_line = -reinterpret_cast<std::uintptr_t>(to) % kCacheLine;
   const std::size_t head = to_line < size ? to_line : size;
   if (head > 0) std::memcpy(to, from, head);
-  const auto loop = stores == Streamed
+  const auto loop = mode == Streamed
                         ? (consumed ? copy_lines<Streamed, true> : copy_lines<Streamed, false>)
                         : (consumed ? copy_lines<Cached, true> : copy_lines<Cached, false>);
   const std::size_t end = loop(to, from, head, size, consumed);

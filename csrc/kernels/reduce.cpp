@@ -70,7 +70,7 @@ using Table = std::array<std::array<Kernel, kOps>, DType::Opaque + 1>;
 [[gnu::noinline]] void reduce_streamed(Kernel kernel, std::size_t element, Reduction rest) {
   const std::size_t to_line = -reinterpret_cast<std::uintptr_t>(rest.copy) % kCacheLine;
   Reduction head = rest;
-  head.copy_stores = Stores::Cached;
+  head.copy_mode = WriteMode::Cached;
   if (to_line % element != 0 || to_line / element >= head.count) return kernel(head);
   head.count = to_line / element;
   kernel(head);
@@ -85,7 +85,7 @@ bool can_reduce(DType dtype, ReduceOp op) { return best_kernel(dtype, op) != nul
 void reduce(DType dtype, ReduceOp op, const Reduction& reduction) {
   const DefaultFloatModes modes;
   const Kernel kernel = best_kernel(dtype, op);
-  if (reduction.copy_stores == Stores::Cached) return kernel(reduction);
+  if (reduction.copy_mode == WriteMode::Cached) return kernel(reduction);
   reduce_streamed(kernel, dtype.size(), reduction);
 }
 

@@ -17,7 +17,7 @@ struct Reduction {
   std::byte* out;
   std::byte* copy;
   int divisor;  ///< What `Avg` divides by.
-  Stores copy_stores = Stores::Cached;
+  WriteMode copy_mode = WriteMode::Cached;
   std::size_t start =
       0;  ///< The bytes to skip. A kernel streams only if a line of `copy` starts there.
 };

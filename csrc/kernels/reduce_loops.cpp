@@ -92,7 +92,7 @@ template <class Lanes, ReduceOp Op, std::size_t Count>
     store_part(job.out + at + v * size, result, size);
     if (job.copy == nullptr) continue;
     if constexpr (Count > 1) {
-      store(job.copy + at + v * size, result, job.copy_stores);
+      store(job.copy + at + v * size, result, job.copy_mode);
     } else {
       store_part(job.copy + at, result, size);
     }
@@ -111,7 +111,7 @@ void reduce_all(const Reduction& reduction) {
   for (; at + kBlock <= bytes; at += kBlock) {
     reduce_block<Lanes, Op, kUnroll>(job, at, kStep);
   }
-  finish(job.copy_stores);
+  finish(job.copy_mode);
   for (; at + kStep <= bytes; at += kStep) reduce_block<Lanes, Op, 1>(job, at, kStep);
   if (at < bytes) reduce_block<Lanes, Op, 1>(job, at, bytes - at);
 }

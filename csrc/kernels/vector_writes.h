@@ -10,9 +10,9 @@ namespace {
 
 /// To be streamed, `to` must be a multiple of the value's size.
 template <class Value>
-[[gnu::always_inline]] inline void store(std::byte* to, Value value, [[maybe_unused]] Stores how) {
+[[gnu::always_inline]] inline void store(std::byte* to, Value value, [[maybe_unused]] WriteMode how) {
 #if defined(__x86_64__)
-  if (how == Stores::Streamed) {
+  if (how == WriteMode::Streamed) {
     if constexpr (sizeof value == 64) {
       return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), bits<__m512i>(value));
     } else if constexpr (sizeof value == 32) {
@@ -26,9 +26,9 @@ template <class Value>
 }
 
 /// Ends a loop of stores. No release store would order streamed ones.
-inline void finish([[maybe_unused]] Stores how) {
+inline void finish([[maybe_unused]] WriteMode how) {
 #if defined(__x86_64__)
-  if (how == Stores::Streamed) _mm_sfence();
+  if (how == WriteMode::Streamed) _mm_sfence();
 #endif
 }
 

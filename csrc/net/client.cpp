@@ -21,7 +21,7 @@ Client::Client(std::shared_ptr<Loop> loop, Fd socket, Options options)
     connection_ = std::make_shared<Connection>(
         *loop_, std::move(socket), false,
         Connection::Events{[this](Frame&& frame) { receive(std::move(frame)); },
-                           [this](const Ending& ending) { ended(ending); }});
+                           [this](const CloseInfo& close_info) { ended(close_info); }});
   });
 }
 
@@ -40,14 +40,14 @@ std::unique_ptr<Client> Client::connect(std::shared_ptr<Loop> loop, const Endpoi
 
   std::unique_lock lock(client->mutex_);
   wait_on(client->changed_, lock, Deadline(std::max<Seconds>(deadline.left(), kAnswerTime)),
-          [&] { return client->established_ || client->ending_; });
+          [&] { return client->established_ || client->close_info_; });
   const bool established = client->established_;
-  const std::optional<Ending> ending = client->ending_;
+  const std::optional<CloseInfo> close_info = client->close_info_;
   lock.unlock();
 
   if (established) return client;
-  why = ending ? ending->reason : "it does not answer as rankwise would";
-  if (ending && ending->refused) {
+  why = close_info ? close_info->reason : "it does not answer as rankwise would";
+  if (close_info && close_info->refused) {
     throw RendezvousError(fmt::format("cannot use {} at {}: {}", client->options_.server_name,
                                       server.describe(), why));
   }
@@ -56,13 +56,13 @@ std::unique_ptr<Client> Client::connect(std::shared_ptr<Loop> loop, const Endpoi
 
 void Client::shake_hands(const Frame& frame) {
   if (frame.kind == FrameKind::Challenge) {
-    connection_->send(FrameKind::Hello, 0, handshake_->hello(frame.payload, options_.introduction));
+    connection_->send(FrameKind::Hello, 0, handshake_->hello(frame.payload, options_.client_info));
     return;
   }
   if (frame.kind == FrameKind::Refusal) throw Error(frame.payload);
   handshake_->accept_welcome(frame.payload);
   handshake_.reset();
-  connection_->establish(options_.max_frame, options_.introduction.heartbeat_timeout);
+  connection_->establish(options_.max_frame, options_.client_info.heartbeat_timeout);
   const std::lock_guard lock(mutex_);
   established_ = true;
   changed_.notify_all();
@@ -70,8 +70,8 @@ void Client::shake_hands(const Frame& frame) {
 
 void Client::receive(Frame&& frame) {
   if (handshake_) return shake_hands(frame);
-  if (frame.kind == FrameKind::Notice) {
-    if (options_.notice) options_.notice(frame.payload);
+  if (frame.kind == FrameKind::Notification) {
+    if (options_.notification) options_.notification(frame.payload);
     return;
   }
   if (frame.kind == FrameKind::Part && options_.part) return options_.part(std::move(frame.block));
@@ -82,14 +82,14 @@ void Client::receive(Frame&& frame) {
   }
 }
 
-void Client::ended(const Ending& ending) {
+void Client::ended(const CloseInfo& close_info) {
   std::unique_lock lock(mutex_);
   const bool unexpected = established_ && !closing_;
   lock.unlock();
   // The owner hears first, so a request that fails next finds the cause already recorded.
-  if (unexpected && options_.ended) options_.ended(ending);
+  if (unexpected && options_.ended) options_.ended(close_info);
   lock.lock();
-  ending_ = ending;
+  close_info_ = close_info;
   changed_.notify_all();
 }
 
@@ -99,14 +99,14 @@ void Client::send(FrameKind kind, std::uint32_t id, std::string payload) {
   });
 }
 
-void Client::notify(std::string notice) { send(FrameKind::Notice, 0, std::move(notice)); }
+void Client::notify(std::string notification) { send(FrameKind::Notification, 0, std::move(notification)); }
 
 std::string Client::call(std::string request, const Deadline& deadline,
                          const std::function<void()>& check) {
   std::unique_lock lock(mutex_);
   const std::uint32_t id = ++next_id_;
   std::optional<Frame>& reply = replies_[id];
-  const auto answered = [&] { return reply || ending_; };
+  const auto answered = [&] { return reply || close_info_; };
   send(FrameKind::Request, id, std::move(request));
   try {
     while (!wait_on(changed_, lock, Deadline(deadline.slice()), answered) && !deadline.passed()) {
@@ -128,7 +128,7 @@ std::string Client::call(std::string request, const Deadline& deadline,
 
   std::optional<Frame> frame = std::move(reply);
   replies_.erase(id);
-  if (!frame && ending_) throw Disconnected(*ending_);
+  if (!frame && close_info_) throw Disconnected(*close_info_);
   if (!frame) {
     throw TimeoutError(
         fmt::format("the store did not answer within {:g} s", deadline.timeout().count()));
@@ -142,7 +142,7 @@ void Client::close() {
   closing_ = true;
   if (!established_) return;
   loop_->post([this] { connection_->leave(); });
-  changed_.wait(lock, [this] { return ending_.has_value(); });  // Connection::leave bounds this.
+  changed_.wait(lock, [this] { return close_info_.has_value(); });  // Connection::leave bounds this.
 }
 
 }  // namespace rankwise::net

@@ -21,20 +21,20 @@ class Client {
  public:
   struct Options {
     std::string token;
-    Introduction introduction;
+    ClientInfo client_info;
     std::size_t max_frame = 0;
     /// These three run on the loop's thread. `ended` is not called after close().
-    std::function<void(std::string_view)> notice{};
-    std::function<void(const Ending&)> ended{};
+    std::function<void(std::string_view)> notification{};
+    std::function<void(const CloseInfo&)> ended{};
     std::function<void(detail::Block)> part{};
     std::string server_name = "the store";  ///< For errors.
   };
 
   /// Thrown by a request when the connection has ended.
   struct Disconnected : std::exception {
-    Ending ending;
-    explicit Disconnected(Ending how) : ending(std::move(how)) {}
-    const char* what() const noexcept override { return ending.reason.c_str(); }
+    CloseInfo close_info;
+    explicit Disconnected(CloseInfo how) : close_info(std::move(how)) {}
+    const char* what() const noexcept override { return close_info.reason.c_str(); }
   };
 
   /// Makes one attempt. Returns null and sets `why` if a later one might succeed, and throws
@@ -50,7 +50,7 @@ class Client {
   std::string call(std::string request, const Deadline& deadline,
                    const std::function<void()>& check = {});
 
-  void notify(std::string notice);
+  void notify(std::string notification);
 
   /// On the loop's thread only.
   void send_frames(std::shared_ptr<const Frames> frames) { connection_->send(std::move(frames)); }
@@ -69,7 +69,7 @@ class Client {
   void send(FrameKind kind, std::uint32_t id, std::string payload = {});
   void receive(Frame&& frame);
   void shake_hands(const Frame& frame);
-  void ended(const Ending& ending);
+  void ended(const CloseInfo& close_info);
 
   std::shared_ptr<Loop> loop_;
   Options options_;
@@ -82,7 +82,7 @@ class Client {
   std::condition_variable changed_;
   bool established_ = false;
   bool closing_ = false;
-  std::optional<Ending> ending_;
+  std::optional<CloseInfo> close_info_;
   std::uint32_t next_id_ = 0;
   std::unordered_map<std::uint32_t, std::optional<Frame>> replies_;
 };

@@ -91,7 +91,7 @@ void Connection::receive(std::string_view bytes) {
       if (!frame || frame->kind == FrameKind::Ping) continue;
       // Also while leaving, or two ends that leave together would each wait for the other to close.
       if (frame->kind == FrameKind::Goodbye) return end({true, "it shut down"});
-      if (frame->kind == FrameKind::Dismissal && heartbeat_timeout_) return end(dismissal());
+      if (frame->kind == FrameKind::Eviction && heartbeat_timeout_) return end(eviction());
       if (!leaving_) events_.frame(std::move(*frame));
     }
   } catch (const std::bad_alloc&) {
@@ -162,7 +162,7 @@ void Connection::tick() {
   // While reading is stopped its heartbeats go unheard, so taking our output is its sign of life.
   if (held_ && unsent() < unsent_at_tick_) silent_ticks_ = 0;
   if (++silent_ticks_ > kTicksPerTimeout) {
-    send(FrameKind::Dismissal);  // A stopped process finds it when it wakes.
+    send(FrameKind::Eviction);  // A stopped process finds it when it wakes.
     return end(
         {false, fmt::format("it sent no heartbeat for {:g} s", heartbeat_timeout_->count())});
   }
@@ -178,7 +178,7 @@ void Connection::note_pause() {
   }
 }
 
-Ending Connection::dismissal() {
+CloseInfo Connection::eviction() {
   const double limit = heartbeat_timeout_->count();
   note_pause();
   // A server that has kept running has the last word on who is lost.
@@ -186,14 +186,14 @@ Ending Connection::dismissal() {
     return {false, fmt::format("no heartbeat reached it for {:g} s", limit)};
   }
   return {.reason = fmt::format("this process sent no heartbeat for {:g} s", limit),
-          .dismissed = true};
+          .evicted = true};
 }
 
-void Connection::end(const Ending& ending) {
+void Connection::end(const CloseInfo& close_info) {
   if (!tcp_) return;
   Fd::forget(fd_);
   tcp_.reset();
-  events_.ended(leaving_ ? Ending{true, "it was closed here"} : ending);
+  events_.ended(leaving_ ? CloseInfo{true, "it was closed here"} : close_info);
 }
 
 }  // namespace rankwise::net

@@ -14,14 +14,14 @@
 namespace rankwise::net {
 
 /// How a connection ended.
-struct Ending {
+struct CloseInfo {
   bool goodbye = false;    ///< The other end left on purpose.
   std::string reason;      ///< A clause such as "its connection closed".
   bool refused = false;    ///< What it sent was unacceptable, so trying again is no use.
-  bool dismissed = false;  ///< It was this end that fell silent, and the other declared it lost.
+  bool evicted = false;  ///< It was this end that fell silent, and the other declared it lost.
 };
 
-/// Whole frames that lie in pieces. It is dropped once they are written, or never will be.
+/// Eager frames that lie in pieces. It is dropped once they are written, or never will be.
 struct Frames {
   virtual ~Frames() = default;
 
@@ -38,7 +38,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     /// An exception ends the connection, with its text as the reason.
     std::function<void(Frame&&)> frame;
     /// Called once, unless the Connection is destroyed first. Nothing is called after it.
-    std::function<void(const Ending&)> ended;
+    std::function<void(const CloseInfo&)> ended;
   };
 
   /// With `throttle`, it stops reading while much output is unsent, so that a client that asks and
@@ -70,9 +70,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void receive(std::string_view bytes);
   void wrote();
   void tick();
-  Ending dismissal();
+  CloseInfo eviction();
   void note_pause();
-  void end(const Ending& ending);
+  void end(const CloseInfo& close_info);
 
   Events events_;
   bool throttle_;

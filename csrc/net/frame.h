@@ -22,7 +22,7 @@ enum class FrameKind : std::uint32_t {
   Notice,     ///< A message in either direction that gets no reply.
   Ping,
   Goodbye,
-  Dismissal,  ///< The sender has heard nothing for too long, and is closing the connection.
+  Eviction,  ///< The sender has heard nothing for too long, and is closing the connection.
   Part,       ///< Bytes that belong to the next Notice, and get memory of their own.
 };
 

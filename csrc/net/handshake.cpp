@@ -49,18 +49,18 @@ std::string Handshake::challenge() {
   return encode(kProtocol, server_nonce_);
 }
 
-std::string Handshake::hello(std::string_view challenge, const Introduction& introduction) {
+std::string Handshake::hello(std::string_view challenge, const ClientInfo& client_info) {
   Reader in(challenge);
   if (const auto protocol = in.get<std::string_view>(); protocol != kProtocol) {
     throw Error(fmt::format("it speaks {}, and this library {}", protocol, kProtocol));
   }
   server_nonce_ = in.get<std::string>();
   client_nonce_ = make_secret();
-  return encode(client_nonce_, proof("client"), introduction.process,
-                introduction.heartbeat_timeout.count());
+  return encode(client_nonce_, proof("client"), client_info.process,
+                client_info.heartbeat_timeout.count());
 }
 
-Introduction Handshake::accept_hello(std::string_view hello) {
+ClientInfo Handshake::accept_hello(std::string_view hello) {
   Reader in(hello);
   client_nonce_ = in.get<std::string>();
   if (!same_proof(in.get<std::string_view>(), proof("client"))) {
@@ -68,9 +68,9 @@ Introduction Handshake::accept_hello(std::string_view hello) {
                                : "it needs a different token (RANKWISE_TOKEN); it may belong to "
                                  "another job");
   }
-  Introduction introduction{in.get<Process>(), Seconds{in.get<double>()}};
-  if (!(introduction.heartbeat_timeout.count() > 0)) throw Error("the heartbeat timeout is bad");
-  return introduction;
+  ClientInfo client_info{in.get<Process>(), Seconds{in.get<double>()}};
+  if (!(client_info.heartbeat_timeout.count() > 0)) throw Error("the heartbeat timeout is bad");
+  return client_info;
 }
 
 void Handshake::accept_welcome(std::string_view welcome) const {

@@ -30,7 +30,7 @@ std::string sign(std::string_view secret, std::string_view message);
 bool same_proof(std::string_view a, std::string_view b);
 
 /// What a client says about itself.
-struct Introduction {
+struct ClientInfo {
   Process process;
   Seconds heartbeat_timeout{};
 };
@@ -42,11 +42,11 @@ class Handshake {
 
   // The server's side.
   std::string challenge();
-  Introduction accept_hello(std::string_view hello);
+  ClientInfo accept_hello(std::string_view hello);
   std::string welcome() const { return proof("server"); }
 
   // The client's side.
-  std::string hello(std::string_view challenge, const Introduction& introduction);
+  std::string hello(std::string_view challenge, const ClientInfo& client_info);
   void accept_welcome(std::string_view welcome) const;
 
  private:

@@ -35,7 +35,7 @@ void Peer::reject(std::uint32_t id, const Failure& failure) {
   send(FrameKind::Rejection, id, std::make_shared<const std::string>(encode(failure)));
 }
 
-void Peer::notify(Connection::Payload payload) { send(FrameKind::Notice, 0, std::move(payload)); }
+void Peer::notify(Connection::Payload payload) { send(FrameKind::Notification, 0, std::move(payload)); }
 
 void Service::part(Peer& /*peer*/, detail::Block /*block*/) {
   throw Error("it sent an unexpected frame");
@@ -108,8 +108,8 @@ void Server::admit(Fd socket) {
   peer->connection_ = std::make_shared<Connection>(
       loop_, std::move(socket), true,
       Connection::Events{[this, peer](Frame&& frame) { handle(*peer, frame); },
-                         [this, peer](const Ending& ending) {
-                           if (!peer->handshake_) service_.gone(*peer, ending);
+                         [this, peer](const CloseInfo& close_info) {
+                           if (!peer->handshake_) service_.gone(*peer, close_info);
                            peers_.erase(peer);
                          }});
   peer->connection_->send(FrameKind::Challenge, 0, peer->handshake_->challenge());
@@ -118,10 +118,10 @@ void Server::admit(Fd socket) {
 void Server::greet(Peer& peer, const Frame& frame) {
   if (frame.kind != FrameKind::Hello) throw Error("it skipped the handshake");
   try {
-    const Introduction introduction = peer.handshake_->accept_hello(frame.payload);
+    const ClientInfo client_info = peer.handshake_->accept_hello(frame.payload);
     peer.connection_->send(FrameKind::Welcome, 0, peer.handshake_->welcome());
-    peer.connection_->establish(max_frame_, introduction.heartbeat_timeout);
-    peer.process_ = introduction.process;
+    peer.connection_->establish(max_frame_, client_info.heartbeat_timeout);
+    peer.process_ = client_info.process;
   } catch (const Error& error) {
     peer.connection_->send(FrameKind::Refusal, 0, error.what());
     peer.connection_->leave();
@@ -134,7 +134,7 @@ void Server::greet(Peer& peer, const Frame& frame) {
 void Server::handle(Peer& peer, Frame& frame) {
   if (peer.handshake_) return greet(peer, frame);
   if (frame.kind == FrameKind::Cancel) return service_.cancel(peer, frame.id);
-  if (frame.kind == FrameKind::Notice) return service_.notice(peer, frame.payload);
+  if (frame.kind == FrameKind::Notification) return service_.notification(peer, frame.payload);
   if (frame.kind == FrameKind::Part) return service_.part(peer, std::move(frame.block));
   if (frame.kind != FrameKind::Request) throw Error("it sent an unexpected frame");
   try {

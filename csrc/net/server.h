@@ -42,7 +42,7 @@ class Peer {
 };
 
 /// What a server does for its clients. Everything runs on the loop's thread. An exception from
-/// request() is sent to the client as a rejection; one from notice() drops the client.
+/// request() is sent to the client as a rejection; one from notification() drops the client.
 class Service {
  public:
   virtual ~Service() = default;
@@ -51,10 +51,10 @@ class Service {
   virtual void request(Peer& peer, std::uint32_t id, std::string_view payload) = 0;
   /// The client has tired of waiting. The request must now be answered, if it has not been.
   virtual void cancel(Peer& peer, std::uint32_t id) = 0;
-  virtual void notice(Peer& peer, std::string_view payload) = 0;
+  virtual void notification(Peer& peer, std::string_view payload) = 0;
   virtual void part(Peer& peer, detail::Block block);
   /// The last call with this peer.
-  virtual void gone(Peer& peer, const Ending& ending) = 0;
+  virtual void gone(Peer& peer, const CloseInfo& close_info) = 0;
 };
 
 /// Accepts connections and hands those that prove the token to a Service. It lives on its loop's

@@ -17,7 +17,7 @@ void rpc::CallState::finish(Outcome result) {
 namespace detail {
 
 bool Call::wait(std::optional<Seconds> timeout) const {
-  state_->origin.require_same_process("call");
+  state_->fork_guard.require_same_process("call");
   const Deadline deadline = timeout ? Deadline(checked_timeout(*timeout)) : Deadline::never();
   std::unique_lock lock(state_->mutex);
   return wait_on(state_->finished, lock, deadline, [this] { return state_->outcome.has_value(); });

@@ -19,7 +19,7 @@ struct CallState {
   /// The first outcome stands.
   void finish(Outcome result);
 
-  Origin origin;
+  ForkGuard fork_guard;
   std::mutex mutex;
   std::condition_variable finished;
   std::optional<Outcome> outcome;

@@ -11,7 +11,7 @@ namespace {
 using detail::Link;
 
 /// A caller waits while a link has this much unanswered, which bounds the queues at both ends.
-/// Each depth has as much, for the reason that the Inbox gives.
+/// Each depth has as much, for the reason that the RequestQueue gives.
 constexpr std::size_t kMostCalls = 4096;
 constexpr std::size_t kMostBytes = std::size_t{256} << 20;
 
@@ -19,7 +19,7 @@ constexpr std::size_t kMostBytes = std::size_t{256} << 20;
 constexpr int kMostDepth = 256;
 
 /// Whose request this thread took last, and the depth of the calls that it makes there.
-thread_local const Exchange* serving = nullptr;
+thread_local const CallTable* serving = nullptr;
 thread_local int nested_depth = 0;
 
 /// Returns false if the deadline passed first.
@@ -34,28 +34,28 @@ bool wait_until_sent(const std::future<void>& released, const Deadline& deadline
 
 }  // namespace
 
-Exchange::Exchange(const detail::NodeOptions& options)
+CallTable::CallTable(const detail::NodeOptions& options)
     : max_message_bytes_(options.max_message_bytes),
       reports_ends_(options.reports_ends),
       in_order_(options.in_order),
-      inbox_(options.most_running),
-      switchboard_(options.token, options.max_message_bytes, *this) {}
+      requests_(options.most_running),
+      connections_(options.token, options.max_message_bytes, *this) {}
 
-Exchange::~Exchange() { close("it was closed"); }
+CallTable::~CallTable() { close("it was closed"); }
 
-std::size_t Exchange::checked_size(const detail::Message& message) const {
+std::size_t CallTable::checked_size(const detail::Message& message) const {
   const std::size_t bytes = bytes_in(message);
   if (bytes <= max_message_bytes_) return bytes;
   throw std::invalid_argument(fmt::format("the message has {} bytes, and max_message_bytes is {}",
                                           bytes, max_message_bytes_));
 }
 
-void Exchange::wait_for_room(const std::vector<Link>& links) {
+void CallTable::wait_for_room(const std::vector<Link>& links) {
   std::unique_lock lock(mutex_);
   wait_for_room(links, 0, Deadline::never(), lock);
 }
 
-void Exchange::wait_for_room(const std::vector<Link>& links, int depth, const Deadline& deadline,
+void CallTable::wait_for_room(const std::vector<Link>& links, int depth, const Deadline& deadline,
                              std::unique_lock<std::mutex>& lock) {
   const auto is_full = [depth](const Link& link) {
     const LinkState::Load& load = link->loads[depth];
@@ -72,7 +72,7 @@ void Exchange::wait_for_room(const std::vector<Link>& links, int depth, const De
   if (closed_) throw AbortedError(*closed_);
 }
 
-std::vector<detail::Call> Exchange::call(const std::vector<detail::Node::Order>& orders,
+std::vector<detail::Call> CallTable::call(const std::vector<detail::Node::Order>& orders,
                                          std::string_view handler, Seconds timeout) {
   const Deadline deadline(checked_timeout(timeout));
   const int depth = serves_here() && !in_order_ ? nested_depth : 0;
@@ -86,13 +86,13 @@ std::vector<detail::Call> Exchange::call(const std::vector<detail::Node::Order>&
   }
 
   std::vector<detail::Call> calls;
-  std::vector<std::future<void>> loans;
-  std::vector<std::weak_ptr<Parcel>> sending;
-  std::vector<std::pair<Link, std::shared_ptr<const Parcel>>> parcels;
+  std::vector<std::future<void>> releases;
+  std::vector<std::weak_ptr<OutgoingMessage>> sending;
+  std::vector<std::pair<Link, std::shared_ptr<const OutgoingMessage>>> messages;
   std::unique_lock lock(mutex_);
   wait_for_room(needing_room, depth, deadline, lock);
   const std::uint64_t id = ++next_id_;
-  const Envelope envelope{Envelope::Call, id, depth, std::string(handler)};
+  const MessageHeader header{MessageHeader::Call, id, depth, std::string(handler)};
   for (const auto& [link, message] : orders) {
     const auto state = std::make_shared<CallState>();
     calls.emplace_back(state);
@@ -101,33 +101,33 @@ std::vector<detail::Call> Exchange::call(const std::vector<detail::Node::Order>&
       continue;
     }
     const std::size_t bytes = bytes_in(message);
-    link->unanswered[id] = {state, envelope.handler, depth, bytes};
+    link->unanswered[id] = {state, header.handler, depth, bytes};
     ++link->loads[depth].calls;
     link->loads[depth].bytes += bytes;
     count_locked(1);
-    auto parcel = std::make_shared<Parcel>(envelope, message);
-    loans.push_back(parcel->released());
-    sending.push_back(parcel);
-    parcels.emplace_back(link, std::move(parcel));
+    auto outgoing = std::make_shared<OutgoingMessage>(header, message);
+    releases.push_back(outgoing->released());
+    sending.push_back(outgoing);
+    messages.emplace_back(link, std::move(outgoing));
   }
   lock.unlock();
 
-  switchboard_.loop().post([this, id, deadline, parcels = std::move(parcels)]() mutable {
-    for (auto& [link, parcel] : parcels) {
-      if (link->write) link->write(std::move(parcel));
+  connections_.loop().post([this, id, deadline, messages = std::move(messages)]() mutable {
+    for (auto& [link, outgoing] : messages) {
+      if (link->write) link->write(std::move(outgoing));
       if (!link->write || std::isinf(deadline.timeout().count())) continue;
       const auto fire = [this, id, deadline, raw = link.get()] {
         time_out(*raw, id, deadline.timeout());
       };
-      link->timers.try_emplace(id, switchboard_.loop(), fire)
+      link->timers.try_emplace(id, connections_.loop(), fire)
           .first->second.start(deadline.left() + std::chrono::milliseconds(2));  // libuv truncates.
     }
-    parcels.clear();
+    messages.clear();
   });
   // The caller may change the messages' memory once this has returned or thrown.
   try {
-    const auto is_sent = [&](const auto& loan) { return wait_until_sent(loan, deadline); };
-    if (!std::ranges::all_of(loans, is_sent)) abandon(sending);
+    const auto is_sent = [&](const auto& release) { return wait_until_sent(release, deadline); };
+    if (!std::ranges::all_of(releases, is_sent)) abandon(sending);
   } catch (...) {
     abandon(sending);
     throw;
@@ -135,15 +135,15 @@ std::vector<detail::Call> Exchange::call(const std::vector<detail::Node::Order>&
   return calls;
 }
 
-void Exchange::abandon(const std::vector<std::weak_ptr<Parcel>>& parcels) {
-  switchboard_.loop().call([&] {
-    for (const auto& each : parcels) {
-      if (const auto parcel = each.lock()) parcel->abandon();
+void CallTable::abandon(const std::vector<std::weak_ptr<OutgoingMessage>>& messages) {
+  connections_.loop().call([&] {
+    for (const auto& each : messages) {
+      if (const auto outgoing = each.lock()) outgoing->abandon();
     }
   });
 }
 
-void Exchange::time_out(LinkState& link, std::uint64_t id, Seconds timeout) {
+void CallTable::time_out(LinkState& link, std::uint64_t id, Seconds timeout) {
   std::unique_lock lock(mutex_);
   const auto state = link.unanswered.at(id).state;
   lock.unlock();
@@ -153,39 +153,39 @@ void Exchange::time_out(LinkState& link, std::uint64_t id, Seconds timeout) {
                         link.ranks});
 }
 
-std::optional<detail::Request> Exchange::take() {
-  auto request = inbox_.take();
+std::optional<detail::Request> CallTable::take() {
+  auto request = requests_.take();
   serving = request ? this : nullptr;
   if (request) nested_depth = request->depth + 1;
   return request;
 }
 
-bool Exchange::serves_here() const { return serving == this; }
+bool CallTable::serves_here() const { return serving == this; }
 
-void Exchange::reply(const detail::Request& request, detail::Message message, bool raised) {
+void CallTable::reply(const detail::Request& request, detail::Message message, bool raised) {
   // An error must get through however low the limit is.
-  if (!raised || bytes_in(message) > Switchboard::kLeastLimit) checked_size(message);
-  auto parcel = std::make_shared<Parcel>(
-      Envelope{raised ? Envelope::Raised : Envelope::Result, request.id}, std::move(message));
-  const std::future<void> loan = parcel->released();
-  switchboard_.loop().post([link = request.link, parcel = std::move(parcel)]() mutable {
-    if (link->write) link->write(parcel);
-    parcel.reset();
+  if (!raised || bytes_in(message) > ConnectionManager::kLeastLimit) checked_size(message);
+  auto outgoing = std::make_shared<OutgoingMessage>(
+      MessageHeader{raised ? MessageHeader::Raised : MessageHeader::Result, request.id}, std::move(message));
+  const std::future<void> release = outgoing->released();
+  connections_.loop().post([link = request.link, outgoing = std::move(outgoing)]() mutable {
+    if (link->write) link->write(outgoing);
+    outgoing.reset();
   });
-  inbox_.answered(request.depth);
+  requests_.answered(request.depth);
   count(-1);
-  wait_until_sent(loan, Deadline::never());  // Heartbeats end a link that has stalled.
+  wait_until_sent(release, Deadline::never());  // Heartbeats end a link that has stalled.
 }
 
-void Exchange::received(const Link& link, Envelope envelope, std::vector<detail::Block> parts) {
-  const bool abandoned = envelope.kind == Envelope::AbandonedCall;
-  if (envelope.kind == Envelope::Call || abandoned) {
+void CallTable::received(const Link& link, MessageHeader header, std::vector<detail::Block> parts) {
+  const bool abandoned = header.kind == MessageHeader::AbandonedCall;
+  if (header.kind == MessageHeader::Call || abandoned) {
     count(1);
-    return inbox_.add({link, link->number, std::nullopt, envelope.id, envelope.depth,
-                       std::move(envelope.handler), std::move(parts), abandoned});
+    return requests_.add({link, link->number, std::nullopt, header.id, header.depth,
+                       std::move(header.handler), std::move(parts), abandoned});
   }
   std::unique_lock lock(mutex_);
-  const auto entry = link->unanswered.extract(envelope.id);
+  const auto entry = link->unanswered.extract(header.id);
   if (!entry) throw Error("it answered a call that was not made");
   const LinkState::Unanswered& call = entry.mapped();
   LinkState::Load& load = link->loads[call.depth];
@@ -193,12 +193,12 @@ void Exchange::received(const Link& link, Envelope envelope, std::vector<detail:
   --load.calls;
   load.bytes -= call.bytes;
   lock.unlock();
-  call.state->finish(detail::Reply{envelope.kind == Envelope::Raised, std::move(parts)});
-  link->timers.erase(envelope.id);
+  call.state->finish(detail::Reply{header.kind == MessageHeader::Raised, std::move(parts)});
+  link->timers.erase(header.id);
   count(-1);
 }
 
-void Exchange::ended(const Link& link, const std::string& reason) {
+void CallTable::ended(const Link& link, const std::string& reason) {
   link->timers.clear();
   std::unique_lock lock(mutex_);
   const Failure loss =
@@ -210,23 +210,23 @@ void Exchange::ended(const Link& link, const std::string& reason) {
   const auto unanswered = std::exchange(link->unanswered, {});
   changed_.notify_all();
   lock.unlock();
-  if (reports_ends_) inbox_.add({link, link->number, reason});
+  if (reports_ends_) requests_.add({link, link->number, reason});
   for (const auto& [id, call] : unanswered) call.state->finish(loss);
   count(-static_cast<int>(unanswered.size()));
 }
 
-void Exchange::count(int change) {
+void CallTable::count(int change) {
   const std::lock_guard lock(mutex_);
   count_locked(change);
 }
 
-void Exchange::count_locked(int change) {
+void CallTable::count_locked(int change) {
   unfinished_ += change;
   if (change > 0) ++begun_;
   if (unfinished_ == 0) changed_.notify_all();
 }
 
-std::optional<std::uint64_t> Exchange::wait_until_idle(const Deadline& deadline) {
+std::optional<std::uint64_t> CallTable::wait_until_idle(const Deadline& deadline) {
   std::unique_lock lock(mutex_);
   if (!wait_on(changed_, lock, deadline, [this] { return closed_ || unfinished_ == 0; })) {
     return std::nullopt;
@@ -235,9 +235,9 @@ std::optional<std::uint64_t> Exchange::wait_until_idle(const Deadline& deadline)
   return begun_;
 }
 
-void Exchange::abandon_calls(std::string_view handler, const std::string& reason) {
+void CallTable::abandon_calls(std::string_view handler, const std::string& reason) {
   std::vector<std::shared_ptr<CallState>> states;
-  const std::vector<Link> links = switchboard_.links();
+  const std::vector<Link> links = connections_.links();
   std::unique_lock lock(mutex_);
   for (const Link& link : links) {
     for (const auto& [id, call] : link->unanswered) {
@@ -248,13 +248,13 @@ void Exchange::abandon_calls(std::string_view handler, const std::string& reason
   for (const auto& state : states) state->finish(Failure{Failure::Aborted, reason});
 }
 
-void Exchange::close(const std::string& reason) {
+void CallTable::close(const std::string& reason) {
   std::unique_lock lock(mutex_);
   if (!closed_) closed_ = reason;
   changed_.notify_all();
   lock.unlock();
-  inbox_.close();
-  switchboard_.close();
+  requests_.close();
+  connections_.close();
 }
 
 }  // namespace rankwise::rpc

@@ -16,13 +16,13 @@
 namespace rankwise::rpc {
 
 /// Behind a detail::Node, whose methods it has: it pairs calls with replies, and counts both.
-class Exchange final : Switchboard::Listener {
+class CallTable final : ConnectionManager::Listener {
  public:
-  explicit Exchange(const detail::NodeOptions& options);
-  ~Exchange() override;
+  explicit CallTable(const detail::NodeOptions& options);
+  ~CallTable() override;
 
-  const Origin& origin() const { return origin_; }
-  Switchboard& switchboard() { return switchboard_; }
+  const ForkGuard& fork_guard() const { return fork_guard_; }
+  ConnectionManager& connections() { return connections_; }
 
   std::vector<detail::Call> call(const std::vector<detail::Node::Order>& orders,
                                  std::string_view handler, Seconds timeout);
@@ -39,22 +39,22 @@ class Exchange final : Switchboard::Listener {
   void close(const std::string& reason);
 
  private:
-  void received(const detail::Link& link, Envelope envelope,
+  void received(const detail::Link& link, MessageHeader header,
                 std::vector<detail::Block> parts) override;
   void ended(const detail::Link& link, const std::string& reason) override;
 
   std::size_t checked_size(const detail::Message& message) const;
   void wait_for_room(const std::vector<detail::Link>& links, int depth, const Deadline& deadline,
                      std::unique_lock<std::mutex>& lock);
-  void abandon(const std::vector<std::weak_ptr<Parcel>>& parcels);
+  void abandon(const std::vector<std::weak_ptr<OutgoingMessage>>& messages);
   void time_out(LinkState& link, std::uint64_t id, Seconds timeout);
   void count_locked(int change);
 
-  Origin origin_;
+  ForkGuard fork_guard_;
   const std::size_t max_message_bytes_;
   const bool reports_ends_;
   const bool in_order_;
-  Inbox inbox_;
+  RequestQueue requests_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -63,7 +63,7 @@ class Exchange final : Switchboard::Listener {
   std::int64_t unfinished_ = 0;
   std::uint64_t begun_ = 0;
 
-  Switchboard switchboard_;  ///< Last, since its thread uses the rest.
+  ConnectionManager connections_;  ///< Last, since its thread uses the rest.
 };
 
 }  // namespace rankwise::rpc

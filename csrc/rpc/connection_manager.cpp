@@ -8,14 +8,14 @@ namespace rankwise::rpc {
 
 using detail::Link;
 
-Switchboard::Switchboard(std::string token, std::size_t max_message_bytes, Listener& listener)
+ConnectionManager::ConnectionManager(std::string token, std::size_t max_message_bytes, Listener& listener)
     : token_(std::move(token)),
       limit_(std::max(max_message_bytes, kLeastLimit)),
       listener_(listener) {
   if (token_.empty()) throw std::invalid_argument("the token must not be empty");
 }
 
-int Switchboard::listen(const net::Endpoint& endpoint) {
+int ConnectionManager::listen(const net::Endpoint& endpoint) {
   Fd socket = net::listen_on(endpoint);
   if (!socket) {
     throw RendezvousError(fmt::format("cannot listen on {}: it is in use", endpoint.describe()));
@@ -27,7 +27,7 @@ int Switchboard::listen(const net::Endpoint& endpoint) {
   return port;
 }
 
-Link Switchboard::connect(const net::Endpoint& endpoint, const std::string& name,
+Link ConnectionManager::connect(const net::Endpoint& endpoint, const std::string& name,
                           std::vector<int> ranks, const Deadline& deadline) {
   auto link = std::make_shared<LinkState>();
   link->name = name;
@@ -35,13 +35,13 @@ Link Switchboard::connect(const net::Endpoint& endpoint, const std::string& name
   const auto early_end = std::make_shared<std::optional<std::string>>();
   net::Client::Options options{
       .token = token_,
-      .introduction = {Process::self(), env::heartbeat_timeout()},
+      .client_info = {Process::self(), env::heartbeat_timeout()},
       .max_frame = limit_,
-      .notice = [this, link](std::string_view envelope) { deliver(link, envelope); },
+      .notification = [this, link](std::string_view header) { deliver(link, header); },
       .ended =
-          [this, link, early_end](const net::Ending& ending) {
-            *early_end = ending.reason;
-            end(link, ending.reason);
+          [this, link, early_end](const net::CloseInfo& close_info) {
+            *early_end = close_info.reason;
+            end(link, close_info.reason);
           },
       .part = [this, link](detail::Block block) { add_part(*link, std::move(block)); },
       .server_name = name};
@@ -56,7 +56,7 @@ Link Switchboard::connect(const net::Endpoint& endpoint, const std::string& name
 
   const std::lock_guard lock(mutex_);
   loop_->call([&] {
-    link->write = [raw = client.get()](auto parcel) { raw->send_frames(std::move(parcel)); };
+    link->write = [raw = client.get()](auto outgoing) { raw->send_frames(std::move(outgoing)); };
     add(link);
     if (closed_ || *early_end) end(link, early_end->value_or(""));
   });
@@ -64,11 +64,11 @@ Link Switchboard::connect(const net::Endpoint& endpoint, const std::string& name
   return link;
 }
 
-std::vector<Link> Switchboard::links() {
+std::vector<Link> ConnectionManager::links() {
   return loop_->call([this] { return links_; });
 }
 
-void Switchboard::close() {
+void ConnectionManager::close() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(closed_, true)) return;
   loop_->call([this] {
@@ -77,53 +77,53 @@ void Switchboard::close() {
     for (const auto& client : clients_) client->leave();
   });
   clients_.clear();
-  const Reentry uninterrupted;  // Connection::leave bounds the wait.
+  const NoInterruptScope uninterrupted;  // Connection::leave bounds the wait.
   poll_until(Deadline::never(), [this] {
     return loop_->call([this] { return !server_ || !server_->has_clients(); });
   });
   loop_->call([this] { server_.reset(); });
 }
 
-void Switchboard::arrived(net::Peer& peer) {
+void ConnectionManager::arrived(net::Peer& peer) {
   const Link link = accepted_[&peer] = std::make_shared<LinkState>();
   link->name = fmt::format("the process at {}", peer.process().describe());
-  link->write = [&peer](auto parcel) { peer.send_frames(std::move(parcel)); };
+  link->write = [&peer](auto outgoing) { peer.send_frames(std::move(outgoing)); };
   add(link);
 }
 
-void Switchboard::part(net::Peer& peer, detail::Block block) {
+void ConnectionManager::part(net::Peer& peer, detail::Block block) {
   add_part(*accepted_.at(&peer), std::move(block));
 }
 
-void Switchboard::notice(net::Peer& peer, std::string_view payload) {
+void ConnectionManager::notification(net::Peer& peer, std::string_view payload) {
   deliver(accepted_.at(&peer), payload);
 }
 
-void Switchboard::gone(net::Peer& peer, const net::Ending& ending) {
-  end(accepted_.extract(&peer).mapped(), ending.reason);
+void ConnectionManager::gone(net::Peer& peer, const net::CloseInfo& close_info) {
+  end(accepted_.extract(&peer).mapped(), close_info.reason);
 }
 
-void Switchboard::request(net::Peer& /*peer*/, std::uint32_t /*id*/, std::string_view /*payload*/) {
+void ConnectionManager::request(net::Peer& /*peer*/, std::uint32_t /*id*/, std::string_view /*payload*/) {
   throw Error("this port serves calls, and is not a store");
 }
 
-void Switchboard::add(const Link& link) {
+void ConnectionManager::add(const Link& link) {
   link->number = ++next_number_;
   links_.push_back(link);
 }
 
-void Switchboard::add_part(LinkState& link, detail::Block block) const {
+void ConnectionManager::add_part(LinkState& link, detail::Block block) const {
   link.part_bytes += block.size();
   if (link.part_bytes > limit_) throw Error("it sent a message over the limit");
   link.parts.push_back(std::move(block));
 }
 
-void Switchboard::deliver(const Link& link, std::string_view envelope) {
+void ConnectionManager::deliver(const Link& link, std::string_view header) {
   link->part_bytes = 0;
-  listener_.received(link, decode<Envelope>(envelope), std::exchange(link->parts, {}));
+  listener_.received(link, decode<MessageHeader>(header), std::exchange(link->parts, {}));
 }
 
-void Switchboard::end(const Link& link, const std::string& reason) {
+void ConnectionManager::end(const Link& link, const std::string& reason) {
   if (std::erase(links_, link) == 0) return;
   link->write = nullptr;
   link->parts.clear();

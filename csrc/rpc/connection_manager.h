@@ -14,13 +14,13 @@
 namespace rankwise::rpc {
 
 /// A node's connections, accepted or dialed, as links that carry whole messages.
-class Switchboard final : net::Service {
+class ConnectionManager final : net::Service {
  public:
   /// It is called on the loop's thread. An exception from received() ends the link.
   class Listener {
    public:
     virtual ~Listener() = default;
-    virtual void received(const detail::Link& link, Envelope envelope,
+    virtual void received(const detail::Link& link, MessageHeader header,
                           std::vector<detail::Block> parts) = 0;
     virtual void ended(const detail::Link& link, const std::string& reason) = 0;
   };
@@ -28,7 +28,7 @@ class Switchboard final : net::Service {
   /// Messages up to this size are accepted under any limit.
   static constexpr std::size_t kLeastLimit = std::size_t{1} << 20;
 
-  Switchboard(std::string token, std::size_t max_message_bytes, Listener& listener);
+  ConnectionManager(std::string token, std::size_t max_message_bytes, Listener& listener);
 
   net::Loop& loop() { return *loop_; }
 
@@ -46,14 +46,14 @@ class Switchboard final : net::Service {
  private:
   void arrived(net::Peer& peer) override;
   void part(net::Peer& peer, detail::Block block) override;
-  void notice(net::Peer& peer, std::string_view payload) override;
-  void gone(net::Peer& peer, const net::Ending& ending) override;
+  void notification(net::Peer& peer, std::string_view payload) override;
+  void gone(net::Peer& peer, const net::CloseInfo& close_info) override;
   void request(net::Peer& peer, std::uint32_t id, std::string_view payload) override;
   void cancel(net::Peer& /*peer*/, std::uint32_t /*id*/) override {}
 
   void add(const detail::Link& link);
   void add_part(LinkState& link, detail::Block block) const;
-  void deliver(const detail::Link& link, std::string_view envelope);
+  void deliver(const detail::Link& link, std::string_view header);
   void end(const detail::Link& link, const std::string& reason);
 
   const std::string token_;

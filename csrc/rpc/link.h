@@ -34,12 +34,12 @@ struct LinkState {
   std::vector<int> ranks;
 
   // On the loop's thread only.
-  std::function<void(std::shared_ptr<const Parcel>)> write;  ///< Empty once it has ended.
+  std::function<void(std::shared_ptr<const OutgoingMessage>)> write;  ///< Empty once it has ended.
   std::vector<detail::Block> parts;                          ///< Of the message that is arriving.
   std::size_t part_bytes = 0;
   std::unordered_map<std::uint64_t, net::Timer> timers;
 
-  // The Exchange's mutex guards these.
+  // The CallTable's mutex guards these.
   std::optional<Failure> loss;
   std::unordered_map<std::uint64_t, Unanswered> unanswered;
   std::map<int, Load> loads;  ///< By depth.

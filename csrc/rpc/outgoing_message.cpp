@@ -14,7 +14,7 @@ std::size_t bytes_in(const detail::Message& message) {
   return bytes;
 }
 
-Parcel::Parcel(const Envelope& envelope, detail::Message message) : bytes_(encode(envelope)) {
+OutgoingMessage::OutgoingMessage(const MessageHeader& header, detail::Message message) : bytes_(encode(header)) {
   headers_.reserve(message.parts.size() + 1);
   const auto add = [this](net::FrameKind kind, std::string_view payload) {
     headers_.push_back({payload.size(), kind});
@@ -22,11 +22,11 @@ Parcel::Parcel(const Envelope& envelope, detail::Message message) : bytes_(encod
     pieces.push_back(payload);
   };
   for (const std::string_view part : message.parts) add(net::FrameKind::Part, part);
-  add(net::FrameKind::Notice, bytes_);
+  add(net::FrameKind::Notification, bytes_);
 
   if (bytes_in(message) > kMostCopied) {
     owner_ = std::move(message.owner);
-    loan_.emplace();
+    released_.emplace();
     return;
   }
   std::string whole;
@@ -35,16 +35,16 @@ Parcel::Parcel(const Envelope& envelope, detail::Message message) : bytes_(encod
   pieces = {bytes_};
 }
 
-void Parcel::abandon() {
-  if (!loan_) return;
+void OutgoingMessage::abandon() {
+  if (!released_) return;
   // In place, because the connection has the address. The kind is the envelope's first field.
-  const std::string kind = encode(Envelope::AbandonedCall);
+  const std::string kind = encode(MessageHeader::AbandonedCall);
   kind.copy(bytes_.data(), kind.size());
 }
 
-Parcel::~Parcel() {
+OutgoingMessage::~OutgoingMessage() {
   owner_.reset();
-  if (loan_) loan_->set_value();
+  if (released_) released_->set_value();
 }
 
 }  // namespace rankwise::rpc

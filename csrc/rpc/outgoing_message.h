@@ -1,6 +1,6 @@
 #pragma once
 
-// On the wire a message is a Part frame for each of its parts, and then a Notice with its Envelope.
+// On the wire a message is a Part frame for each of its parts, and then a Notice with its MessageHeader.
 
 #include <cstdint>
 #include <future>
@@ -13,7 +13,7 @@
 
 namespace rankwise::rpc {
 
-struct Envelope {
+struct MessageHeader {
   /// An AbandonedCall is one whose caller stopped waiting while its parts were being sent.
   enum Kind : std::uint8_t { Call, Result, Raised, AbandonedCall };
 
@@ -23,7 +23,7 @@ struct Envelope {
   std::string handler{};
 
   void write(Writer& out) const { out.put(kind, id, depth, handler); }
-  static Envelope read(Reader& in) {
+  static MessageHeader read(Reader& in) {
     return {in.get<Kind>(), in.get<std::uint64_t>(), in.get<int>(), in.get<std::string>()};
   }
 };
@@ -31,13 +31,13 @@ struct Envelope {
 std::size_t bytes_in(const detail::Message& message);
 
 /// A message as frames.
-class Parcel final : public net::Frames {
+class OutgoingMessage final : public net::Frames {
  public:
-  Parcel(const Envelope& envelope, detail::Message message);
-  ~Parcel() override;
+  OutgoingMessage(const MessageHeader& header, detail::Message message);
+  ~OutgoingMessage() override;
 
   /// Ready once the message's memory is free again. Not valid if it was copied.
-  std::future<void> released() { return loan_ ? loan_->get_future() : std::future<void>(); }
+  std::future<void> released() { return released_ ? released_->get_future() : std::future<void>(); }
 
   /// Marks a call as abandoned, unless all its parts have been sent. The envelope goes last, so the
   /// mark reaches the callee if any part can still change. Only on the loop's thread.
@@ -47,7 +47,7 @@ class Parcel final : public net::Frames {
   std::vector<net::FrameHeader> headers_;
   std::string bytes_;
   std::shared_ptr<const void> owner_;
-  std::optional<std::promise<void>> loan_;
+  std::optional<std::promise<void>> released_;
 };
 
 }  // namespace rankwise::rpc

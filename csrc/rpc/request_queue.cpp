@@ -7,22 +7,22 @@ constexpr int kMostIdleTakers = 16;
 
 }  // namespace
 
-void Inbox::add(detail::Request request) {
+void RequestQueue::add(detail::Request request) {
   std::unique_lock lock(mutex_);
   if (closed_) return;
-  levels_[request.depth].waiting.push_back(std::move(request));
+  stages_[request.depth].waiting.push_back(std::move(request));
   lock.unlock();
   changed_.notify_one();
 }
 
-Inbox::Level* Inbox::ready() {
-  for (auto& [depth, level] : levels_) {
+RequestQueue::Level* RequestQueue::ready() {
+  for (auto& [depth, level] : stages_) {
     if (!level.waiting.empty() && level.running < most_running_) return &level;
   }
   return nullptr;
 }
 
-std::optional<detail::Request> Inbox::take() {
+std::optional<detail::Request> RequestQueue::take() {
   std::unique_lock lock(mutex_);
   if (takers_ == kMostIdleTakers) return std::nullopt;
   ++takers_;
@@ -37,16 +37,16 @@ std::optional<detail::Request> Inbox::take() {
   return request;
 }
 
-void Inbox::answered(int depth) {
+void RequestQueue::answered(int depth) {
   const std::lock_guard lock(mutex_);
-  Level& level = levels_[depth];
+  Level& level = stages_[depth];
   if (level.running-- == most_running_ && !level.waiting.empty()) changed_.notify_all();
 }
 
-void Inbox::close() {
+void RequestQueue::close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
-  levels_.clear();
+  stages_.clear();
   changed_.notify_all();
 }
 

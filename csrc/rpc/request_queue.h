@@ -14,9 +14,9 @@ namespace rankwise::rpc {
 ///
 /// Each depth of nesting has its own allowance of running requests. A handler only waits for deeper
 /// calls, and those never wait for its place, so nested calls cannot starve.
-class Inbox {
+class RequestQueue {
  public:
-  explicit Inbox(int most_running) : most_running_(most_running) {}
+  explicit RequestQueue(int most_running) : most_running_(most_running) {}
 
   void add(detail::Request request);
   /// As Node::take.
@@ -36,7 +36,7 @@ class Inbox {
   const int most_running_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<int, Level, std::greater<>> levels_;
+  std::map<int, Level, std::greater<>> stages_;
   int takers_ = 0;
   bool closed_ = false;
 };

@@ -16,10 +16,10 @@ namespace {
 
 using detail::Agent;
 
-struct Registry {
+struct HandlerRegistry {
   /// Never destroyed: handlers may still run during exit.
-  static Registry& get() {
-    static auto* const registry = new Registry();
+  static HandlerRegistry& get() {
+    static auto* const registry = new HandlerRegistry();
     return *registry;
   }
 
@@ -29,15 +29,15 @@ struct Registry {
 };
 
 std::shared_ptr<Agent> current() {
-  const std::lock_guard lock(Registry::get().mutex);
-  if (Registry::get().agent) return Registry::get().agent;
+  const std::lock_guard lock(HandlerRegistry::get().mutex);
+  if (HandlerRegistry::get().agent) return HandlerRegistry::get().agent;
   throw Error("RPC is not running; call init_rpc() first");
 }
 
 std::string run_handler(const detail::Request& request) {
-  std::unique_lock lock(Registry::get().mutex);
-  const auto found = Registry::get().handlers.find(request.handler);
-  if (found == Registry::get().handlers.end()) {
+  std::unique_lock lock(HandlerRegistry::get().mutex);
+  const auto found = HandlerRegistry::get().handlers.find(request.handler);
+  if (found == HandlerRegistry::get().handlers.end()) {
     throw std::invalid_argument(request.handler.empty()
                                     ? "a C++ program runs named handlers, and no Python function"
                                     : "there is no such handler");
@@ -79,8 +79,8 @@ void start_taker(const std::shared_ptr<Agent>& agent) {
 }
 
 void stop() {
-  std::unique_lock lock(Registry::get().mutex);
-  const auto agent = std::exchange(Registry::get().agent, nullptr);
+  std::unique_lock lock(HandlerRegistry::get().mutex);
+  const auto agent = std::exchange(HandlerRegistry::get().agent, nullptr);
   lock.unlock();
   if (agent) agent->close();
 }
@@ -107,13 +107,13 @@ void register_handler(const std::string& name, Handler handler) {
     throw std::invalid_argument("a handler needs a name and a function");
   }
   auto shared = std::make_shared<const Handler>(std::move(handler));
-  const std::lock_guard lock(Registry::get().mutex);
-  Registry::get().handlers[name].swap(shared);
+  const std::lock_guard lock(HandlerRegistry::get().mutex);
+  HandlerRegistry::get().handlers[name].swap(shared);
 }
 
 void init_rpc(const std::string& name, const Options& options) {
-  std::unique_lock lock(Registry::get().mutex);
-  const bool running = Registry::get().agent != nullptr;
+  std::unique_lock lock(HandlerRegistry::get().mutex);
+  const bool running = HandlerRegistry::get().agent != nullptr;
   lock.unlock();
   if (running) {
     constexpr const char* kReason = "RPC is running already; call join_rpc() first";
@@ -122,7 +122,7 @@ void init_rpc(const std::string& name, const Options& options) {
   }
   const auto agent = std::make_shared<Agent>(name, options);
   lock.lock();
-  Registry::get().agent = agent;
+  HandlerRegistry::get().agent = agent;
   start_taker(agent);
   [[maybe_unused]] static const int registered = std::atexit(stop);
 }

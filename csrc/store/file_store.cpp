@@ -13,14 +13,14 @@
 
 namespace rankwise {
 
-using store::Request;
+using store::KeyRequest;
 
 class FileStore::Log {
  public:
   explicit Log(const std::filesystem::path& path) : file_(path) {}
 
-  Strings execute(const Request& request, const Deadline& deadline) {
-    origin_.require_same_process("FileStore");
+  Strings execute(const KeyRequest& request, const Deadline& deadline) {
+    fork_guard_.require_same_process("FileStore");
     std::optional<Strings> reply;
     std::optional<Failure> missing;
     // Another process may hold the lock for a moment, however short the caller's timeout is.
@@ -59,7 +59,7 @@ class FileStore::Log {
     while (auto changes = file_.next()) {
       for (auto& [key, value] : *changes) {
         table_.apply(
-            {value ? Request::Set : Request::Delete, {std::move(key)}, {value.value_or("")}});
+            {value ? KeyRequest::Set : KeyRequest::Delete, {std::move(key)}, {value.value_or("")}});
       }
     }
   } catch (const std::bad_alloc&) {
@@ -74,7 +74,7 @@ class FileStore::Log {
 
   /// Records each key once, which keeps a record within the size that readers believe, and only if
   /// it changed, so that polling with compare_set or add does not grow the file.
-  Strings change(const Request& request) try {
+  Strings change(const KeyRequest& request) try {
     std::map<std::string, std::optional<std::string>> before;
     for (const std::string& key : request.keys) before.try_emplace(key, value_of(key));
     Strings reply = table_.apply(request);
@@ -91,7 +91,7 @@ class FileStore::Log {
     throw;
   }
 
-  Origin origin_;
+  ForkGuard fork_guard_;
   store::RecordFile file_;
   std::mutex mutex_;
   store::KeyTable table_;
@@ -108,7 +108,7 @@ FileStore::FileStore(const std::filesystem::path& path, Seconds timeout) : Store
 
 FileStore::~FileStore() = default;
 
-Store::Strings FileStore::execute(Request request, Seconds timeout) {
+Store::Strings FileStore::execute(KeyRequest request, Seconds timeout) {
   request.validate();
   return log_->execute(request, Deadline(timeout));
 }

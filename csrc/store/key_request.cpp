@@ -13,7 +13,7 @@ void check_call_size(std::size_t bytes) {
                   Store::kMaxCallBytes));
 }
 
-void Request::validate() const {
+void KeyRequest::validate() const {
   const bool single = verb == Add || verb == CompareSet || verb == Delete;
   const std::size_t wanted = verb == Set          ? keys.size()
                              : verb == Add        ? 1
@@ -43,8 +43,8 @@ void Request::validate() const {
   check_call_size(total);
 }
 
-Request Request::read(Reader& in) {
-  Request request{in.get<Verb>(), in.get<std::vector<std::string>>(),
+KeyRequest KeyRequest::read(Reader& in) {
+  KeyRequest request{in.get<Verb>(), in.get<std::vector<std::string>>(),
                   in.get<std::vector<std::string_view>>()};
   request.validate();
   return request;

@@ -17,19 +17,19 @@ enum class Topic : std::uint8_t {
   Meet,
   Identify,
   RollCall,
-  Muster,
-  Census,
+  MembershipRequest,
+  JobSnapshot,
   Survey,
   Post,
-  Will,
-  Exit
+  PostOnDisconnect,
+  ExitReport
 };
 
 /// The largest frame on a store connection.
 inline constexpr std::size_t kMaxFrameBytes = Store::kMaxCallBytes + 1024;
 
 /// One call on a Store. The reply is a list of strings.
-struct Request {
+struct KeyRequest {
   enum Verb : std::uint8_t { Set, Get, Wait, Add, CompareSet, Check, Delete, Count };
 
   Verb verb = Count;
@@ -46,7 +46,7 @@ struct Request {
 
   void write(Writer& out) const { out.put(verb, keys, values); }
   /// The values point into the reader's bytes.
-  static Request read(Reader& in);
+  static KeyRequest read(Reader& in);
 };
 
 /// What a string adds to a call, as Store::kMaxCallBytes counts it.

@@ -9,9 +9,9 @@
 namespace rankwise::store {
 namespace {
 
-void check_entry(const Request& entry) {
+void check_entry(const KeyRequest& entry) {
   constexpr std::size_t kNumberBytes = 21;
-  if (entry.verb != Request::Set || entry.keys.size() != 1) {
+  if (entry.verb != KeyRequest::Set || entry.keys.size() != 1) {
     throw Error("received a malformed post");
   }
   if (entry.keys.front().size() + kNumberBytes <= Store::kMaxKeyBytes) return;
@@ -22,7 +22,7 @@ void check_entry(const Request& entry) {
 
 }  // namespace
 
-void KeyService::request(net::Peer& peer, std::uint32_t id, Request request) {
+void KeyService::request(net::Peer& peer, std::uint32_t id, KeyRequest request) {
   if (request.waits()) {
     if (waiters_.contains({&peer, id})) throw Error("a request's id is in use");
     return advance({&peer, id}, {std::move(request)});
@@ -32,18 +32,18 @@ void KeyService::request(net::Peer& peer, std::uint32_t id, Request request) {
   for (const std::string& key : request.keys) release(key);
 }
 
-void KeyService::post(const Request& entry) {
+void KeyService::post(const KeyRequest& entry) {
   check_entry(entry);
   const std::string& log = entry.keys.front();
-  const std::string key = log + "/" + table_.apply({Request::Add, {log}, {"1"}}).front();
-  table_.apply({Request::Set, {key}, entry.values});
+  const std::string key = log + "/" + table_.apply({KeyRequest::Add, {log}, {"1"}}).front();
+  table_.apply({KeyRequest::Set, {key}, entry.values});
   release(key);
   release(log);
 }
 
-void KeyService::keep_will(net::Peer& peer, const Request& entry) {
+void KeyService::post_on_disconnect(net::Peer& peer, const KeyRequest& entry) {
   check_entry(entry);
-  wills_[&peer] = {entry.keys.front(), std::string(entry.values.front())};
+  on_disconnect_[&peer] = {entry.keys.front(), std::string(entry.values.front())};
 }
 
 void KeyService::release(const std::string& key) {
@@ -87,10 +87,10 @@ void KeyService::cancel(net::Peer& peer, std::uint32_t id) {
 void KeyService::forget(net::Peer& peer) {
   auto waiter = waiters_.lower_bound({&peer, 0});
   while (waiter != waiters_.end() && waiter->first.first == &peer) remove(waiter++);
-  const auto will = wills_.extract(&peer);
-  if (!will) return;
+  const auto entry = on_disconnect_.extract(&peer);
+  if (!entry) return;
   try {
-    post({Request::Set, {will.mapped().first}, {will.mapped().second}});
+    post({KeyRequest::Set, {entry.mapped().first}, {entry.mapped().second}});
   } catch (const std::invalid_argument& error) {
     log::write(log::Warning, fmt::format("the last entry of ({}) is lost: {}",
                                          peer.process().describe(), error.what()));

@@ -14,20 +14,20 @@ namespace rankwise::store {
 /// The server's keys, and the requests that wait for them.
 class KeyService {
  public:
-  void request(net::Peer& peer, std::uint32_t id, Request request);
+  void request(net::Peer& peer, std::uint32_t id, KeyRequest request);
   void cancel(net::Peer& peer, std::uint32_t id);
   void forget(net::Peer& peer);
 
   /// These take a request to set one key, which names the log.
-  void post(const Request& entry);
-  void keep_will(net::Peer& peer, const Request& entry);
+  void post(const KeyRequest& entry);
+  void post_on_disconnect(net::Peer& peer, const KeyRequest& entry);
 
  private:
   using Caller = std::pair<net::Peer*, std::uint32_t>;
 
   /// It watches one missing key at a time, so that a `set` looks only at those it may release.
   struct Waiter {
-    Request request;
+    KeyRequest request;
     std::size_t watched = 0;
   };
   using Waiters = std::map<Caller, Waiter>;
@@ -39,7 +39,7 @@ class KeyService {
   KeyTable table_;
   Waiters waiters_;
   std::set<std::pair<std::string, Caller>> watchers_;
-  std::map<net::Peer*, std::pair<std::string, std::string>> wills_;
+  std::map<net::Peer*, std::pair<std::string, std::string>> on_disconnect_;
 };
 
 }  // namespace rankwise::store

@@ -18,29 +18,29 @@ bool KeyTable::has_all(const Store::Strings& keys) const {
   return std::ranges::all_of(keys, [this](const auto& key) { return values_.contains(key); });
 }
 
-Store::Strings KeyTable::apply(const Request& request) {
+Store::Strings KeyTable::apply(const KeyRequest& request) {
   const auto& [verb, keys, values] = request;
   switch (verb) {
-    case Request::Set:
+    case KeyRequest::Set:
       for (std::size_t i = 0; i < keys.size(); ++i) values_[keys[i]] = std::string(values[i]);
       break;
-    case Request::Wait:
+    case KeyRequest::Wait:
       break;
-    case Request::Get:
+    case KeyRequest::Get:
       return get(keys);
-    case Request::Add:
+    case KeyRequest::Add:
       return {add(keys[0], values[0])};
-    case Request::CompareSet: {
+    case KeyRequest::CompareSet: {
       const std::string* found = find(keys[0]);
       std::string current = found != nullptr ? *found : std::string();
       if (current != values[0]) return {std::move(current)};
       return {values_[keys[0]] = std::string(values[1])};
     }
-    case Request::Check:
+    case KeyRequest::Check:
       return {has_all(keys) ? "1" : "0"};
-    case Request::Delete:
+    case KeyRequest::Delete:
       return {std::to_string(values_.erase(keys[0]))};
-    case Request::Count:
+    case KeyRequest::Count:
       return {std::to_string(values_.size())};
   }
   return {};

@@ -12,7 +12,7 @@ namespace rankwise::store {
 class KeyTable {
  public:
   /// Carries out a valid request. One that waits must have all its keys present.
-  Store::Strings apply(const Request& request);
+  Store::Strings apply(const KeyRequest& request);
 
   /// Null if the key is not set.
   const std::string* find(const std::string& key) const;

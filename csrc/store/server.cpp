@@ -7,7 +7,7 @@
 namespace rankwise::store {
 
 struct Server::State {
-  State(net::Loop& loop, Fd listener, std::string token, bool rank_0_hosts, const Card& host)
+  State(net::Loop& loop, Fd listener, std::string token, bool rank_0_hosts, const JoinRequest& host)
       : service(loop, rank_0_hosts, host),
         server(loop, std::move(listener), std::move(token), kMaxFrameBytes, service) {}
 
@@ -15,7 +15,7 @@ struct Server::State {
   net::Server server;
 };
 
-Server::Server(Fd listener, std::string token, bool rank_0_hosts, const Card& host)
+Server::Server(Fd listener, std::string token, bool rank_0_hosts, const JoinRequest& host)
     : port_(net::local_endpoint(listener).port) {
   loop_.call([&] {
     state_ =

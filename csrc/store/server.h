@@ -16,7 +16,7 @@ inline constexpr Seconds kLinger{30};
 class Server {
  public:
   /// With `rank_0_hosts`, ranks of another job than that of `host` are refused.
-  Server(Fd listener, std::string token, bool rank_0_hosts, const Card& host = {});
+  Server(Fd listener, std::string token, bool rank_0_hosts, const JoinRequest& host = {});
   ~Server();
 
   int port() const { return port_; }

@@ -11,7 +11,7 @@ namespace rankwise::store {
 /// Decodes what clients send, and hands it to the keys or to the jobs.
 class Service final : public net::Service {
  public:
-  Service(net::Loop& loop, bool rank_0_hosts, Card host = {})
+  Service(net::Loop& loop, bool rank_0_hosts, JoinRequest host = {})
       : registry_(loop, rank_0_hosts, std::move(host)) {}
 
   /// Whether a job is running, or another process is connected for more than the next job.
@@ -20,8 +20,8 @@ class Service final : public net::Service {
   void arrived(net::Peer& peer) override;
   void request(net::Peer& peer, std::uint32_t id, std::string_view payload) override;
   void cancel(net::Peer& peer, std::uint32_t id) override;
-  void notice(net::Peer& peer, std::string_view payload) override;
-  void gone(net::Peer& peer, const net::Ending& ending) override;
+  void notification(net::Peer& peer, std::string_view payload) override;
+  void gone(net::Peer& peer, const net::CloseInfo& close_info) override;
 
  private:
   Process self_ = Process::self();

@@ -13,14 +13,14 @@
 namespace rankwise {
 
 struct TCPStore::State {
-  Origin origin;
+  ForkGuard fork_guard;
   net::Endpoint endpoint;
   std::mutex closing;
   std::unique_ptr<store::Server> server;
   std::unique_ptr<net::Client> client;
 
-  std::string call(store::Topic topic, const store::Request& request, Seconds timeout) const {
-    origin.require_same_process("TCPStore");
+  std::string call(store::Topic topic, const store::KeyRequest& request, Seconds timeout) const {
+    fork_guard.require_same_process("TCPStore");
     request.validate();
     return store::ask(*client, endpoint, encode(topic, request), Deadline(timeout));
   }
@@ -76,7 +76,7 @@ std::string TCPStore::local_address() const {
 }
 
 void TCPStore::close(Seconds linger) {
-  if (state_->origin.forked()) return;
+  if (state_->fork_guard.forked()) return;
   checked_timeout(linger);
   state_->client->close();
   std::unique_lock lock(state_->closing);
@@ -86,20 +86,20 @@ void TCPStore::close(Seconds linger) {
 }
 
 void TCPStore::post(const std::string& log, std::string_view entry) {
-  state_->call(store::Topic::Post, {store::Request::Set, {log}, {entry}}, timeout());
+  state_->call(store::Topic::Post, {store::KeyRequest::Set, {log}, {entry}}, timeout());
 }
 
 void TCPStore::post_on_disconnect(const std::string& log, std::string_view entry) {
-  state_->call(store::Topic::Will, {store::Request::Set, {log}, {entry}}, timeout());
+  state_->call(store::Topic::PostOnDisconnect, {store::KeyRequest::Set, {log}, {entry}}, timeout());
 }
 
 void TCPStore::report_exit(int world_size, const std::vector<int>& ranks, const std::string& what) {
-  state_->origin.require_same_process("TCPStore");
+  state_->fork_guard.require_same_process("TCPStore");
   store::ask(*state_->client, state_->endpoint,
-             encode(store::Topic::Exit, store::Exit{world_size, ranks, what}), Deadline(timeout()));
+             encode(store::Topic::ExitReport, store::ExitReport{world_size, ranks, what}), Deadline(timeout()));
 }
 
-Store::Strings TCPStore::execute(store::Request request, Seconds timeout) {
+Store::Strings TCPStore::execute(store::KeyRequest request, Seconds timeout) {
   return decode<Strings>(state_->call(store::Topic::Keys, request, timeout));
 }
 

@@ -20,7 +20,7 @@
 namespace rankwise {
 
 namespace group {
-class Core;
+class GroupImpl;
 }
 
 /// What is left unset comes from the environment variable named beside it.
@@ -206,9 +206,9 @@ class RANKWISE_API Group {
   void close(bool drain = true) const;
 
  private:
-  explicit Group(std::shared_ptr<group::Core> core);
+  explicit Group(std::shared_ptr<group::GroupImpl> core);
 
-  std::shared_ptr<group::Core> core_;
+  std::shared_ptr<group::GroupImpl> impl_;
 };
 
 }  // namespace rankwise

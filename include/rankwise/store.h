@@ -15,7 +15,7 @@
 namespace rankwise {
 
 namespace store {
-struct Request;
+struct KeyRequest;
 }
 
 /// Keys and values that processes share. Every method is atomic and may be called from any thread.
@@ -69,7 +69,7 @@ class RANKWISE_API Store {
  private:
   friend class PrefixStore;
 
-  virtual Strings execute(store::Request request, Seconds timeout) = 0;
+  virtual Strings execute(store::KeyRequest request, Seconds timeout) = 0;
 
   Seconds timeout_;
 };
@@ -111,7 +111,7 @@ class RANKWISE_API TCPStore final : public Store {
   void close(Seconds linger = Seconds{30});
 
  private:
-  Strings execute(store::Request request, Seconds timeout) override;
+  Strings execute(store::KeyRequest request, Seconds timeout) override;
 
   struct State;
   std::shared_ptr<State> state_;
@@ -125,7 +125,7 @@ class RANKWISE_API PrefixStore final : public Store {
   std::string local_address() const override { return store_->local_address(); }
 
  private:
-  Strings execute(store::Request request, Seconds timeout) override;
+  Strings execute(store::KeyRequest request, Seconds timeout) override;
 
   std::string prefix_;
   std::shared_ptr<Store> store_;
@@ -139,7 +139,7 @@ class RANKWISE_API FileStore final : public Store {
   ~FileStore() override;
 
  private:
-  Strings execute(store::Request request, Seconds timeout) override;
+  Strings execute(store::KeyRequest request, Seconds timeout) override;
 
   class Log;
   std::shared_ptr<Log> log_;

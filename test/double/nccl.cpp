@@ -169,7 +169,7 @@ void reduce(const Bytes& parts, std::span<std::byte> out, ncclDataType_t type, n
 struct Pattern {
   int only_sender = -1;
   int only_receiver = -1;
-  bool deals = false;
+  bool has_part_per_receiver = false;
   std::optional<ncclRedOp_t> op{};
 };
 
@@ -198,7 +198,7 @@ ncclResult_t collective(const char* name, const Pattern& pattern, const void* in
   const bool sends = is(pattern.only_sender, comm->rank);
   const bool receives = is(pattern.only_receiver, comm->rank);
   const std::size_t landed = pattern.only_sender < 0 ? part * comm->size : part;
-  const std::size_t in_bytes = sends ? part * (pattern.deals ? comm->size : 1) : 0;
+  const std::size_t in_bytes = sends ? part * (pattern.has_part_per_receiver ? comm->size : 1) : 0;
   const std::size_t out_bytes = !receives ? 0 : pattern.op ? part : landed;
   const auto from = reinterpret_cast<std::uintptr_t>(in);
   const auto to = reinterpret_cast<std::uintptr_t>(out);
@@ -213,7 +213,7 @@ ncclResult_t collective(const char* name, const Pattern& pattern, const void* in
     std::vector<Move> moves;
     for (int peer = 0; peer < comm->size; ++peer) {
       if (sends && is(pattern.only_receiver, peer)) {
-        moves.push_back({true, peer, {source + (pattern.deals ? peer * part : 0), part}});
+        moves.push_back({true, peer, {source + (pattern.has_part_per_receiver ? peer * part : 0), part}});
       }
       if (receives && is(pattern.only_sender, peer)) {
         moves.push_back({false, peer, {parts.data() + (landed > part ? peer * part : 0), part}});
@@ -364,7 +364,7 @@ ncclResult_t ncclReduce(const void* in, void* out, std::size_t count, ncclDataTy
 
 ncclResult_t ncclReduceScatter(const void* in, void* out, std::size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  return collective(__func__, {.deals = true, .op = op}, in, out, count, type, comm, stream);
+  return collective(__func__, {.has_part_per_receiver = true, .op = op}, in, out, count, type, comm, stream);
 }
 
 ncclResult_t ncclBroadcast(const void* in, void* out, std::size_t count, ncclDataType_t type,

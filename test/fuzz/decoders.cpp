@@ -54,7 +54,7 @@ void frames(std::string_view stream) {
 
 /// The nonces are fresh, so no input holds a proof. What follows one is reached with a real one.
 void handshake(std::string_view bytes) {
-  const net::Introduction nobody{{}, Seconds{1}};
+  const net::ClientInfo nobody{{}, Seconds{1}};
   net::Handshake server("token");
   net::Handshake client("token");
   const std::string challenge = server.challenge();
@@ -99,7 +99,7 @@ class Client final : public net::Peer {
 
  private:
   void send(net::FrameKind kind, std::uint32_t id, net::Connection::Payload) override {
-    if (kind == net::FrameKind::Notice) return;
+    if (kind == net::FrameKind::Notification) return;
     require(id < answered_.size() && !answered_[id]);
     answered_[id] = true;
   }
@@ -121,28 +121,28 @@ class Script {
     const auto topic = static_cast<Topic>(below(12));
     Writer out;
     out.put(topic);
-    if (topic == Topic::Keys || topic == Topic::Post || topic == Topic::Will) {
-      out.put(store::Request{static_cast<store::Request::Verb>(below(8)),
+    if (topic == Topic::Keys || topic == Topic::Post || topic == Topic::PostOnDisconnect) {
+      out.put(store::KeyRequest{static_cast<store::KeyRequest::Verb>(below(8)),
                              std::vector(below(3), name()), std::vector(below(3), take(below(3)))});
     } else if (topic == Topic::Join) {
-      out.put(store::Card{"1", number(), number(), "auto", name(), name(), name()});
-    } else if (topic == Topic::Exit) {
-      out.put(store::Exit{number(), ranks(), name()});
+      out.put(store::JoinRequest{"1", number(), number(), "auto", name(), name(), name()});
+    } else if (topic == Topic::ExitReport) {
+      out.put(store::ExitReport{number(), ranks(), name()});
     } else if (topic == Topic::Meet) {
-      out.put(store::Attendance{name(), number(), number(), name()});
-    } else if (topic == Topic::Muster) {
-      out.put(store::Muster{name(), static_cast<std::uint32_t>(number()), {ranks()}, Seconds{9}});
+      out.put(store::BarrierRequest{name(), number(), number(), name()});
+    } else if (topic == Topic::MembershipRequest) {
+      out.put(store::MembershipRequest{name(), static_cast<std::uint32_t>(number()), {ranks()}, Seconds{9}});
     } else if (topic == Topic::RollCall) {
-      out.put(static_cast<store::Question>(below(5)), name());
+      out.put(static_cast<store::Query>(below(5)), name());
     } else if (topic == Topic::Survey) {
-      out.put(std::uint64_t{1}, static_cast<store::Question>(below(5)));
+      out.put(std::uint64_t{1}, static_cast<store::Query>(below(5)));
     } else {
       out.put(ranks());
     }
     return out.take();
   }
 
-  std::string notice() {
+  std::string notification() {
     return encode(store::Notice{static_cast<store::Notice::Kind>(below(8)), name(), ranks(),
                                 below(2) == 0 ? std::nullopt : std::optional(Failure{}), name()});
   }
@@ -175,14 +175,14 @@ void converse(net::Loop& loop, Script script) {
     return *client;
   };
   const auto drop = [&](int index, int how) {
-    service.gone(reach(index), {.goodbye = how == 0, .reason = "", .dismissed = how == 1});
+    service.gone(reach(index), {.goodbye = how == 0, .reason = "", .evicted = how == 1});
     clients.at(index).reset();
   };
 
   const int size = script.below(4);
   for (int rank = 0; rank < size; ++rank) {
     reach(rank).request(service,
-                        encode(store::Topic::Join, store::Card{"1", rank, size, "auto", ""}));
+                        encode(store::Topic::Join, store::JoinRequest{"1", rank, size, "auto", ""}));
   }
   while (!script.over()) {
     const int index = script.below(clients.size());
@@ -191,8 +191,8 @@ void converse(net::Loop& loop, Script script) {
     if (deed < 4) {
       client.request(service, deed == 0 ? std::string(script.raw()) : script.request());
     } else if (deed < 6) {
-      const std::string notice = deed == 4 ? std::string(script.raw()) : script.notice();
-      if (!accepts([&] { service.notice(client, notice); })) drop(index, 2);
+      const std::string notification = deed == 4 ? std::string(script.raw()) : script.notification();
+      if (!accepts([&] { service.notification(client, notification); })) drop(index, 2);
     } else if (deed == 6) {
       service.cancel(client, script.below(4));
     } else {
@@ -215,14 +215,14 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
                                  handshake,
                                  server,
                                  status,
-                                 message<store::Request>,
-                                 message<store::Card>,
-                                 message<store::Roster>,
-                                 message<store::Attendance>,
+                                 message<store::KeyRequest>,
+                                 message<store::JoinRequest>,
+                                 message<store::JobInfo>,
+                                 message<store::BarrierRequest>,
                                  message<store::Notice>,
-                                 message<store::Muster>,
-                                 message<store::Verdict>,
-                                 message<store::Census>};
+                                 message<store::MembershipRequest>,
+                                 message<store::MembershipResult>,
+                                 message<store::JobSnapshot>};
   if (size > 0)
     kParts.at(static_cast<unsigned char>(data[0]) % kParts.size())({data + 1, size - 1});
   return 0;

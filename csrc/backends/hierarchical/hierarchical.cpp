@@ -10,33 +10,33 @@ namespace {
 
 using enum OpKind;
 
-class Hierarchy final : public Backend, private Mail {
+class HierarchicalBackend final : public Backend, private P2PChannel {
  public:
-  Hierarchy(const Setup& setup, std::span<const int> hosts, const Makers& makers)
+  HierarchicalBackend(const Setup& setup, std::span<const int> hosts, const Factories& factories)
       : monitor_(setup.monitor),
         layout_(setup.rank, hosts),
-        host_(setup, "host " + std::to_string(layout_.host()), layout_.neighbours()),
+        host_(setup, "host " + std::to_string(layout_.host()), layout_.local_ranks()),
         leaders_(setup, "leaders", layout_.leaders()),
-        inside_(makers.inside(host_.setup(setup))),
-        direct_(makers.between(setup, &inside_->mail().bell())),
-        between_(layout_.leads() ? makers.between(leaders_.setup(setup), nullptr) : nullptr),
-        levels_(layout_, monitor_, host_, *inside_, between_.get()),
-        funnel_(levels_) {}
+        intra_host_(factories.intra_host(host_.setup(setup))),
+        direct_(factories.inter_host(setup, &intra_host_->p2p().event_count())),
+        inter_host_(layout_.is_leader() ? factories.inter_host(leaders_.setup(setup), nullptr) : nullptr),
+        stages_(layout_, monitor_, host_, *intra_host_, inter_host_.get()),
+        leader_collectives_(stages_) {}
 
-  std::string name() const override { return inside_->name() + "+" + direct_->name(); }
-  Mail& mail() override { return *this; }
-  bool crowded() const override { return inside_->crowded(); }
+  std::string name() const override { return intra_host_->name() + "+" + direct_->name(); }
+  P2PChannel& p2p() override { return *this; }
+  bool oversubscribed() const override { return intra_host_->oversubscribed(); }
 
   void wake() override {
-    inside_->wake();
+    intra_host_->wake();
     direct_->wake();
-    if (between_) between_->wake();
+    if (inter_host_) inter_host_->wake();
   }
 
   void finish() override {
     direct_->finish();
-    if (between_) between_->finish();
-    inside_->finish();
+    if (inter_host_) inter_host_->finish();
+    intra_host_->finish();
   }
 
   void run(const Collective& call) override {
@@ -45,14 +45,14 @@ class Hierarchy final : public Backend, private Mail {
       case Barrier:
         return agree(call.signature);
       case Broadcast:
-        return funnel_.broadcast(call);
+        return leader_collectives_.broadcast(call);
       case AllGather:
-        return funnel_.all_gather(call);
+        return leader_collectives_.all_gather(call);
       case AllReduce:
       case Reduce:
-        return funnel_.reduce(call);
+        return leader_collectives_.reduce(call);
       case ReduceScatter:
-        return funnel_.reduce_scatter(call);
+        return leader_collectives_.reduce_scatter(call);
       default:
         agree(call.signature);
         return go_direct(call);
@@ -61,9 +61,9 @@ class Hierarchy final : public Backend, private Mail {
 
  private:
   void agree(const Signature& call) {
-    levels_.inside({Barrier, call});
-    levels_.between({Barrier, call});
-    levels_.inside({Barrier, call});
+    stages_.intra_host({Barrier, call});
+    stages_.inter_host({Barrier, call});
+    stages_.intra_host({Barrier, call});
   }
 
   /// In Gather, Scatter and AllToAll a part has one receiver, so a leader could save nothing.
@@ -75,44 +75,44 @@ class Hierarchy final : public Backend, private Mail {
       for (int index = 0; index < count; ++index) {
         const std::optional<int> peer = rank_at(index);
         if (!peer) continue;
-        if (call.passes(me, *peer)) sends_[call.deals() ? index : 0] = call.to(*peer);
+        if (call.passes(me, *peer)) sends_[call.has_part_per_receiver() ? index : 0] = call.to(*peer);
         if (call.passes(*peer, me)) receives_[call.one_sender() ? 0 : index] = call.from(*peer);
       }
       backend.run({call.kind, call.signature, root, call.bytes, nullptr, nullptr, sends_.data(),
                    receives_.data()});
     };
-    const std::vector<int>& here = layout_.neighbours();
-    if (call.kind == AllToAll || layout_.is_here(call.root)) {
-      run_among(*inside_, static_cast<int>(here.size()), layout_.index_of(call.root),
+    const std::vector<int>& here = layout_.local_ranks();
+    if (call.kind == AllToAll || layout_.is_local(call.root)) {
+      run_among(*intra_host_, static_cast<int>(here.size()), layout_.index_of(call.root),
                 [&](int index) { return here[index]; });
     }
     run_among(*direct_, layout_.size(), call.root,
-              [&](int rank) { return layout_.is_here(rank) ? std::nullopt : std::optional(rank); });
+              [&](int rank) { return layout_.is_local(rank) ? std::nullopt : std::optional(rank); });
   }
 
-  Mail& mail_for(int peer) const { return (layout_.is_here(peer) ? inside_ : direct_)->mail(); }
-  int address(int peer) const { return layout_.is_here(peer) ? layout_.index_of(peer) : peer; }
+  P2PChannel& channel_for(int peer) const { return (layout_.is_local(peer) ? intra_host_ : direct_)->p2p(); }
+  int address(int peer) const { return layout_.is_local(peer) ? layout_.index_of(peer) : peer; }
 
   std::size_t fragment_bytes(int peer, std::size_t message) const override {
-    return mail_for(peer).fragment_bytes(address(peer), message);
+    return channel_for(peer).fragment_bytes(address(peer), message);
   }
-  bool try_send(int peer, const Record& record) override {
-    return mail_for(peer).try_send(address(peer), record);
+  bool try_send(int peer, const Packet& packet) override {
+    return channel_for(peer).try_send(address(peer), packet);
   }
-  std::optional<Record> peek(int peer) override { return mail_for(peer).peek(address(peer)); }
-  void pop(int peer) override { mail_for(peer).pop(address(peer)); }
-  Bell& bell() override { return inside_->mail().bell(); }
-  void rest() override { direct_->mail().rest(); }
+  std::optional<Packet> peek(int peer) override { return channel_for(peer).peek(address(peer)); }
+  void pop(int peer) override { channel_for(peer).pop(address(peer)); }
+  EventCount& event_count() override { return intra_host_->p2p().event_count(); }
+  void prepare_to_sleep() override { direct_->p2p().prepare_to_sleep(); }
 
   Monitor& monitor_;
-  Layout layout_;
-  Subset host_;
-  Subset leaders_;
-  std::unique_ptr<Backend> inside_;
+  HostLayout layout_;
+  SubgroupAdapter host_;
+  SubgroupAdapter leaders_;
+  std::unique_ptr<Backend> intra_host_;
   std::unique_ptr<Backend> direct_;   ///< Among all ranks.
-  std::unique_ptr<Backend> between_;  ///< Among the leaders. Null on other ranks.
-  Levels levels_;
-  Funnel funnel_;
+  std::unique_ptr<Backend> inter_host_;  ///< Among the leaders. Null on other ranks.
+  Stages stages_;
+  LeaderCollectives leader_collectives_;
   std::vector<ConstBytes> sends_;
   std::vector<Bytes> receives_;
 };
@@ -120,8 +120,8 @@ class Hierarchy final : public Backend, private Mail {
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Setup& setup, std::span<const int> hosts,
-                                      const Makers& makers) {
-  return std::make_unique<Hierarchy>(setup, hosts, makers);
+                                      const Factories& factories) {
+  return std::make_unique<HierarchicalBackend>(setup, hosts, factories);
 }
 
 }  // namespace rankwise::backends::hierarchical

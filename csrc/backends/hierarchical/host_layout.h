@@ -8,10 +8,10 @@ namespace rankwise::backends::hierarchical {
 
 /// Which ranks of a group share a host. Hosts are numbered in order of their first rank, the
 /// leader, which speaks for the host on the network.
-class Layout {
+class HostLayout {
  public:
   /// `keys` has a number for each rank, equal for those of one host.
-  Layout(int rank, std::span<const int> keys) : rank_(rank) {
+  HostLayout(int rank, std::span<const int> keys) : rank_(rank) {
     std::map<int, int> numbers;
     for (const int key : keys) {
       const int host = numbers.emplace(key, numbers.size()).first->second;
@@ -31,9 +31,9 @@ class Layout {
   const std::vector<int>& members(int host) const { return members_[host]; }
 
   int host() const { return host_of(rank_); }
-  bool leads() const { return index_of(rank_) == 0; }
-  bool is_here(int rank) const { return host_of(rank) == host(); }
-  const std::vector<int>& neighbours() const { return members(host()); }
+  bool is_leader() const { return index_of(rank_) == 0; }
+  bool is_local(int rank) const { return host_of(rank) == host(); }
+  const std::vector<int>& local_ranks() const { return members(host()); }
 
   std::vector<int> leaders() const {
     std::vector<int> firsts;

@@ -22,7 +22,7 @@ void in_chunks(std::size_t bytes, std::size_t chunk, Body body) {
 }
 
 /// How much of each rank's part goes into a chunk.
-std::size_t chunk_per_rank(const Layout& layout) {
+std::size_t chunk_per_rank(const HostLayout& layout) {
   return std::max(kChunkBytes / layout.size() / kernels::kCacheLine, std::size_t{1}) *
          kernels::kCacheLine;
 }
@@ -35,41 +35,41 @@ Arithmetic widened(Arithmetic arithmetic) {
 
 }  // namespace
 
-void Funnel::pass(const Signature& call, int from, int to, ConstBytes source, Bytes target,
+void LeaderCollectives::pass(const Signature& call, int from, int to, ConstBytes source, Bytes target,
                   std::size_t bytes) {
   const int me = layout_.index_of(layout_.rank());
   if (me != from) source = {};
-  receives_.assign(layout_.neighbours().size(), {});
+  receives_.assign(layout_.local_ranks().size(), {});
   receives_[from] = target;
-  levels_.inside({Gather, call, to, bytes, nullptr, nullptr, &source, receives_.data()});
+  stages_.intra_host({Gather, call, to, bytes, nullptr, nullptr, &source, receives_.data()});
 }
 
-void Funnel::broadcast(const Collective& call) {
+void LeaderCollectives::broadcast(const Collective& call) {
   const bool is_root = layout_.rank() == call.root;
-  const bool root_is_here = layout_.is_here(call.root);
+  const bool root_is_here = layout_.is_local(call.root);
   const int root_index = layout_.index_of(call.root);
   const bool handed_up = root_is_here && root_index != 0;
   in_chunks(call.bytes, kChunkBytes, [&](std::size_t at, std::size_t size) {
     const ConstBytes input = is_root ? window(call.to(0), at, size) : ConstBytes{};
     Bytes output = window(call.from(call.root), at, size);
-    const Bytes stage = handed_up && layout_.leads() ? Bytes{stage_.hold(size), size} : Bytes{};
+    const Bytes stage = handed_up && layout_.is_leader() ? Bytes{stage_.hold(size), size} : Bytes{};
     pass(call.signature, handed_up ? root_index : 0, 0, handed_up ? input : ConstBytes{}, stage,
          handed_up ? size : 0);
-    levels_.between({Broadcast, call.signature, layout_.host_of(call.root), size,
+    stages_.inter_host({Broadcast, call.signature, layout_.host_of(call.root), size,
                      is_root ? input.data() : stage.data(), output.data()});
     const ConstBytes result = output;
     if (is_root && input.data() == output.data()) output = {};  // It may be read-only.
-    levels_.inside({Broadcast, call.signature, 0, size, nullptr, nullptr, &result, &output});
+    stages_.intra_host({Broadcast, call.signature, 0, size, nullptr, nullptr, &result, &output});
   });
 }
 
-void Funnel::all_gather(const Collective& call) {
+void LeaderCollectives::all_gather(const Collective& call) {
   in_chunks(call.bytes, chunk_per_rank(layout_),
             [&](std::size_t at, std::size_t size) { gather_chunk(call, at, size); });
 }
 
 /// The stage has the parts host by host, without gaps.
-void Funnel::gather_chunk(const Collective& call, std::size_t at, std::size_t size) {
+void LeaderCollectives::gather_chunk(const Collective& call, std::size_t at, std::size_t size) {
   const auto output = [&](int rank) { return window(call.from(rank), at, size); };
   const bool direct = size >= kMinDirectBytes;
   std::byte* const stage = stage_.hold(size * layout_.size());
@@ -86,29 +86,29 @@ void Funnel::gather_chunk(const Collective& call, std::size_t at, std::size_t si
     }
     longest = std::max(longest, blocks.emplace_back(start, end).size());
   }
-  for (const int rank : layout_.neighbours()) blocks.push_back(places_[rank]);
+  for (const int rank : layout_.local_ranks()) blocks.push_back(places_[rank]);
 
   const ConstBytes mine = window(call.to(0), at, size);
-  levels_.inside(
+  stages_.intra_host(
       {Gather, call.signature, 0, size, nullptr, nullptr, &mine, &blocks[layout_.hosts()]});
   const ConstBytes ours = blocks[layout_.host()];
-  levels_.between({AllGather, call.signature, 0, longest, nullptr, nullptr, &ours, blocks.data()});
+  stages_.inter_host({AllGather, call.signature, 0, longest, nullptr, nullptr, &ours, blocks.data()});
 
   if (!direct) {
-    levels_.inside(
+    stages_.intra_host(
         {Broadcast, call.signature, 0, static_cast<std::size_t>(end - stage), stage, stage});
   }
   for (int rank = 0; rank < layout_.size(); ++rank) {
     const Bytes to = output(rank);
     if (direct) {
-      levels_.inside({Broadcast, call.signature, 0, to.size(), places_[rank].data(), to.data()});
+      stages_.intra_host({Broadcast, call.signature, 0, to.size(), places_[rank].data(), to.data()});
     } else {
       kernels::copy(to.data(), places_[rank].data(), to.size());
     }
   }
 }
 
-void Funnel::reduce(const Collective& call) {
+void LeaderCollectives::reduce(const Collective& call) {
   const bool receives = call.is_receiver(layout_.rank());
   const bool widens = call.arithmetic.loses_bits();
   in_chunks(call.bytes, kChunkBytes, [&](std::size_t at, std::size_t size) {
@@ -125,34 +125,34 @@ void Funnel::reduce(const Collective& call) {
   });
 }
 
-void Funnel::reduce_chunk(const Collective& call) {
+void LeaderCollectives::reduce_chunk(const Collective& call) {
   const std::size_t size = call.bytes;
-  const bool alone = layout_.neighbours().size() == 1;
-  std::byte* const stage = layout_.leads() && !alone ? stage_.hold(size) : nullptr;
+  const bool alone = layout_.local_ranks().size() == 1;
+  std::byte* const stage = layout_.is_leader() && !alone ? stage_.hold(size) : nullptr;
   if (!alone) {
-    levels_.inside({Reduce, call.signature, 0, size, call.input, stage, nullptr, nullptr,
+    stages_.intra_host({Reduce, call.signature, 0, size, call.input, stage, nullptr, nullptr,
                     call.arithmetic.partial()});
   }
   const bool keeps = call.is_receiver(layout_.rank());
-  levels_.between({call.kind, call.signature, layout_.host_of(call.root), size,
+  stages_.inter_host({call.kind, call.signature, layout_.host_of(call.root), size,
                    alone ? call.input : stage, keeps ? call.output : stage, nullptr, nullptr,
                    call.arithmetic});
   if (call.kind == AllReduce) {
-    return levels_.inside({Broadcast, call.signature, 0, size, call.output, call.output});
+    return stages_.intra_host({Broadcast, call.signature, 0, size, call.output, call.output});
   }
   const int root_index = layout_.index_of(call.root);
-  if (!layout_.is_here(call.root) || root_index == 0) return pass(call.signature, 0, 0, {}, {}, 0);
+  if (!layout_.is_local(call.root) || root_index == 0) return pass(call.signature, 0, 0, {}, {}, 0);
   pass(call.signature, 0, root_index, {stage, stage != nullptr ? size : 0},
        {call.output, keeps ? size : 0}, size);
 }
 
-void Funnel::reduce_scatter(const Collective& call) {
+void LeaderCollectives::reduce_scatter(const Collective& call) {
   in_chunks(call.bytes, chunk_per_rank(layout_),
             [&](std::size_t at, std::size_t size) { scatter_chunk(call, at, size); });
 }
 
 /// Every rank lays its parts out host by host, so that a host's share is one block.
-void Funnel::scatter_chunk(const Collective& call, std::size_t at, std::size_t size) {
+void LeaderCollectives::scatter_chunk(const Collective& call, std::size_t at, std::size_t size) {
   const DType dtype = call.arithmetic.dtype;
   const bool widens = call.arithmetic.loses_bits();
   const Arithmetic arithmetic = widened(call.arithmetic);
@@ -172,12 +172,12 @@ void Funnel::scatter_chunk(const Collective& call, std::size_t at, std::size_t s
       end += each;
     }
   }
-  levels_.inside({Reduce, call.signature, 0, each * layout_.size(), stage, stage, nullptr, nullptr,
+  stages_.intra_host({Reduce, call.signature, 0, each * layout_.size(), stage, stage, nullptr, nullptr,
                   arithmetic.partial()});
-  levels_.between({ReduceScatter, call.signature, 0, longest, nullptr, ours, sends_.data(), nullptr,
+  stages_.inter_host({ReduceScatter, call.signature, 0, longest, nullptr, ours, sends_.data(), nullptr,
                    arithmetic});
   std::byte* const result = widens ? wide_.hold(each) : call.output + at;
-  levels_.inside({Scatter, call.signature, 0, each, ours, result});
+  stages_.intra_host({Scatter, call.signature, 0, each, ours, result});
   if (widens) kernels::narrow(dtype, result, call.output + at, size / 2);
 }
 

@@ -9,9 +9,9 @@ namespace rankwise::backends::hierarchical {
 
 /// The collectives in which the ranks of a host share what crosses the network: it passes through
 /// their leader once, a chunk at a time.
-class Funnel {
+class LeaderCollectives {
  public:
-  explicit Funnel(Levels& levels) : levels_(levels), layout_(levels.layout()) {}
+  explicit LeaderCollectives(Stages& stages) : stages_(stages), layout_(stages.layout()) {}
 
   void broadcast(const Collective& call);
   void all_gather(const Collective& call);
@@ -29,8 +29,8 @@ class Funnel {
   void pass(const Signature& call, int from, int to, ConstBytes source, Bytes target,
             std::size_t bytes);
 
-  Levels& levels_;
-  const Layout& layout_;
+  Stages& stages_;
+  const HostLayout& layout_;
   Scratch stage_;
   Scratch wide_;
   std::vector<ConstBytes> sends_;

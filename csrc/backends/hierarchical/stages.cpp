@@ -2,41 +2,41 @@
 
 namespace rankwise::backends::hierarchical {
 
-void Levels::inside(const Collective& step) {
+void Stages::intra_host(const Collective& step) {
   try {
-    inside_.run(step);
+    intra_host_.run(step);
     unequal_ = host_.take_unequal();
-  } catch (const Subset::Differ& differ) {
-    if (between_ == nullptr) {
+  } catch (const SubgroupAdapter::Mismatch& mismatch) {
+    if (inter_host_ == nullptr) {
       // The leader never comes to this step. It fails the group instead.
-      for (;;) inside_.run({OpKind::Barrier, step.signature});
+      for (;;) intra_host_.run({OpKind::Barrier, step.signature});
     }
     // No other leader has this signature, so they all go on to the report.
     Signature unique = step.signature;
     unique.dtype = DType::named("a mismatch", layout_.host() + 1);
     try {
-      between_->run({OpKind::Barrier, unique});
-    } catch (const Subset::Differ&) {
-      report(differ.calls);
+      inter_host_->run({OpKind::Barrier, unique});
+    } catch (const SubgroupAdapter::Mismatch&) {
+      report(mismatch.calls);
     }
   }
 }
 
-void Levels::between(const Collective& step) {
-  if (between_ == nullptr) return;
+void Stages::inter_host(const Collective& step) {
+  if (inter_host_ == nullptr) return;
   // The leader's array may be flat where another rank's has a shape.
   Signature merged = step.signature;
   for (const Signature& call : unequal_) merged.merge(call);
   try {
-    between_->run({step.kind, merged, step.root, step.bytes, step.input, step.output, step.sends,
+    inter_host_->run({step.kind, merged, step.root, step.bytes, step.input, step.output, step.sends,
                    step.receives, step.arithmetic});
-  } catch (const Subset::Differ&) {
-    if (unequal_.empty()) unequal_.assign(layout_.neighbours().size(), step.signature);
+  } catch (const SubgroupAdapter::Mismatch&) {
+    if (unequal_.empty()) unequal_.assign(layout_.local_ranks().size(), step.signature);
     report(unequal_);
   }
 }
 
-void Levels::report(const std::vector<Signature>& here) {
+void Stages::report(const std::vector<Signature>& here) {
   std::vector<std::vector<Signature>> by_host(layout_.hosts());
   std::vector<Bytes> receives;
   std::size_t longest = 0;
@@ -48,7 +48,7 @@ void Levels::report(const std::vector<Signature>& here) {
   const ConstBytes mine = std::as_bytes(std::span(here));
   // After a refusal the ranks differ even in their calls' numbers, so this step has none.
   const Signature common{.dtype = {}, .kind = Signature::kSetUp};
-  between_->run({OpKind::AllGather, common, 0, longest, nullptr, nullptr, &mine, receives.data()});
+  inter_host_->run({OpKind::AllGather, common, 0, longest, nullptr, nullptr, &mine, receives.data()});
 
   std::vector<Signature> calls(layout_.size());
   for (int rank = 0; rank < layout_.size(); ++rank) {

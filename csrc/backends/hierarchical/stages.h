@@ -11,27 +11,27 @@ namespace rankwise::backends::hierarchical {
 /// Every call begins with exactly one step inside, one between, and one inside again, whatever its
 /// arguments. So a rank has heard that all agree when its third step begins to write, and a leader
 /// when its second does. The first must write no output.
-class Levels {
+class Stages {
  public:
-  /// `between` is null unless this rank leads.
-  Levels(const Layout& layout, Monitor& monitor, Subset& host, Backend& inside, Backend* between)
-      : layout_(layout), monitor_(monitor), host_(host), inside_(inside), between_(between) {}
+  /// `inter_host` is null unless this rank leads.
+  Stages(const HostLayout& layout, Monitor& monitor, SubgroupAdapter& host, Backend& intra_host, Backend* inter_host)
+      : layout_(layout), monitor_(monitor), host_(host), intra_host_(intra_host), inter_host_(inter_host) {}
 
-  const Layout& layout() const { return layout_; }
+  const HostLayout& layout() const { return layout_; }
 
-  void inside(const Collective& step);
+  void intra_host(const Collective& step);
   /// Does nothing unless this rank leads.
-  void between(const Collective& step);
+  void inter_host(const Collective& step);
 
  private:
   /// `here` has the calls of this host's ranks.
   [[noreturn]] void report(const std::vector<Signature>& here);
 
-  const Layout& layout_;
+  const HostLayout& layout_;
   Monitor& monitor_;
-  Subset& host_;
-  Backend& inside_;
-  Backend* between_;
+  SubgroupAdapter& host_;
+  Backend& intra_host_;
+  Backend* inter_host_;
   /// The calls of this host's ranks in the last step inside, unless they were equal.
   std::vector<Signature> unequal_;
 };

@@ -4,17 +4,17 @@
 
 namespace rankwise::backends::hierarchical {
 
-Subset::Subset(const Setup& group, std::string name, std::vector<int> members)
+SubgroupAdapter::SubgroupAdapter(const Setup& group, std::string name, std::vector<int> members)
     : monitor_(group.monitor),
-      courier_(group.courier),
+      oob_(group.oob),
       name_(std::move(name)),
       members_(std::move(members)) {}
 
-int Subset::index_of(int rank) const {
+int SubgroupAdapter::index_of(int rank) const {
   return static_cast<int>(std::ranges::lower_bound(members_, rank) - members_.begin());
 }
 
-Setup Subset::setup(const Setup& group) {
+Setup SubgroupAdapter::setup(const Setup& group) {
   return {index_of(group.rank),
           static_cast<int>(members_.size()),
           *this,
@@ -25,32 +25,32 @@ Setup Subset::setup(const Setup& group) {
           group.check};
 }
 
-void Subset::stalled(Stall& stall, const Signature& call,
-                     const std::function<std::vector<Absentee>()>& absent) {
+void SubgroupAdapter::stalled(Stall& stall, const Signature& call,
+                     const std::function<std::vector<PendingRank>()>& absent) {
   monitor_.stalled(stall, call, [&] {
-    std::vector<Absentee> absentees = absent();
-    for (Absentee& each : absentees) each = {members_[each.rank], std::nullopt, true};
-    return absentees;
+    std::vector<PendingRank> pending_ranks = absent();
+    for (PendingRank& each : pending_ranks) each = {members_[each.rank], std::nullopt, true};
+    return pending_ranks;
   });
 }
 
-void Subset::compare(std::span<const Signature> calls) {
-  if (!are_compatible(calls)) throw Differ{{calls.begin(), calls.end()}};
+void SubgroupAdapter::compare(std::span<const Signature> calls) {
+  if (!are_compatible(calls)) throw Mismatch{{calls.begin(), calls.end()}};
   unequal_.assign(calls.begin(), calls.end());
 }
 
-void Subset::cut_off(int rank, Failure::Kind kind, std::string_view trouble,
+void SubgroupAdapter::connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
                      std::string_view details) {
-  monitor_.cut_off(members_[rank], kind, trouble, details);
+  monitor_.connection_failed(members_[rank], kind, trouble, details);
 }
 
-void Subset::write(int rank, const std::string& topic, std::string_view text) {
-  courier_.write(members_[rank], encode(name_, topic), text);
+void SubgroupAdapter::write(int rank, const std::string& topic, std::string_view text) {
+  oob_.write(members_[rank], encode(name_, topic), text);
 }
 
-void Subset::listen(const std::string& topic, Reader reader) {
-  if (!reader) return courier_.listen(encode(name_, topic), nullptr);
-  courier_.listen(encode(name_, topic),
+void SubgroupAdapter::listen(const std::string& topic, Reader reader) {
+  if (!reader) return oob_.listen(encode(name_, topic), nullptr);
+  oob_.listen(encode(name_, topic),
                   [this, reader = std::move(reader)](int sender, std::string text) {
                     reader(index_of(sender), std::move(text));
                   });

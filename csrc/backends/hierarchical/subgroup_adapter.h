@@ -9,16 +9,16 @@
 namespace rankwise::backends::hierarchical {
 
 /// Lets a backend take some of a group's ranks for a whole group.
-class Subset final : private Monitor, private Courier {
+class SubgroupAdapter final : private Monitor, private OobChannel {
  public:
   /// Thrown when the members differ. The group has not failed yet, as only a report that covers all
   /// its ranks can say who is in the minority.
-  struct Differ {
+  struct Mismatch {
     std::vector<Signature> calls;
   };
 
   /// `members` is ascending. `name` sets it apart from the group's other subsets.
-  Subset(const Setup& group, std::string name, std::vector<int> members);
+  SubgroupAdapter(const Setup& group, std::string name, std::vector<int> members);
 
   /// It lasts as long as the group's. Its meetings are of the whole group, so every rank must take
   /// part in the same ones.
@@ -31,18 +31,18 @@ class Subset final : private Monitor, private Courier {
   int index_of(int rank) const;
 
   void stalled(Stall& stall, const Signature& call,
-               const std::function<std::vector<Absentee>()>& absent) override;
+               const std::function<std::vector<PendingRank>()>& absent) override;
   void compare(std::span<const Signature> calls) override;
   void entered(const Signature& /*call*/) override {}
   bool gone(int rank) const override { return monitor_.gone(members_[rank]); }
-  void cut_off(int rank, Failure::Kind kind, std::string_view trouble,
+  void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
                std::string_view details) override;
 
   void write(int rank, const std::string& topic, std::string_view text) override;
   void listen(const std::string& topic, Reader reader) override;
 
   Monitor& monitor_;
-  Courier& courier_;
+  OobChannel& oob_;
   std::string name_;
   std::vector<int> members_;
   std::vector<Signature> unequal_;

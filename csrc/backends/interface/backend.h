@@ -28,16 +28,16 @@ class Backend {
   /// from Monitor::compare.
   virtual void run(const Collective& call) = 0;
 
-  virtual Mail& mail() = 0;
+  virtual P2PChannel& p2p() = 0;
 
   /// Makes the waits in run() and on the mail's bell look at the Monitor. Any thread may call it.
   virtual void wake() = 0;
 
   /// Whether this host has more ranks than cores, so that a spinning waiter would delay the others.
-  virtual bool crowded() const = 0;
+  virtual bool oversubscribed() const = 0;
 
   /// One that run() laps as each wait begins, and while it lasts. Null if it does not.
-  virtual Stopwatch* stopwatch() { return nullptr; }
+  virtual TimestampHook* timestamp_hook() { return nullptr; }
 
   /// The last call, before the peers hear that this rank has left. Delivers what finished calls
   /// have sent, to those who may still need it. An interrupt cuts that short.
@@ -45,10 +45,10 @@ class Backend {
 };
 
 /// A rank that a wait still needs.
-struct Absentee {
+struct PendingRank {
   int rank = 0;
   std::optional<Signature> last_call{};
-  bool relays = false;  ///< It may only be waiting for other ranks, so a report must ask around.
+  bool indirect = false;  ///< It may only be waiting for other ranks, so a report must ask around.
 };
 
 /// One wait, from its first sleep on.
@@ -67,7 +67,7 @@ class Monitor {
   /// or an absentee that has left. `absent` runs after the group's state has been read, so a rank
   /// that did its part and then left is never blamed.
   virtual void stalled(Stall& stall, const Signature& call,
-                       const std::function<std::vector<Absentee>()>& absent) = 0;
+                       const std::function<std::vector<PendingRank>()>& absent) = 0;
 
   /// Call it if the ranks' signatures are not all equal. It throws unless they are compatible.
   virtual void compare(std::span<const Signature> calls) = 0;
@@ -79,22 +79,22 @@ class Monitor {
   virtual bool gone(int rank) const = 0;
 
   /// Fails the group, because this rank `trouble` (such as "cannot connect with") that rank.
-  virtual void cut_off(int rank, Failure::Kind kind, std::string_view trouble,
+  virtual void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
                        std::string_view details) = 0;
 };
 
 /// Carries short texts between ranks by way of the store, for those who have no connection yet.
-class Courier {
+class OobChannel {
  public:
   using Reader = std::function<void(int sender, std::string text)>;
 
-  virtual ~Courier() = default;
+  virtual ~OobChannel() = default;
 
   /// It does not wait.
   virtual void write(int rank, const std::string& topic, std::string_view text) = 0;
 
   /// `reader` gets the topic's letters, earlier ones too, on any thread. It must not block, or call
-  /// the Courier. Null stops it.
+  /// the OobChannel. Null stops it.
   virtual void listen(const std::string& topic, Reader reader) = 0;
 };
 
@@ -103,7 +103,7 @@ struct Setup {
   int rank;
   int size;
   Monitor& monitor;
-  Courier& courier;
+  OobChannel& oob;
   Seconds timeout;
   /// Text that only this group's ranks can compute, the same for the same label.
   std::function<std::string(std::string_view label)> sign;

@@ -24,11 +24,11 @@ struct Arithmetic {
 
   /// Combines the sources, in order, into `out`. That may be one of them.
   void apply(std::span<const std::byte* const> sources, Bytes out, std::byte* copy = nullptr,
-             kernels::Stores copy_stores = {}) const {
+             kernels::WriteMode copy_mode = {}) const {
     const std::size_t count = out.size() >> std::countr_zero(dtype.size());
     kernels::reduce(dtype, op,
                     {sources.data(), static_cast<int>(sources.size()), count, out.data(), copy,
-                     divisor, copy_stores});
+                     divisor, copy_mode});
   }
 
   /// For a stage whose result is combined further.
@@ -64,7 +64,7 @@ struct Collective {
   Arithmetic arithmetic{};
 
   /// Whether a sender has a different part for each receiver.
-  bool deals() const {
+  bool has_part_per_receiver() const {
     return kind == OpKind::Scatter || kind == OpKind::ReduceScatter || kind == OpKind::AllToAll;
   }
   bool one_sender() const { return kind == OpKind::Broadcast || kind == OpKind::Scatter; }
@@ -78,7 +78,7 @@ struct Collective {
 
   /// What this rank, a sender, has for `rank`.
   ConstBytes to(int rank) const {
-    const std::size_t index = deals() ? rank : 0;
+    const std::size_t index = has_part_per_receiver() ? rank : 0;
     return sends != nullptr ? sends[index] : ConstBytes{input + index * bytes, bytes};
   }
 
@@ -88,7 +88,7 @@ struct Collective {
     return receives != nullptr ? receives[index] : Bytes{output + index * bytes, bytes};
   }
 
-  std::size_t input_bytes(int size) const { return deals() ? bytes * size : bytes; }
+  std::size_t input_bytes(int size) const { return has_part_per_receiver() ? bytes * size : bytes; }
 
   /// Whether input and output overlap in a way that a backend does not take. For even parts.
   bool overlaps_badly(int rank, int size) const {

@@ -30,8 +30,8 @@ class GpuBackend {
   virtual void require(OpKind kind, const Arithmetic& arithmetic) const = 0;
 
   /// Rank 0 makes what all ranks need to join.
-  virtual std::string invite() = 0;
-  virtual void join(int rank, int size, std::string_view invitation) = 0;
+  virtual std::string make_unique_id() = 0;
+  virtual void join(int rank, int size, std::string_view unique_id) = 0;
 
   virtual void launch(const Collective& call, void* stream) = 0;
   /// The messages make progress together.

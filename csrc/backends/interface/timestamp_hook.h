@@ -8,7 +8,7 @@ namespace rankwise::backends {
 
 /// Lets a small call be recorded while its flag is on its way to a peer. Doing that before and
 /// after would add a tenth to its time.
-class Stopwatch {
+class TimestampHook {
  public:
   /// Hears of the first lap.
   struct Listener {
@@ -24,7 +24,7 @@ class Stopwatch {
   }
 
   /// Does nothing unless armed.
-  void lap() {
+  void stamp() {
     if (listener_ == nullptr) return;
     const std::uint64_t now = ticks();
     if (last_ == 0) listener_->began(now);
@@ -33,7 +33,7 @@ class Stopwatch {
 
   /// Returns the last lap.
   std::uint64_t stop() {
-    if (last_ == 0) lap();
+    if (last_ == 0) stamp();
     listener_ = nullptr;
     return last_;
   }

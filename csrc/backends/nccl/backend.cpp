@@ -33,17 +33,17 @@ class Nccl final : public GpuBackend {
         to_string(kind), to_string(arithmetic.op), arithmetic.dtype.name()));
   }
 
-  std::string invite() override {
+  std::string make_unique_id() override {
     ncclUniqueId id;
     nccl_.check(nccl_.ncclGetUniqueId(&id));
     return {id.internal, sizeof id.internal};
   }
 
-  void join(int rank, int size, std::string_view invitation) override {
+  void join(int rank, int size, std::string_view unique_id) override {
     rank_ = rank;
     size_ = size;
     ncclUniqueId id{};
-    invitation.copy(id.internal, sizeof id.internal);
+    unique_id.copy(id.internal, sizeof id.internal);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     const auto lock = use();
@@ -113,7 +113,7 @@ class Nccl final : public GpuBackend {
 
   bool finalize(ncclComm_t comm) const {
     ncclResult_t state = nccl_.ncclCommFinalize(comm);
-    const Reentry uninterrupted;
+    const NoInterruptScope uninterrupted;
     poll_until(Deadline(kFinalizeTime), [&] {
       if (state == ncclInProgress) state = state_of(comm);
       return state != ncclInProgress;

@@ -14,16 +14,16 @@ namespace {
 
 /// A firewall that drops packets gives no answer at all.
 constexpr Seconds kConnectTime{20};
-constexpr std::chrono::milliseconds kNap{5};
+constexpr std::chrono::milliseconds kPollInterval{5};
 
 /// Connecting may block, so it gets a thread.
 class Attempt {
  public:
-  Attempt(Wire& wire, std::string peer) : wire_(wire), peer_(std::move(peer)) {
-    thread_ = start_thread("rankwise-dial", [this] { promise_.set_value(wire_.connect(peer_)); });
+  Attempt(Connection& connection, std::string peer) : connection_(connection), peer_(std::move(peer)) {
+    thread_ = start_thread("rankwise-dial", [this] { promise_.set_value(connection_.connect(peer_)); });
   }
   ~Attempt() {
-    if (!ended(std::chrono::milliseconds(0))) wire_.cut();
+    if (!ended(std::chrono::milliseconds(0))) connection_.abort();
     thread_.join();
   }
 
@@ -36,11 +36,11 @@ class Attempt {
     return fmt::format(
         "{}. This rank is at {}, and that one at {}. Check routes and firewalls, or choose the "
         "interface with GLOO_SOCKET_IFNAME.",
-        problem, wire_.describe(wire_.address()), wire_.describe(peer_));
+        problem, connection_.describe(connection_.address()), connection_.describe(peer_));
   }
 
  private:
-  Wire& wire_;
+  Connection& connection_;
   std::string peer_;
   std::promise<bool> promise_;
   std::shared_future<bool> outcome_ = promise_.get_future().share();
@@ -49,35 +49,35 @@ class Attempt {
 
 }  // namespace
 
-Dialer::Dialer(const Setup& setup, std::shared_ptr<Transport> transport, std::string topic)
+Connector::Connector(const Setup& setup, std::shared_ptr<Transport> transport, std::string topic)
     : monitor_(setup.monitor),
-      courier_(setup.courier),
-      patience_(std::min(setup.timeout / 2, kConnectTime)),
+      oob_(setup.oob),
+      timeout_(std::min(setup.timeout / 2, kConnectTime)),
       transport_(std::move(transport)),
       topic_(std::move(topic)) {}
 
-void Dialer::listen(std::function<void(int)> rung) {
-  courier_.listen(topic_, [this, rung = std::move(rung)](int peer, std::string address) {
+void Connector::listen(std::function<void(int)> on_request) {
+  oob_.listen(topic_, [this, on_request = std::move(on_request)](int peer, std::string address) {
     std::unique_lock lock(mutex_);
     addresses_[peer] = std::move(address);
     arrived_.notify_all();
     lock.unlock();
-    if (rung) rung(peer);
+    if (on_request) on_request(peer);
   });
 }
 
-std::unique_ptr<Wire> Dialer::open(int peer, const Idle& idle) {
+std::unique_ptr<Connection> Connector::open(int peer, const Idle& idle) {
   try {
     // A transport that runs short later, as it accepts, would only reset the peer's connection.
     require_descriptors(4, "open a connection");
     return transport_->open();
   } catch (const std::exception& error) {
-    const bool crowded = std::strstr(error.what(), strerror(EMFILE)) != nullptr;
-    give_up(peer, crowded ? explain_errno(EMFILE) : error.what(), idle);
+    const bool oversubscribed = std::strstr(error.what(), strerror(EMFILE)) != nullptr;
+    give_up(peer, oversubscribed ? explain_errno(EMFILE) : error.what(), idle);
   }
 }
 
-std::string Dialer::await_address(int peer, const Idle& idle) {
+std::string Connector::await_address(int peer, const Idle& idle) {
   for (;; idle(peer)) {
     std::unique_lock lock(mutex_);
     if (arrived_.wait_for(lock, kWaitSlice, [&] { return addresses_.contains(peer); })) {
@@ -86,35 +86,35 @@ std::string Dialer::await_address(int peer, const Idle& idle) {
   }
 }
 
-void Dialer::give_up(int peer, const std::string& details, const Idle& idle) {
-  monitor_.cut_off(peer, Failure::Rendezvous, "cannot connect with", details);
+void Connector::give_up(int peer, const std::string& details, const Idle& idle) {
+  monitor_.connection_failed(peer, Failure::Rendezvous, "cannot connect with", details);
   for (;;) idle(peer);
 }
 
-std::vector<std::unique_ptr<Wire>> Dialer::dial(std::span<const int> peers, const Idle& idle) {
-  std::vector<std::unique_ptr<Wire>> wires;
+std::vector<std::unique_ptr<Connection>> Connector::connect(std::span<const int> peers, const Idle& idle) {
+  std::vector<std::unique_ptr<Connection>> connections;
   for (const int peer : peers) {
-    wires.push_back(open(peer, idle));
-    courier_.write(peer, topic_, wires.back()->address());
+    connections.push_back(open(peer, idle));
+    oob_.write(peer, topic_, connections.back()->address());
   }
   std::vector<std::unique_ptr<Attempt>> attempts;
   for (std::size_t i = 0; i < peers.size(); ++i) {
-    attempts.push_back(std::make_unique<Attempt>(*wires[i], await_address(peers[i], idle)));
+    attempts.push_back(std::make_unique<Attempt>(*connections[i], await_address(peers[i], idle)));
   }
-  const Deadline deadline(patience_);
+  const Deadline deadline(timeout_);
   for (std::size_t i = 0; i < peers.size(); ++i) {
     const Attempt& attempt = *attempts[i];
-    while (!attempt.ended(kNap) && !deadline.passed()) idle(peers[i]);
-    const bool ended = attempt.ended(kNap);
+    while (!attempt.ended(kPollInterval) && !deadline.passed()) idle(peers[i]);
+    const bool ended = attempt.ended(kPollInterval);
     if (ended && attempt.worked()) continue;
-    for (const Deadline grace(std::min(kExplanationTime, patience_)); ended && !grace.passed();) {
+    for (const Deadline grace(std::min(kGracePeriod, timeout_)); ended && !grace.passed();) {
       idle(peers[i]);
-      std::this_thread::sleep_for(kNap);
+      std::this_thread::sleep_for(kPollInterval);
     }
-    const std::string silence = fmt::format("no connection within {:g} s", patience_.count());
-    give_up(peers[i], attempt.describe(ended ? wires[i]->trouble() : silence), idle);
+    const std::string silence = fmt::format("no connection within {:g} s", timeout_.count());
+    give_up(peers[i], attempt.describe(ended ? connections[i]->error_text() : silence), idle);
   }
-  return wires;
+  return connections;
 }
 
 }  // namespace rankwise::backends::network

@@ -9,9 +9,9 @@ namespace rankwise::backends::network {
 
 /// The schedules for calls too large to ride with their signatures, once the ranks have agreed.
 /// Bytes travel straight from and to the caller's buffers, and no rank sends or receives any twice.
-class Bulk {
+class LargeCollectives {
  public:
-  explicit Bulk(Mesh& mesh) : mesh_(mesh) {}
+  explicit LargeCollectives(PeerTable& peer_table) : peer_table_(peer_table) {}
 
   void run(const Collective& call);
 
@@ -20,7 +20,7 @@ class Bulk {
   void exchange(const Collective& call);
   void reduce(const Collective& call);
 
-  Mesh& mesh_;
+  PeerTable& peer_table_;
   Scratch scratch_;
   std::vector<const std::byte*> sources_;
 };

@@ -7,60 +7,60 @@
 namespace rankwise::backends::network {
 namespace {
 
-class Network final : public Backend {
+class NetworkBackend final : public Backend {
  public:
-  Network(const Setup& setup, Options options)
+  NetworkBackend(const Setup& setup, Options options)
       : options_(std::move(options)),
         monitor_(setup.monitor),
-        post_(setup, options_.transport, options_.bell != nullptr ? *options_.bell : own_bell_),
-        mesh_(setup, options_.transport),
-        bulk_(mesh_) {
-    if (options_.bell == nullptr) agreement_.emplace(mesh_, monitor_);
+        p2p_(setup, options_.transport, options_.event_count != nullptr ? *options_.event_count : own_event_count_),
+        peer_table_(setup, options_.transport),
+        large_(peer_table_) {
+    if (options_.event_count == nullptr) first_step_.emplace(peer_table_, monitor_);
   }
 
   std::string name() const override { return options_.name; }
-  Mail& mail() override { return post_; }
+  P2PChannel& p2p() override { return p2p_; }
   /// The transport's thread needs a core too.
-  bool crowded() const override { return true; }
+  bool oversubscribed() const override { return true; }
 
   void wake() override {
     options_.transport->wake();
-    post_.bell().ring();
+    p2p_.event_count().notify();
   }
 
   void run(const Collective& call) override {
     monitor_.entered(call.signature);
-    mesh_.begin(call.signature);
+    peer_table_.begin(call.signature);
     try {
-      if (!agreement_) agreement_.emplace(mesh_, monitor_);
-      if (!agreement_->run(call)) bulk_.run(call);
+      if (!first_step_) first_step_.emplace(peer_table_, monitor_);
+      if (!first_step_->run(call)) large_.run(call);
     } catch (...) {
       // Only cutting the wires makes the transport let go of the caller's buffers.
-      const Reentry uninterrupted;
-      if (mesh_.busy()) mesh_.close();
+      const NoInterruptScope uninterrupted;
+      if (peer_table_.busy()) peer_table_.close();
       throw;
     }
   }
 
   void finish() override {
-    post_.close();
-    mesh_.close();
+    p2p_.close();
+    peer_table_.close();
   }
 
  private:
   Options options_;
   Monitor& monitor_;
-  Bell own_bell_;
-  Post post_;
-  Mesh mesh_;
-  Bulk bulk_;
-  std::optional<Agreement> agreement_;
+  EventCount own_event_count_;
+  NetworkP2P p2p_;
+  PeerTable peer_table_;
+  LargeCollectives large_;
+  std::optional<RecursiveDoubling> first_step_;
 };
 
 }  // namespace
 
 std::unique_ptr<Backend> make_backend(const Setup& setup, Options options) {
-  return std::make_unique<Network>(setup, std::move(options));
+  return std::make_unique<NetworkBackend>(setup, std::move(options));
 }
 
 }  // namespace rankwise::backends::network

@@ -10,10 +10,10 @@ namespace rankwise::backends::network {
 
 struct Options {
   std::string name;
-  std::shared_ptr<transport::Transport> transport;
+  std::shared_ptr<transports::Transport> transport;
   /// For a backend that is part of another: that one's mail bell, which must outlive this. It then
   /// connects nothing until it is used.
-  Bell* bell = nullptr;
+  EventCount* event_count = nullptr;
 };
 
 /// Collective, among any ranks that can reach each other.

@@ -4,32 +4,32 @@
 
 namespace rankwise::backends::network {
 
-Post::Post(const Setup& setup, std::shared_ptr<Transport> transport, Bell& bell)
+NetworkP2P::NetworkP2P(const Setup& setup, std::shared_ptr<Transport> transport, EventCount& event_count)
     : monitor_(setup.monitor),
       transport_(*transport),
-      bell_(bell),
+      event_count_(event_count),
       by_rank_(setup.size),
-      dialer_(setup, std::move(transport), "mail") {
-  dialer_.listen([this](int peer) { meet(peer); });
+      connector_(setup, std::move(transport), "mail") {
+  connector_.listen([this](int peer) { channel_to(peer); });
 }
 
-Correspondent& Post::meet(int peer) {
-  if (Correspondent* known = by_rank_[peer].load()) return *known;
+PeerChannel& NetworkP2P::channel_to(int peer) {
+  if (PeerChannel* known = by_rank_[peer].load()) return *known;
   const std::lock_guard lock(mutex_);
-  by_rank_[peer] = &correspondents_.try_emplace(peer, peer, dialer_, monitor_, bell_).first->second;
+  by_rank_[peer] = &channels_.try_emplace(peer, peer, connector_, monitor_, event_count_).first->second;
   return *by_rank_[peer];
 }
 
-std::optional<Record> Post::peek(int peer) {
-  Correspondent* known = by_rank_[peer].load();
+std::optional<Packet> NetworkP2P::peek(int peer) {
+  PeerChannel* known = by_rank_[peer].load();
   return known != nullptr ? known->peek() : std::nullopt;
 }
 
-void Post::close() {
-  dialer_.stop_listening();
-  for (auto& [peer, correspondent] : correspondents_) correspondent.say_goodbye();
-  poll_until(Deadline(kFarewellTime), [this] {
-    return std::ranges::none_of(correspondents_, [this](const auto& entry) {
+void NetworkP2P::close() {
+  connector_.stop_listening();
+  for (auto& [peer, channel] : channels_) channel.say_goodbye();
+  poll_until(Deadline(kFlushTimeout), [this] {
+    return std::ranges::none_of(channels_, [this](const auto& entry) {
       return entry.second.is_delivering() && !monitor_.gone(entry.first);
     });
   });

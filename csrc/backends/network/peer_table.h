@@ -9,12 +9,12 @@
 namespace rankwise::backends::network {
 
 /// The wires that carry a group's collectives, and the waits on them. One thread uses it at a time.
-class Mesh {
+class PeerTable {
  public:
   /// Messages between two ranks meet their receives in order on each of these.
-  enum Channel : std::uint8_t { Agreement, Parts, Results };
+  enum Channel : std::uint8_t { RecursiveDoubling, Parts, Results };
 
-  Mesh(const Setup& setup, std::shared_ptr<Transport> transport);
+  PeerTable(const Setup& setup, std::shared_ptr<Transport> transport);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -26,8 +26,8 @@ class Mesh {
   void begin(const Signature& call) { call_ = call; }
 
   /// Makes the wires to these peers that are missing. Each must be asking for this rank too.
-  void reach(std::vector<int> peers);
-  Wire& wire(int peer) { return *wires_.at(peer); }
+  void connect(std::vector<int> peers);
+  Connection& connection(int peer) { return *connections_.at(peer); }
 
   /// These start a transfer, unless it is empty.
   void send(int peer, Channel channel, ConstBytes bytes);
@@ -56,9 +56,9 @@ class Mesh {
   int rank_;
   int size_;
   Monitor& monitor_;
-  Dialer dialer_;
+  Connector connector_;
   Signature call_;
-  std::map<int, std::unique_ptr<Wire>> wires_;
+  std::map<int, std::unique_ptr<Connection>> connections_;
   std::deque<Started> started_;
   std::uint64_t finished_ = 0;
   bool closed_ = false;

@@ -15,10 +15,10 @@ namespace rankwise::backends::network {
 ///
 /// With a rank count that is no power of two, some even ranks leave their part to the next rank,
 /// and get the outcome from it. So what a rank has heard is always about a run of ranks.
-class Agreement {
+class RecursiveDoubling {
  public:
   /// Collective.
-  Agreement(Mesh& mesh, Monitor& monitor);
+  RecursiveDoubling(PeerTable& peer_table, Monitor& monitor);
 
   /// Returns whether that has completed the call.
   bool run(const Collective& call);
@@ -30,7 +30,7 @@ class Agreement {
     int end;
   };
 
-  struct Inlet {
+  struct PostedReceive {
     Scratch room;
     std::unique_ptr<Request> request;
   };
@@ -38,39 +38,39 @@ class Agreement {
   /// One round. There are two inlets, since the partner may be one call ahead.
   struct Partner {
     int rank;
-    std::array<Inlet, 2> inlets{};
+    std::array<PostedReceive, 2> receives{};
     int next = 0;
   };
 
   /// What rides with the signatures. Each sender has a block, all in a table by rank.
-  struct Cargo {
+  struct InlinePayload {
     std::size_t block = 0;
     int only_sender = -1;
     /// If set, the table has one block, and those that arrive are reduced into it.
-    const Arithmetic* folding = nullptr;
+    const Arithmetic* reduction = nullptr;
   };
 
-  std::optional<Cargo> cargo_of(const Collective& call) const;
-  void load(const Collective& call, const Cargo& cargo);
-  void unload(const Collective& call, const Cargo& cargo);
+  std::optional<InlinePayload> inline_payload_of(const Collective& call) const;
+  void load(const Collective& call, const InlinePayload& inlined);
+  void unload(const Collective& call, const InlinePayload& inlined);
 
   /// Returns whether all signatures are compatible. If so, every rank has the whole table.
-  bool circulate(const Signature& call, const Cargo& cargo);
-  void tell(const Partner& partner, const Cargo& cargo, Run about);
-  void hear(Partner& partner, const Cargo& cargo, Run about);
-  void post(const Partner& partner, Inlet& inlet);
-  Bytes blocks(const Cargo& cargo, Run about);
+  bool exchange_all(const Signature& call, const InlinePayload& inlined);
+  void send_to(const Partner& partner, const InlinePayload& inlined, Run about);
+  void receive_from(Partner& partner, const InlinePayload& inlined, Run about);
+  void post(const Partner& partner, PostedReceive& receive);
+  Bytes blocks(const InlinePayload& inlined, Run about);
   [[noreturn]] void report(const Signature& call);
 
   /// The first rank that a member of the power-of-two core speaks for.
   int first_of(int member) const { return member + std::min(member, extra_); }
 
-  Mesh& mesh_;
+  PeerTable& peer_table_;
   Monitor& monitor_;
-  int core_;
+  int impl_;
   int extra_;
   std::size_t capacity_;
-  std::optional<Partner> twin_;
+  std::optional<Partner> neighbour_;
   std::vector<Partner> rounds_;
   Scratch memory_;
   std::byte* table_;  ///< In memory_, after room for a header.

@@ -15,7 +15,7 @@ namespace rankwise::backends::shm {
 /// A rank counts itself at its leaf. The last to be counted at a node compares itself with one rank
 /// under each of the node's children, and goes on to the parent. The last at the root gives the
 /// verdict. So nobody waits on the way, and a rank needs its core only once in a step.
-class Tree {
+class CombiningTree {
  public:
   static constexpr int kFanIn = 8;
 
@@ -29,7 +29,7 @@ class Tree {
   static constexpr int nodes_for(int size) { return size / (kFanIn - 1) + 8; }
 
   /// `nodes` is zeroed.
-  Tree(int rank, int size, Node* nodes) : rank_(rank), size_(size), nodes_(nodes) {}
+  CombiningTree(int rank, int size, Node* nodes) : rank_(rank), size_(size), nodes_(nodes) {}
 
   /// Call it once this rank's signature is published. `differs(rank)` compares with that rank's.
   /// Returns whether this rank has ended the step.

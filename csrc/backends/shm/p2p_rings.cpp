@@ -8,29 +8,29 @@
 namespace rankwise::backends::shm {
 
 /// About 2 MiB for all the rings towards one rank.
-std::size_t Mailboxes::ring_bytes(int size) {
+std::size_t P2PRings::ring_bytes(int size) {
   const std::size_t share = std::bit_floor((std::size_t{2} << 20) / size);
   return std::clamp(share, 2 * kMinPayload, std::size_t{256} << 10);
 }
 
-std::size_t Mailboxes::bytes_per_rank(int size) {
+std::size_t P2PRings::bytes_per_rank(int size) {
   static_assert(sizeof(Slot) == kLine);
   return kLine + (size - 1) * (sizeof(Channel) + ring_bytes(size));
 }
 
-Mailboxes::Mailboxes(int rank, int size, Area memory)
+P2PRings::P2PRings(int rank, int size, Slots memory)
     : rank_(rank), ring_bytes_(ring_bytes(size)), memory_(memory), cursors_(size) {}
 
-Mailboxes::Channel& Mailboxes::channel(int from, int to) const {
+P2PRings::Channel& P2PRings::channel(int from, int to) const {
   const std::size_t index = from < to ? from : from - 1;
   return *reinterpret_cast<Channel*>(memory_.of(to) + kLine +
                                      index * (sizeof(Channel) + ring_bytes_));
 }
 
-bool Mailboxes::try_send(int peer, const Record& record) {
+bool P2PRings::try_send(int peer, const Packet& packet) {
   Cursor& cursor = cursors_[peer];
   Channel& out = channel(rank_, peer);
-  const std::size_t size = record.payload.size();
+  const std::size_t size = packet.payload.size();
   const std::size_t room = size > sizeof(Slot::payload) ? (size + kLine - 1) / kLine * kLine : 0;
   // A payload never wraps: it skips the end of the ring instead.
   std::uint64_t start = cursor.ring_end;
@@ -49,31 +49,31 @@ bool Mailboxes::try_send(int peer, const Record& record) {
 
   Slot& slot = out.slots[cursor.sent % kSlots];
   const auto offset = static_cast<std::uint32_t>(start & (ring_bytes_ - 1));
-  kernels::post(room > 0 ? out.ring() + offset : slot.payload.data(), record.payload.data(), size);
-  slot.envelope = record.envelope;
+  kernels::copy_and_demote(room > 0 ? out.ring() + offset : slot.payload.data(), packet.payload.data(), size);
+  slot.envelope = packet.envelope;
   slot.size = static_cast<std::uint32_t>(size);
   slot.offset = offset;
   cursor.ring_starts[cursor.sent % kSlots] = start;
   cursor.ring_end = start + room;
   slot.number.store(++cursor.sent, std::memory_order_release);
-  bell_of(peer).ring();
+  event_count_of(peer).notify();
   return true;
 }
 
-std::optional<Record> Mailboxes::peek(int peer) {
+std::optional<Packet> P2PRings::peek(int peer) {
   const std::uint64_t received = cursors_[peer].received;
   Channel& in = channel(peer, rank_);
   const Slot& slot = in.slots[received % kSlots];
   __builtin_prefetch(&slot.payload.back());  // So that the misses of its two lines overlap.
   if (slot.number.load(std::memory_order_acquire) != received + 1) return std::nullopt;
   const bool in_ring = slot.size > sizeof slot.payload;
-  return Record{
+  return Packet{
       slot.envelope, {in_ring ? in.ring() + slot.offset : slot.payload.data(), slot.size}, in_ring};
 }
 
-void Mailboxes::pop(int peer) {
+void P2PRings::pop(int peer) {
   channel(peer, rank_).popped.store(++cursors_[peer].received, std::memory_order_release);
-  bell_of(peer).ring();
+  event_count_of(peer).notify();
 }
 
 }  // namespace rankwise::backends::shm

@@ -12,21 +12,21 @@ namespace rankwise::backends::shm {
 
 /// Records between the ranks of a host. Each ordered pair has a channel with one writer and one
 /// reader: a ring of slots for the envelopes, and a ring of bytes for payloads too long for a slot.
-class Mailboxes final : public Mail {
+class P2PRings final : public P2PChannel {
  public:
   /// The memory that one rank needs for its bell and for the channels towards it.
   static std::size_t bytes_per_rank(int size);
 
-  Mailboxes(int rank, int size, Area memory);
+  P2PRings(int rank, int size, Slots memory);
 
   /// The sender's copy and the receiver's overlap only if there are several fragments.
   std::size_t fragment_bytes(int /*peer*/, std::size_t message) const override {
     return std::max(std::min(message / 8 / kLine * kLine, ring_bytes_ / 4), kMinPayload);
   }
-  bool try_send(int peer, const Record& record) override;
-  std::optional<Record> peek(int peer) override;
+  bool try_send(int peer, const Packet& packet) override;
+  std::optional<Packet> peek(int peer) override;
   void pop(int peer) override;
-  Bell& bell() override { return bell_of(rank_); }
+  EventCount& event_count() override { return event_count_of(rank_); }
 
  private:
   static constexpr std::size_t kSlots = 32;
@@ -58,12 +58,12 @@ class Mailboxes final : public Mail {
 
   static std::size_t ring_bytes(int size);
 
-  Bell& bell_of(int rank) const { return *reinterpret_cast<Bell*>(memory_.of(rank)); }
+  EventCount& event_count_of(int rank) const { return *reinterpret_cast<EventCount*>(memory_.of(rank)); }
   Channel& channel(int from, int to) const;
 
   int rank_;
   std::size_t ring_bytes_;
-  Area memory_;
+  Slots memory_;
   std::vector<Cursor> cursors_;
 };
 

@@ -14,9 +14,9 @@ bool is_small(std::size_t bytes, int ranks) {
 }
 
 /// Streaming pays only if the output's lines have not just been read as the input.
-kernels::Stores stores_of(const Collective& call, const std::byte* input, int ranks) {
-  if (call.output == input) return kernels::Stores::Cached;
-  return kernels::stores_for(call.input_bytes(ranks) + call.bytes, ranks);
+kernels::WriteMode write_mode_of(const Collective& call, const std::byte* input, int ranks) {
+  if (call.output == input) return kernels::WriteMode::Cached;
+  return kernels::write_mode_for(call.input_bytes(ranks) + call.bytes, ranks);
 }
 
 }  // namespace
@@ -24,17 +24,17 @@ kernels::Stores stores_of(const Collective& call, const std::byte* input, int ra
 template <class Source>
 void Reducer::combine(const Collective& call, Source source, const std::byte* mine,
                       std::size_t size, std::byte* out, std::byte* copy,
-                      kernels::Stores copy_stores) {
+                      kernels::WriteMode copy_mode) {
   const int ranks = steps_.size();
   for (int rank = 0; rank < ranks; ++rank) {
     sources_[rank] = rank == steps_.rank() ? mine : source(rank);
   }
-  call.arithmetic.apply(sources_, {out, size}, copy, copy_stores);
+  call.arithmetic.apply(sources_, {out, size}, copy, copy_mode);
 }
 
 void Reducer::reduce(const Collective& call) {
   if (is_small(call.bytes, steps_.size())) return reduce_whole(call);
-  constexpr std::size_t kChunkBytes = Lockstep::kBufferBytes;
+  constexpr std::size_t kChunkBytes = StepBarrier::kBufferBytes;
   for (std::size_t at = 0; at < call.bytes; at += kChunkBytes) {
     reduce_sliced(call, at, std::min(kChunkBytes, call.bytes - at));
   }
@@ -42,11 +42,11 @@ void Reducer::reduce(const Collective& call) {
 
 /// All publish everything, and each receiver reduces everything.
 void Reducer::reduce_whole(const Collective& call) {
-  const Area area = steps_.claim(call.bytes);
-  kernels::post(area.of(steps_.rank()), call.input, call.bytes);
+  const Slots slots = steps_.claim(call.bytes);
+  kernels::copy_and_demote(slots.of(steps_.rank()), call.input, call.bytes);
   steps_.step(call.signature);
   if (!call.is_receiver(steps_.rank())) return;
-  const auto source = [&](int rank) { return area.of(rank); };
+  const auto source = [&](int rank) { return slots.of(rank); };
   combine(call, source, call.input, call.bytes, call.output);
 }
 
@@ -58,55 +58,55 @@ void Reducer::reduce_sliced(const Collective& call, std::size_t at, std::size_t 
   const int ranks = steps_.size();
   const std::size_t slice = ((size - 1) / ranks / kLine + 1) * kLine;
   const auto start = [&](int rank) { return std::min(rank * slice, size); };
-  const Area area = steps_.claim_buffer();
+  const Slots slots = steps_.claim_buffer();
   const auto result = [&](int rank) {
-    return area.of(rank + 1 < ranks ? rank + 1 : 0) + start(rank);
+    return slots.of(rank + 1 < ranks ? rank + 1 : 0) + start(rank);
   };
 
   const std::byte* input = call.input + at;
   const std::size_t first = start(me);
   const std::size_t last = start(me + 1);
-  kernels::post(area.of(me), input, first);
-  kernels::post(area.of(me) + last, input + last, size - last);
+  kernels::copy_and_demote(slots.of(me), input, first);
+  kernels::copy_and_demote(slots.of(me) + last, input + last, size - last);
   steps_.step(call.signature);
 
   const bool receives = call.is_receiver(me);
-  const kernels::Stores stores = stores_of(call, call.input, ranks);
-  const auto source = [&](int rank) { return area.of(rank) + first; };
+  const kernels::WriteMode mode = write_mode_of(call, call.input, ranks);
+  const auto source = [&](int rank) { return slots.of(rank) + first; };
   combine(call, source, input + first, last - first, result(me),
-          receives ? call.output + at + first : nullptr, stores);
+          receives ? call.output + at + first : nullptr, mode);
   steps_.step(call.signature);
 
   for (int distance = 1; receives && distance < ranks; ++distance) {
     const int owner = (me + distance) % ranks;
     kernels::copy(call.output + at + start(owner), result(owner), start(owner + 1) - start(owner),
-                  stores);
+                  mode);
   }
 }
 
 void Reducer::reduce_scatter(const Collective& call) {
   const int me = steps_.rank();
   const int ranks = steps_.size();
-  const Hands hands(ranks, call.bytes);
-  const kernels::Stores stores = stores_of(call, call.to(me).data(), ranks);
+  const BlockLayout blocks(ranks, call.bytes);
+  const kernels::WriteMode mode = write_mode_of(call, call.to(me).data(), ranks);
   std::size_t at = 0;
   do {
-    const std::size_t size = std::min(hands.each(), call.bytes - at);
-    const Area area = steps_.claim(hands.all());
+    const std::size_t size = std::min(blocks.each(), call.bytes - at);
+    const Slots slots = steps_.claim(blocks.all());
     for (int peer = 0; peer < ranks; ++peer) {
-      if (peer != me) kernels::post(hands.at(area, me, peer), call.to(peer).data() + at, size);
+      if (peer != me) kernels::copy_and_demote(blocks.at(slots, me, peer), call.to(peer).data() + at, size);
     }
     steps_.step(call.signature);
-    const auto source = [&](int rank) { return hands.at(area, rank, me); };
+    const auto source = [&](int rank) { return blocks.at(slots, rank, me); };
     const std::byte* mine = call.to(me).data() + at;
-    if (stores == kernels::Stores::Streamed && ranks > 1) {
+    if (mode == kernels::WriteMode::Streamed && ranks > 1) {
       // Only a kernel's second output can be streamed. The first goes over a hand that is spent.
-      combine(call, source, mine, size, source(me == 0 ? 1 : 0), call.output + at, stores);
+      combine(call, source, mine, size, source(me == 0 ? 1 : 0), call.output + at, mode);
     } else {
       combine(call, source, mine, size, call.output + at);
     }
     for (int peer = 0; ranks > 2 && peer < ranks; ++peer) {
-      if (peer != me) kernels::disown(source(peer), size);
+      if (peer != me) kernels::take_ownership(source(peer), size);
     }
     at += size;
   } while (at < call.bytes);

@@ -10,7 +10,7 @@ namespace rankwise::backends::shm {
 /// so a result depends on neither the length nor the scheme.
 class Reducer {
  public:
-  explicit Reducer(Lockstep& steps) : steps_(steps), sources_(steps.size()) {}
+  explicit Reducer(StepBarrier& steps) : steps_(steps), sources_(steps.size()) {}
 
   /// AllReduce and Reduce.
   void reduce(const Collective& call);
@@ -23,9 +23,9 @@ class Reducer {
   /// Combines `size` bytes: ours from `mine`, and each other rank's from `source(rank)`.
   template <class Source>
   void combine(const Collective& call, Source source, const std::byte* mine, std::size_t size,
-               std::byte* out, std::byte* copy = nullptr, kernels::Stores copy_stores = {});
+               std::byte* out, std::byte* copy = nullptr, kernels::WriteMode copy_mode = {});
 
-  Lockstep& steps_;
+  StepBarrier& steps_;
   std::vector<const std::byte*> sources_;
 };
 

@@ -35,8 +35,8 @@ Fd open_socket() {
 }
 
 /// A datagram with room for one descriptor.
-struct Parcel {
-  explicit Parcel(std::string contents) : text(std::move(contents)) {
+struct FdMessage {
+  explicit FdMessage(std::string contents) : text(std::move(contents)) {
     message.msg_iov = &part;
     message.msg_iovlen = 1;
     message.msg_control = control.data();
@@ -50,11 +50,11 @@ struct Parcel {
 };
 
 void send_file(const Setup& setup, const Fd& file, int rank) {
-  Parcel parcel(setup.sign("shm proof"));
+  FdMessage datagram(setup.sign("shm proof"));
   sockaddr_un address = address_of(setup, rank);
-  parcel.message.msg_name = &address;
-  parcel.message.msg_namelen = sizeof address;
-  auto* rights = reinterpret_cast<cmsghdr*>(parcel.control.data());
+  datagram.message.msg_name = &address;
+  datagram.message.msg_namelen = sizeof address;
+  auto* rights = reinterpret_cast<cmsghdr*>(datagram.control.data());
   *rights = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
   const int fd = file.get();
   std::memcpy(CMSG_DATA(rights), &fd, sizeof fd);
@@ -63,7 +63,7 @@ void send_file(const Setup& setup, const Fd& file, int rank) {
   int error = 0;
   const bool sent = poll_until(Deadline(setup.timeout), [&] {
     setup.check();
-    error = sendmsg(socket.get(), &parcel.message, 0) < 0 ? errno : 0;
+    error = sendmsg(socket.get(), &datagram.message, 0) < 0 ? errno : 0;
     // A refusal may mean that the rank has died, which the next check will say.
     return error != EAGAIN && error != ETOOMANYREFS && error != ECONNREFUSED;
   });
@@ -76,14 +76,14 @@ Fd receive_file(const Setup& setup, const Fd& socket) {
   for (const Deadline deadline(setup.timeout); !deadline.passed(); setup.check()) {
     pollfd watched{socket.get(), POLLIN, 0};
     poll(&watched, 1, static_cast<int>(kWaitSlice.count()));
-    Parcel parcel(std::string(proof.size(), '\0'));
-    if (recvmsg(socket.get(), &parcel.message, MSG_CMSG_CLOEXEC) < 0) continue;
+    FdMessage datagram(std::string(proof.size(), '\0'));
+    if (recvmsg(socket.get(), &datagram.message, MSG_CMSG_CLOEXEC) < 0) continue;
     int fd = -1;
-    if (const cmsghdr* rights = CMSG_FIRSTHDR(&parcel.message)) {
+    if (const cmsghdr* rights = CMSG_FIRSTHDR(&datagram.message)) {
       std::memcpy(&fd, CMSG_DATA(rights), sizeof fd);
     }
     Fd file(fd);
-    if (parcel.text != proof) continue;
+    if (datagram.text != proof) continue;
     if (!file) throw Error("cannot receive shared memory: " + explain_errno(EMFILE));
     return file;
   }

@@ -8,7 +8,7 @@ namespace rankwise::backends::shm {
 inline constexpr std::size_t kLine = 128;
 
 /// One place per rank to publish bytes in.
-struct Area {
+struct Slots {
   std::byte* first;
   std::size_t stride;
   int places;

@@ -18,7 +18,7 @@ namespace rankwise::backends::shm {
 /// Headers and buffers come in pairs, used alternately. A rank may use an area until it takes the
 /// step of the next claim. Nobody writes it again before the claim after that, having seen that
 /// step from everyone. So a place may change hands from one use to the next.
-class Lockstep {
+class StepBarrier {
  public:
   static constexpr std::size_t kBufferBytes = std::size_t{512} << 10;
 
@@ -30,39 +30,39 @@ class Lockstep {
   };
 
   /// `headers` has two per rank, and each of `buffers` twice kBufferBytes.
-  Lockstep(int rank, int size, Monitor& monitor, Header* headers, Tree::Node* nodes, Area buffers,
-           Bell& bell, bool crowded)
+  StepBarrier(int rank, int size, Monitor& monitor, Header* headers, CombiningTree::Node* nodes, Slots buffers,
+           EventCount& event_count, bool oversubscribed)
       : rank_(rank),
         size_(size),
-        crowded_(crowded),
+        oversubscribed_(oversubscribed),
         headers_(headers),
         tree_(rank, size, nodes),
         buffers_{buffers, {buffers.first + kBufferBytes, buffers.stride, size_}},
-        bell_(bell),
+        event_count_(event_count),
         monitor_(monitor) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  bool crowded() const { return crowded_; }
-  Stopwatch& stopwatch() { return stopwatch_; }
+  bool oversubscribed() const { return oversubscribed_; }
+  TimestampHook& timestamp_hook() { return timestamp_hook_; }
 
   /// Room for `bytes` on each rank, to fill before the next step. All ranks must claim alike.
   ///
   /// Each place then passes to the rank before its writer. If that rank has read it, the lines are
   /// already in its cache, and writing them is several times faster than for their last writer.
-  Area claim(std::size_t bytes) {
+  Slots claim(std::size_t bytes) {
     if (bytes <= sizeof(Header::payload)) {
       header_bytes_ = offsetof(Header, payload) + bytes;
       return {header(0, step_ + 1).payload.data(), 2 * sizeof(Header), size_};
     }
-    Area& buffer = buffers_[claims_++ & 1];
-    const Area area = buffer;
+    Slots& buffer = buffers_[claims_++ & 1];
+    const Slots slots = buffer;
     if (++buffer.shift == size_) buffer.shift = 0;
-    return area;
+    return slots;
   }
 
   /// As claim, but the area lasts for any number of steps, and each rank keeps its place.
-  Area claim_buffer() { return buffers_[claims_++ & 1]; }
+  Slots claim_buffer() { return buffers_[claims_++ & 1]; }
 
   void step(const Signature& call) {
     publish(call);
@@ -74,19 +74,19 @@ class Lockstep {
     Header& mine = header(rank_, ++step_);
     mine.signature = call;
     mine.step.store(step_, std::memory_order_release);
-    if (size_ <= kMostFlat || climb(call)) bell_.ring();
+    if (size_ <= kMostFlat || climb(call)) event_count_.notify();
   }
 
   void await(const Signature& call) {
     // A first look is under way during the lap.
     if (size_ <= kMostFlat) __builtin_prefetch(&header(rank_ == 0 ? size_ - 1 : 0, step_));
-    stopwatch_.lap();
-    if (!(size_ <= kMostFlat ? read_all(call) : hear_verdict(call))) compare_all();
+    timestamp_hook_.stamp();
+    if (!(size_ <= kMostFlat ? read_all(call) : await_tree(call))) compare_all();
   }
 
  private:
   /// Up to this many ranks, each reads the flags of all the others. Those misses overlap, whereas
-  /// the Tree's follow each other.
+  /// the CombiningTree's follow each other.
   static constexpr int kMostFlat = 16;
 
   /// These wait for the step to end, and return whether the signatures are equal.
@@ -94,13 +94,13 @@ class Lockstep {
     bool agreed = true;
     for (int peer = 0; peer < size_; ++peer) {
       if (peer == rank_) continue;
-      if (!look_at(peer)) wait_for(peer, call);
+      if (!poll(peer)) wait_for(peer, call);
       agreed &= header(peer, step_).signature == call;
     }
     header_bytes_ = 0;
     return agreed;
   }
-  bool hear_verdict(const Signature& call);
+  bool await_tree(const Signature& call);
 
   bool climb(const Signature& call);
 
@@ -112,7 +112,7 @@ class Lockstep {
   }
 
   /// As arrived. It asks for the payload's lines too, so that their misses overlap the flag's.
-  bool look_at(int peer) const {
+  bool poll(int peer) const {
     const auto* lines = reinterpret_cast<const std::byte*>(&header(peer, step_));
     for (std::size_t at = kernels::kCacheLine; at < header_bytes_; at += kernels::kCacheLine) {
       __builtin_prefetch(lines + at);
@@ -121,21 +121,21 @@ class Lockstep {
   }
 
   void wait_for(int peer, const Signature& call);
-  std::vector<Absentee> absentees() const;
+  std::vector<PendingRank> pending_ranks() const;
   void compare_all() const;
 
   int rank_;
   int size_;
-  bool crowded_;
+  bool oversubscribed_;
   std::uint64_t step_ = 0;
   std::uint64_t claims_ = 0;
   std::size_t header_bytes_ = 0;  ///< In use in this step, if it has a payload.
   Header* headers_;
-  Tree tree_;
-  std::array<Area, 2> buffers_;
-  Bell& bell_;
+  CombiningTree tree_;
+  std::array<Slots, 2> buffers_;
+  EventCount& event_count_;
   Monitor& monitor_;
-  Stopwatch stopwatch_;
+  TimestampHook timestamp_hook_;
 };
 
 }  // namespace rankwise::backends::shm

@@ -19,7 +19,7 @@
 namespace rankwise {
 namespace {
 
-using init::Settings;
+using bootstrap::Settings;
 
 /// Two threads form a group and add, which takes all that ranks need of the host.
 std::string try_backend(const std::string& backend) {
@@ -55,14 +55,14 @@ std::string try_backend(const std::string& backend) {
   return "two trial ranks have summed over it";
 }
 
-std::string describe_meeting(const Settings& settings) {
+std::string describe_init_method(const Settings& settings) {
   const net::Endpoint master{settings.master_addr.value_or(""), settings.master_port.value_or(0)};
-  switch (settings.meeting) {
+  switch (settings.init_method) {
     case Settings::AtMaster:
       return "at " + store::launcher_store(master).value_or(master).describe();
     case Settings::ThroughStore:
       return "through the given store";
-    case Settings::ThroughAgent:
+    case Settings::ThroughTorchrun:
       return "through the agent at " + master.describe();
     case Settings::OnThisHost:
       return "on this host";
@@ -80,7 +80,7 @@ std::string describe_launcher(const Settings& settings) {
                                                            : "none";
   if (settings.world_size == 1) return fmt::format("{}: a group would have one rank", name);
   return fmt::format("{}: rank {} of {}, meeting {}", name, settings.rank, settings.world_size,
-                     describe_meeting(settings));
+                     describe_init_method(settings));
 }
 
 std::string describe_address(const GroupOptions& options) {

@@ -21,13 +21,13 @@ void take_least(Words words, const backends::Signature& call, backends::Backend&
                .arithmetic = {DType::UInt64, ReduceOp::Min}});
 }
 
-bool is_uneven(const std::shared_ptr<Comparison>& call) { return !call->outgoing.empty(); }
+bool is_uneven(const std::shared_ptr<DeferredCheck>& call) { return !call->outgoing.empty(); }
 
 }  // namespace
 
-std::size_t compare(std::span<const std::shared_ptr<Comparison>> calls,
+std::size_t compare(std::span<const std::shared_ptr<DeferredCheck>> calls,
                     backends::Backend& backend) {
-  Comparison& first = *calls.front();
+  DeferredCheck& first = *calls.front();
   if (is_uneven(calls.front())) {
     first.incoming.resize(first.outgoing.size());
     backend.run({.kind = OpKind::AllToAll,

@@ -19,21 +19,21 @@ struct ExitCheck {
     return *check;
   }
 
-  Origin origin;
+  ForkGuard fork_guard;
   std::mutex mutex;
-  std::vector<std::weak_ptr<Core>> groups;
+  std::vector<std::weak_ptr<GroupImpl>> groups;
   std::optional<Failure> failure;
 };
 
 void run_check(int status, void* /*unused*/) {
   ExitCheck& check = ExitCheck::get();
-  if (status != 0 || check.origin.forked()) return;
+  if (status != 0 || check.fork_guard.forked()) return;
   std::unique_lock lock(check.mutex);
   const auto groups = check.groups;
   lock.unlock();
   for (const auto& each : groups) {
     const auto core = each.lock();
-    if (const auto failure = core ? core->untold_failure() : std::nullopt)
+    if (const auto failure = core ? core->unreported_failure() : std::nullopt)
       fail_exit_status(*failure);
   }
   lock.lock();
@@ -49,7 +49,7 @@ void run_check(int status, void* /*unused*/) {
 
 }  // namespace
 
-void check_at_exit(std::weak_ptr<Core> core) {
+void check_at_exit(std::weak_ptr<GroupImpl> core) {
   ExitCheck& check = ExitCheck::get();
   [[maybe_unused]] static const int registered = on_exit(run_check, nullptr);
   const std::lock_guard lock(check.mutex);

@@ -9,11 +9,11 @@
 
 namespace rankwise::group {
 
-class Core;
+class GroupImpl;
 
-/// Has the group asked at exit for its untold_failure(). Call it once the GPU's driver is loaded,
+/// Has the group asked at exit for its unreported_failure(). Call it once the GPU's driver is loaded,
 /// so that the question comes before the driver shuts down.
-void check_at_exit(std::weak_ptr<Core> core);
+void check_at_exit(std::weak_ptr<GroupImpl> core);
 
 /// For a group that is destroyed before then.
 void fail_exit_status(const Failure& failure);

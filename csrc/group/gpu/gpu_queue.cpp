@@ -29,27 +29,27 @@ void check_messages(std::span<const Op> ops, int rank) {
   }
 }
 
-/// One message of a Flight.
-class Leg final : public Completion {
+/// One message of a GpuWork.
+class GpuMessageWork final : public Completion {
  public:
-  static std::shared_ptr<Leg> of(const FlightPtr& flight, std::weak_ptr<Core> core, const Op& op) {
-    auto leg = std::make_shared<Leg>(std::move(core), flight, op.kind == Recv ? op.peer : -1);
-    flight->add_done_callback([leg] { leg->finish(leg->flight_->failure(), leg->from_); });
-    return leg;
+  static std::shared_ptr<GpuMessageWork> of(const GpuWorkPtr& work, std::weak_ptr<GroupImpl> core, const Op& op) {
+    auto message = std::make_shared<GpuMessageWork>(std::move(core), work, op.kind == Recv ? op.peer : -1);
+    work->add_done_callback([message] { message->finish(message->work_->failure(), message->from_); });
+    return message;
   }
 
-  Leg(std::weak_ptr<Core> core, FlightPtr flight, int from)
-      : Completion(std::move(core)), flight_(std::move(flight)), from_(from) {}
+  GpuMessageWork(std::weak_ptr<GroupImpl> core, GpuWorkPtr work, int from)
+      : Completion(std::move(core)), work_(std::move(work)), from_(from) {}
 
-  std::optional<void*> stream() const override { return flight_->stream(); }
+  std::optional<void*> stream() const override { return work_->stream(); }
   bool receives_on_gpu() const override { return from_ >= 0; }
   int precede(void* stream) override {
-    flight_->precede(stream);
+    work_->precede(stream);
     return from_;
   }
 
  private:
-  FlightPtr flight_;
+  GpuWorkPtr work_;
   int from_;
 };
 
@@ -66,12 +66,12 @@ std::shared_ptr<Watchdog> GpuQueue::watchdog() const {
 }
 
 void GpuQueue::await_backend() {
-  watch_until([this] { return backend_->idle(); }, [this] { health_.check_wait(); });
+  spin_until([this] { return backend_->idle(); }, [this] { health_.check_wait(); });
 }
 
 std::unique_lock<std::mutex> GpuQueue::enter() {
   std::unique_lock queue(queue_, std::defer_lock);
-  watch_until([&] { return queue.try_lock(); }, [this] { health_.check_wait(); });
+  spin_until([&] { return queue.try_lock(); }, [this] { health_.check_wait(); });
   health_.require_healthy();
   if (watchdog_) return queue;
   try {
@@ -87,9 +87,9 @@ std::unique_lock<std::mutex> GpuQueue::enter() {
   }
   const std::lock_guard lock(mutex_);
   health_.require_healthy();  // Otherwise stop() may have missed the thread.
-  watchdog_ = Watchdog::start(health_, journal_, *device_, backend_);
+  watchdog_ = Watchdog::start(health_, recorder_, *device_, backend_);
   index_ = device_->index();
-  check_at_exit(core_);
+  check_at_exit(impl_);
   return queue;
 }
 
@@ -106,9 +106,9 @@ void GpuQueue::connect() {
 void GpuQueue::join() {
   if (watchdog_->joined()) return;
   const Identity& group = health_.identity();
-  std::string invitation = group.rank == 0 ? backend_->invite() : "";
+  std::string unique_id = group.rank == 0 ? backend_->make_unique_id() : "";
   try {
-    invitation = health_.meet("gpu", invitation).at(0);
+    unique_id = health_.meet("gpu", unique_id).at(0);
   } catch (const TimeoutError& error) {
     health_
         .fail({Failure::Timeout,
@@ -118,13 +118,13 @@ void GpuQueue::join() {
         .raise();
   }
   side_ = device_->make_stream();
-  backend_->join(group.rank, group.size(), invitation);
+  backend_->join(group.rank, group.size(), unique_id);
   backends::Stall stall;
   const auto delay = [] {
     return Failure{Failure::Timeout,
                    "the set-up of NCCL, which all ranks have begun. NCCL_DEBUG=INFO may say why."};
   };
-  watch_until([this] { return backend_->idle(); },
+  spin_until([this] { return backend_->idle(); },
               [&] {
                 health_.check_wait();
                 health_.watch_clock(stall, delay);
@@ -146,33 +146,33 @@ void GpuQueue::require_usable(const Op& op, Gpu where) {
                       "the group with device=");
 }
 
-void GpuQueue::fly(const FlightPtr& flight, const std::function<void()>& introduce,
+void GpuQueue::submit(const GpuWorkPtr& work, const std::function<void()>& start_check,
                    const std::function<void(gpu::Stream)>& launch) {
-  const bool aside = flight->aside;
-  watchdog_->add(flight);
+  const bool on_side_stream = work->on_side_stream;
+  watchdog_->add(work);
   try {
     try {
-      introduce();
-      const bool captured = device_->is_capturing(flight->callers);
+      start_check();
+      const bool captured = device_->is_capturing(work->callers);
       if (captured) watchdog_->note_captured();
       // NCCL launches from another thread, where the per-thread stream is a different one.
-      const bool detour = aside || flight->callers == gpu::per_thread_stream();
-      gpu::Stream stream = detour ? side_.get() : flight->callers;
-      flight->reached = device_->mark(flight->callers);
-      if (detour) device_->follow(stream, flight->reached);
+      const bool detour = on_side_stream || work->callers == gpu::per_thread_stream();
+      gpu::Stream stream = detour ? side_.get() : work->callers;
+      work->reached = device_->mark(work->callers);
+      if (detour) device_->follow(stream, work->reached);
       launch(stream);
       await_backend();
-      flight->finished = device_->mark(stream);
-      if (detour && !aside) device_->follow(flight->callers, flight->finished);
-      flight->promised = !aside;
-      flight->state = captured ? Flight::Untracked : Flight::Launched;
+      work->finished = device_->mark(stream);
+      if (detour && !on_side_stream) device_->follow(work->callers, work->finished);
+      work->returned = !on_side_stream;
+      work->state = captured ? GpuWork::Untracked : GpuWork::Launched;
     } catch (const Error&) {
       watchdog_->fail_for_gpu().raise();
     }
   } catch (...) {
     // Whatever it was, this rank is now out of step.
     if (!health_.failed()) health_.abort("failed in a GPU call: " + Failure::current().message);
-    flight->state = Flight::Untracked;
+    work->state = GpuWork::Untracked;
     watchdog_->await_end();  // The caller may free the buffers next.
     throw;
   }
@@ -183,7 +183,7 @@ void GpuQueue::fly(const FlightPtr& flight, const std::function<void()>& introdu
 }
 
 std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signature signature,
-                                                 Gpu where, bool aside) {
+                                                 Gpu where, bool on_side_stream) {
   const auto queue = enter();
   if (op.kind == AllReduce || op.kind == Reduce || op.kind == ReduceScatter) {
     backend_->require(op.kind, {signature.dtype, op.reduce_op});
@@ -192,26 +192,26 @@ std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signatu
   require_usable(op, where);
 
   signature.gpu = 1;
-  auto flight = std::make_shared<Flight>(core_, *device_, where.stream, aside);
-  flight->signature = signature;
-  if (op.kind == AllGatherV) flight->outgoing.assign(health_.identity().size(), op.input.bytes());
+  auto work = std::make_shared<GpuWork>(impl_, *device_, where.stream, on_side_stream);
+  work->signature = signature;
+  if (op.kind == AllGatherV) work->outgoing.assign(health_.identity().size(), op.input.bytes());
   if (op.kind == AllToAllV) {
-    for (const ConstBuffer& part : op.parts) flight->outgoing.push_back(part.bytes());
+    for (const ConstBuffer& part : op.parts) work->outgoing.push_back(part.bytes());
   }
-  const bool uneven = !flight->outgoing.empty();
-  std::vector<Bytes> rooms;
-  fly(
-      flight,
+  const bool uneven = !work->outgoing.empty();
+  std::vector<Bytes> outputs;
+  submit(
+      work,
       [&] {
         // Before joining, so that a rank that makes a CPU call instead is found out.
-        sequencer_.compare(flight);
+        sequencer_.compare(work);
         join();
-        if (uneven) rooms = make_room(op, *flight);
+        if (uneven) outputs = allocate_outputs(op, *work);
       },
       [&](gpu::Stream stream) {
-        uneven ? launch_uneven(op, *flight, rooms, stream) : launch_even(op, signature, stream);
+        uneven ? launch_uneven(op, *work, outputs, stream) : launch_even(op, signature, stream);
       });
-  return flight;
+  return work;
 }
 
 void GpuQueue::launch_even(const Op& op, const backends::Signature& signature, gpu::Stream stream) {
@@ -227,65 +227,65 @@ void GpuQueue::launch_even(const Op& op, const backends::Signature& signature, g
   device_->free(copy, stream);
 }
 
-std::vector<Bytes> GpuQueue::make_room(const Op& op, const Flight& flight) {
-  sequencer_.hurry();
-  watch_until([&] { return flight.agreed.load(); }, [this] { health_.check_wait(); });
-  std::vector<Bytes> rooms;
-  for (const std::uint64_t bytes : flight.incoming) {
-    void* const room = op.inbox->allocate(static_cast<int>(rooms.size()), bytes);
-    rooms.emplace_back(static_cast<std::byte*>(room), bytes);
+std::vector<Bytes> GpuQueue::allocate_outputs(const Op& op, const GpuWork& work) {
+  sequencer_.wake_worker();
+  spin_until([&] { return work.agreed.load(); }, [this] { health_.check_wait(); });
+  std::vector<Bytes> outputs;
+  for (const std::uint64_t bytes : work.incoming) {
+    void* const room = op.inbox->allocate(static_cast<int>(outputs.size()), bytes);
+    outputs.emplace_back(static_cast<std::byte*>(room), bytes);
   }
-  return rooms;
+  return outputs;
 }
 
-void GpuQueue::launch_uneven(const Op& op, const Flight& flight, std::span<const Bytes> rooms,
+void GpuQueue::launch_uneven(const Op& op, const GpuWork& work, std::span<const Bytes> outputs,
                              gpu::Stream stream) {
   std::vector<ConstBytes> sends;
   for (const ConstBuffer& part : op.kind == AllToAllV ? op.parts : std::span(&op.input, 1)) {
     sends.emplace_back(static_cast<const std::byte*>(part.data), part.bytes());
   }
   backend_->launch({.kind = op.kind == AllToAllV ? AllToAll : AllGather,
-                    .signature = flight.signature,
+                    .signature = work.signature,
                     .sends = sends.data(),
-                    .receives = rooms.data()},
+                    .receives = outputs.data()},
                    stream);
 }
 
 std::vector<std::shared_ptr<Completion>> GpuQueue::messages(std::span<const Op> ops, Gpu where,
-                                                            bool aside) {
+                                                            bool on_side_stream) {
   check_messages(ops, health_.identity().rank);
   const auto queue = enter();
   const gpu::Device::Scope scope(*device_);
   require_usable(ops.front(), where);
 
-  const auto flight = std::make_shared<Flight>(core_, *device_, where.stream, aside);
+  const auto work = std::make_shared<GpuWork>(impl_, *device_, where.stream, on_side_stream);
   std::vector<backends::GpuMessage> messages;
   for (const Op& op : ops) {
-    flight->envelopes.push_back(std::make_shared<Transfer>(std::weak_ptr<Core>(), op));
+    work->envelopes.push_back(std::make_shared<Transfer>(std::weak_ptr<GroupImpl>(), op));
     const ConstBuffer data = op.kind == Send ? op.input : ConstBuffer(op.output);
     if (data.count > 0) messages.push_back({op.kind == Send, op.peer, data.data, data.bytes()});
   }
-  fly(
-      flight,
+  submit(
+      work,
       [&] {
-        messenger_.post(flight->envelopes, true);
+        progress_.post(work->envelopes, true);
         join();
       },
       [&](gpu::Stream stream) { backend_->launch(messages, stream); });
 
-  std::vector<std::shared_ptr<Completion>> legs;
-  legs.reserve(ops.size());
-  for (const Op& op : ops) legs.push_back(Leg::of(flight, core_, op));
-  return legs;
+  std::vector<std::shared_ptr<Completion>> gpu_calls;
+  gpu_calls.reserve(ops.size());
+  for (const Op& op : ops) gpu_calls.push_back(GpuMessageWork::of(work, impl_, op));
+  return gpu_calls;
 }
 
 void GpuQueue::drain(bool patient) {
   const auto watching = watchdog();
   if (!watching) return;
   const Deadline deadline = patient ? Deadline::never() : Deadline(kExitPatience);
-  for (const FlightPtr& flight : watching->flights()) {
-    if (!flight->promised && !(patient && flight->envelopes.empty())) continue;
-    watch_until([&] { return flight->done() || health_.failed() || deadline.passed(); },
+  for (const GpuWorkPtr& work : watching->in_flight()) {
+    if (!work->returned && !(patient && work->envelopes.empty())) continue;
+    spin_until([&] { return work->done() || health_.failed() || deadline.passed(); },
                 [&] {
                   if (patient) health_.check_interrupt();
                 });
@@ -293,13 +293,13 @@ void GpuQueue::drain(bool patient) {
   if (!health_.failed()) watching->expect_close();
 }
 
-bool GpuQueue::breaks_promise_at_exit() {
+bool GpuQueue::fails_after_return_at_exit() {
   const auto watching = watchdog();
   if (!watching) return false;
   drain(false);
   if (health_.failed()) return stop();
-  return std::ranges::any_of(watching->flights(), [](const FlightPtr& flight) {
-    return flight->promised && !flight->done();
+  return std::ranges::any_of(watching->in_flight(), [](const GpuWorkPtr& work) {
+    return work->returned && !work->done();
   });
 }
 
@@ -307,7 +307,7 @@ bool GpuQueue::stop() {
   const auto watching = watchdog();
   if (!watching) return false;
   watching->await_end();
-  return watching->broke_promise();
+  return watching->failed_after_return();
 }
 
 }  // namespace rankwise::group

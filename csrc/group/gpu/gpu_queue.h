@@ -14,18 +14,18 @@
 namespace rankwise::group {
 
 /// Puts a group's valid calls on GPU streams, on the caller's thread and in the order of the calls.
-/// It hands each to the Sequencer or the Messenger to be compared, and to the Watchdog to be
-/// followed. `aside` asks for the group's own stream instead of the caller's.
+/// It hands each to the Sequencer or the ProgressEngine to be compared, and to the Watchdog to be
+/// followed. `on_side_stream` asks for the group's own stream instead of the caller's.
 class GpuQueue {
  public:
-  GpuQueue(std::weak_ptr<Core> core, Job& job, Health& health, Journal& journal,
-           Sequencer& sequencer, Messenger& messenger)
-      : core_(std::move(core)),
+  GpuQueue(std::weak_ptr<GroupImpl> core, Job& job, Health& health, FlightRecorder& recorder,
+           Sequencer& sequencer, ProgressEngine& progress)
+      : impl_(std::move(core)),
         job_(job),
         health_(health),
-        journal_(journal),
+        recorder_(recorder),
         sequencer_(sequencer),
-        messenger_(messenger) {}
+        progress_(progress) {}
 
   /// Collective. Otherwise the first call does it.
   void connect();
@@ -34,8 +34,8 @@ class GpuQueue {
   std::optional<int> device() const;
 
   std::shared_ptr<Completion> collective(const Op& op, backends::Signature signature, Gpu where,
-                                         bool aside);
-  std::vector<std::shared_ptr<Completion>> messages(std::span<const Op> ops, Gpu where, bool aside);
+                                         bool on_side_stream);
+  std::vector<std::shared_ptr<Completion>> messages(std::span<const Op> ops, Gpu where, bool on_side_stream);
 
   /// Before closing: waits for the calls that have returned, and with `patient` for all
   /// collectives. Without it, it waits only a few seconds.
@@ -43,7 +43,7 @@ class GpuQueue {
 
   /// As drain(false), for a group that may stay open. Returns whether a call that has returned has
   /// failed, or has not finished.
-  bool breaks_promise_at_exit();
+  bool fails_after_return_at_exit();
 
   /// The group must have failed or closed. Returns whether a call failed after it had returned.
   bool stop();
@@ -53,22 +53,22 @@ class GpuQueue {
   std::unique_lock<std::mutex> enter();
   void require_usable(const Op& op, Gpu where);
   void join();
-  /// `introduce` starts the comparison, and `launch` gives the work to the backend.
-  void fly(const FlightPtr& flight, const std::function<void()>& introduce,
+  /// `start_check` starts the comparison, and `launch` gives the work to the backend.
+  void submit(const GpuWorkPtr& work, const std::function<void()>& start_check,
            const std::function<void(gpu::Stream)>& launch);
   void launch_even(const Op& op, const backends::Signature& signature, gpu::Stream stream);
-  void launch_uneven(const Op& op, const Flight& flight, std::span<const backends::Bytes> rooms,
+  void launch_uneven(const Op& op, const GpuWork& work, std::span<const backends::Bytes> outputs,
                      gpu::Stream stream);
-  std::vector<backends::Bytes> make_room(const Op& op, const Flight& flight);
+  std::vector<backends::Bytes> allocate_outputs(const Op& op, const GpuWork& work);
   void await_backend();
   std::shared_ptr<Watchdog> watchdog() const;
 
-  std::weak_ptr<Core> core_;
+  std::weak_ptr<GroupImpl> impl_;
   Job& job_;
   Health& health_;
-  Journal& journal_;
+  FlightRecorder& recorder_;
   Sequencer& sequencer_;
-  Messenger& messenger_;
+  ProgressEngine& progress_;
 
   std::mutex queue_;  ///< Held through a call. It guards these three.
   gpu::Device* device_ = nullptr;

@@ -12,21 +12,21 @@ namespace rankwise::group {
 
 /// A collective or a batch of messages on a GPU. It is done when the GPU has finished it, and the
 /// ranks are known to agree about it.
-struct Flight final : Comparison {
+struct GpuWork final : DeferredCheck {
   enum State : std::uint8_t {
     Launching,  ///< Only the caller touches the events.
     Launched,
     Untracked,  ///< It went into a graph, or its launch failed. The events say nothing.
   };
 
-  Flight(std::weak_ptr<Core> core, gpu::Device& gpu, gpu::Stream stream, bool is_aside)
-      : Comparison(std::move(core)), device(gpu), callers(stream), aside(is_aside) {}
+  GpuWork(std::weak_ptr<GroupImpl> core, gpu::Device& gpu, gpu::Stream stream, bool side)
+      : DeferredCheck(std::move(core)), device(gpu), callers(stream), on_side_stream(side) {}
 
   std::optional<void*> stream() const override { return callers; }
 
   int precede(void* stream) override {
-    promised = true;
-    if ((aside || stream != callers) && (!done() || state == Untracked)) {
+    returned = true;
+    if ((on_side_stream || stream != callers) && (!done() || state == Untracked)) {
       const gpu::Device::Scope scope(device);
       device.follow(stream, finished);
     }
@@ -35,16 +35,16 @@ struct Flight final : Comparison {
 
   gpu::Device& device;
   const gpu::Stream callers;
-  const bool aside;  ///< Whether the caller's stream goes on without waiting for it.
+  const bool on_side_stream;  ///< Whether the caller's stream goes on without waiting for it.
   /// For messages: what their two ends compare, in place of a signature.
   std::vector<TransferPtr> envelopes;
   std::atomic<State> state{Launching};
   gpu::Owned reached;
   gpu::Owned finished;
   /// The caller has gone on as if it had succeeded, and will not ask again.
-  std::atomic<bool> promised{false};
+  std::atomic<bool> returned{false};
 };
 
-using FlightPtr = std::shared_ptr<Flight>;
+using GpuWorkPtr = std::shared_ptr<GpuWork>;
 
 }  // namespace rankwise::group

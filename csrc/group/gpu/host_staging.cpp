@@ -4,7 +4,7 @@
 
 namespace rankwise::group {
 
-Staged::Staged(const Op& op, Gpu where, Health& health)
+HostStaging::HostStaging(const Op& op, Gpu where, Health& health)
     : health_(health),
       device_(gpu::device(where.device)),
       callers_(where.stream),
@@ -49,14 +49,14 @@ Staged::Staged(const Op& op, Gpu where, Health& health)
   }
 }
 
-void* Staged::pin(std::size_t bytes) { return pinned_.emplace_back(device_.pin(bytes)).get(); }
+void* HostStaging::pin(std::size_t bytes) { return pinned_.emplace_back(device_.pin(bytes)).get(); }
 
-ConstBuffer Staged::stage_input(ConstBuffer input) {
+ConstBuffer HostStaging::stage_input(ConstBuffer input) {
   downloads_.push_back({pin(input.bytes()), input.data, input.bytes()});
   return ConstBuffer(downloads_.back().to, input.count, input.dtype).with_shape(input.shape);
 }
 
-void* Staged::allocate(int index, std::size_t bytes) {
+void* HostStaging::allocate(int index, std::size_t bytes) {
   void* const room = callers_inbox_->allocate(index, bytes);
   const gpu::Device::Scope scope(device_);
   ready_ = device_.mark(callers_);  // The room may be in use until the stream gets here.
@@ -65,7 +65,7 @@ void* Staged::allocate(int index, std::size_t bytes) {
   return landing;
 }
 
-void Staged::perform(const std::vector<Copy>& copies) {
+void HostStaging::perform(const std::vector<Copy>& copies) {
   if (copies.empty()) return;
   const gpu::Device::Scope scope(device_);
   backends::Stall stall;
@@ -75,7 +75,7 @@ void Staged::perform(const std::vector<Copy>& copies) {
                    fmt::format("{} for the work before it on its own GPU", to_string(op_.kind)),
                    health_.to_global({me})};
   };
-  watch_until([&] { return device_.passed(ready_); },
+  spin_until([&] { return device_.passed(ready_); },
               [&] {
                 health_.check_wait();
                 health_.watch_clock(stall, delay);

@@ -10,12 +10,12 @@ namespace rankwise::group {
 
 /// A valid call on GPU buffers, as a call on pinned host memory. The copies wait for what the
 /// caller's stream had when this was made.
-class Staged final : Staging, Inbox {
+class HostStaging final : Staging, Inbox {
  public:
-  Staged(const Op& op, Gpu where, Health& health);
-  Staged(const Staged&) = delete;
-  Staged& operator=(const Staged&) = delete;
-  ~Staged() override = default;
+  HostStaging(const Op& op, Gpu where, Health& health);
+  HostStaging(const HostStaging&) = delete;
+  HostStaging& operator=(const HostStaging&) = delete;
+  ~HostStaging() override = default;
 
   /// With an Inbox, it must run on the caller's thread.
   const Op& op() const { return op_; }

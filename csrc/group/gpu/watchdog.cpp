@@ -18,7 +18,7 @@ constexpr Clock::duration kShortestPause = 100us;
 constexpr Clock::duration kLongestBusyPause = 5ms;
 
 /// A peer's death shows in the backend as an error without a name. The store names it in this time.
-constexpr Seconds kTimeForNews{0.5};
+constexpr Seconds kGracePeriod{0.5};
 
 /// If the store is lost, the peers find that out for themselves within about this time.
 constexpr Clock::duration kHeadStart = 50ms;
@@ -28,18 +28,18 @@ constexpr Clock::duration kLongestGap = 400ms;
 
 constexpr Seconds kTimeToEnd{5};
 
-bool is_agreed(const Flight& flight) {
-  if (flight.envelopes.empty()) return flight.agreed;
-  return std::ranges::all_of(flight.envelopes, [](const TransferPtr& envelope) {
+bool is_agreed(const GpuWork& work) {
+  if (work.envelopes.empty()) return work.agreed;
+  return std::ranges::all_of(work.envelopes, [](const TransferPtr& envelope) {
     return envelope->done() && !envelope->failure();
   });
 }
 
 }  // namespace
 
-std::shared_ptr<Watchdog> Watchdog::start(Health& health, Journal& journal, gpu::Device& device,
+std::shared_ptr<Watchdog> Watchdog::start(Health& health, FlightRecorder& recorder, gpu::Device& device,
                                           std::shared_ptr<backends::GpuBackend> backend) {
-  auto watchdog = std::make_shared<Watchdog>(health, journal, device, std::move(backend));
+  auto watchdog = std::make_shared<Watchdog>(health, recorder, device, std::move(backend));
   start_thread("rankwise-gpu", [watchdog] { watchdog->run(); }).detach();
   return watchdog;
 }
@@ -51,17 +51,17 @@ void Watchdog::announce(Change change) {
   changed_.notify_all();
 }
 
-void Watchdog::add(FlightPtr flight) {
+void Watchdog::add(GpuWorkPtr work) {
   const std::lock_guard lock(mutex_);
   health_.require_healthy();
-  flights_.push_back(std::move(flight));
+  in_flight_.push_back(std::move(work));
   // While calls keep coming it looks often enough, and the caller makes no system call.
-  if (std::exchange(dozing_, false)) changed_.notify_all();
+  if (std::exchange(idle_, false)) changed_.notify_all();
 }
 
-std::deque<FlightPtr> Watchdog::flights() const {
+std::deque<GpuWorkPtr> Watchdog::in_flight() const {
   const std::lock_guard lock(mutex_);
-  return flights_;
+  return in_flight_;
 }
 
 void Watchdog::await_end() {
@@ -73,12 +73,12 @@ void Watchdog::await_end() {
 
 const Failure& Watchdog::fail_for_gpu() {
   const std::string problem = Failure::current().message;
-  const Reentry uninterrupted;
+  const NoInterruptScope uninterrupted;
   const auto explained = [this] {
-    for (const FlightPtr& flight : flights()) heed_envelopes(*flight);
+    for (const GpuWorkPtr& work : in_flight()) check_envelopes(*work);
     return health_.failed();
   };
-  if (poll_until(Deadline(kTimeForNews), explained)) return health_.failure();
+  if (poll_until(Deadline(kGracePeriod), explained)) return health_.failure();
   const Identity& group = health_.identity();
   return health_.fail({Failure::Other,
                        fmt::format("{} failed on cuda:{} in group \"{}\": {}",
@@ -86,8 +86,8 @@ const Failure& Watchdog::fail_for_gpu() {
                        health_.to_global({group.rank})});
 }
 
-void Watchdog::heed_envelopes(const Flight& flight) {
-  for (const TransferPtr& envelope : flight.envelopes) {
+void Watchdog::check_envelopes(const GpuWork& work) {
+  for (const TransferPtr& envelope : work.envelopes) {
     if (envelope->done() && envelope->failure()) health_.give_up(*envelope->failure());
   }
 }
@@ -100,52 +100,52 @@ void Watchdog::run() {
       fail_for_gpu();
     }
     std::unique_lock lock(mutex_);
-    if (!flights_.empty()) pause = std::min(pause, kLongestBusyPause);
-    const bool dozes = dozing_ = flights_.empty() && pause > kLongestBusyPause / 5;
-    changed_.wait_for(lock, pause, [&] { return health_.failed() || dozes != dozing_; });
-    if (dozes != dozing_) pause = kShortestPause;
+    if (!in_flight_.empty()) pause = std::min(pause, kLongestBusyPause);
+    const bool is_idle = idle_ = in_flight_.empty() && pause > kLongestBusyPause / 5;
+    changed_.wait_for(lock, pause, [&] { return health_.failed() || is_idle != idle_; });
+    if (is_idle != idle_) pause = kShortestPause;
   }
   const Failure failure = health_.failure();
   end(give_up(), failure);
 }
 
-bool Watchdog::has_left_gpu(const Flight& flight) {
-  const Flight::State state = flight.state;
-  return state == Flight::Launched ? device_.passed(flight.finished) : state == Flight::Untracked;
+bool Watchdog::has_left_gpu(const GpuWork& work) {
+  const GpuWork::State state = work.state;
+  return state == GpuWork::Launched ? device_.passed(work.finished) : state == GpuWork::Untracked;
 }
 
 bool Watchdog::advance() {
   const gpu::Device::Scope scope(device_);
   const auto at = [this](std::size_t place) {
     const std::lock_guard lock(mutex_);
-    return place < flights_.size() ? flights_[place] : nullptr;
+    return place < in_flight_.size() ? in_flight_[place] : nullptr;
   };
   std::size_t ended = 0;
-  FlightPtr oldest;
+  GpuWorkPtr oldest;
   while ((oldest = at(ended)) && is_agreed(*oldest) && has_left_gpu(*oldest)) ++ended;
 
   // An error also lets a kernel finish, so it is looked for afterwards.
   backend_->idle();
-  if (Clock::now() - last_look_ > kLongestGap) {
-    if (const auto store = health_.membership()) store->synchronize();
+  if (Clock::now() - last_poll_ > kLongestGap) {
+    if (const auto store = health_.coordinator()) store->synchronize();
   }
-  last_look_ = Clock::now();
+  last_poll_ = Clock::now();
   if (health_.failed()) return false;
   for (std::size_t i = 0; i < ended; ++i) {
-    const FlightPtr flight = at(0);
-    if (flight->envelopes.empty()) health_.reached_on_gpu(flight->signature);
-    journal_.end(*flight, CallRecord::Done);
-    flight->finish(std::nullopt);
+    const GpuWorkPtr work = at(0);
+    if (work->envelopes.empty()) health_.reached_on_gpu(work->signature);
+    recorder_.end(*work, CallRecord::Done);
+    work->finish(std::nullopt);
     const std::lock_guard lock(mutex_);
-    flights_.pop_front();
+    in_flight_.pop_front();
     stall_ = {};
   }
   if (!oldest) return ended > 0;
 
-  heed_envelopes(*oldest);
+  check_envelopes(*oldest);
   health_.require_healthy();
   // Until the ranks agree about a collective, the comparison keeps the time.
-  if (oldest->agreed && oldest->state == Flight::Launched && device_.passed(oldest->reached)) {
+  if (oldest->agreed && oldest->state == GpuWork::Launched && device_.passed(oldest->reached)) {
     health_.reached_on_gpu(oldest->signature);
   }
   if (joined_ && (oldest->agreed || !oldest->envelopes.empty())) {
@@ -154,18 +154,18 @@ bool Watchdog::advance() {
   return ended > 0;
 }
 
-Failure Watchdog::report_delay(const Flight& flight) const {
-  if (flight.envelopes.empty()) {
-    const std::vector<int> behind = health_.behind_on_gpu(flight.signature);
+Failure Watchdog::report_delay(const GpuWork& work) const {
+  if (work.envelopes.empty()) {
+    const std::vector<int> behind = health_.behind_on_gpu(work.signature);
     const std::string whom =
         behind.empty() ? "for NCCL, although every GPU has reached it. NCCL_DEBUG=INFO may say why."
                        : fmt::format("for {}, whose GPU has not reached it.", health_.name(behind));
-    return {Failure::Timeout, fmt::format("{} {}", numbered(flight.signature), whom),
+    return {Failure::Timeout, fmt::format("{} {}", numbered(work.signature), whom),
             health_.to_global(behind)};
   }
-  std::vector<TransferPtr> open = flight.envelopes;
-  if (!is_agreed(flight)) std::erase_if(open, [](const auto& each) { return each->done(); });
-  if (open.empty()) open = flight.envelopes;
+  std::vector<TransferPtr> open = work.envelopes;
+  if (!is_agreed(work)) std::erase_if(open, [](const auto& each) { return each->done(); });
+  if (open.empty()) open = work.envelopes;
   std::set<int> distinct;
   for (const TransferPtr& envelope : open) distinct.insert(envelope->op.peer);
   const std::vector<int> peers(distinct.begin(), distinct.end());
@@ -176,18 +176,18 @@ Failure Watchdog::report_delay(const Flight& flight) const {
           health_.to_global(peers)};
 }
 
-std::deque<FlightPtr> Watchdog::give_up() {
+std::deque<GpuWorkPtr> Watchdog::give_up() {
   std::unique_lock lock(mutex_);
-  std::deque<FlightPtr> dropped = std::exchange(flights_, {});
+  std::deque<GpuWorkPtr> dropped = std::exchange(in_flight_, {});
   lock.unlock();
   const bool spoils_replays = captured_ && !orderly_;
   if (!dropped.empty() || spoils_replays) health_.spread("dropped its GPU calls");
-  for (const FlightPtr& flight : dropped) journal_.end(*flight, CallRecord::Failed);
+  for (const GpuWorkPtr& work : dropped) recorder_.end(*work, CallRecord::Failed);
   // The program may also use the output of a call that it never waits for, once done() is true.
-  broke_promise_ = !orderly_ && !dropped.empty();
+  failed_after_return_ = !orderly_ && !dropped.empty();
   if (spoils_replays ||
-      std::ranges::any_of(dropped, [](const auto& flight) { return flight->promised.load(); })) {
-    broke_promise_ = true;
+      std::ranges::any_of(dropped, [](const auto& work) { return work->returned.load(); })) {
+    failed_after_return_ = true;
     log::write(log::Warning,
                "a GPU call failed after it had returned, and its output is undefined: " +
                    health_.failure().message);
@@ -198,18 +198,18 @@ std::deque<FlightPtr> Watchdog::give_up() {
 
 /// An abort lets the peers' kernels finish with undefined outputs and no error, so they must hear
 /// of the failure first. A store that stays silent is declared lost by its heartbeats.
-void Watchdog::let_peers_hear() {
+void Watchdog::await_peer_notification() {
   const auto soonest = Clock::now() + kHeadStart;
   for (bool heard = false; !heard;) {
-    const auto store = membership_.lock();
+    const auto store = coordinator_.lock();
     heard = !store || store->await_delivery();
   }
   std::this_thread::sleep_until(soonest);
 }
 
-void Watchdog::end(const std::deque<FlightPtr>& dropped, const Failure& failure) {
+void Watchdog::end(const std::deque<GpuWorkPtr>& dropped, const Failure& failure) {
   const bool orderly = orderly_ && dropped.empty();
-  if (!orderly) let_peers_hear();
+  if (!orderly) await_peer_notification();
   // On a thread of its own, because it can block for longer than the calls take to end.
   start_thread("rankwise-end", [self = shared_from_this(), orderly] {
     try {
@@ -220,14 +220,14 @@ void Watchdog::end(const std::deque<FlightPtr>& dropped, const Failure& failure)
     self->announce([&] { --self->running_; });
   }).detach();
 
-  for (const FlightPtr& flight : dropped) {
+  for (const GpuWorkPtr& work : dropped) {
     try {
       const gpu::Device::Scope scope(device_);
-      const Reentry uninterrupted;
-      poll_until(Deadline::never(), [&] { return has_left_gpu(*flight); });
+      const NoInterruptScope uninterrupted;
+      poll_until(Deadline::never(), [&] { return has_left_gpu(*work); });
     } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a GPU that has failed runs nothing.
     }
-    flight->finish(failure);
+    work->finish(failure);
   }
   announce([this] { --running_; });
 }

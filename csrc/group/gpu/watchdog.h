@@ -17,28 +17,28 @@ namespace rankwise::group {
 /// backend.
 ///
 /// A GPU can stay busy for ever, so the thread may outlive its group. After await_end() it no
-/// longer uses the Health or the Journal.
+/// longer uses the Health or the FlightRecorder.
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
-  static std::shared_ptr<Watchdog> start(Health& health, Journal& journal, gpu::Device& device,
+  static std::shared_ptr<Watchdog> start(Health& health, FlightRecorder& recorder, gpu::Device& device,
                                          std::shared_ptr<backends::GpuBackend> backend);
 
-  Watchdog(Health& health, Journal& journal, gpu::Device& device,
+  Watchdog(Health& health, FlightRecorder& recorder, gpu::Device& device,
            std::shared_ptr<backends::GpuBackend> backend)
-      : health_(health), journal_(journal), device_(device), backend_(std::move(backend)) {}
+      : health_(health), recorder_(recorder), device_(device), backend_(std::move(backend)) {}
 
   /// Throws if the group has failed.
-  void add(FlightPtr flight);
+  void add(GpuWorkPtr work);
 
   /// The calls that are not done, oldest first.
-  std::deque<FlightPtr> flights() const;
+  std::deque<GpuWorkPtr> in_flight() const;
 
   /// A graph has captured a call. Its replays cannot be followed, so from now on any failure of the
   /// group may have spoilt one.
   void note_captured() { captured_ = true; }
 
   /// Whether a call has failed whose output the program may have used.
-  bool broke_promise() const { return broke_promise_; }
+  bool failed_after_return() const { return failed_after_return_; }
 
   /// Whether the ranks have connected their GPUs. Until then it is their set-up that keeps the
   /// time, since that knows who is missing.
@@ -58,33 +58,33 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void run();
   /// Completes the calls that have succeeded. Returns whether there were any.
   bool advance();
-  bool has_left_gpu(const Flight& flight);
+  bool has_left_gpu(const GpuWork& work);
   /// Fails the group if the peer of one of the messages has left.
-  void heed_envelopes(const Flight& flight);
-  Failure report_delay(const Flight& flight) const;
+  void check_envelopes(const GpuWork& work);
+  Failure report_delay(const GpuWork& work) const;
   /// Returns the calls that were in flight.
-  std::deque<FlightPtr> give_up();
-  void end(const std::deque<FlightPtr>& dropped, const Failure& failure);
-  void let_peers_hear();
+  std::deque<GpuWorkPtr> give_up();
+  void end(const std::deque<GpuWorkPtr>& dropped, const Failure& failure);
+  void await_peer_notification();
   template <class Change>
   void announce(Change change);
 
   Health& health_;
-  Journal& journal_;
+  FlightRecorder& recorder_;
   gpu::Device& device_;
   std::shared_ptr<backends::GpuBackend> backend_;
-  std::weak_ptr<store::Membership> membership_ = health_.membership();
-  Clock::time_point last_look_ = Clock::now();
+  std::weak_ptr<store::CoordinatorClient> coordinator_ = health_.coordinator();
+  Clock::time_point last_poll_ = Clock::now();
   backends::Stall stall_;  ///< Of the oldest call.
   std::atomic<bool> joined_{false};
   std::atomic<bool> orderly_{false};
   std::atomic<bool> captured_{false};
-  std::atomic<bool> broke_promise_{false};
+  std::atomic<bool> failed_after_return_{false};
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<FlightPtr> flights_;
-  bool dozing_ = false;  ///< Whether its next look is too far off for a new call.
+  std::deque<GpuWorkPtr> in_flight_;
+  bool idle_ = false;  ///< Whether its next look is too far off for a new call.
   bool given_up_ = false;
   int running_ = 2;  ///< This thread, and the one that ends the backend.
 };

@@ -9,10 +9,10 @@ namespace {
 
 using backends::ConstBytes;
 using backends::Envelope;
-using backends::Record;
+using backends::Packet;
 
 /// One peer that streams must not keep a thread from the others, or from its deadline.
-constexpr int kRecordsPerRound = 8;
+constexpr int kPacketsPerRound = 8;
 
 bool fits(const Envelope& sent, const Envelope& expected) {
   if (sent.type == Envelope::Refusal || sent.object != expected.object ||
@@ -25,9 +25,9 @@ bool fits(const Envelope& sent, const Envelope& expected) {
 
 }  // namespace
 
-Matcher::Matcher(int rank, int size, backends::Mail& mail) : rank_(rank), mail_(mail) {
-  links_.reserve(size);
-  for (int peer = 0; peer < size; ++peer) links_.push_back({SendQueue(peer, mail, finished_)});
+Matcher::Matcher(int rank, int size, backends::P2PChannel& p2p) : rank_(rank), channel_(p2p) {
+  peers_.reserve(size);
+  for (int peer = 0; peer < size; ++peer) peers_.push_back({SendQueue(peer, p2p, finished_)});
 }
 
 void Matcher::post(const TransferPtr& transfer) {
@@ -36,7 +36,7 @@ void Matcher::post(const TransferPtr& transfer) {
   SendQueue& sends = sends_to(transfer->peer);
   try {
     // The credit that it needs may have arrived already.
-    while (transfer->envelope.type == Envelope::Whole &&
+    while (transfer->envelope.type == Envelope::Eager &&
            !sends.has_credit(transfer->payload().size()) && pull(transfer->peer)) {
     }
     sends.post(transfer);
@@ -48,33 +48,33 @@ void Matcher::post(const TransferPtr& transfer) {
 
 Matcher::Attempt Matcher::attempt(const Op& op, const Envelope& envelope) {
   using enum Attempt;
-  Link& link = links_[op.peer];
+  PeerState& state = peers_[op.peer];
   if (op.kind == OpKind::Send) {
     const ConstBytes payload{static_cast<const std::byte*>(op.input.data), op.input.bytes()};
-    if (!link.sends.has_credit(payload.size())) return NeedsTransfer;
-    return link.sends.try_send({envelope, payload}) ? Done : NotYet;
+    if (!state.sends.has_credit(payload.size())) return NeedsTransfer;
+    return state.sends.try_send({envelope, payload}) ? Done : NotYet;
   }
-  if (link.unexpected > 0 || expects_messages(link)) return NeedsTransfer;
-  const std::optional<Record> record = mail_.peek(op.peer);
-  if (!record) return link.sends.has_backlog() ? NeedsTransfer : NotYet;
-  if (record->envelope.type != Envelope::Whole || !fits(record->envelope, envelope)) {
+  if (state.unexpected > 0 || expects_messages(state)) return NeedsTransfer;
+  const std::optional<Packet> packet = channel_.peek(op.peer);
+  if (!packet) return state.sends.has_backlog() ? NeedsTransfer : NotYet;
+  if (packet->envelope.type != Envelope::Eager || !fits(packet->envelope, envelope)) {
     return NeedsTransfer;
   }
-  record->take(static_cast<std::byte*>(op.output.data));
-  mail_.pop(op.peer);
-  note_received(op.peer, op.tag, charge_for(record->payload.size()));
+  packet->take(static_cast<std::byte*>(op.output.data));
+  channel_.pop(op.peer);
+  note_received(op.peer, op.tag, charge_for(packet->payload.size()));
   return Done;
 }
 
 void Matcher::post_own_send(const TransferPtr& send) {
   Envelope envelope = send->envelope;
   const std::size_t charge = charge_for(send->payload().size());
-  if (envelope.type == Envelope::Whole && own_charge_ + charge > kWindowBytes) {
-    envelope.type = Envelope::Offer;
-    links_[rank_].stuck = send->blocking;
+  if (envelope.type == Envelope::Eager && own_charge_ + charge > kWindowBytes) {
+    envelope.type = Envelope::ReadyToSend;
+    peers_[rank_].stuck = send->blocking;
   }
   unqueued_.insert(send);  // It is in flight from here on, even if it does not fit its receive.
-  if (envelope.type == Envelope::Offer)
+  if (envelope.type == Envelope::ReadyToSend)
     return arrive({rank_, ++serial_, true, send}, {envelope, {}});
   own_charge_ += charge;
   arrive({rank_, ++serial_}, {envelope, send->payload()});
@@ -84,17 +84,17 @@ void Matcher::post_own_send(const TransferPtr& send) {
 
 std::optional<MatchQueue<Matcher::Unexpected>::Place> Matcher::find_unexpected(MatchKey key) {
   if (key.peer != kAnySource || unexpected_.empty()) return unexpected_.find(key);
-  const int size = static_cast<int>(links_.size());
+  const int size = static_cast<int>(peers_.size());
   for (int i = 0; i < size; ++i) {
     key.peer = (next_sender_ + i) % size;
-    if (links_[key.peer].unexpected == 0) continue;
+    if (peers_[key.peer].unexpected == 0) continue;
     if (const auto found = unexpected_.find(key)) return found;
   }
   return std::nullopt;
 }
 
 void Matcher::drop_unexpected(MatchQueue<Unexpected>::Place place) {
-  --links_[place->key.peer].unexpected;
+  --peers_[place->key.peer].unexpected;
   unexpected_.take(place);
 }
 
@@ -118,7 +118,7 @@ bool Matcher::withdraw(Transfer& receive) {
 
 void Matcher::put_back(const Transfer& receive) {
   Envelope envelope = receive.matched;
-  envelope.type = Envelope::Whole;
+  envelope.type = Envelope::Eager;
   arrive({receive.peer, receive.arrival, false}, {envelope, receive.landing});
 }
 
@@ -144,18 +144,18 @@ bool Matcher::cancels_out(int sender, std::int64_t tag) {
 }
 
 void Matcher::give_credit(int sender, std::size_t charge) {
-  Link& link = links_[sender];
-  if (charge > 0) link.stuck = false;
+  PeerState& state = peers_[sender];
+  if (charge > 0) state.stuck = false;
   if (sender == rank_) {
     own_charge_ -= charge;
     return;
   }
-  link.credit += charge;
-  if (link.credit < (link.asked ? 1 : kCreditStep)) return;
-  link.sends.reply({.count = std::exchange(link.credit, 0), .dtype = {}, .type = Envelope::Credit});
-  link.asked = link.stuck = false;
-  link.sends.push_replies();
-  has_backlog_ |= link.sends.has_backlog();
+  state.credit += charge;
+  if (state.credit < (state.asked ? 1 : kCreditStep)) return;
+  state.sends.reply({.count = std::exchange(state.credit, 0), .dtype = {}, .type = Envelope::Credit});
+  state.asked = state.stuck = false;
+  state.sends.push_replies();
+  has_backlog_ |= state.sends.has_backlog();
 }
 
 void Matcher::note_received(int sender, std::int64_t tag, std::size_t charge) {
@@ -166,12 +166,12 @@ void Matcher::note_received(int sender, std::int64_t tag, std::size_t charge) {
   refused_.erase({kAnySource, tag});
 }
 
-void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const Record& record) {
-  const Envelope& sent = record.envelope;
+void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const Packet& packet) {
+  const Envelope& sent = packet.envelope;
   const int sender = arrival.sender;
   if (!fits(sent, receive->envelope)) {
-    std::string refusal(sent.type == Envelope::Refusal ? record.payload.size() : 0, ' ');
-    if (!refusal.empty()) record.take(reinterpret_cast<std::byte*>(refusal.data()));
+    std::string refusal(sent.type == Envelope::Refusal ? packet.payload.size() : 0, ' ');
+    if (!refusal.empty()) packet.take(reinterpret_cast<std::byte*>(refusal.data()));
     throw Mismatch{sender, sent, receive->envelope, std::move(refusal)};
   }
   const Op& op = receive->op;
@@ -182,29 +182,29 @@ void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const 
   receive->peer = sender;
   receive->matched = sent;
   receive->arrival = arrival.serial;
-  next_sender_ = (sender + 1) % static_cast<int>(links_.size());
+  next_sender_ = (sender + 1) % static_cast<int>(peers_.size());
 
-  const bool whole = sent.type == Envelope::Whole;
+  const bool whole = sent.type == Envelope::Eager;
   if (arrival.own_send) {
     fill(receive, {sent, arrival.own_send->payload()});
     unqueued_.erase(arrival.own_send);
     finished_.push_back(arrival.own_send);
   } else if (whole) {
-    fill(receive, record);
+    fill(receive, packet);
   } else {
-    Link& link = links_[sender];
-    link.arriving.push_back(receive);
-    link.sends.reply({.dtype = {}, .transfer = sent.transfer, .type = Envelope::Accept});
+    PeerState& state = peers_[sender];
+    state.arriving.push_back(receive);
+    state.sends.reply({.dtype = {}, .transfer = sent.transfer, .type = Envelope::ClearToSend});
   }
   note_received(sender, sent.tag, whole && arrival.charged ? charge_for(bytes) : 0);
 }
 
-void Matcher::fill(const TransferPtr& receive, const Record& record) {
-  const ConstBytes payload = record.payload;
+void Matcher::fill(const TransferPtr& receive, const Packet& packet) {
+  const ConstBytes payload = packet.payload;
   std::byte* to = receive->landing.data() + receive->moved;
   if (receive->peer != rank_) {
     // As for two ranks that each have an input and an output.
-    record.take(to, kernels::stores_for(2 * receive->landing.size(), 2));
+    packet.take(to, kernels::write_mode_for(2 * receive->landing.size(), 2));
   } else if (!payload.empty()) {
     std::memmove(to, payload.data(), payload.size());  // A rank's own two buffers may overlap.
   }
@@ -212,8 +212,8 @@ void Matcher::fill(const TransferPtr& receive, const Record& record) {
   if (receive->moved == receive->landing.size()) finished_.push_back(receive);
 }
 
-void Matcher::arrive(Arrival arrival, const Record& record) {
-  const Envelope& envelope = record.envelope;
+void Matcher::arrive(Arrival arrival, const Packet& packet) {
+  const Envelope& envelope = packet.envelope;
   const MatchKey key{arrival.sender, envelope.tag, envelope.gpu};
   auto found = posted_.find(key);
   if (expecting_any_ > 0) {
@@ -221,75 +221,75 @@ void Matcher::arrive(Arrival arrival, const Record& record) {
   }
   if (found) {
     const TransferPtr receive = (*found)->item;
-    return deliver(receive, arrival, record);
+    return deliver(receive, arrival, packet);
   }
-  std::vector<std::byte> payload(record.payload.size());
-  record.take(payload.data());
+  std::vector<std::byte> payload(packet.payload.size());
+  packet.take(payload.data());
   const std::uint64_t serial = arrival.serial;
   unexpected_.add(key, serial, {std::move(arrival), envelope, std::move(payload)});
-  ++links_[key.peer].unexpected;
+  ++peers_[key.peer].unexpected;
 }
 
-void Matcher::handle(int peer, const Record& record) {
-  Link& link = links_[peer];
-  const Envelope& envelope = record.envelope;
+void Matcher::handle(int peer, const Packet& packet) {
+  PeerState& state = peers_[peer];
+  const Envelope& envelope = packet.envelope;
   switch (envelope.type) {
-    case Envelope::Accept:
+    case Envelope::ClearToSend:
     case Envelope::Credit:
-      return link.sends.hear(envelope);
+      return state.sends.on_reply(envelope);
     case Envelope::CreditRequest:
-      link.asked = true;
-      link.stuck = envelope.count != 0;
+      state.asked = true;
+      state.stuck = envelope.count != 0;
       return give_credit(peer, 0);
-    case Envelope::Fragment:
-      if (link.arriving.empty()) return;
-      fill(link.arriving.front(), record);
-      if (link.arriving.front()->moved == link.arriving.front()->landing.size())
-        link.arriving.pop_front();
+    case Envelope::Data:
+      if (state.arriving.empty()) return;
+      fill(state.arriving.front(), packet);
+      if (state.arriving.front()->moved == state.arriving.front()->landing.size())
+        state.arriving.pop_front();
       return;
     default:
-      link.stuck = false;
+      state.stuck = false;
       if (envelope.type == Envelope::Refusal && cancels_out(peer, envelope.tag)) {
-        return give_credit(peer, charge_for(record.payload.size()));
+        return give_credit(peer, charge_for(packet.payload.size()));
       }
-      return arrive({peer, ++serial_}, record);
+      return arrive({peer, ++serial_}, packet);
   }
 }
 
-/// Records stay in the Mail until they are of use, where the quick path of attempt() can take them.
+/// Records stay in the P2PChannel until they are of use, where the quick path of attempt() can take them.
 bool Matcher::pull(int peer) {
-  const Link& link = links_[peer];
-  int records = 0;
-  for (; records < kRecordsPerRound &&
-         (expects_messages(link) || link.sends.needs_replies() || link.leaving);
-       ++records) {
-    const std::optional<Record> record = mail_.peek(peer);
-    if (!record) break;
-    handle(peer, *record);
-    mail_.pop(peer);
+  const PeerState& state = peers_[peer];
+  int packets = 0;
+  for (; packets < kPacketsPerRound &&
+         (expects_messages(state) || state.sends.needs_replies() || state.leaving);
+       ++packets) {
+    const std::optional<Packet> packet = channel_.peek(peer);
+    if (!packet) break;
+    handle(peer, *packet);
+    channel_.pop(peer);
   }
-  return records > 0;
+  return packets > 0;
 }
 
 bool Matcher::advance() {
   bool moved = !finished_.empty();
   has_backlog_ = false;
-  const int size = static_cast<int>(links_.size());
+  const int size = static_cast<int>(peers_.size());
   for (int i = 0, peer = next_sender_; i < size; ++i, peer = peer + 1 < size ? peer + 1 : 0) {
     if (peer == rank_) continue;
-    Link& link = links_[peer];
-    moved |= link.sends.push();
+    PeerState& state = peers_[peer];
+    moved |= state.sends.push();
     if (pull(peer)) {
       moved = true;
-      link.sends.push();
+      state.sends.push();
     }
-    has_backlog_ |= link.leaving || link.sends.has_backlog();
+    has_backlog_ |= state.leaving || state.sends.has_backlog();
   }
   return moved;
 }
 
 void Matcher::take_all_from(int peer) {
-  links_[peer].leaving = true;
+  peers_[peer].leaving = true;
   has_backlog_ = true;
 }
 
@@ -301,28 +301,28 @@ void Matcher::take_finished(std::vector<TransferPtr>& into) {
 std::vector<TransferPtr> Matcher::in_flight() const {
   std::vector<TransferPtr> all(unqueued_.begin(), unqueued_.end());
   posted_.for_each([&](const TransferPtr& receive) { all.push_back(receive); });
-  for (const Link& link : links_) {
-    link.sends.list_sends(all);
-    all.insert(all.end(), link.arriving.begin(), link.arriving.end());
+  for (const PeerState& state : peers_) {
+    state.sends.list_sends(all);
+    all.insert(all.end(), state.arriving.begin(), state.arriving.end());
   }
   return all;
 }
 
 std::vector<TransferPtr> Matcher::abandon(const std::vector<int>& left) {
-  const bool is_alone = std::ranges::count(left, rank_) + links_.size() == left.size() + 1;
-  std::vector<bool> is_gone(links_.size());
-  bool expected = is_alone && links_.size() > 1 && expecting_any_ > 0;
+  const bool is_alone = std::ranges::count(left, rank_) + peers_.size() == left.size() + 1;
+  std::vector<bool> is_gone(peers_.size());
+  bool expected = is_alone && peers_.size() > 1 && expecting_any_ > 0;
   std::vector<TransferPtr> dropped;
   for (const int peer : left) {
     if (peer == rank_) continue;
-    Link& link = links_[peer];
+    PeerState& state = peers_[peer];
     is_gone[peer] = true;
-    expected |= link.expecting > 0;
-    link.sends.list_sends(dropped);
-    link.sends.clear();
-    std::ranges::move(link.arriving, std::back_inserter(dropped));
-    link.arriving.clear();
-    link.leaving = false;
+    expected |= state.expecting > 0;
+    state.sends.list_sends(dropped);
+    state.sends.clear();
+    std::ranges::move(state.arriving, std::back_inserter(dropped));
+    state.arriving.clear();
+    state.leaving = false;
   }
   if (!expected) return dropped;
   const std::size_t first = dropped.size();

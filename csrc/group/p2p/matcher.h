@@ -10,12 +10,12 @@
 
 namespace rankwise::group {
 
-/// Pairs sends with receives, over a backend's Mail. It never blocks and has no lock.
+/// Pairs sends with receives, over a backend's P2PChannel. It never blocks and has no lock.
 ///
-/// A short message is one Whole record. A long one is an Offer; the receiver answers with an Accept
+/// A short message is one Eager record. A long one is an ReadyToSend; the receiver answers with an ClearToSend
 /// once it has a matching receive, and then Fragments follow. So a message that nobody expects yet
 /// costs little memory, and cannot hold up those with other tags. A message between GPUs is an
-/// Offer of no bytes, so that both ends learn that it fits.
+/// ReadyToSend of no bytes, so that both ends learn that it fits.
 class Matcher {
  public:
   /// Thrown when a message and its receive differ. The receive stays in flight, untouched.
@@ -26,7 +26,7 @@ class Matcher {
     std::string refusal;  ///< The sender's reason, if what it sent is a Refusal.
   };
 
-  Matcher(int rank, int size, backends::Mail& mail);
+  Matcher(int rank, int size, backends::P2PChannel& p2p);
   Matcher(const Matcher&) = delete;
   Matcher& operator=(const Matcher&) = delete;
 
@@ -39,7 +39,7 @@ class Matcher {
     const bool sends = op.kind == OpKind::Send;
     return (sends || op.kind == OpKind::Recv) && op.staging == nullptr && op.peer != rank &&
            op.peer != kAnySource &&
-           (sends ? op.input.bytes() : op.output.bytes()) <= kMaxWholeBytes;
+           (sends ? op.input.bytes() : op.output.bytes()) <= kMaxEagerBytes;
   }
 
   /// Carries out a simple call without a Transfer, if it would overtake nothing.
@@ -61,10 +61,10 @@ class Matcher {
   /// Whether advance() may have work that no transfer in flight stands for.
   bool has_backlog() const { return has_backlog_; }
   /// Only for another rank.
-  SendQueue& sends_to(int peer) { return links_[peer].sends; }
+  SendQueue& sends_to(int peer) { return peers_[peer].sends; }
 
   /// Whether the peer's only thread can send no more until this rank receives what it has sent.
-  bool holds_back(int peer) const { return links_[peer].stuck; }
+  bool holds_back(int peer) const { return peers_[peer].stuck; }
 
   /// From now on, takes in all of the peer's records, because it is about to leave.
   void take_all_from(int peer);
@@ -94,7 +94,7 @@ class Matcher {
   };
 
   /// Everything in flight with one peer.
-  struct Link {
+  struct PeerState {
     SendQueue sends;
     std::deque<TransferPtr> arriving{};  ///< In the order accepted, which is how they are sent.
     std::size_t unexpected = 0;
@@ -110,25 +110,25 @@ class Matcher {
   std::optional<MatchQueue<Unexpected>::Place> find_unexpected(MatchKey key);
   void drop_unexpected(MatchQueue<Unexpected>::Place place);
   std::size_t& expecting(int peer) {
-    return peer == kAnySource ? expecting_any_ : links_[peer].expecting;
+    return peer == kAnySource ? expecting_any_ : peers_[peer].expecting;
   }
 
-  bool expects_messages(const Link& link) const {
-    return link.expecting > 0 || expecting_any_ > 0 || !link.arriving.empty();
+  bool expects_messages(const PeerState& state) const {
+    return state.expecting > 0 || expecting_any_ > 0 || !state.arriving.empty();
   }
   bool pull(int peer);
-  void handle(int peer, const backends::Record& record);
-  void arrive(Arrival arrival, const backends::Record& record);
+  void handle(int peer, const backends::Packet& packet);
+  void arrive(Arrival arrival, const backends::Packet& packet);
   bool cancels_out(int sender, std::int64_t tag);
-  void deliver(const TransferPtr& receive, const Arrival& arrival, const backends::Record& record);
-  void fill(const TransferPtr& receive, const backends::Record& record);
+  void deliver(const TransferPtr& receive, const Arrival& arrival, const backends::Packet& packet);
+  void fill(const TransferPtr& receive, const backends::Packet& packet);
   void note_received(int sender, std::int64_t tag, std::size_t charge);
   void give_credit(int sender, std::size_t charge);
 
   int rank_;
-  backends::Mail& mail_;
+  backends::P2PChannel& channel_;
   std::vector<TransferPtr> finished_;
-  std::vector<Link> links_;
+  std::vector<PeerState> peers_;
   std::unordered_set<TransferPtr> unqueued_;  ///< Sends in flight that no SendQueue has.
   MatchQueue<TransferPtr> posted_;
   MatchQueue<Unexpected> unexpected_;

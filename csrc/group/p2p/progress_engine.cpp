@@ -13,11 +13,11 @@ namespace {
 
 /// How often attempt() looks for a message. When ranks outnumber cores the sender may need this
 /// one, so it looks only a little, and yields before the last few.
-constexpr int kLooks = 160;
-constexpr int kCrowdedLooks = 12;
+constexpr int kPolls = 160;
+constexpr int kOversubscribedPolls = 12;
 constexpr int kYields = 4;
 /// Reading the clock takes longer than a look, and delays the next one.
-constexpr int kLooksPerTick = 8;
+constexpr int kPollsPerTick = 8;
 
 /// A send that has waited this long for credit asks for it. A quick receiver gives it unasked.
 constexpr Seconds kAskAfter{0.02};
@@ -28,21 +28,21 @@ constexpr const char* kFlushTopic = "flush";
 
 }  // namespace
 
-Messenger::Messenger(const std::shared_ptr<backends::Backend>& backend, Health& health,
-                     Journal& journal)
+ProgressEngine::ProgressEngine(const std::shared_ptr<backends::Backend>& backend, Health& health,
+                     FlightRecorder& recorder)
     : backend_(backend),
       health_(health),
-      journal_(journal),
-      crowded_(backend->crowded()),
-      matcher_(std::in_place, health.identity().rank, health.identity().size(), backend->mail()) {
-  health_.courier().listen(kFlushTopic,
-                           [this](int sender, const std::string&) { hear_flush(sender); });
+      recorder_(recorder),
+      oversubscribed_(backend->oversubscribed()),
+      matcher_(std::in_place, health.identity().rank, health.identity().size(), backend->p2p()) {
+  health_.oob().listen(kFlushTopic,
+                           [this](int sender, const std::string&) { on_flush_request(sender); });
 }
 
-Messenger::~Messenger() { stop(); }
+ProgressEngine::~ProgressEngine() { stop(); }
 
 template <class Change>
-bool Messenger::update(Change change) {
+bool ProgressEngine::update(Change change) {
   std::vector<TransferPtr> succeeded;
   std::vector<TransferPtr> failed;
   std::unique_lock lock(mutex_);
@@ -50,10 +50,10 @@ bool Messenger::update(Change change) {
   bool changed = false;
   try {
     changed = !health_.failed() && change(*matcher_);
-    if (!summoned_ &&
+    if (!thread_awake_ &&
         (matcher_->has_backlog() || (unattended_ && in_flight_ > matcher_->finished()))) {
-      summoned_ = true;
-      summon_thread();
+      thread_awake_ = true;
+      wake_thread();
     }
   } catch (const Matcher::Mismatch& mismatch) {
     health_.fail(report_mismatch(health_, mismatch));
@@ -68,8 +68,8 @@ bool Messenger::update(Change change) {
     matcher_.reset();
     in_flight_ = 0;
   }
-  for (const TransferPtr& transfer : succeeded) journal_.end(*transfer, CallRecord::Done);
-  for (const TransferPtr& transfer : failed) journal_.end(*transfer, CallRecord::Failed);
+  for (const TransferPtr& transfer : succeeded) recorder_.end(*transfer, CallRecord::Done);
+  for (const TransferPtr& transfer : failed) recorder_.end(*transfer, CallRecord::Failed);
   unattended_ &= in_flight_ > 0;
   lock.unlock();
 
@@ -85,15 +85,15 @@ bool Messenger::update(Change change) {
   }
   for (const TransferPtr& transfer : failed) transfer->finish(health_.failure());
   // Another thread may be waiting for one of them.
-  if (const auto backend = backend_.lock()) backend->mail().bell().ring();
+  if (const auto backend = backend_.lock()) backend->p2p().event_count().notify();
   return true;
 }
 
-bool Messenger::advance() {
+bool ProgressEngine::advance() {
   return update([](Matcher& matcher) { return matcher.advance(); });
 }
 
-bool Messenger::attempt(const Op& op) {
+bool ProgressEngine::attempt(const Op& op) {
   using enum Matcher::Attempt;
   if (!Matcher::is_simple(op, health_.identity().rank) || health_.anyone_left()) return false;
   // The clock is read only while a message is on its way: after a send, and before a receive.
@@ -102,24 +102,24 @@ bool Messenger::attempt(const Op& op) {
   std::uint64_t now = start;
   // Made here, because reading it right after its fields are stored would stall the processor.
   const backends::Envelope envelope = envelope_of(op);
-  for (int looks = crowded_ ? kCrowdedLooks : kLooks; looks > 0; --looks) {
-    if (crowded_ && looks <= kYields) sched_yield();
+  for (int polls = oversubscribed_ ? kOversubscribedPolls : kPolls; polls > 0; --polls) {
+    if (oversubscribed_ && polls <= kYields) sched_yield();
     Matcher::Attempt outcome = NeedsTransfer;
     update([&](Matcher& matcher) {
       outcome = matcher.attempt(op, envelope);
       if (outcome != Done) return false;
       note_caller();
       if (sends) now = ticks();
-      journal_.note(op, envelope, sends ? now : start, now);
+      recorder_.note(op, envelope, sends ? now : start, now);
       return false;  // No Transfer has changed.
     });
     if (outcome != NotYet) return outcome == Done;
-    if (crowded_ || looks % kLooksPerTick == 1) now = ticks();
+    if (oversubscribed_ || polls % kPollsPerTick == 1) now = ticks();
   }
   return false;
 }
 
-void Messenger::post(std::span<const TransferPtr> transfers, bool background) {
+void ProgressEngine::post(std::span<const TransferPtr> transfers, bool background) {
   health_.require_healthy();
   for (const TransferPtr& transfer : transfers) {
     if (!transfer->sends()) continue;
@@ -138,7 +138,7 @@ void Messenger::post(std::span<const TransferPtr> transfers, bool background) {
     while (posted < transfers.size()) {
       ++in_flight_;
       transfers[posted]->blocking = !background;
-      journal_.begin(*transfers[posted]);
+      recorder_.begin(*transfers[posted]);
       matcher.post(transfers[posted++]);
     }
     matcher.advance();
@@ -148,14 +148,14 @@ void Messenger::post(std::span<const TransferPtr> transfers, bool background) {
   for (const TransferPtr& transfer : transfers.subspan(posted)) transfer->finish(health_.failure());
 }
 
-void Messenger::note_caller() {
+void ProgressEngine::note_caller() {
   const std::thread::id caller = std::this_thread::get_id();
   if (caller == caller_) return;
   has_one_caller_ &= caller_ == std::thread::id();
   caller_ = caller;
 }
 
-void Messenger::refuse(const Op& op, std::string_view reason) {
+void ProgressEngine::refuse(const Op& op, std::string_view reason) {
   const bool takes_any = !is_send(op) && op.peer == kAnySource;
   if (!takes_any && (op.peer < 0 || op.peer >= health_.identity().size())) return;
   update([&](Matcher& matcher) {
@@ -165,13 +165,13 @@ void Messenger::refuse(const Op& op, std::string_view reason) {
   });
 }
 
-void Messenger::cancel(const TransferPtr& receive) {
+void ProgressEngine::cancel(const TransferPtr& receive) {
   bool withdrawn = false;
   update([&](Matcher& matcher) {
     withdrawn = matcher.withdraw(*receive);
     if (!withdrawn) return false;
     --in_flight_;
-    journal_.end(*receive, CallRecord::Failed);
+    recorder_.end(*receive, CallRecord::Failed);
     return true;
   });
   if (withdrawn) return receive->finish(Failure{Failure::Aborted, "the receive was cancelled"});
@@ -183,7 +183,7 @@ void Messenger::cancel(const TransferPtr& receive) {
   });
 }
 
-void Messenger::stalled(Transfer& transfer, backends::Stall& stall, std::uint64_t& progress,
+void ProgressEngine::stalled(Transfer& transfer, backends::Stall& stall, std::uint64_t& progress,
                         bool is_endless) {
   const int me = health_.identity().rank;
   const Seconds waited = stall.since ? Seconds(Clock::now() - *stall.since) : Seconds{};
@@ -192,7 +192,7 @@ void Messenger::stalled(Transfer& transfer, backends::Stall& stall, std::uint64_
   std::vector<int> stuck;
   update([&](Matcher& matcher) {
     needed = needed_by(transfer);
-    journal_.await(transfer);
+    recorder_.await(transfer);
     std::uint64_t moved = transfer.moved;
     if (transfer.sends() && transfer.peer != me) {
       SendQueue& sends = matcher.sends_to(transfer.peer);
@@ -224,20 +224,20 @@ void Messenger::stalled(Transfer& transfer, backends::Stall& stall, std::uint64_
   });
 }
 
-void Messenger::wait(Transfer& transfer, const Deadline& deadline) {
+void ProgressEngine::wait(Transfer& transfer, const Deadline& deadline) {
   const auto backend = backend_.lock();
   backends::Stall stall;
   std::uint64_t progress = 0;
   const auto before_sleep = [&] {
-    abandon_deserted();
-    backend->mail().rest();
+    fail_orphaned();
+    backend->p2p().prepare_to_sleep();
     health_.check_interrupt();
     stalled(transfer, stall, progress, deadline.timeout() == Seconds::max());
   };
   try {
     const auto ready = [&] { return transfer.done() || advance() || deadline.passed(); };
     while (backend && !transfer.done() && !health_.failed()) {
-      backend->mail().bell().wait(crowded_, ready, before_sleep, deadline);
+      backend->p2p().event_count().wait(oversubscribed_, ready, before_sleep, deadline);
       if (deadline.passed()) break;
     }
   } catch (...) {
@@ -250,7 +250,7 @@ void Messenger::wait(Transfer& transfer, const Deadline& deadline) {
   transfer.wait(Deadline::never(), [] {});  // Another thread may be finishing it.
 }
 
-std::vector<int> Messenger::needed_by(const Transfer& transfer) const {
+std::vector<int> ProgressEngine::needed_by(const Transfer& transfer) const {
   std::vector<int> ranks;
   const Identity& group = health_.identity();
   for (int rank = 0; rank < group.size(); ++rank) {
@@ -263,7 +263,7 @@ std::vector<int> Messenger::needed_by(const Transfer& transfer) const {
 
 /// Ends the transfers whose peers have left. The group fails only when one is waited for, so that
 /// a receive that was posted just in case does no harm.
-void Messenger::abandon_deserted() {
+void ProgressEngine::fail_orphaned() {
   if (!health_.anyone_left()) return;
   const Health::Departures left = health_.departures();
   std::vector<TransferPtr> deserted;
@@ -274,7 +274,7 @@ void Messenger::abandon_deserted() {
     for (const auto& [rank, cause] : left) ranks.push_back(rank);
     deserted = matcher.abandon(ranks);
     in_flight_ -= deserted.size();
-    for (const TransferPtr& transfer : deserted) journal_.end(*transfer, CallRecord::Failed);
+    for (const TransferPtr& transfer : deserted) recorder_.end(*transfer, CallRecord::Failed);
     return !deserted.empty();
   });
   for (const TransferPtr& transfer : deserted) {
@@ -283,7 +283,7 @@ void Messenger::abandon_deserted() {
   if (const auto backend = backend_.lock(); backend && !deserted.empty()) backend->wake();
 }
 
-std::vector<int> Messenger::awaited_receivers() {
+std::vector<int> ProgressEngine::awaited_receivers() {
   std::set<int> receivers;
   const std::lock_guard lock(mutex_);
   if (!matcher_ || in_flight_ == 0) return {};
@@ -295,7 +295,7 @@ std::vector<int> Messenger::awaited_receivers() {
   return {receivers.begin(), receivers.end()};
 }
 
-void Messenger::flush() {
+void ProgressEngine::flush() {
   const auto behind = [this] {
     std::vector<int> ranks;
     const std::lock_guard lock(mutex_);
@@ -306,12 +306,12 @@ void Messenger::flush() {
     return ranks;
   };
   advance();
-  for (const int rank : behind()) health_.courier().write(rank, kFlushTopic, {});
+  for (const int rank : behind()) health_.oob().write(rank, kFlushTopic, {});
   // The background thread moves the backlog, and drops that of ranks that have left.
   poll_until(Deadline(health_.timeout()), [&] { return health_.failed() || behind().empty(); });
 }
 
-void Messenger::summon_thread() {
+void ProgressEngine::wake_thread() {
   const std::lock_guard lock(thread_mutex_);
   if (stopping_) return;
   if (!thread_.joinable()) thread_ = start_thread("rankwise-mail", [this] { run_in_background(); });
@@ -319,27 +319,27 @@ void Messenger::summon_thread() {
   wanted_changed_.notify_one();
 }
 
-void Messenger::hear_flush(int sender) {
+void ProgressEngine::on_flush_request(int sender) {
   try {
     std::unique_lock lock(thread_mutex_);
     leaving_.push_back(sender);
     lock.unlock();
-    summon_thread();
+    wake_thread();
   } catch (const std::exception&) {
     health_.abort("could not receive a message: " + Failure::current().message);
   }
 }
 
-void Messenger::run_in_background() {
+void ProgressEngine::run_in_background() {
   const auto backend = backend_.lock();
   const auto idle = [this] {
     const std::lock_guard lock(mutex_);
-    summoned_ = matcher_ && (unattended_ || matcher_->has_backlog());
-    return !summoned_;
+    thread_awake_ = matcher_ && (unattended_ || matcher_->has_backlog());
+    return !thread_awake_;
   };
   const auto before_sleep = [&] {
-    abandon_deserted();
-    backend->mail().rest();
+    fail_orphaned();
+    backend->p2p().prepare_to_sleep();
   };
   for (;;) {
     const bool rests = idle();
@@ -356,13 +356,13 @@ void Messenger::run_in_background() {
       });
     }
     // It never spins: the caller is computing, and may need this core.
-    backend->mail().bell().wait(
+    backend->p2p().event_count().wait(
         true, [&] { return advance() || wanted_ || idle(); }, before_sleep);
   }
 }
 
-void Messenger::stop() {
-  health_.courier().listen(kFlushTopic, nullptr);
+void ProgressEngine::stop() {
+  health_.oob().listen(kFlushTopic, nullptr);
   advance();
   std::unique_lock lock(thread_mutex_);
   stopping_ = true;

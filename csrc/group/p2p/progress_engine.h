@@ -16,11 +16,11 @@ namespace rankwise::group {
 
 /// A group's sends and receives: the threads, waits and errors around a Matcher. Whoever waits for
 /// a transfer advances them all. For the times when nobody waits, there is one background thread.
-class Messenger {
+class ProgressEngine {
  public:
-  Messenger(const std::shared_ptr<backends::Backend>& backend, Health& health, Journal& journal);
+  ProgressEngine(const std::shared_ptr<backends::Backend>& backend, Health& health, FlightRecorder& recorder);
   /// The group must have failed or closed.
-  ~Messenger();
+  ~ProgressEngine();
 
   /// Tries a valid call on host memory without allocating, for a short while. Returns whether
   /// it is done. If not, nothing has happened.
@@ -55,27 +55,27 @@ class Messenger {
   bool update(Change change);
 
   bool advance();
-  void abandon_deserted();
+  void fail_orphaned();
   void stalled(Transfer& transfer, backends::Stall& stall, std::uint64_t& progress,
                bool is_endless);
   void note_caller();
 
-  void summon_thread();
-  void hear_flush(int sender);
+  void wake_thread();
+  void on_flush_request(int sender);
   void run_in_background();
 
   std::vector<int> needed_by(const Transfer& transfer) const;
 
   std::weak_ptr<backends::Backend> backend_;  ///< A waiter holds it, to keep the bell mapped.
   Health& health_;
-  Journal& journal_;  ///< Written under the lock.
-  bool crowded_;
+  FlightRecorder& recorder_;  ///< Written under the lock.
+  bool oversubscribed_;
 
   std::mutex mutex_;
   std::optional<Matcher> matcher_;  ///< Empty once the group has failed.
   std::size_t in_flight_ = 0;
   bool unattended_ = false;  ///< Whether the background thread has transfers to advance.
-  bool summoned_ = false;    ///< Whether it knows of them, or of the backlog.
+  bool thread_awake_ = false;    ///< Whether it knows of them, or of the backlog.
   std::thread::id caller_;   ///< The first thread to make a call.
   bool has_one_caller_ = true;
 

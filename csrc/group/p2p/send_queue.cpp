@@ -8,7 +8,7 @@ namespace {
 
 using backends::ConstBytes;
 using backends::Envelope;
-using backends::Record;
+using backends::Packet;
 
 /// One peer that streams must not keep a thread from the others, or from its deadline.
 constexpr int kFragmentsPerRound = 8;
@@ -16,54 +16,54 @@ constexpr int kUnsentPerRound = 64;
 
 }  // namespace
 
-bool SendQueue::try_send(const Record& record) {
+bool SendQueue::try_send(const Packet& packet) {
   if (!unsent_.empty()) push_unsent();
-  if (!unsent_.empty() || !mail_.try_send(peer_, record)) return false;
-  charged_ += charge_for(record.payload.size());
+  if (!unsent_.empty() || !channel_.try_send(peer_, packet)) return false;
+  charged_ += charge_for(packet.payload.size());
   return true;
 }
 
-void SendQueue::send_or_copy(const Record& record) {
-  if (try_send(record)) return;
-  unsent_.push_back({record.envelope, {record.payload.begin(), record.payload.end()}});
+void SendQueue::send_or_copy(const Packet& packet) {
+  if (try_send(packet)) return;
+  unsent_.push_back({packet.envelope, {packet.payload.begin(), packet.payload.end()}});
   ++copies_;
-  charged_ += charge_for(record.payload.size());
+  charged_ += charge_for(packet.payload.size());
 }
 
-void SendQueue::send_whole(const TransferPtr& send) {
+void SendQueue::send_eager(const TransferPtr& send) {
   send_or_copy({send->envelope, send->payload()});
   finished_.push_back(send);
 }
 
-void SendQueue::offer(TransferPtr send) {
+void SendQueue::request_to_send(TransferPtr send) {
   Envelope envelope = send->envelope;
-  envelope.type = Envelope::Offer;
-  envelope.transfer = next_offer_++;
+  envelope.type = Envelope::ReadyToSend;
+  envelope.transfer = next_request_++;
   unsent_.push_back({envelope, {}, std::move(send)});
 }
 
 void SendQueue::post(const TransferPtr& send) {
-  if (held_) offer(std::exchange(held_, nullptr));
-  if (send->envelope.type == Envelope::Whole) {
-    if (has_credit(send->payload().size())) return send_whole(send);
+  if (held_) request_to_send(std::exchange(held_, nullptr));
+  if (send->envelope.type == Envelope::Eager) {
+    if (has_credit(send->payload().size())) return send_eager(send);
     if (send->blocking) {
       held_ = send;
       asked_ = false;
       return;
     }
   }
-  offer(send);
+  request_to_send(send);
 }
 
 void SendQueue::post_refusal(std::int64_t tag, std::string_view reason) {
-  if (held_) offer(std::exchange(held_, nullptr));
+  if (held_) request_to_send(std::exchange(held_, nullptr));
   send_or_copy(
       {{.tag = tag, .dtype = {}, .type = Envelope::Refusal}, std::as_bytes(std::span(reason))});
 }
 
-void SendQueue::hear(const Envelope& envelope) {
-  if (envelope.type == Envelope::Accept) {
-    if (auto send = offered_.extract(envelope.transfer))
+void SendQueue::on_reply(const Envelope& envelope) {
+  if (envelope.type == Envelope::ClearToSend) {
+    if (auto send = requested_.extract(envelope.transfer))
       streaming_.push_back(std::move(send.mapped()));
     return;
   }
@@ -71,7 +71,7 @@ void SendQueue::hear(const Envelope& envelope) {
   ++progress_;
   asked_ = false;
   if (held_ && charged_ + charge_for(held_->payload().size()) <= kWindowBytes) {
-    send_whole(held_);
+    send_eager(held_);
     held_.reset();
   }
 }
@@ -86,9 +86,9 @@ bool SendQueue::push_unsent() {
   int sent = 0;
   for (; sent < kUnsentPerRound && !unsent_.empty(); ++sent, ++progress_, unsent_.pop_front()) {
     Unsent& next = unsent_.front();
-    if (!mail_.try_send(peer_, {next.envelope, next.copy})) break;
-    if (next.offer) {
-      offered_.emplace(next.envelope.transfer, std::move(next.offer));
+    if (!channel_.try_send(peer_, {next.envelope, next.copy})) break;
+    if (next.request_to_send) {
+      requested_.emplace(next.envelope.transfer, std::move(next.request_to_send));
     } else {
       --copies_;
     }
@@ -102,8 +102,8 @@ bool SendQueue::push_fragments() {
     TransferPtr& send = streaming_.front();
     const ConstBytes rest = send->payload().subspan(send->moved);
     const std::size_t size =
-        std::min(rest.size(), mail_.fragment_bytes(peer_, send->op.input.bytes()));
-    if (!mail_.try_send(peer_, {{.dtype = {}, .type = Envelope::Fragment}, rest.first(size)}))
+        std::min(rest.size(), channel_.fragment_bytes(peer_, send->op.input.bytes()));
+    if (!channel_.try_send(peer_, {{.dtype = {}, .type = Envelope::Data}, rest.first(size)}))
       break;
     send->moved += size;
     if (size < rest.size()) continue;
@@ -115,7 +115,7 @@ bool SendQueue::push_fragments() {
 
 bool SendQueue::push_replies() {
   bool sent = false;
-  for (; !replies_.empty() && mail_.try_send(peer_, {replies_.front(), {}}); sent = true)
+  for (; !replies_.empty() && channel_.try_send(peer_, {replies_.front(), {}}); sent = true)
     replies_.pop_front();
   return sent;
 }
@@ -130,11 +130,11 @@ bool SendQueue::push() {
 
 void SendQueue::list_sends(std::vector<TransferPtr>& into) const {
   if (held_) into.push_back(held_);
-  for (const auto& [number, send] : offered_) into.push_back(send);
+  for (const auto& [number, send] : requested_) into.push_back(send);
   into.insert(into.end(), streaming_.begin(), streaming_.end());
   if (unsent_.size() == copies_) return;
   for (const Unsent& each : unsent_) {
-    if (each.offer) into.push_back(each.offer);
+    if (each.request_to_send) into.push_back(each.request_to_send);
   }
 }
 
@@ -143,7 +143,7 @@ void SendQueue::clear() {
   unsent_.clear();
   copies_ = 0;
   held_.reset();
-  offered_.clear();
+  requested_.clear();
   streaming_.clear();
 }
 

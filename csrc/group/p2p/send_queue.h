@@ -23,41 +23,41 @@ inline std::size_t charge_for(std::size_t bytes) {
   return bytes + kPerMessage;
 }
 
-/// Everything that this rank is sending to one other. A short send that the Mail has no room for is
+/// Everything that this rank is sending to one other. A short send that the P2PChannel has no room for is
 /// copied to a backlog, and is then finished. One that has no credit waits: for credit if it is
 /// blocking and the last, and otherwise for its receive, as a long one does.
 class SendQueue {
  public:
   /// Sends that have succeeded are added to `finished`.
-  SendQueue(int peer, backends::Mail& mail, std::vector<TransferPtr>& finished)
-      : peer_(peer), mail_(mail), finished_(finished) {}
+  SendQueue(int peer, backends::P2PChannel& p2p, std::vector<TransferPtr>& finished)
+      : peer_(peer), channel_(p2p), finished_(finished) {}
 
   bool has_credit(std::size_t bytes) const {
     return !held_ && charged_ + charge_for(bytes) <= kWindowBytes;
   }
 
-  /// Hands a short message that has credit to the Mail, if it would overtake nothing.
-  bool try_send(const backends::Record& record);
+  /// BlockLayout a short message that has credit to the P2PChannel, if it would overtake nothing.
+  bool try_send(const backends::Packet& packet);
 
   void post(const TransferPtr& send);
   /// Takes the place of a send that was refused.
   void post_refusal(std::int64_t tag, std::string_view reason);
-  /// Queues an Accept or a Credit. Those overtake the messages.
+  /// Queues an ClearToSend or a Credit. Those overtake the messages.
   void reply(const backends::Envelope& envelope) { replies_.push_back(envelope); }
-  /// Takes the peer's Accept or Credit.
-  void hear(const backends::Envelope& envelope);
+  /// Takes the peer's ClearToSend or Credit.
+  void on_reply(const backends::Envelope& envelope);
 
   /// Whether this send is waiting for credit.
   bool holds(const Transfer& send) const { return held_.get() == &send; }
   /// Asks once for the credit that the peer has. `alone` says that no other thread may send.
   void ask_for_credit(bool alone);
 
-  /// These give the Mail what it has room for, and return whether there was any.
+  /// These give the P2PChannel what it has room for, and return whether there was any.
   bool push();
   bool push_replies();
 
   /// Whether the peer's records should be read, for the replies among them.
-  bool needs_replies() const { return !offered_.empty() || held_ || charged_ >= 2 * kCreditStep; }
+  bool needs_replies() const { return !requested_.empty() || held_ || charged_ >= 2 * kCreditStep; }
   /// Whether it has records that no call in flight stands for.
   bool has_backlog() const { return copies_ > 0 || !replies_.empty(); }
   bool has_copies() const { return copies_ > 0; }
@@ -73,26 +73,26 @@ class SendQueue {
   struct Unsent {
     backends::Envelope envelope;
     std::vector<std::byte> copy{};
-    TransferPtr offer{};
+    TransferPtr request_to_send{};
   };
 
-  void send_or_copy(const backends::Record& record);
-  void send_whole(const TransferPtr& send);
-  void offer(TransferPtr send);
+  void send_or_copy(const backends::Packet& packet);
+  void send_eager(const TransferPtr& send);
+  void request_to_send(TransferPtr send);
   bool push_unsent();
   bool push_fragments();
 
   int peer_;
-  backends::Mail& mail_;
+  backends::P2PChannel& channel_;
   std::vector<TransferPtr>& finished_;
   std::deque<backends::Envelope> replies_;
   std::deque<Unsent> unsent_;
   std::size_t copies_ = 0;
   TransferPtr held_;
   bool asked_ = false;
-  std::unordered_map<std::uint32_t, TransferPtr> offered_;
+  std::unordered_map<std::uint32_t, TransferPtr> requested_;
   std::deque<TransferPtr> streaming_;
-  std::uint32_t next_offer_ = 0;
+  std::uint32_t next_request_ = 0;
   std::size_t charged_ = 0;
   std::uint64_t progress_ = 0;
 };

@@ -11,7 +11,7 @@
 namespace rankwise::group {
 
 /// Longer messages wait for their receive.
-inline constexpr std::size_t kMaxWholeBytes = backends::Mail::kMinPayload;
+inline constexpr std::size_t kMaxEagerBytes = backends::P2PChannel::kMinPayload;
 
 inline bool is_send(const Op& op) {
   return op.kind == OpKind::Send || op.kind == OpKind::SendObject;
@@ -28,7 +28,7 @@ inline backends::Envelope envelope_of(const Op& op) {
         .count = object ? data.bytes() : data.count,
         .dtype = object ? DType::UInt8 : data.dtype,
         .shape = backends::shape_code(data.shape),
-        .type = data.bytes() <= kMaxWholeBytes && !gpu ? Envelope::Whole : Envelope::Offer,
+        .type = data.bytes() <= kMaxEagerBytes && !gpu ? Envelope::Eager : Envelope::ReadyToSend,
         .object = object,
         .gpu = gpu};
   };
@@ -40,7 +40,7 @@ using TransferPtr = std::shared_ptr<Transfer>;
 
 /// A send or a receive in flight.
 struct Transfer : Completion {
-  Transfer(std::weak_ptr<Core> core, const Op& call)
+  Transfer(std::weak_ptr<GroupImpl> core, const Op& call)
       : Completion(std::move(core), true), op(call), envelope(envelope_of(call)), peer(call.peer) {}
 
   bool sends() const { return is_send(op); }
@@ -56,7 +56,7 @@ struct Transfer : Completion {
   int peer;               ///< A receive from any source learns it when it is matched.
   bool blocking = false;  ///< Whether its caller waits for it, and makes no other call meanwhile.
   std::size_t moved = 0;
-  std::uint64_t entry = 0;  ///< Its number in the Journal.
+  std::uint64_t entry = 0;  ///< Its number in the FlightRecorder.
 
   /// The rest is for a receive. While it has no message, this is where it waits for one.
   std::optional<MatchQueue<TransferPtr>::Place> place;

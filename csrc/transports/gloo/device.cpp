@@ -14,7 +14,7 @@
 
 #include "transports/interface/spin_budget.h"
 
-namespace rankwise::backends::gloo {
+namespace rankwise::transports::gloo {
 namespace {
 
 using namespace std::chrono_literals;
@@ -32,7 +32,7 @@ bool is_done(tcp::Loop& loop);
 void announce_turn(tcp::Loop& loop);
 
 template <auto Loop, auto Epoll, auto Done, auto Mutex, auto Turned>
-struct Opener {
+struct PrivateAccess {
   friend tcp::Loop& loop_of(tcp::Device& device) { return *(device.*Loop); }
   friend int epoll_of(tcp::Loop& loop) { return loop.*Epoll; }
   friend bool is_done(tcp::Loop& loop) { return loop.*Done; }
@@ -42,45 +42,45 @@ struct Opener {
     (loop.*Turned).notify_all();
   }
 };
-template struct Opener<&tcp::Device::loop_, &tcp::Loop::fd_, &tcp::Loop::done_, &tcp::Loop::m_,
+template struct PrivateAccess<&tcp::Device::loop_, &tcp::Loop::fd_, &tcp::Loop::done_, &tcp::Loop::m_,
                        &tcp::Loop::cv_>;
 
 }  // namespace
 
-Device::Visit::~Visit() {
-  if (--device_.visitors_ > 0) return;
+Device::CallGuard::~CallGuard() {
+  if (--device_.callers_ > 0) return;
   const std::lock_guard lock(device_.mutex_);
-  device_.visit_ended_.notify_one();
+  device_.calls_ended_.notify_one();
 }
 
-Device::Hurry::Hurry(Device& device) : device_(device) {
-  ++device_.hurries_;
-  eventfd_write(device_.doorbell_, 1);
+Device::BusyPollGuard::BusyPollGuard(Device& device) : device_(device) {
+  ++device_.busy_pollers_;
+  eventfd_write(device_.wakeup_fd_, 1);
 }
 
 Device::Device(const char* address, Events events)
     : events_(std::move(events)),
       device_(tcp::CreateDevice(address)),
       loop_(loop_of(static_cast<tcp::Device&>(*device_))),
-      doorbell_(eventfd(1, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (doorbell_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
+      wakeup_fd_(eventfd(1, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (wakeup_fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   const std::future<void> took_over = took_over_.get_future();
-  loop_.registerDescriptor(doorbell_, EPOLLIN, this);
+  loop_.registerDescriptor(wakeup_fd_, EPOLLIN, this);
   took_over.wait();
 }
 
 Device::~Device() {
   {
-    const Hurry hurry(*this);
+    const BusyPollGuard busy_poll(*this);
     device_.reset();  // Joins the thread.
   }
-  close(doorbell_);
+  close(wakeup_fd_);
 }
 
 /// The first event comes while no other can be pending, and does not return until the end.
 void Device::handleEvents(int /*events*/) {
-  eventfd_t rings = 0;
-  eventfd_read(doorbell_, &rings);
+  eventfd_t count = 0;
+  eventfd_read(wakeup_fd_, &count);
   if (std::exchange(serving_, true)) return;
   took_over_.set_value();
   serve();
@@ -88,17 +88,17 @@ void Device::handleEvents(int /*events*/) {
 
 void Device::serve() {
   std::array<epoll_event, 64> ready{};
-  transport::Warmth warmth(100us);
+  transports::SpinBudget spin_budget(100us);
   for (auto next_tick = Clock::now(); !is_done(loop_); announce_turn(loop_)) {
-    const bool polls = hurries_ > 0 || warmth.lasts();
+    const bool polls = busy_pollers_ > 0 || spin_budget.lasts();
     const int count =
         epoll_wait(epoll_of(loop_), ready.data(), ready.size(), polls ? 0 : kIdleTurn.count());
     if (count > 0) {
-      await_visitors();
+      await_callers();
       for (const epoll_event& event : std::span(ready).first(count)) dispatch(event);
-      warmth.renew();
+      spin_budget.renew();
     } else if (polls) {
-      warmth.lasts() || hurries_ == 0 ? warmth.yield() : std::this_thread::sleep_for(kShortTurn);
+      spin_budget.lasts() || busy_pollers_ == 0 ? spin_budget.yield() : std::this_thread::sleep_for(kShortTurn);
     }
     if (Clock::now() < next_tick) continue;
     next_tick = Clock::now() + kTick - kIdleTurn;
@@ -106,10 +106,10 @@ void Device::serve() {
   }
 }
 
-void Device::await_visitors() {
-  if (visitors_ == 0) return;
+void Device::await_callers() {
+  if (callers_ == 0) return;
   std::unique_lock lock(mutex_);
-  visit_ended_.wait_for(lock, kShortTurn, [this] { return visitors_ == 0; });
+  calls_ended_.wait_for(lock, kShortTurn, [this] { return callers_ == 0; });
 }
 
 void Device::dispatch(const epoll_event& event) const {
@@ -122,4 +122,4 @@ void Device::dispatch(const epoll_event& event) const {
   }
 }
 
-}  // namespace rankwise::backends::gloo
+}  // namespace rankwise::transports::gloo

@@ -9,7 +9,7 @@
 #include <memory>
 #include <mutex>
 
-namespace rankwise::backends::gloo {
+namespace rankwise::transports::gloo {
 
 /// Gloo's TCP device, whose thread runs our event loop in place of Gloo's. That one ends the
 /// process when a handler throws, and spins while another thread holds a connection's lock, which
@@ -25,25 +25,25 @@ class Device final : private ::gloo::transport::tcp::Handler {
 
   /// Hold one around a call that takes a connection's lock. The loop then waits for its end, though
   /// briefly, since a call that closes a connection waits for the loop's next turn.
-  class Visit {
+  class CallGuard {
    public:
-    explicit Visit(Device& device) : device_(device) { ++device_.visitors_; }
-    ~Visit();
-    Visit(const Visit&) = delete;
-    Visit& operator=(const Visit&) = delete;
+    explicit CallGuard(Device& device) : device_(device) { ++device_.callers_; }
+    ~CallGuard();
+    CallGuard(const CallGuard&) = delete;
+    CallGuard& operator=(const CallGuard&) = delete;
 
    private:
     Device& device_;
   };
 
   /// Opening or closing a connection waits for the loop's next turn, which takes 10 ms when it is
-  /// idle. While a Hurry exists, the loop keeps turning.
-  class Hurry {
+  /// idle. While a BusyPollGuard exists, the loop keeps turning.
+  class BusyPollGuard {
    public:
-    explicit Hurry(Device& device);
-    ~Hurry() { --device_.hurries_; }
-    Hurry(const Hurry&) = delete;
-    Hurry& operator=(const Hurry&) = delete;
+    explicit BusyPollGuard(Device& device);
+    ~BusyPollGuard() { --device_.busy_pollers_; }
+    BusyPollGuard(const BusyPollGuard&) = delete;
+    BusyPollGuard& operator=(const BusyPollGuard&) = delete;
 
    private:
     Device& device_;
@@ -61,19 +61,19 @@ class Device final : private ::gloo::transport::tcp::Handler {
  private:
   void handleEvents(int events) override;
   void serve();
-  void await_visitors();
+  void await_callers();
   void dispatch(const epoll_event& event) const;
 
   Events events_;
   std::shared_ptr<::gloo::transport::Device> device_;
   ::gloo::transport::tcp::Loop& loop_;
-  int doorbell_;
+  int wakeup_fd_;
   std::promise<void> took_over_;
   bool serving_ = false;
-  std::atomic<int> hurries_{0};
-  std::atomic<int> visitors_{0};
+  std::atomic<int> busy_pollers_{0};
+  std::atomic<int> callers_{0};
   std::mutex mutex_;
-  std::condition_variable visit_ended_;
+  std::condition_variable calls_ended_;
 };
 
-}  // namespace rankwise::backends::gloo
+}  // namespace rankwise::transports::gloo

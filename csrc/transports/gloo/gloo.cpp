@@ -16,12 +16,12 @@
 #include "transports/gloo/device.h"
 #include "transports/interface/transport.h"
 
-namespace rankwise::backends::gloo {
+namespace rankwise::transports::gloo {
 namespace {
 
 using namespace std::chrono_literals;
 using ::gloo::transport::UnboundBuffer;
-using transport::Request;
+using transports::Request;
 
 constexpr std::chrono::milliseconds kEndless = 24h;
 constexpr int kPeer = 1;
@@ -73,7 +73,7 @@ struct Operation {
   void interrupt() const { sends ? buffer->abortWaitSend() : buffer->abortWaitRecv(); }
 };
 
-class Transport final : public transport::Transport,
+class Transport final : public transports::Transport,
                         public std::enable_shared_from_this<Transport> {
  public:
   /// While it exists, wake() interrupts the operation.
@@ -105,7 +105,7 @@ class Transport final : public transport::Transport,
     return last_fault_;
   }
 
-  std::unique_ptr<transport::Wire> open() override;
+  std::unique_ptr<transports::Connection> open() override;
 
   void wake() override {
     const std::lock_guard lock(mutex_);
@@ -128,15 +128,15 @@ class Transport final : public transport::Transport,
   Device device_;  // Last, since its thread uses the rest.
 };
 
-class Wire final : public transport::Wire {
+class Connection final : public transports::Connection {
  public:
-  explicit Wire(std::shared_ptr<Transport> owner)
+  explicit Connection(std::shared_ptr<Transport> owner)
       : owner_(std::move(owner)), context_(owner_->device().make_context()) {
     context_->setTimeout(kEndless);
     const std::vector<char> bytes = context_->createPair(kPeer)->address().bytes();
     address_.assign(bytes.begin(), bytes.end());
   }
-  ~Wire() override { cut(); }
+  ~Connection() override { abort(); }
 
   std::string address() const override { return address_; }
 
@@ -152,7 +152,7 @@ class Wire final : public transport::Wire {
   }
 
   bool connect(std::string_view peer) override {
-    const Device::Hurry hurry(owner_->device());
+    const Device::BusyPollGuard busy_poll(owner_->device());
     const NoSigpipe quiet;
     return attempt([&] {
       context_->getPair(kPeer)->connect({peer.begin(), peer.end()});
@@ -171,57 +171,57 @@ class Wire final : public transport::Wire {
   }
   std::unique_ptr<Request> flush() override { return post(false, kFlushSlot, {&receipt_in_, 1}); }
 
-  void cut() override {
-    std::call_once(cutting_, [this] {
+  void abort() override {
+    std::call_once(aborting_, [this] {
       // Unlike Pair::close, a timeout closes without a reset, and tells the posted operations.
-      const Device::Hurry hurry(owner_->device());
+      const Device::BusyPollGuard busy_poll(owner_->device());
       std::byte unused{};
       try {
         context_->createUnboundBuffer(&unused, 1)->waitRecv(0ms);
       } catch (const std::exception&) {
-        cut_ = true;
+        aborted_ = true;
       }
     });
     owner_->wake();  // One that is in mid-transfer is not told.
   }
 
-  std::string trouble() const override {
+  std::string error_text() const override {
     if (faulted()) return owner_->last_fault();
     const std::lock_guard lock(mutex_);
-    return trouble_;
+    return error_;
   }
 
  private:
   class Posted final : public Request {
    public:
-    Posted(Wire& wire, Operation operation, State state)
-        : wire_(wire), operation_(std::move(operation)), state_(state) {}
+    Posted(Connection& connection, Operation operation, State state)
+        : connection_(connection), operation_(std::move(operation)), state_(state) {}
     ~Posted() override {
-      if (state_ != Done) wire_.cut();
+      if (state_ != Done) connection_.abort();
     }
 
     State wait() override {
       if (state_ != Pending) return state_;
-      const Transport::Waiting waiting(*wire_.owner_, operation_);
-      if (wire_.cut_ || wire_.faulted()) return settle() ? Done : Broken;
+      const Transport::Waiting waiting(*connection_.owner_, operation_);
+      if (connection_.aborted_ || connection_.faulted()) return settle() ? Done : Broken;
       look(kEndless);
       return state_;
     }
 
     bool settle() override {
-      const Device::Hurry hurry(wire_.owner_->device());
+      const Device::BusyPollGuard busy_poll(connection_.owner_->device());
       while (state_ == Pending) look(0ms);  // An earlier interruption may end the first look.
       return state_ == Done;
     }
 
    private:
     void look(std::chrono::milliseconds limit) {
-      if (!wire_.attempt([&] { state_ = operation_.wait(limit) ? Done : Pending; })) {
+      if (!connection_.attempt([&] { state_ = operation_.wait(limit) ? Done : Pending; })) {
         state_ = Broken;
       }
     }
 
-    Wire& wire_;
+    Connection& connection_;
     Operation operation_;
     State state_;
   };
@@ -232,7 +232,7 @@ class Wire final : public transport::Wire {
     Operation operation{context_->createUnboundBuffer(bytes.data(), bytes.size()), sends};
     UnboundBuffer& buffer = *operation.buffer;
     const NoSigpipe quiet;
-    const Device::Visit visit(owner_->device());
+    const Device::CallGuard guard(owner_->device());
     const bool posted =
         attempt([&] { sends ? buffer.send(kPeer, slot) : buffer.recv(kPeer, slot); });
     return std::make_unique<Posted>(*this, std::move(operation),
@@ -247,7 +247,7 @@ class Wire final : public transport::Wire {
       return true;
     } catch (const std::exception& error) {
       const std::lock_guard lock(mutex_);
-      if (trouble_.empty()) trouble_ = reason_in(error.what());
+      if (error_.empty()) error_ = reason_in(error.what());
       return false;
     }
   }
@@ -259,21 +259,21 @@ class Wire final : public transport::Wire {
   std::byte receipt_in_{};
   std::byte receipt_out_{};
   std::unique_ptr<UnboundBuffer> receipt_;
-  std::once_flag cutting_;
-  std::atomic<bool> cut_{false};
+  std::once_flag aborting_;
+  std::atomic<bool> aborted_{false};
   mutable std::mutex mutex_;
-  std::string trouble_;
+  std::string error_;
 };
 
-std::unique_ptr<transport::Wire> Transport::open() {
-  return std::make_unique<Wire>(shared_from_this());
+std::unique_ptr<transports::Connection> Transport::open() {
+  return std::make_unique<Connection>(shared_from_this());
 }
 
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] void rankwise_make_transport(
-    const char* address, std::shared_ptr<transport::Transport>& made) {
+    const char* address, std::shared_ptr<transports::Transport>& made) {
   made = std::make_shared<Transport>(address);
 }
 
-}  // namespace rankwise::backends::gloo
+}  // namespace rankwise::transports::gloo

@@ -4,16 +4,16 @@
 #include <chrono>
 #include <thread>
 
-namespace rankwise::backends::transport {
+namespace rankwise::transports {
 
 /// Waking a thread costs as much as a small message, and an answer usually follows soon. So a
 /// waiter polls for a moment after each event, unless it has lately found its core to be wanted:
 /// a thread that yields to a computation is not woken by its next event.
-class Warmth {
+class SpinBudget {
  public:
   using Clock = std::chrono::steady_clock;
 
-  explicit Warmth(Clock::duration span) : span_(span) {}
+  explicit SpinBudget(Clock::duration span) : span_(span) {}
 
   bool lasts() const { return Clock::now() < until_; }
 
@@ -36,4 +36,4 @@ class Warmth {
   Clock::time_point allowed_from_;
 };
 
-}  // namespace rankwise::backends::transport
+}  // namespace rankwise::transports

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstdint>
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 namespace {
 
 enum State : std::uint8_t { Running, Asked, Paused };
@@ -22,16 +22,16 @@ void hold(int /*timer*/, ucs_event_set_types_t /*events*/, void* /*unused*/) {
 }  // namespace
 
 // The thread runs its timers between two batches of events.
-Pause::Pause() : turn_(one_at_a_time) {
+AsyncThreadPause::AsyncThreadPause() : turn_(one_at_a_time) {
   state = Asked;
   const auto mode = UCS_ASYNC_MODE_THREAD_MUTEX;
   if (ucs_async_add_timer(mode, 1, hold, nullptr, nullptr, &timer_) == UCS_OK) state.wait(Asked);
 }
 
-Pause::~Pause() {
+AsyncThreadPause::~AsyncThreadPause() {
   if (state.exchange(Running) != Paused) return;
   state.notify_all();
   ucs_async_remove_handler(timer_, /*sync=*/1);
 }
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

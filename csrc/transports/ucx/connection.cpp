@@ -4,46 +4,46 @@
 #include <cstring>
 #include <utility>
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 namespace {
 
-using transport::Request;
-using Visit = Worker::Visit;
+using transports::Request;
+using Lock = Worker::Lock;
 
 constexpr ucp_tag_t kChannels = 0xff;
 constexpr int kWelcome = 0xff;  ///< On this one, the end that was called says that it has answered.
 constexpr int kOutgoing = -1;
 
-ucp_tag_t tag_of(std::uint64_t wire, int channel) { return wire << 8 | channel; }
+ucp_tag_t tag_of(std::uint64_t connection, int channel) { return connection << 8 | channel; }
 
 }  // namespace
 
-class Wire::Posted final : public Request {
+class Connection::Posted final : public Request {
  public:
   /// `channel` is that of a receive, or kOutgoing.
-  Posted(Wire& wire, int channel) : wire_(wire), channel_(channel) {}
+  Posted(Connection& connection, int channel) : connection_(connection), channel_(channel) {}
   ~Posted() override {
-    if (state_ != Done) wire_.cut();
+    if (state_ != Done) connection_.abort();
   }
 
   State wait() override {
-    if (state_ == Pending) wire_.worker_.wait([this] { return state_ != Pending; });
+    if (state_ == Pending) connection_.worker_.wait([this] { return state_ != Pending; });
     return state_;
   }
 
   State poll() override {
     if (state_ != Pending) return state_;
-    const Visit visit(wire_.worker_);
-    wire_.worker_.poll();
+    const Lock lock(connection_.worker_);
+    connection_.worker_.poll();
     return state_;
   }
 
   bool settle() override {
-    if (wait() != Done) wire_.cut();
+    if (wait() != Done) connection_.abort();
     return state_ == Done;
   }
 
-  // The rest need a Visit.
+  // The rest need a Lock.
 
   ucp_request_param_t parameters() {
     ucp_request_param_t how{};
@@ -66,51 +66,51 @@ class Wire::Posted final : public Request {
     if (!UCS_PTR_IS_PTR(started)) return end(UCS_PTR_STATUS(started));
     if (state_ != Pending) return ucp_request_free(started);
     request_ = started;
-    wire_.pending_.push_back(this);
-    if (channel_ == kOutgoing) wire_.worker_.count_sends(1);
+    connection_.pending_.push_back(this);
+    if (channel_ == kOutgoing) connection_.worker_.count_sends(1);
   }
 
   /// A receive that has not met its message ends at once. The rest end with the endpoint.
   void cancel() {
     if (request_ != nullptr && channel_ != kOutgoing) {
-      ucp_request_cancel(wire_.worker_.get(), request_);
+      ucp_request_cancel(connection_.worker_.get(), request_);
     }
   }
 
   void end(ucs_status_t status) {
-    if (status != UCS_OK && status != UCS_ERR_CANCELED && wire_.trouble_.empty()) {
-      wire_.trouble_ = Hush::explain(status);
+    if (status != UCS_OK && status != UCS_ERR_CANCELED && connection_.error_.empty()) {
+      connection_.error_ = LogCapture::explain(status);
     }
-    Wire& wire = wire_;
+    Connection& connection = connection_;
     const int channel = channel_;
     void* request = std::exchange(request_, nullptr);
     if (request != nullptr) {
       ucp_request_free(request);  // That also ends its callbacks.
-      std::erase(wire.pending_, this);
-      if (channel == kOutgoing) wire.worker_.count_sends(-1);
+      std::erase(connection.pending_, this);
+      if (channel == kOutgoing) connection.worker_.count_sends(-1);
     }
     state_ = status == UCS_OK ? Done : Broken;  // Its owner may destroy it from here on.
     if (request == nullptr) return;
-    wire.worker_.announce();
-    if (channel != kOutgoing && wire.news_) wire.news_(channel);
+    connection.worker_.notify();
+    if (channel != kOutgoing && connection.on_receive_) connection.on_receive_(channel);
   }
 
  private:
-  Wire& wire_;
+  Connection& connection_;
   int channel_;
   void* request_ = nullptr;
   std::atomic<State> state_{Pending};
 };
 
-Wire::Wire(std::shared_ptr<Transport> owner) : owner_(std::move(owner)), worker_(owner_->worker()) {
-  const Visit visit(worker_);
+Connection::Connection(std::shared_ptr<Transport> owner) : owner_(std::move(owner)), worker_(owner_->worker()) {
+  const Lock lock(worker_);
   place_ = owner_->listen();
-  id_ = owner_->enrol(*this);
+  id_ = owner_->add(*this);
 }
 
-Wire::~Wire() {
-  const Visit visit(worker_);
-  sever({});
+Connection::~Connection() {
+  const Lock lock(worker_);
+  shut_down({});
   owner_->forget(id_);
   // UCX keeps the messages that nobody asked for until somebody does.
   ucp_tag_recv_info_t about{};
@@ -121,26 +121,26 @@ Wire::~Wire() {
   }
 }
 
-std::string Wire::address() const {
+std::string Connection::address() const {
   return std::string(reinterpret_cast<const char*>(&id_), sizeof id_) + place_;
 }
 
-std::string Wire::describe(std::string_view address) const {
+std::string Connection::describe(std::string_view address) const {
   return std::string(address.substr(sizeof id_));
 }
 
-bool Wire::connect(std::string_view peer) {
+bool Connection::connect(std::string_view peer) {
   reserve_.reset();
   {
-    const Visit visit(worker_);
+    const Lock lock(worker_);
     std::memcpy(&peer_, peer.data(), sizeof peer_);
-    if (id_ < peer_ && !severed_) {
-      const ucs_status_t status = owner_->call(*this, describe(peer), peer_);
-      if (status != UCS_OK) sever(Hush::explain(status));
-      worker_.announce();
+    if (id_ < peer_ && !shut_down_) {
+      const ucs_status_t status = owner_->connect_endpoint(*this, describe(peer), peer_);
+      if (status != UCS_OK) shut_down(LogCapture::explain(status));
+      worker_.notify();
     }
   }
-  for (bool over = false; !over;) worker_.wait([&] { return over = attached_ || severed_; });
+  for (bool over = false; !over;) worker_.wait([&] { return over = attached_ || shut_down_; });
   std::byte word{};
   const auto welcome = id_ < peer_ ? receive(kWelcome, {&word, 1}) : send(kWelcome, {&word, 1});
   while (welcome->wait() == Request::Pending) {
@@ -148,66 +148,66 @@ bool Wire::connect(std::string_view peer) {
   return welcome->wait() == Request::Done;
 }
 
-bool Wire::attach(ucp_ep_h endpoint) {
-  if (severed_ || std::exchange(attached_, true)) return false;
+bool Connection::attach(ucp_ep_h endpoint) {
+  if (shut_down_ || std::exchange(attached_, true)) return false;
   endpoint_ = endpoint;
   owner_->stop_listening();
-  worker_.announce();
+  worker_.notify();
   return true;
 }
 
-bool Wire::watch(const std::function<void(int)>& news) {
-  const Visit visit(worker_);
-  news_ = news;
+bool Connection::watch(const std::function<void(int)>& on_receive) {
+  const Lock lock(worker_);
+  on_receive_ = on_receive;
   return true;
 }
 
-std::unique_ptr<Request> Wire::send(int channel, std::span<const std::byte> bytes) {
+std::unique_ptr<Request> Connection::send(int channel, std::span<const std::byte> bytes) {
   auto posted = std::make_unique<Posted>(*this, kOutgoing);
-  const Visit visit(worker_);
+  const Lock lock(worker_);
   const ucp_request_param_t how = posted->parameters();
-  posted->begin(severed_ ? UCS_STATUS_PTR(UCS_ERR_CANCELED)
+  posted->begin(shut_down_ ? UCS_STATUS_PTR(UCS_ERR_CANCELED)
                          : ucp_tag_send_nbx(endpoint_, bytes.data(), bytes.size(),
                                             tag_of(peer_, channel), &how));
   return posted;
 }
 
-std::unique_ptr<Request> Wire::receive(int channel, std::span<std::byte> room) {
+std::unique_ptr<Request> Connection::receive(int channel, std::span<std::byte> room) {
   auto posted = std::make_unique<Posted>(*this, channel);
-  const Visit visit(worker_);
+  const Lock lock(worker_);
   const ucp_request_param_t how = posted->parameters();
   posted->begin(ucp_tag_recv_nbx(worker_.get(), room.data(), room.size(), tag_of(id_, channel),
                                  ~ucp_tag_t{0}, &how));
-  if (severed_) sever({});
+  if (shut_down_) shut_down({});
   return posted;
 }
 
-std::unique_ptr<Request> Wire::flush() {
+std::unique_ptr<Request> Connection::flush() {
   auto posted = std::make_unique<Posted>(*this, kOutgoing);
-  const Visit visit(worker_);
+  const Lock lock(worker_);
   const ucp_request_param_t how = posted->parameters();
-  posted->begin(severed_ ? UCS_STATUS_PTR(UCS_ERR_CANCELED) : ucp_ep_flush_nbx(endpoint_, &how));
+  posted->begin(shut_down_ ? UCS_STATUS_PTR(UCS_ERR_CANCELED) : ucp_ep_flush_nbx(endpoint_, &how));
   return posted;
 }
 
-void Wire::cut() {
-  const Visit visit(worker_);
-  sever({});
+void Connection::abort() {
+  const Lock lock(worker_);
+  shut_down({});
 }
 
-void Wire::sever(const std::string& trouble) {
-  severed_ = true;
-  if (trouble_.empty()) trouble_ = trouble;
+void Connection::shut_down(const std::string& error_text) {
+  shut_down_ = true;
+  if (error_.empty()) error_ = error_text;
   for (Posted* posted : std::vector(pending_)) posted->cancel();
-  if (endpoint_ != nullptr) owner_->hang_up(std::exchange(endpoint_, nullptr));
+  if (endpoint_ != nullptr) owner_->close_endpoint(std::exchange(endpoint_, nullptr));
   // UCX never ends a receive that has part of its message.
   while (!pending_.empty()) pending_.front()->end(UCS_ERR_CANCELED);
-  worker_.announce();
+  worker_.notify();
 }
 
-std::string Wire::trouble() const {
-  const Visit visit(worker_);
-  return trouble_;
+std::string Connection::error_text() const {
+  const Lock lock(worker_);
+  return error_;
 }
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

@@ -5,30 +5,30 @@
 
 #include "transports/ucx/transport.h"
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 
 /// Tagged messages on one endpoint. A tag is the receiving wire's id and the channel. A small send
 /// is done before its receive is posted, and the message then outlasts the connection.
-class Wire final : public transport::Wire {
+class Connection final : public transports::Connection {
  public:
-  explicit Wire(std::shared_ptr<Transport> owner);
-  ~Wire() override;
+  explicit Connection(std::shared_ptr<Transport> owner);
+  ~Connection() override;
 
   std::string address() const override;
   std::string describe(std::string_view address) const override;
   bool connect(std::string_view peer) override;
-  bool watch(const std::function<void(int channel)>& news) override;
-  std::unique_ptr<transport::Request> send(int channel, std::span<const std::byte> bytes) override;
-  std::unique_ptr<transport::Request> receive(int channel, std::span<std::byte> room) override;
-  std::unique_ptr<transport::Request> flush() override;
-  void cut() override;
-  std::string trouble() const override;
+  bool watch(const std::function<void(int channel)>& on_receive) override;
+  std::unique_ptr<transports::Request> send(int channel, std::span<const std::byte> bytes) override;
+  std::unique_ptr<transports::Request> receive(int channel, std::span<std::byte> room) override;
+  std::unique_ptr<transports::Request> flush() override;
+  void abort() override;
+  std::string error_text() const override;
 
-  // These need a Visit.
+  // These need a Lock.
 
   /// Returns false if it has had an endpoint, or been cut.
   bool attach(ucp_ep_h endpoint);
-  void sever(const std::string& trouble);
+  void shut_down(const std::string& error_text);
 
  private:
   class Posted;
@@ -42,10 +42,10 @@ class Wire final : public transport::Wire {
   std::uint64_t peer_ = 0;
   ucp_ep_h endpoint_ = nullptr;
   bool attached_ = false;
-  bool severed_ = false;
-  std::string trouble_;
-  std::function<void(int)> news_;
+  bool shut_down_ = false;
+  std::string error_;
+  std::function<void(int)> on_receive_;
   std::vector<Posted*> pending_;
 };
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

@@ -4,14 +4,14 @@
 
 #include "transports/ucx/log_capture.h"
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 namespace {
 
 bool is_set(const std::string& name) { return std::getenv(("UCX_" + name).c_str()) != nullptr; }
 
 class Config {
  public:
-  Config() { Hush::check(ucp_config_read(nullptr, nullptr, &config_)); }
+  Config() { LogCapture::check(ucp_config_read(nullptr, nullptr, &config_)); }
   ~Config() { ucp_config_release(config_); }
   Config(const Config&) = delete;
   Config& operator=(const Config&) = delete;
@@ -19,7 +19,7 @@ class Config {
   const ucp_config_t* get() const { return config_; }
 
   void set(const std::string& name, const std::string& value) {
-    Hush::check(ucp_config_modify(config_, name.c_str(), value.c_str()));
+    LogCapture::check(ucp_config_modify(config_, name.c_str(), value.c_str()));
   }
 
   void suggest(const std::string& name, const std::string& value) {
@@ -64,8 +64,8 @@ Context make_context(const Access& access) {
   params.field_mask = UCP_PARAM_FIELD_FEATURES;
   params.features = UCP_FEATURE_TAG | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
   ucp_context_h made = nullptr;
-  Hush::check(ucp_init(&params, config.get(), &made));
+  LogCapture::check(ucp_init(&params, config.get(), &made));
   return {made, ucp_cleanup};
 }
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

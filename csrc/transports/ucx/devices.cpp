@@ -13,12 +13,12 @@
 
 #include "transports/ucx/log_capture.h"
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 namespace {
 
 void add_resources(uct_component_h component, const char* domain, std::vector<Resource>& found) {
   uct_md_config_t* config = nullptr;
-  Hush::check(uct_md_config_read(component, nullptr, nullptr, &config));
+  LogCapture::check(uct_md_config_read(component, nullptr, nullptr, &config));
   uct_md_h opened = nullptr;
   const ucs_status_t status = uct_md_open(component, domain, config, &opened);
   uct_config_release(config);
@@ -61,19 +61,19 @@ std::vector<Interface> find_interfaces(const std::string& like) {
 std::vector<Resource> find_resources() {
   uct_component_h* first = nullptr;
   unsigned count = 0;
-  Hush::check(uct_query_components(&first, &count));
+  LogCapture::check(uct_query_components(&first, &count));
   const std::unique_ptr<uct_component_h, decltype(&uct_release_component_list)> owner(
       first, uct_release_component_list);
   std::vector<Resource> found;
   for (uct_component_h component : std::span(first, count)) {
     uct_component_attr_t about{};
     about.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT;
-    Hush::check(uct_component_query(component, &about));
+    LogCapture::check(uct_component_query(component, &about));
     std::vector<uct_md_resource_desc_t> domains(about.md_resource_count);
     if (domains.empty()) continue;
     about.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCES;
     about.md_resources = domains.data();
-    Hush::check(uct_component_query(component, &about));
+    LogCapture::check(uct_component_query(component, &about));
     for (const uct_md_resource_desc_t& domain : domains) {
       add_resources(component, domain.md_name, found);
     }
@@ -114,4 +114,4 @@ Access choose_access(const std::string& address) {
   return {given.address, chosen + "," + given.name};
 }
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 
 /// A device, as one of UCX's transports offers it.
 struct Resource {
@@ -26,4 +26,4 @@ struct Access {
 /// none has an address is that interface added, since UCX connects through no other.
 Access choose_access(const std::string& address);
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <system_error>
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 
 class EventFd {
  public:
@@ -23,4 +23,4 @@ class EventFd {
   int fd_;
 };
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

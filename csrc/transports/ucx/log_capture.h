@@ -4,22 +4,22 @@
 
 #include <string>
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 
-/// UCX prints its errors on stdout. While a Hush exists, those of this thread are kept for our own
+/// UCX prints its errors on stdout. While a LogCapture exists, those of this thread are kept for our own
 /// messages instead, unless UCX_LOG_LEVEL asks for them. An MPI that shares UCX is still heard.
-class Hush {
+class LogCapture {
  public:
-  Hush();
-  ~Hush();
-  Hush(const Hush&) = delete;
-  Hush& operator=(const Hush&) = delete;
+  LogCapture();
+  ~LogCapture();
+  LogCapture(const LogCapture&) = delete;
+  LogCapture& operator=(const LogCapture&) = delete;
 
-  /// The status in words, with what UCX has said since the outermost Hush began.
+  /// The status in words, with what UCX has said since the outermost LogCapture began.
   static std::string explain(ucs_status_t status);
 
   /// Throws std::runtime_error unless the status is good.
   static void check(ucs_status_t status);
 };
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

@@ -8,7 +8,7 @@
 
 #include "transports/ucx/transport.h"
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 namespace {
 
 class Transports {
@@ -23,7 +23,7 @@ class Transports {
     for (; alive_.contains(address); ended_.wait(lock)) {
       if (auto found = alive_[address].lock()) return found;
     }
-    const Hush hush;
+    const LogCapture capture;
     std::shared_ptr<Transport> made(new Transport(address),
                                     [this, address](Transport* done) { end(address, done); });
     alive_[address] = made;
@@ -33,7 +33,7 @@ class Transports {
 
  private:
   void end(const std::string& address, const Transport* transport) {
-    const Hush hush;
+    const LogCapture capture;
     delete transport;
     const std::lock_guard lock(mutex_);
     alive_.erase(address);
@@ -50,9 +50,9 @@ class Transports {
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] void rankwise_make_transport(
-    const char* address, std::shared_ptr<transport::Transport>& made) {
+    const char* address, std::shared_ptr<transports::Transport>& made) {
   static auto* const transports = new Transports();  // A transport may outlive the statics.
   made = transports->share(address);
 }
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

@@ -8,12 +8,12 @@
 
 #include "transports/ucx/connection.h"
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr unsigned kGreeting = 0;
+constexpr unsigned kHelloMessage = 0;
 constexpr std::string_view kPort = " port ";
 
 using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
@@ -31,32 +31,32 @@ Resolved resolve(const std::string& address, const std::string& port) {
 Transport::Transport(const std::string& address)
     : access_(choose_access(address)),
       context_(make_context(access_)),
-      worker_(context_.get(), [this] { tidy(); }) {
-  const Worker::Visit visit(worker_);
-  ucp_am_handler_param_t greeting{};
-  greeting.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+      worker_(context_.get(), [this] { run_deferred(); }) {
+  const Worker::Lock lock(worker_);
+  ucp_am_handler_param_t hello{};
+  hello.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
                         UCP_AM_HANDLER_PARAM_FIELD_ARG;
-  greeting.id = kGreeting;
-  greeting.arg = this;
-  greeting.cb = [](void* self, const void* header, std::size_t size, void*, std::size_t,
+  hello.id = kHelloMessage;
+  hello.arg = this;
+  hello.cb = [](void* self, const void* header, std::size_t size, void*, std::size_t,
                    const ucp_am_recv_param_t* from) {
     std::uint64_t id = 0;
     if (size == sizeof id && (from->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0) {
       std::memcpy(&id, header, size);
-      static_cast<Transport*>(self)->answer(from->reply_ep, id);
+      static_cast<Transport*>(self)->accept(from->reply_ep, id);
     }
     return UCS_OK;
   };
-  Hush::check(ucp_worker_set_am_recv_handler(worker_.get(), &greeting));
+  LogCapture::check(ucp_worker_set_am_recv_handler(worker_.get(), &hello));
 }
 
 Transport::~Transport() {
   worker_.stop();
-  const Hush hush;
+  const LogCapture capture;
   // A call that has half arrived outlasts the listener, and would use it until the worker ends.
   last_pause_.emplace();
   ucp_worker_progress(worker_.get());
-  while (!lines_.empty()) hang_up(lines_.begin()->first);
+  while (!endpoints_.empty()) close_endpoint(endpoints_.begin()->first);
   if (listener_ != nullptr) ucp_listener_destroy(listener_);
 }
 
@@ -74,7 +74,7 @@ void Transport::make_listener() {
     // If this fails, it is the calling end that hears of it.
     static_cast<Transport*>(self)->make_endpoint(accepting, made);
   };
-  Hush::check(ucp_listener_create(worker_.get(), &params, &listener_));
+  LogCapture::check(ucp_listener_create(worker_.get(), &params, &listener_));
 }
 
 std::string Transport::listen() {
@@ -88,12 +88,12 @@ std::string Transport::listen() {
   return access_.address + std::string(kPort) + std::to_string(port);
 }
 
-std::unique_ptr<transport::Wire> Transport::open() {
-  return std::make_unique<Wire>(shared_from_this());
+std::unique_ptr<transports::Connection> Transport::open() {
+  return std::make_unique<Connection>(shared_from_this());
 }
 
 std::string Transport::describe() const {
-  const Hush hush;
+  const LogCapture capture;
   std::map<std::string, std::string> devices;
   for (const Resource& each : find_resources()) {
     std::string& names = devices[each.transport];
@@ -107,11 +107,11 @@ std::string Transport::describe() const {
   return text;
 }
 
-std::uint64_t Transport::enrol(Wire& wire) {
+std::uint64_t Transport::add(Connection& connection) {
   std::random_device random;
   for (;;) {
     const std::uint64_t id = std::uniform_int_distribution<std::uint64_t>()(random) >> 8;
-    if (wires_.emplace(id, &wire).second) return id;
+    if (connections_.emplace(id, &connection).second) return id;
   }
 }
 
@@ -120,14 +120,14 @@ ucs_status_t Transport::make_endpoint(ucp_ep_params_t params, ucp_ep_h& made) {
   params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
   params.err_handler.arg = this;
   params.err_handler.cb = [](void* self, ucp_ep_h endpoint, ucs_status_t status) {
-    static_cast<Transport*>(self)->fail(endpoint, Hush::explain(status));
+    static_cast<Transport*>(self)->fail(endpoint, LogCapture::explain(status));
   };
   const ucs_status_t status = ucp_ep_create(worker_.get(), &params, &made);
-  if (status == UCS_OK) lines_[made] = {};
+  if (status == UCS_OK) endpoints_[made] = {};
   return status;
 }
 
-ucs_status_t Transport::call(Wire& wire, const std::string& place, const std::uint64_t& id) {
+ucs_status_t Transport::connect_endpoint(Connection& connection, const std::string& place, const std::uint64_t& id) {
   const std::size_t gap = place.find(kPort);
   const Resolved there = resolve(place.substr(0, gap), place.substr(gap + kPort.size()));
   if (!there) return UCS_ERR_INVALID_ADDR;
@@ -137,29 +137,29 @@ ucs_status_t Transport::call(Wire& wire, const std::string& place, const std::ui
   params.sockaddr = {there->ai_addr, there->ai_addrlen};
   ucp_ep_h made = nullptr;
   if (const ucs_status_t status = make_endpoint(params, made); status != UCS_OK) return status;
-  lines_[made].wire = &wire;
-  wire.attach(made);
+  endpoints_[made].connection = &connection;
+  connection.attach(made);
 
   ucp_request_param_t how{};
   how.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   how.flags = UCP_AM_SEND_FLAG_REPLY;
-  void* sending = ucp_am_send_nbx(made, kGreeting, &id, sizeof id, nullptr, 0, &how);
+  void* sending = ucp_am_send_nbx(made, kHelloMessage, &id, sizeof id, nullptr, 0, &how);
   if (UCS_PTR_IS_PTR(sending)) ucp_request_free(sending);
   return UCS_PTR_IS_ERR(sending) ? UCS_PTR_STATUS(sending) : UCS_OK;
 }
 
-void Transport::answer(ucp_ep_h endpoint, std::uint64_t id) {
-  const auto line = lines_.find(endpoint);
-  if (line == lines_.end() || line->second.wire != nullptr) return;
-  const auto wanted = wires_.find(id);
-  if (wanted == wires_.end() || !wanted->second->attach(endpoint)) return fail(endpoint, {});
-  line->second.wire = wanted->second;
+void Transport::accept(ucp_ep_h endpoint, std::uint64_t id) {
+  const auto state = endpoints_.find(endpoint);
+  if (state == endpoints_.end() || state->second.connection != nullptr) return;
+  const auto wanted = connections_.find(id);
+  if (wanted == connections_.end() || !wanted->second->attach(endpoint)) return fail(endpoint, {});
+  state->second.connection = wanted->second;
 }
 
-void Transport::fail(ucp_ep_h endpoint, std::string trouble) {
-  const auto line = lines_.find(endpoint);
-  if (line == lines_.end()) return;
-  line->second.trouble = std::move(trouble);
+void Transport::fail(ucp_ep_h endpoint, std::string error_text) {
+  const auto state = endpoints_.find(endpoint);
+  if (state == endpoints_.end()) return;
+  state->second.error_text = std::move(error_text);
   failed_.push_back(endpoint);
 }
 
@@ -169,24 +169,24 @@ void Transport::drain() {
   }
 }
 
-void Transport::tidy() {
+void Transport::run_deferred() {
   if (listening_for_ == 0 && listener_ != nullptr) {
-    const Pause pause;
+    const AsyncThreadPause pause;
     ucp_worker_progress(worker_.get());
     ucp_listener_destroy(std::exchange(listener_, nullptr));
   }
   while (!failed_.empty()) {
     // What the peer had delivered before it hung up may still be in a device's queue.
     drain();
-    const Line line = lines_.at(failed_.back());
-    line.wire != nullptr ? line.wire->sever(line.trouble) : hang_up(failed_.back());
+    const EndpointState state = endpoints_.at(failed_.back());
+    state.connection != nullptr ? state.connection->shut_down(state.error_text) : close_endpoint(failed_.back());
   }
 }
 
-void Transport::hang_up(ucp_ep_h endpoint) {
-  lines_.erase(endpoint);
+void Transport::close_endpoint(ucp_ep_h endpoint) {
+  endpoints_.erase(endpoint);
   std::erase(failed_, endpoint);
-  std::optional<Pause> pause;
+  std::optional<AsyncThreadPause> pause;
   if (!last_pause_) pause.emplace();
   ucp_worker_progress(worker_.get());  // For the events that UCX's thread has left to the worker.
   ucp_request_param_t how{};
@@ -203,4 +203,4 @@ void Transport::hang_up(ucp_ep_h endpoint) {
   if (UCS_PTR_IS_PTR(closing)) ucp_request_free(closing);
 }
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

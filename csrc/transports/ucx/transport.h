@@ -11,29 +11,29 @@
 #include "transports/ucx/async_thread_pause.h"
 #include "transports/ucx/worker.h"
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 
-class Wire;
+class Connection;
 
 /// Gives each wire an endpoint of its own, by way of one listener. That exists only while a wire
 /// lacks its endpoint, because a stranger's bytes on it can fail one of UCX's assertions.
 ///
 /// Endpoints that are made from a worker's address would not do. UCX pairs those by their order,
 /// which differs between two ranks, and over TCP closing one does not stop it writing to buffers.
-class Transport final : public transport::Transport,
+class Transport final : public transports::Transport,
                         public std::enable_shared_from_this<Transport> {
  public:
   explicit Transport(const std::string& address);
   ~Transport() override;
 
-  std::unique_ptr<transport::Wire> open() override;
+  std::unique_ptr<transports::Connection> open() override;
   void wake() override { worker_.wake(); }
-  void rest() override { worker_.rest(); }
+  void prepare_to_sleep() override { worker_.prepare_to_sleep(); }
   std::string describe() const override;
 
   Worker& worker() { return worker_; }
 
-  // The rest need a Visit.
+  // The rest need a Lock.
 
   /// Returns where: "10.0.0.1 port 40123".
   std::string listen();
@@ -42,38 +42,38 @@ class Transport final : public transport::Transport,
   void stop_listening() { --listening_for_; }
 
   /// Returns the wire's id: 56 bits that a stranger cannot guess.
-  std::uint64_t enrol(Wire& wire);
-  void forget(std::uint64_t id) { wires_.erase(id); }
+  std::uint64_t add(Connection& connection);
+  void forget(std::uint64_t id) { connections_.erase(id); }
 
-  /// Makes an endpoint for `wire`, and asks for the wire with that id there. Returns UCX's status.
-  ucs_status_t call(Wire& wire, const std::string& place, const std::uint64_t& id);
+  /// Makes an endpoint for `connection`, and asks for the wire with that id there. Returns UCX's status.
+  ucs_status_t connect_endpoint(Connection& connection, const std::string& place, const std::uint64_t& id);
 
   /// Closes an endpoint, and returns once UCX has let go of what was in flight on it.
-  void hang_up(ucp_ep_h endpoint);
+  void close_endpoint(ucp_ep_h endpoint);
 
  private:
-  struct Line {
-    Wire* wire = nullptr;  ///< Null until the caller has said which it wants.
-    std::string trouble{};
+  struct EndpointState {
+    Connection* connection = nullptr;  ///< Null until the caller has said which it wants.
+    std::string error_text{};
   };
 
   void make_listener();
   ucs_status_t make_endpoint(ucp_ep_params_t params, ucp_ep_h& made);
-  void answer(ucp_ep_h endpoint, std::uint64_t id);
-  void fail(ucp_ep_h endpoint, std::string trouble);
+  void accept(ucp_ep_h endpoint, std::uint64_t id);
+  void fail(ucp_ep_h endpoint, std::string error_text);
   /// Drives the worker until nothing moves, or for a bounded number of steps.
   void drain();
-  void tidy();
+  void run_deferred();
 
   Access access_;
   Context context_;
-  std::map<std::uint64_t, Wire*> wires_;
-  std::map<ucp_ep_h, Line> lines_;
+  std::map<std::uint64_t, Connection*> connections_;
+  std::map<ucp_ep_h, EndpointState> endpoints_;
   std::vector<ucp_ep_h> failed_;
   ucp_listener_h listener_ = nullptr;
   int listening_for_ = 0;
-  std::optional<Pause> last_pause_;
+  std::optional<AsyncThreadPause> last_pause_;
   Worker worker_;
 };
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

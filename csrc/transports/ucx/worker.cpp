@@ -8,7 +8,7 @@
 
 #include "transports/interface/spin_budget.h"
 
-namespace rankwise::backends::ucx {
+namespace rankwise::transports::ucx {
 namespace {
 
 using namespace std::chrono_literals;
@@ -17,83 +17,83 @@ using Clock = std::chrono::steady_clock;
 constexpr auto kSlice = 50ms;
 constexpr auto kSpin = 300us;
 /// How often the stand-in looks whether callers have stopped coming.
-constexpr auto kNap = 2ms;
+constexpr auto kIdleCheck = 2ms;
 
 }  // namespace
 
-void Worker::Doorbell::ring() {
-  if (sleeping && !std::exchange(rung, true)) eventfd_write(fd.get(), 1);
+void Worker::Wakeup::signal() {
+  if (sleeping && !std::exchange(signalled, true)) eventfd_write(fd.get(), 1);
 }
 
-Worker::Worker(ucp_context_h context, std::function<void()> chores) : chores_(std::move(chores)) {
+Worker::Worker(ucp_context_h context, std::function<void()> deferred) : deferred_(std::move(deferred)) {
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;
   ucp_worker_h made = nullptr;
-  Hush::check(ucp_worker_create(context, &params, &made));
+  LogCapture::check(ucp_worker_create(context, &params, &made));
   worker_.reset(made);
-  Hush::check(ucp_worker_get_efd(made, &descriptor_));
-  thread_ = std::thread([this] { stand_in(); });
+  LogCapture::check(ucp_worker_get_efd(made, &descriptor_));
+  thread_ = std::thread([this] { run_progress_thread(); });
   pthread_setname_np(thread_.native_handle(), "rankwise-ucx");
 }
 
 void Worker::stop() {
   if (!thread_.joinable()) return;
   {
-    const Visit visit(*this);
+    const Lock lock(*this);
     stopping_ = true;
-    stand_in_.ring();
+    progress_wakeup_.signal();
     needed_.notify_one();
   }
   thread_.join();
 }
 
 void Worker::wake() {
-  const Visit visit(*this);
+  const Lock lock(*this);
   ++wakes_;
-  announce();
+  notify();
 }
 
-void Worker::rest() {
-  const Visit visit(*this);
-  if (std::exchange(visited_, false)) needed_.notify_one();
+void Worker::prepare_to_sleep() {
+  const Lock lock(*this);
+  if (std::exchange(caller_progressed_, false)) needed_.notify_one();
 }
 
-void Worker::announce() {
-  waiter_.ring();
-  stand_in_.ring();
-  news_.notify_all();
+void Worker::notify() {
+  waiter_.signal();
+  progress_wakeup_.signal();
+  changed_.notify_all();
 }
 
 bool Worker::step() {
   const bool moved = ucp_worker_progress(get()) > 0;
-  chores_();
+  deferred_();
   return moved;
 }
 
 void Worker::poll() {
   step();
-  visited_ = sends_ == 0;
+  caller_progressed_ = sends_ == 0;
   if (sends_ > 0 && waiters_ == 0) needed_.notify_one();
 }
 
-void Worker::sleep(Visit& visit, Doorbell& doorbell, std::chrono::milliseconds limit) {
+void Worker::sleep(Lock& lock, Wakeup& wakeup, std::chrono::milliseconds limit) {
   const bool armed = ucp_worker_arm(get()) == UCS_OK;
-  std::array<pollfd, 2> events{{{descriptor_, POLLIN, 0}, {doorbell.fd.get(), POLLIN, 0}}};
-  doorbell.sleeping = true;
-  visit.lock_.unlock();
+  std::array<pollfd, 2> events{{{descriptor_, POLLIN, 0}, {wakeup.fd.get(), POLLIN, 0}}};
+  wakeup.sleeping = true;
+  lock.lock_.unlock();
   if (armed) ::poll(events.data(), events.size(), static_cast<int>(limit.count()));
-  visit.lock_.lock();
-  doorbell.sleeping = false;
-  eventfd_t rings = 0;
-  if (std::exchange(doorbell.rung, false)) eventfd_read(doorbell.fd.get(), &rings);
+  lock.lock_.lock();
+  wakeup.sleeping = false;
+  eventfd_t count = 0;
+  if (std::exchange(wakeup.signalled, false)) eventfd_read(wakeup.fd.get(), &count);
 }
 
 void Worker::wait(const std::function<bool()>& ready) {
-  Visit visit(*this);
+  Lock lock(*this);
   if (ready()) return;
-  thread_local transport::Warmth warmth(kSpin);
-  warmth.renew();
+  thread_local transports::SpinBudget spin_budget(kSpin);
+  spin_budget.renew();
   const auto end = Clock::now() + kSlice;
   const std::uint64_t wakes = wakes_;
   ++waiters_;
@@ -101,39 +101,39 @@ void Worker::wait(const std::function<bool()>& ready) {
     const bool moved = step();
     const auto now = Clock::now();
     if (ready() || wakes != wakes_ || now >= end) break;
-    if (moved) warmth.renew();
-    if (moved || warmth.lasts()) {
-      visit.lock_.unlock();
-      if (!moved) warmth.yield();
-      visit.lock_.lock();
+    if (moved) spin_budget.renew();
+    if (moved || spin_budget.lasts()) {
+      lock.lock_.unlock();
+      if (!moved) spin_budget.yield();
+      lock.lock_.lock();
     } else if (waiter_.sleeping) {
-      news_.wait_until(visit.lock_, end);
+      changed_.wait_until(lock.lock_, end);
     } else {
-      sleep(visit, waiter_, std::chrono::ceil<std::chrono::milliseconds>(end - now));
+      sleep(lock, waiter_, std::chrono::ceil<std::chrono::milliseconds>(end - now));
     }
   }
-  visited_ = true;
+  caller_progressed_ = true;
   if (--waiters_ > 0) {
-    news_.notify_all();  // One of them may have to take over the descriptor.
+    changed_.notify_all();  // One of them may have to take over the descriptor.
   } else if (parked_) {
     needed_.notify_one();
   }
 }
 
-void Worker::stand_in() {
+void Worker::run_progress_thread() {
   for (;;) {
-    Visit visit(*this);
+    Lock lock(*this);
     if (stopping_) return;
-    if (std::exchange(visited_, false)) {
-      needed_.wait_for(visit.lock_, kNap);
+    if (std::exchange(caller_progressed_, false)) {
+      needed_.wait_for(lock.lock_, kIdleCheck);
     } else if (waiters_ > 0) {
       parked_ = true;
-      needed_.wait(visit.lock_);
+      needed_.wait(lock.lock_);
       parked_ = false;
     } else if (!step()) {
-      sleep(visit, stand_in_, 4 * kSlice);
+      sleep(lock, progress_wakeup_, 4 * kSlice);
     }
   }
 }
 
-}  // namespace rankwise::backends::ucx
+}  // namespace rankwise::transports::ucx

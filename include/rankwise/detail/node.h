@@ -14,7 +14,7 @@
 #include "rankwise/runtime.h"
 
 namespace rankwise::rpc {
-class Exchange;
+class CallTable;
 struct LinkState;
 struct CallState;
 }  // namespace rankwise::rpc
@@ -125,7 +125,7 @@ class RANKWISE_API Node {
   void close(const std::string& reason);
 
  private:
-  std::shared_ptr<rpc::Exchange> exchange_;
+  std::shared_ptr<rpc::CallTable> calls_;
 };
 
 }  // namespace rankwise::detail

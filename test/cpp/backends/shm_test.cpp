@@ -12,24 +12,24 @@ namespace {
 
 using backends::Collective;
 using backends::Signature;
-using backends::shm::Lockstep;
-using backends::shm::Tree;
+using backends::shm::StepBarrier;
+using backends::shm::CombiningTree;
 using enum OpKind;
 
 class Patient final : public backends::Monitor {
   void stalled(backends::Stall&, const Signature&,
-               const std::function<std::vector<backends::Absentee>()>&) override {}
+               const std::function<std::vector<backends::PendingRank>()>&) override {}
   void compare(std::span<const Signature>) override { throw Error("a mismatch"); }
   void entered(const Signature&) override {}
   bool gone(int) const override { return false; }
-  void cut_off(int, Failure::Kind, std::string_view, std::string_view) override {}
+  void connection_failed(int, Failure::Kind, std::string_view, std::string_view) override {}
 };
 
 std::byte value(int sender, std::size_t at) { return static_cast<std::byte>(at % 251 + sender); }
 
 /// What a receiver must have at that place of its output.
 std::byte expected(const Collective& call, int rank, int size, std::size_t at) {
-  const std::size_t from = (call.deals() ? rank * call.bytes : 0) + at % call.bytes;
+  const std::size_t from = (call.has_part_per_receiver() ? rank * call.bytes : 0) + at % call.bytes;
   if (call.one_sender()) return value(call.root, from);
   if (call.kind == AllGather || call.kind == Gather || call.kind == AllToAll) {
     return value(static_cast<int>(at / call.bytes), from);
@@ -39,7 +39,7 @@ std::byte expected(const Collective& call, int rank, int size, std::size_t at) {
   return static_cast<std::byte>(sum);
 }
 
-void run_random_calls(Lockstep& steps, std::uint32_t calls, std::size_t longest) {
+void run_random_calls(StepBarrier& steps, std::uint32_t calls, std::size_t longest) {
   backends::shm::Reducer reducer(steps);
   std::mt19937 random(11);
   const int size = steps.size();
@@ -58,7 +58,7 @@ void run_random_calls(Lockstep& steps, std::uint32_t calls, std::size_t longest)
     } else if (kind == ReduceScatter) {
       reducer.reduce_scatter(call);
     } else {
-      call.deals() ? deal(steps, call) : share(steps, call);
+      call.has_part_per_receiver() ? scatter_or_all_to_all(steps, call) : broadcast_or_gather(steps, call);
     }
 
     const bool collects = kind == AllGather || kind == Gather || kind == AllToAll;
@@ -72,37 +72,37 @@ void run_random_calls(Lockstep& steps, std::uint32_t calls, std::size_t longest)
 struct Memory {
   explicit Memory(int ranks) : size(ranks) {}
 
-  Lockstep steps(int rank, Tree::Node* tree) {
+  StepBarrier steps(int rank, CombiningTree::Node* tree) {
     return {rank,           size, monitor,
-            headers.data(), tree, {buffers.data(), 2 * Lockstep::kBufferBytes, size},
-            bell,           true};
+            headers.data(), tree, {buffers.data(), 2 * StepBarrier::kBufferBytes, size},
+            event_count,           true};
   }
 
   int size;
-  std::vector<Lockstep::Header> headers{2 * static_cast<std::size_t>(size)};
-  std::vector<Tree::Node> nodes{static_cast<std::size_t>(Tree::nodes_for(size))};
-  std::vector<std::byte> buffers{2 * Lockstep::kBufferBytes * size};
-  Bell bell;
+  std::vector<StepBarrier::Header> headers{2 * static_cast<std::size_t>(size)};
+  std::vector<CombiningTree::Node> nodes{static_cast<std::size_t>(CombiningTree::nodes_for(size))};
+  std::vector<std::byte> buffers{2 * StepBarrier::kBufferBytes * size};
+  EventCount event_count;
   Patient monitor;
 };
 
-TEST(Lockstep, PlacesChangeHandsSafelyInAnySequenceOfCalls) {
+TEST(StepBarrier, PlacesChangeHandsSafelyInAnySequenceOfCalls) {
   for (const int size : {2, 3, 5, 19}) {
     Memory memory(size);
     on_threads(size, [&](int rank) {
-      Lockstep steps = memory.steps(rank, memory.nodes.data());
+      StepBarrier steps = memory.steps(rank, memory.nodes.data());
       size < 19 ? run_random_calls(steps, 200, 600'000) : run_random_calls(steps, 48, 40'000);
     });
   }
 }
 
-TEST(Lockstep, AStepEndsThoughARankNeverDoesItsPartInTheTree) {
+TEST(StepBarrier, AStepEndsThoughARankNeverDoesItsPartInTheTree) {
   for (const bool agree : {true, false}) {
     Memory memory(19);
-    std::vector<Tree::Node> elsewhere(memory.nodes.size());
+    std::vector<CombiningTree::Node> elsewhere(memory.nodes.size());
     std::atomic<int> mismatches{0};
     on_threads(memory.size, [&](int rank) {
-      Lockstep steps = memory.steps(rank, (rank == 4 ? elsewhere : memory.nodes).data());
+      StepBarrier steps = memory.steps(rank, (rank == 4 ? elsewhere : memory.nodes).data());
       try {
         steps.step({.count = agree || rank != 11 ? 1U : 2U, .dtype = {}});
       } catch (const Error&) {

@@ -43,13 +43,13 @@ TEST(Fork, AnInheritedFdDoesNotCloseWhatReusesItsNumber) {
 }
 
 TEST(Fork, TheChildNeitherUsesNorDestroysTheParentsObjects) {
-  const Origin origin;
+  const ForkGuard origin;
   const Process parent = Process::self();
   const auto witness = std::make_shared<int>();
   auto owner = make_fork_safe<std::shared_ptr<int>>(witness);
   EXPECT_TRUE(holds_in_child([&] {
     owner.reset();
-    return witness.use_count() == 2 && Process::self() != parent && !Origin().forked() &&
+    return witness.use_count() == 2 && Process::self() != parent && !ForkGuard().forked() &&
            fails<Error>([&] { origin.require_same_process("group"); }, {"group", "forked child"});
   }));
   owner.reset();
@@ -92,7 +92,7 @@ TEST(Deadline, AnInterruptEndsAWaitUnlessItIsReentrant) {
   EXPECT_THROW(poll_until(Deadline(kPatience), never), std::domain_error);
   EXPECT_THROW(wait_on(changed, lock, Deadline(kPatience), never), std::domain_error);
   {
-    const Reentry reentry;
+    const NoInterruptScope no_interrupts;
     EXPECT_FALSE(poll_until(Deadline(kMoment), never));
   }
   set_interrupt_check(nullptr);

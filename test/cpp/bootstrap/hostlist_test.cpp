@@ -9,13 +9,13 @@
 namespace rankwise::test {
 namespace {
 
-using init::expand_node_list;
+using bootstrap::expand_hostlist;
 
 std::string expanded(std::string_view list) {
-  return fmt::format("{}", fmt::join(expand_node_list(list), " "));
+  return fmt::format("{}", fmt::join(expand_hostlist(list), " "));
 }
 
-TEST(NodeList, RangesListsPaddingAndSeveralBrackets) {
+TEST(Hostlist, RangesListsPaddingAndSeveralBrackets) {
   EXPECT_EQ(expanded("node-a"), "node-a");
   EXPECT_EQ(expanded("b,a"), "b a");
   EXPECT_EQ(expanded("n[8-10]"), "n8 n9 n10");
@@ -28,7 +28,7 @@ TEST(NodeList, RangesListsPaddingAndSeveralBrackets) {
   EXPECT_EQ(expanded(" a[ 1 - 2 , 4 ] , b,,c\r\n"), "a1 a2 a4 b c");
 }
 
-TEST(NodeList, WhatIsMalformedSaysWhy) {
+TEST(Hostlist, WhatIsMalformedSaysWhy) {
   const std::pair<const char*, const char*> cases[] = {
       {"", "no node"},
       {" , ", "no node"},
@@ -43,12 +43,12 @@ TEST(NodeList, WhatIsMalformedSaysWhy) {
       {"n[0-1048576]", "over 1048576"},
       {"a[0-4000000000][0-4000000000][0-4000000000]", "over 1048576"}};
   for (const auto& each : cases) {
-    EXPECT_TRUE(fails<std::invalid_argument>([&] { expand_node_list(each.first); }, {each.second}))
+    EXPECT_TRUE(fails<std::invalid_argument>([&] { expand_hostlist(each.first); }, {each.second}))
         << each.first;
   }
 }
 
-TEST(NodeList, AnyTextGivesPlainNamesOrARefusal) {
+TEST(Hostlist, AnyTextGivesPlainNamesOrARefusal) {
   constexpr std::string_view kLetters = "[[]],,--0019n ";
   std::mt19937 random(6);
   int accepted = 0;
@@ -56,8 +56,8 @@ TEST(NodeList, AnyTextGivesPlainNamesOrARefusal) {
     std::string list(random() % 9, ' ');
     for (char& letter : list) letter = kLetters[random() % kLetters.size()];
     try {
-      const auto names = expand_node_list(list);
-      EXPECT_EQ(expand_node_list(fmt::format("{}", fmt::join(names, ","))), names) << list;
+      const auto names = expand_hostlist(list);
+      EXPECT_EQ(expand_hostlist(fmt::format("{}", fmt::join(names, ","))), names) << list;
       ++accepted;
     } catch (const std::invalid_argument& error) {
       EXPECT_STRNE(error.what(), "");

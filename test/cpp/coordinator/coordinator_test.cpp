@@ -12,36 +12,36 @@ namespace rankwise::test {
 namespace {
 
 using net::FrameKind;
-using store::Card;
-using store::Membership;
+using store::JoinRequest;
+using store::CoordinatorClient;
 using store::Notice;
-using Member = std::shared_ptr<Membership>;
+using Member = std::shared_ptr<CoordinatorClient>;
 using Notes = std::map<int, std::string>;
 
-Card card(int rank, int world_size, const char* host = "a") {
+JoinRequest card(int rank, int world_size, const char* host = "a") {
   return {"1.0", rank, world_size, "auto", host};
 }
 
 /// A rank in another process. It has entered the lobby once the constructor returns.
 class Remote {
  public:
-  Remote(int port, int pid, const Card& card) : socket_(RawSocket::to(port)) {
+  Remote(int port, int pid, const JoinRequest& card) : socket_(RawSocket::to(port)) {
     socket_.shake_hands(other_process(pid));
     // The server answers in order, so a reply to the second request shows that it saw the first.
     socket_.send(framed(FrameKind::Request, encode(store::Topic::Join, card), 1) +
-                 framed(FrameKind::Request, encode(store::Topic::Keys, store::Request{}), 2));
+                 framed(FrameKind::Request, encode(store::Topic::Keys, store::KeyRequest{}), 2));
     for (net::Frame frame = next(); frame.id != 2; frame = next()) answer_ = std::move(frame);
   }
 
   /// Waits for the answer to its request to join.
-  store::Roster roster() {
+  store::JobInfo job_info() {
     if (!answer_) answer_ = next();
     if (answer_->kind == FrameKind::Rejection) decode<Failure>(answer_->payload).raise();
-    return decode<store::Roster>(answer_->payload);
+    return decode<store::JobInfo>(answer_->payload);
   }
 
   void expect_refusal(int culprit, std::initializer_list<std::string_view> parts) {
-    const auto error = thrown<RendezvousError>([this] { roster(); });
+    const auto error = thrown<RendezvousError>([this] { job_info(); });
     EXPECT_TRUE(says(error.what(), parts));
     EXPECT_EQ(error.ranks(), std::vector{culprit});
   }
@@ -53,9 +53,9 @@ class Remote {
   std::optional<net::Frame> answer_;
 };
 
-class Inbox : public Membership::Listener {
+class Inbox : public CoordinatorClient::Listener {
  public:
-  explicit Inbox(Membership& member) : member_(member) { member_.subscribe(*this); }
+  explicit Inbox(CoordinatorClient& member) : member_(member) { member_.subscribe(*this); }
   ~Inbox() override { member_.unsubscribe(*this); }
 
   void hear(const Notice& notice) override {
@@ -71,7 +71,7 @@ class Inbox : public Membership::Listener {
   }
 
  private:
-  Membership& member_;
+  CoordinatorClient& member_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::vector<Notice> notices_;
@@ -87,9 +87,9 @@ class Jobs : public testing::Test {
     port = server->port();
   }
 
-  Member join(const Card& mine, Seconds timeout = kPatience) const {
+  Member join(const JoinRequest& mine, Seconds timeout = kPatience) const {
     std::string why;
-    Member member = Membership::join(loopback(port), "", mine, Deadline(timeout), why);
+    Member member = CoordinatorClient::join(loopback(port), "", mine, Deadline(timeout), why);
     if (!member) throw std::runtime_error("cannot join: " + why);
     return member;
   }
@@ -113,16 +113,16 @@ class Jobs : public testing::Test {
 
 TEST_F(Jobs, AllRanksGetTheSameRoster) {
   const auto members = form({"x", "x", "y", "x"});
-  const store::Roster& roster = members[0]->roster();
-  EXPECT_EQ(encode(roster.layout), encode(std::vector<store::HostRun>{{0, 2}, {1, 1}, {0, 1}}));
-  EXPECT_EQ(roster.store_process, Process::self());
-  for (const Member& member : members) EXPECT_EQ(encode(member->roster()), encode(roster));
+  const store::JobInfo& job_info = members[0]->job_info();
+  EXPECT_EQ(encode(job_info.layout), encode(std::vector<store::HostRun>{{0, 2}, {1, 1}, {0, 1}}));
+  EXPECT_EQ(job_info.store_process, Process::self());
+  for (const Member& member : members) EXPECT_EQ(encode(member->job_info()), encode(job_info));
 }
 
 TEST_F(Jobs, OneStoreServesSeveralWithDifferentSecrets) {
   const auto lasting = form({"a", "a"});
   for (int cycle = 0; cycle < 3; ++cycle) {
-    EXPECT_NE(form({"a", "a", "a"})[0]->roster().secret, lasting[0]->roster().secret);
+    EXPECT_NE(form({"a", "a", "a"})[0]->job_info().secret, lasting[0]->job_info().secret);
   }
 }
 
@@ -131,7 +131,7 @@ TEST_F(Jobs, MissingRanksAreListedToAllWhoWait) {
   const auto error = thrown<RendezvousError>([&] { join(card(2, 6), kMoment); });
   EXPECT_TRUE(says(error.what(), {"ranks 0, 3-5 of 6"}));
   EXPECT_EQ(error.ranks(), (std::vector{0, 3, 4, 5}));
-  EXPECT_EQ(thrown<RendezvousError>([&] { patient.roster(); }).ranks(), error.ranks());
+  EXPECT_EQ(thrown<RendezvousError>([&] { patient.job_info(); }).ranks(), error.ranks());
 }
 
 TEST_F(Jobs, ADoubleClaimIsToldToAllIncludingLatecomers) {
@@ -144,7 +144,7 @@ TEST_F(Jobs, ADoubleClaimIsToldToAllIncludingLatecomers) {
 }
 
 TEST_F(Jobs, DifferentSettingsAreNamedWithTheirRanks) {
-  const std::map<std::string, Card> oddities = {{"version", {"2.0", 1, 2, "auto", "a"}},
+  const std::map<std::string, JoinRequest> oddities = {{"version", {"2.0", 1, 2, "auto", "a"}},
                                                 {"world size", card(1, 3)},
                                                 {"backend", {"1.0", 1, 2, "shm", "a"}}};
   const std::map<std::string, std::array<std::string, 2>> values = {
@@ -189,7 +189,7 @@ TEST_F(Jobs, AnIntruderIsRefusedAndTheRunningJobUnharmed) {
 TEST_F(Jobs, ADeathInTheLobbyIsNamed) {
   Remote survivor(port, 10, card(0, 3));
   { const Remote victim(port, 12, card(2, 3)); }
-  const auto error = thrown<PeerLostError>([&] { survivor.roster(); });
+  const auto error = thrown<PeerLostError>([&] { survivor.job_info(); });
   EXPECT_TRUE(says(error.what(), {"rank 2 (node-b, pid 12)"}));
   EXPECT_EQ(error.ranks(), std::vector{2});
 }
@@ -197,7 +197,7 @@ TEST_F(Jobs, ADeathInTheLobbyIsNamed) {
 TEST_F(Jobs, LatecomersHearOfADeathInTheLobby) {
   Remote first(port, 10, card(0, 4));
   { const Remote victim(port, 12, card(2, 4)); }
-  EXPECT_THROW(first.roster(), PeerLostError);
+  EXPECT_THROW(first.job_info(), PeerLostError);
   for (const int rank : {3, 1}) {
     EXPECT_EQ(thrown<PeerLostError>([&] { join(card(rank, 4)); }).ranks(), std::vector{2});
   }
@@ -207,10 +207,10 @@ TEST_F(Jobs, LatecomersHearOfADeathInTheLobby) {
 TEST_F(Jobs, ARankThatDiedInTheLobbyMayBeStartedAgain) {
   Remote first(port, 10, card(0, 3));
   { const Remote victim(port, 11, card(1, 3)); }
-  EXPECT_THROW(first.roster(), PeerLostError);
+  EXPECT_THROW(first.job_info(), PeerLostError);
   std::array ranks = {Remote(port, 21, card(1, 3)), Remote(port, 12, card(2, 3)),
                       Remote(port, 20, card(0, 3))};
-  for (Remote& rank : ranks) EXPECT_EQ(rank.roster().store_process, Process::self());
+  for (Remote& rank : ranks) EXPECT_EQ(rank.job_info().store_process, Process::self());
 }
 
 TEST_F(Jobs, ADeathReachesListenersOldAndNew) {
@@ -242,7 +242,7 @@ TEST_F(Jobs, NoticesReachAllInOrderAndAGoodbyeIsNoDeath) {
 
 TEST_F(Jobs, AMeetingSharesTheNotesThatAreNotEmpty) {
   const auto members = form({"a", "a", "a"});
-  const auto meet = [&](int rank, const store::Attendance& attendance) {
+  const auto meet = [&](int rank, const store::BarrierRequest& attendance) {
     return members[rank]->meet(attendance, Deadline(kPatience), [] {});
   };
   for (const char* note : {"first", "second"}) {
@@ -276,7 +276,7 @@ TEST_F(Jobs, RanksAreDescribedWhileTheStoreLasts) {
   const Member member = join(card(0, 2));
   const std::string self = "rank 0 (" + Process::self().describe() + ")";
   EXPECT_EQ(member->describe({1, 0}), (std::vector<std::string>{"rank 1 (node-b, pid 11)", self}));
-  EXPECT_EQ(Membership().describe({0}), std::vector{self});
+  EXPECT_EQ(CoordinatorClient().describe({0}), std::vector{self});
   server.reset();
   EXPECT_EQ(member->describe({1}), std::vector<std::string>{"rank 1"});
   EXPECT_TRUE(fails<PeerLostError>(

@@ -46,10 +46,10 @@ void expect_error(int rank, std::string_view text, Call call) {
   }
 }
 
-class Agreement : public testing::TestWithParam<const char*> {};
-INSTANTIATE_TEST_SUITE_P(Backends, Agreement, kBackends);
+class Mismatches : public testing::TestWithParam<const char*> {};
+INSTANTIATE_TEST_SUITE_P(Backends, Mismatches, kBackends);
 
-TEST_P(Agreement, ComparesShapes) {
+TEST_P(Mismatches, ComparesShapes) {
   on_ranks(3, GetParam(), [](const Group& group) {
     std::vector<float> x(6, 1);
     const Dimensions wide{2, 3};
@@ -65,7 +65,7 @@ TEST_P(Agreement, ComparesShapes) {
   });
 }
 
-TEST_P(Agreement, ComparesVariants) {
+TEST_P(Mismatches, ComparesVariants) {
   on_ranks(3, GetParam(), [](const Group& group) {
     std::vector<int> x(2);
     Op op = Op::all_reduce(x);
@@ -74,7 +74,7 @@ TEST_P(Agreement, ComparesVariants) {
   });
 }
 
-TEST_P(Agreement, ARefusedCallIsNotPairedWithTheNext) {
+TEST_P(Mismatches, ARefusedCallIsNotPairedWithTheNext) {
   on_ranks(3, GetParam(), [](const Group& group) {
     std::vector<float> x(4);
     const Work earlier = group.start(Op::barrier());
@@ -88,7 +88,7 @@ TEST_P(Agreement, ARefusedCallIsNotPairedWithTheNext) {
   });
 }
 
-TEST_P(Agreement, ThreadsThatOverlapFailTheGroup) {
+TEST_P(Mismatches, ThreadsThatOverlapFailTheGroup) {
   std::latch failed(2);
   on_ranks(2, GetParam(), [&](const Group& group) {
     const auto call = [&](int) {
@@ -100,7 +100,7 @@ TEST_P(Agreement, ThreadsThatOverlapFailTheGroup) {
   });
 }
 
-TEST_P(Agreement, ThreadsMayOverlapIfTheCallerOrdersThem) {
+TEST_P(Mismatches, ThreadsMayOverlapIfTheCallerOrdersThem) {
   on_ranks(2, GetParam(), [](const Group& group) {
     on_threads(2, [&](int) {
       for (int turn = 0; turn < 50; ++turn) group.run({.ordered = true});
@@ -109,7 +109,7 @@ TEST_P(Agreement, ThreadsMayOverlapIfTheCallerOrdersThem) {
   });
 }
 
-TEST_P(Agreement, ShortSendsReturnAndCancelledReceivesLoseNone) {
+TEST_P(Mismatches, ShortSendsReturnAndCancelledReceivesLoseNone) {
   constexpr int kMessages = 2000;
   on_ranks(2, GetParam(), [](const Group& group) {
     const int other = 1 - group.rank();

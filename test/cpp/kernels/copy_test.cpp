@@ -13,7 +13,7 @@
 namespace rankwise::test {
 namespace {
 
-using kernels::Stores;
+using kernels::WriteMode;
 
 TEST(Copy, MovesExactlyItsRangeAtAnyAlignment) {
   std::mt19937 random(7);
@@ -27,7 +27,7 @@ TEST(Copy, MovesExactlyItsRangeAtAnyAlignment) {
       const std::size_t size = random() % (trial % 8 < 4 ? 200 : 1300);
       const std::size_t from = random() % 130;
       const std::size_t to = random() % 130;
-      const Stores stores = trial % 2 == 0 ? Stores::Cached : Stores::Streamed;
+      const WriteMode mode = trial % 2 == 0 ? WriteMode::Cached : WriteMode::Streamed;
       const bool consumes = trial % 4 < 2;
       SCOPED_TRACE(testing::Message() << set.name << ", trial " << trial);
 
@@ -36,7 +36,7 @@ TEST(Copy, MovesExactlyItsRangeAtAnyAlignment) {
       auto target = noise();
       auto expected = target;
       std::copy_n(&source[from], size, &expected[to]);
-      set.copy(&target[to], &source[from], size, stores, consumes ? &source[from] : nullptr);
+      set.copy(&target[to], &source[from], size, mode, consumes ? &source[from] : nullptr);
       ASSERT_EQ(target, expected);
       if (consumes) std::copy_n(&original[from], size, &source[from]);
       ASSERT_EQ(source, original);
@@ -51,8 +51,8 @@ TEST(Copy, PostedBytesAreConsumedWhole) {
     for (std::byte& byte : sent) byte = static_cast<std::byte>(random() % 255 + 1);
     std::vector<std::byte> shared(size);
     std::vector<std::byte> received(size);
-    kernels::post(shared.data(), sent.data(), size);
-    kernels::consume(received.data(), shared.data(), size);
+    kernels::copy_and_demote(shared.data(), sent.data(), size);
+    kernels::copy_and_take_ownership(received.data(), shared.data(), size);
     ASSERT_EQ(received, sent);
   }
 }

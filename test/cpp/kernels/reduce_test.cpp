@@ -331,7 +331,7 @@ TEST(Reduce, StreamsItsCopyAtAnyLengthAlignmentAndAliasing) {
   Pages pages;
   for_each_pair([&](const Format& format, ReduceOp op) {
     const auto streamed = [&](kernels::Reduction job) {
-      if (job.copy != nullptr) job.copy_stores = kernels::Stores::Streamed;
+      if (job.copy != nullptr) job.copy_mode = kernels::WriteMode::Streamed;
       kernels::reduce(format.dtype, op, job);
     };
     for (int round = 0; round < 100; ++round) {

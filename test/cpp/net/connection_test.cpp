@@ -102,10 +102,10 @@ class Messaging : public testing::Test, public net::Service {
   void cancel(net::Peer& peer, std::uint32_t id) override {
     peer.reject(id, {Failure::Timeout, "cancelled"});
   }
-  void notice(net::Peer& /*peer*/, std::string_view /*payload*/) override { ++notices; }
-  void gone(net::Peer& /*peer*/, const net::Ending& ending) override { endings.push_back(ending); }
+  void notification(net::Peer& /*peer*/, std::string_view /*payload*/) override { ++notices; }
+  void gone(net::Peer& /*peer*/, const net::CloseInfo& close_info) override { endings.push_back(close_info); }
 
-  net::Ending first_ending() {
+  net::CloseInfo first_ending() {
     const auto any = [this] { return loop.call([this] { return !endings.empty(); }); };
     EXPECT_TRUE(poll_until(Deadline(kPatience), any));
     return loop.call([this] { return endings.at(0); });
@@ -120,7 +120,7 @@ class Messaging : public testing::Test, public net::Service {
   int port = 0;
   std::atomic<int> requests = 0;
   std::atomic<int> notices = 0;
-  std::vector<net::Ending> endings;
+  std::vector<net::CloseInfo> endings;
 };
 
 TEST_F(Messaging, ARequestIsAnsweredRejectedOrCancelled) {
@@ -197,9 +197,9 @@ TEST_F(Messaging, HeartbeatsTellAFrozenClientFromAnIdleOne) {
   const auto idle = connect_as(other_process(1), port, Seconds{1});
   const auto frozen = RawSocket::to(port);
   frozen.shake_hands(other_process(2), Seconds{1.5});
-  const net::Ending ending = first_ending();
-  EXPECT_FALSE(ending.goodbye);
-  EXPECT_TRUE(says(ending.reason, {"no heartbeat for 1.5 s"}));
+  const net::CloseInfo close_info = first_ending();
+  EXPECT_FALSE(close_info.goodbye);
+  EXPECT_TRUE(says(close_info.reason, {"no heartbeat for 1.5 s"}));
   EXPECT_EQ(idle->call("echo", Deadline(kPatience)), "echo");
 }
 
@@ -249,7 +249,7 @@ TEST(Connection, CrossingGoodbyesNeedNoTimer) {
   std::vector<std::shared_ptr<net::Connection>> ends;
   int goodbyes = 0;
   const net::Connection::Events events{
-      {}, [&](const net::Ending& ending) { goodbyes += ending.goodbye ? 1 : 0; }};
+      {}, [&](const net::CloseInfo& close_info) { goodbyes += close_info.goodbye ? 1 : 0; }};
   loop.call([&] {
     for (const int fd : pair) {
       ends.push_back(std::make_shared<net::Connection>(loop, Fd(fd), false, events));

@@ -108,7 +108,7 @@ TEST(Node, TakesNothingFromAClientWithoutTheToken) {
   const RawSocket stranger = RawSocket::to(port);
   stranger.expect(net::FrameKind::Challenge);
   stranger.send(framed(net::FrameKind::Part, "bytes") +
-                framed(net::FrameKind::Notice, encode(rpc::Envelope{})));
+                framed(net::FrameKind::Notification, encode(rpc::MessageHeader{})));
   EXPECT_FALSE(stranger.receive());
   EXPECT_EQ(node.wait_until_idle(kPatience), 0U);
 }

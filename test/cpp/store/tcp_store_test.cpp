@@ -11,7 +11,7 @@
 namespace rankwise::test {
 namespace {
 
-using store::Request;
+using store::KeyRequest;
 using store::Topic;
 
 constexpr const char* kHost = "127.0.0.1";
@@ -117,7 +117,7 @@ TEST(TCPStore, LingeringIsBounded) {
   TCPStore server = serve();
   const auto slow = connect_as(other_process(1), server.port());
   server.close(kMoment);
-  EXPECT_TRUE(thrown<net::Client::Disconnected>([&] { ask(*slow, {}); }).ending.goodbye);
+  EXPECT_TRUE(thrown<net::Client::Disconnected>([&] { ask(*slow, {}); }).close_info.goodbye);
 }
 
 TEST(TCPStore, TheServerChecksRequestsItself) {
@@ -143,7 +143,7 @@ TEST(TCPStore, AClientThatDiesWaitingIsForgotten) {
   const auto doomed = RawSocket::to(server.port());
   doomed.shake_hands(other_process(1));
   doomed.send(framed(net::FrameKind::Request, encode(Topic::Keys, Request{Request::Get, {"key"}})) +
-              framed(net::FrameKind::Notice, "junk"));
+              framed(net::FrameKind::Notification, "junk"));
   ASSERT_FALSE(doomed.receive());
   server.set("key", "value");
   EXPECT_EQ(server.get("key"), "value");

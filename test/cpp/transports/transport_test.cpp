@@ -12,8 +12,8 @@
 namespace rankwise::test {
 namespace {
 
-using backends::transport::Request;
-using backends::transport::Wire;
+using transports::Request;
+using transports::Connection;
 
 Request::State outcome(Request& request) {
   Request::State state{};
@@ -23,9 +23,9 @@ Request::State outcome(Request& request) {
   return state;
 }
 
-class Wires : public testing::TestWithParam<const char*> {
+class Connections : public testing::TestWithParam<const char*> {
  protected:
-  static std::unique_ptr<Wire> open() {
+  static std::unique_ptr<Connection> open() {
     return init::start_transport(GetParam(), "127.0.0.1")->open();
   }
 
@@ -33,36 +33,36 @@ class Wires : public testing::TestWithParam<const char*> {
     on_threads(2, [&](int end) { EXPECT_TRUE(ends[end]->connect(ends[1 - end]->address())); });
   }
 
-  std::array<std::unique_ptr<Wire>, 2> ends = {open(), open()};
+  std::array<std::unique_ptr<Connection>, 2> ends = {open(), open()};
   std::vector<std::byte> data = std::vector(100, std::byte{7});
   std::vector<std::byte> room = std::vector(100, std::byte{0});
 };
 
-using GlooWires = Wires;
-INSTANTIATE_TEST_SUITE_P(, Wires, testing::Values("gloo", "ucx"));
-INSTANTIATE_TEST_SUITE_P(, GlooWires, testing::Values("gloo"));
+using GlooConnections = Connections;
+INSTANTIATE_TEST_SUITE_P(, Connections, testing::Values("gloo", "ucx"));
+INSTANTIATE_TEST_SUITE_P(, GlooConnections, testing::Values("gloo"));
 
-TEST_P(Wires, AWaitEndsWithoutHarmingTheRequest) {
+TEST_P(Connections, AWaitEndsWithoutHarmingTheRequest) {
   connect();
   const auto receive = ends[1]->receive(0, room);
   EXPECT_EQ(receive->wait(), Request::Pending);
   EXPECT_EQ(outcome(*ends[0]->send(0, data)), Request::Done);
   EXPECT_EQ(outcome(*ends[0]->flush()), Request::Done);
-  ends[0]->cut();
+  ends[0]->abort();
   EXPECT_TRUE(receive->settle());
   EXPECT_EQ(room, data);
 }
 
-TEST_P(Wires, AMessageLongerThanItsReceiveOnlyBreaksTheWire) {
+TEST_P(Connections, AMessageLongerThanItsReceiveOnlyBreaksTheWire) {
   connect();
   const auto receive = ends[1]->receive(0, std::span(room).first(10));
   const auto send = ends[0]->send(0, data);
   EXPECT_EQ(outcome(*receive), Request::Broken);
   EXPECT_EQ(room[10], std::byte{0});
-  EXPECT_FALSE(ends[1]->trouble().empty());
+  EXPECT_FALSE(ends[1]->error_text().empty());
 }
 
-TEST_P(Wires, ACutInMidTransferLetsGoOfTheBuffer) {
+TEST_P(Connections, ACutInMidTransferLetsGoOfTheBuffer) {
   for (int trial = 0; trial < 4; ++trial) {
     ends = {open(), open()};
     connect();
@@ -71,7 +71,7 @@ TEST_P(Wires, ACutInMidTransferLetsGoOfTheBuffer) {
                            ends[1]->receive(0, std::as_writable_bytes(std::span(buffers[1])))};
     std::this_thread::sleep_for(std::chrono::milliseconds(1 + trial));
     const int end = trial % 2;
-    ends[end]->cut();
+    ends[end]->abort();
     requests[end].reset();
     std::memset(buffers[end].data(), 'x', buffers[end].size());
     requests[1 - end]->settle();
@@ -79,7 +79,7 @@ TEST_P(Wires, ACutInMidTransferLetsGoOfTheBuffer) {
   }
 }
 
-TEST_P(GlooWires, AStrangerOnlyBreaksTheWire) {
+TEST_P(GlooConnections, AStrangerOnlyBreaksTheWire) {
   const std::string address = ends[0]->describe(ends[0]->address());
   const int port = std::stoi(address.substr(address.rfind(' ') + 1));
   std::string why;
@@ -87,10 +87,10 @@ TEST_P(GlooWires, AStrangerOnlyBreaksTheWire) {
   // To Gloo, this announces a message that nobody has asked for.
   const std::array<std::uint64_t, 25> junk = {1000, 1, 0, 0, 952, 0};
   ASSERT_EQ(send(stranger.get(), junk.data(), sizeof junk, MSG_NOSIGNAL), 200);
-  EXPECT_TRUE(poll_until(Deadline(kPatience), [&] { return !ends[0]->trouble().empty(); }));
+  EXPECT_TRUE(poll_until(Deadline(kPatience), [&] { return !ends[0]->error_text().empty(); }));
 }
 
-TEST_P(Wires, CuttingEndsAConnectThatWouldWaitForEver) {
+TEST_P(Connections, CuttingEndsAConnectThatWouldWaitForEver) {
   // Gloo's lower port waits to be called, and of UCX's ids the higher.
   const auto order = [&](int end) {
     const std::string address = ends[end]->address();
@@ -103,7 +103,7 @@ TEST_P(Wires, CuttingEndsAConnectThatWouldWaitForEver) {
       EXPECT_FALSE(ends[waiter]->connect(ends[1 - waiter]->address()));
     } else {
       std::this_thread::sleep_for(kMoment);
-      ends[waiter]->cut();
+      ends[waiter]->abort();
     }
   });
 }
