@@ -10,16 +10,16 @@
 
 #include <iostream>
 
-#include "net/frame.h"
 #include "coordinator/connect.h"
 #include "coordinator/protocol.h"
+#include "net/frame.h"
 
 namespace rankwise {
 namespace {
 
 using net::FrameKind;
-using store::Notice;
-using store::Topic;
+
+using coordinator::Topic;
 
 constexpr int kRanksPerHost = 8;
 constexpr std::size_t kAddressBytes = 136;
@@ -68,11 +68,11 @@ class Joiner {
   std::size_t downloaded_ = 0;
 };
 
-void meet(std::vector<Joiner>& ranks, const std::string& name) {
+void barrier(std::vector<Joiner>& ranks, const std::string& name) {
   const int count = static_cast<int>(ranks.size());
   for (int rank = 0; rank < count; ++rank) {
-    const store::BarrierRequest attendance{name, rank, count, ""};
-    ranks[rank].send(FrameKind::Request, encode(Topic::Meet, attendance));
+    const coordinator::BarrierRequest request{name, rank, count, ""};
+    ranks[rank].send(FrameKind::Request, encode(Topic::Barrier, request));
   }
   for (Joiner& rank : ranks) rank.receive(FrameKind::Reply);
 }
@@ -82,12 +82,10 @@ void swap_addresses(std::vector<Joiner>& ranks) {
   const int hosts = static_cast<int>(ranks.size()) / kRanksPerHost;
   for (int host = 0; host < hosts; ++host) {
     for (int span = 1; span < hosts; span *= 2) {
-      const Notice letter{Notice::Letter,
-                          "world",
-                          {(host + span) % hosts * kRanksPerHost},
-                          {},
-                          std::string(kAddressBytes, 'a')};
-      ranks[host * kRanksPerHost].send(FrameKind::Notification, encode(letter));
+      const int receiver = (host + span) % hosts * kRanksPerHost;
+      ranks[host * kRanksPerHost].send(
+          FrameKind::Notification,
+          encode(Topic::PeerMessage, receiver, "world", std::string(kAddressBytes, 'a')));
     }
   }
   for (int host = 0; host < hosts; ++host) {
@@ -101,19 +99,19 @@ void run(int port, int count) {
   std::vector<Joiner> ranks;
   ranks.reserve(count);
   for (int rank = 0; rank < count; ++rank) {
-    const store::JoinRequest card{std::string(version()), rank, count, "auto",
-                           fmt::format("{:60}", rank / kRanksPerHost)};
-    ranks.emplace_back(port).send(FrameKind::Request, encode(Topic::Join, card));
+    const coordinator::JoinRequest join_request{std::string(version()), rank, count, "auto",
+                                                fmt::format("{:60}", rank / kRanksPerHost)};
+    ranks.emplace_back(port).send(FrameKind::Request, encode(Topic::Join, join_request));
   }
   for (Joiner& rank : ranks) {
-    const auto job_info = decode<store::JobInfo>(rank.receive(FrameKind::Reply));
-    if (job_info.layout.front().ranks != std::min(count, kRanksPerHost))
-      throw Error("a wrong roster");
+    const auto job_info = decode<coordinator::JobInfo>(rank.receive(FrameKind::Reply));
+    if (job_info.view.hosts.front().ranks != std::min(count, kRanksPerHost))
+      throw Error("the view has the wrong hosts");
   }
-  meet(ranks, "world: shm sockets");
-  meet(ranks, "world: shm reserved");
+  barrier(ranks, "world: shm sockets");
+  barrier(ranks, "world: shm reserved");
   swap_addresses(ranks);
-  meet(ranks, "world: connected");
+  barrier(ranks, "world: connected");
 
   std::size_t downloaded = 0;
   for (const Joiner& rank : ranks) downloaded += rank.downloaded();

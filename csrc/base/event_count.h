@@ -12,8 +12,9 @@ namespace rankwise {
 
 /// What waiters sleep on. All zeros is a valid EventCount, and it works between processes.
 ///
-/// notify() has no fence, to keep it off the fast path, so it can miss a waiter that announces itself
-/// while the ringer's store is still in flight. A waiter's first sleep is short for that reason.
+/// notify() has no fence, to keep it off the fast path, so it can miss a waiter that announces
+/// itself while the ringer's store is still in flight. A waiter's first sleep is short for that
+/// reason.
 class EventCount {
  public:
   /// Call after making a waiter's condition true. No system call unless someone sleeps.
@@ -23,8 +24,8 @@ class EventCount {
   }
 
   /// Spins for microseconds, then yields, then sleeps, until `ready()`. Before each sleep it calls
-  /// `stalled()`, which may throw. `oversubscribed` skips the spinning, for when the one who is awaited
-  /// may need this core. No sleep lasts past `wake_by`.
+  /// `stalled()`, which may throw. `oversubscribed` skips the spinning, for when the one who is
+  /// awaited may need this core. No sleep lasts past `wake_by`.
   template <class Ready, class Stalled>
   void wait(bool oversubscribed, Ready ready, Stalled stalled,
             const Deadline& wake_by = Deadline::never()) {

@@ -56,12 +56,6 @@ void Failure::raise() const {
   throw Error(message, ranks);
 }
 
-void Failure::write(Writer& out) const { out.put(kind, message, ranks); }
-
-Failure Failure::read(Reader& in) {
-  return {in.get<Kind>(), in.get<std::string>(), in.get<std::vector<int>>()};
-}
-
 void throw_errno(std::string_view action) {
   const std::string reason = explain_errno(errno);
   throw Error(fmt::format("cannot {}: {}", action, reason));

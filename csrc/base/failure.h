@@ -23,8 +23,7 @@ struct Failure {
 
   [[noreturn]] void raise() const;
 
-  void write(Writer& out) const;
-  static Failure read(Reader& in);
+  RANKWISE_FIELDS(kind, message, ranks)
 };
 
 /// Throws Error with `action` and the text of errno.

@@ -23,11 +23,7 @@ struct Process {
   /// "node-b, pid 4121"
   std::string describe() const;
 
-  void write(Writer& out) const { out.put(host, pid, nonce); }
-  static Process read(Reader& in) {
-    return {in.get<std::string>(), in.get<int>(), in.get<std::uint64_t>()};
-  }
-
+  RANKWISE_FIELDS(host, pid, nonce)
   friend bool operator==(const Process&, const Process&) = default;
 };
 

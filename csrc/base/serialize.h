@@ -10,10 +10,17 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
 #include "rankwise/error.h"
+#include "rankwise/runtime.h"
+
+/// Lists the members of a struct that Writer and Reader encode, in order.
+#define RANKWISE_FIELDS(...)                      \
+  auto fields() { return std::tie(__VA_ARGS__); } \
+  auto fields() const { return std::tie(__VA_ARGS__); }
 
 namespace rankwise {
 
@@ -41,6 +48,10 @@ class Writer {
     } else if constexpr (requires { value.has_value(); }) {
       put_one(value.has_value());
       if (value) put_one(*value);
+    } else if constexpr (std::is_same_v<T, Seconds>) {
+      put_one(value.count());
+    } else if constexpr (requires { value.fields(); }) {
+      std::apply([this](const auto&... fields) { put(fields...); }, value.fields());
     } else if constexpr (requires { value.write(*this); }) {
       value.write(*this);
     } else {
@@ -76,6 +87,12 @@ class Reader {
       return get<bool>() ? T(get<typename T::value_type>()) : std::nullopt;
     } else if constexpr (requires { T::read(*this); }) {
       return T::read(*this);
+    } else if constexpr (std::is_same_v<T, Seconds>) {
+      return Seconds{get<double>()};
+    } else if constexpr (requires(T value) { value.fields(); }) {
+      T value{};
+      std::apply([this](auto&... fields) { read(fields...); }, value.fields());
+      return value;
     } else {
       T items;
       for (auto left = get<std::uint64_t>(); left > 0; --left) {
@@ -83,6 +100,11 @@ class Reader {
       }
       return items;
     }
+  }
+
+  template <class... Values>
+  void read(Values&... values) {
+    ((values = get<Values>()), ...);
   }
 
   std::string_view rest() const { return rest_; }

@@ -132,24 +132,24 @@ struct Indicator {
 };
 
 constexpr std::array<Indicator, 19> kIndicators{{{"PMI_SIZE", 1},
-                                       {"PMI_RANK", 0},
-                                       {"PMIX_RANK", 0},
-                                       {"PMI_LOCAL_SIZE", 1},
-                                       {"MPI_LOCALNRANKS", 1},
-                                       {"OMPI_COMM_WORLD_SIZE", 1},
-                                       {"MV2_COMM_WORLD_SIZE", 1},
-                                       {"PALS_LOCAL_SIZE", 1},
-                                       {"PALS_RANKID", 0},
-                                       {"ALPS_APP_PE", 0},
-                                       {"FLUX_JOB_SIZE", 1},
-                                       {"FLUX_TASK_RANK", 0},
-                                       {"JSM_NAMESPACE_SIZE", 1},
-                                       {"HOROVOD_SIZE", 1},
-                                       {"LOCAL_WORLD_SIZE", 1},
-                                       {"PET_NNODES", 1},
-                                       {"SM_HOST_COUNT", 1},
-                                       {"SM_HOSTS", 1},
-                                       {"AWS_BATCH_JOB_NUM_NODES", 1}}};
+                                                 {"PMI_RANK", 0},
+                                                 {"PMIX_RANK", 0},
+                                                 {"PMI_LOCAL_SIZE", 1},
+                                                 {"MPI_LOCALNRANKS", 1},
+                                                 {"OMPI_COMM_WORLD_SIZE", 1},
+                                                 {"MV2_COMM_WORLD_SIZE", 1},
+                                                 {"PALS_LOCAL_SIZE", 1},
+                                                 {"PALS_RANKID", 0},
+                                                 {"ALPS_APP_PE", 0},
+                                                 {"FLUX_JOB_SIZE", 1},
+                                                 {"FLUX_TASK_RANK", 0},
+                                                 {"JSM_NAMESPACE_SIZE", 1},
+                                                 {"HOROVOD_SIZE", 1},
+                                                 {"LOCAL_WORLD_SIZE", 1},
+                                                 {"PET_NNODES", 1},
+                                                 {"SM_HOST_COUNT", 1},
+                                                 {"SM_HOSTS", 1},
+                                                 {"AWS_BATCH_JOB_NUM_NODES", 1}}};
 
 /// A number, the most of a range such as "1:4", or the length of a list such as ["a","b"].
 int amount_in(std::string_view text) {

@@ -10,8 +10,8 @@
 #include "base/text.h"
 #include "bootstrap/rendezvous_stores.h"
 #include "bootstrap/store_host.h"
-#include "diagnostics/discovery.h"
 #include "coordinator/connect.h"
+#include "diagnostics/discovery.h"
 
 namespace rankwise::bootstrap {
 namespace {
@@ -21,6 +21,8 @@ constexpr Seconds kPortTimeout{2};
 
 /// How long rank 0 stays after a failed attempt, so that late ranks hear why it failed.
 constexpr Seconds kFailureLinger{3};
+
+constexpr const char* kAddressKey = "rankwise/invitation";
 
 /// Equal for processes that can pass memory to each other: those of one running kernel and one
 /// network namespace, which is the scope of abstract sockets. Host names would mislead.
@@ -47,7 +49,7 @@ std::vector<int> ports_of(const std::string& job) {
 bool answers(const net::Endpoint& endpoint, const std::string& token, std::string& why) {
   try {
     return net::Client::connect(std::make_shared<net::Loop>(), endpoint,
-                                store::client_options(token), Deadline(kPortTimeout),
+                                coordinator::client_options(token), Deadline(kPortTimeout),
                                 why) != nullptr;
   } catch (const RendezvousError& error) {
     why = error.what();
@@ -60,9 +62,9 @@ class Rendezvous {
   explicit Rendezvous(const Settings& settings)
       : settings_(settings),
         join_request_{std::string(version()),        settings.rank,
-              settings.world_size,           settings.backend,
-              host_key(settings.host_id),    env::job_id(),
-              launch_id(settings.world_size)},
+                      settings.world_size,           settings.backend,
+                      host_key(settings.host_id),    env::job_id(),
+                      launch_id(settings.world_size)},
         job_(settings.launch ? settings.launch->job : ""),
         deadline_(settings.timeout) {}
 
@@ -82,15 +84,13 @@ class Rendezvous {
     net::Endpoint endpoint;
     std::string secret;
 
-    void write(Writer& out) const { out.put(endpoint.host, endpoint.port, secret); }
-    static StoreAddress read(Reader& in) {
-      return {{in.get<std::string>(), in.get<int>()}, in.get<std::string>()};
-    }
+    RANKWISE_FIELDS(endpoint.host, endpoint.port, secret)
   };
 
   bool join(const net::Endpoint& endpoint, const std::string& token) {
-    connection_.discovery_fd = make_discovery_fd(endpoint, token);
-    connection_.coordinator = store::CoordinatorClient::join(endpoint, token, join_request_, deadline_, why_);
+    connection_.discovery_fd = diagnostics::make_discovery_fd(endpoint, token);
+    connection_.coordinator =
+        coordinator::CoordinatorClient::join(endpoint, token, join_request_, deadline_, why_);
     return connection_.coordinator != nullptr;
   }
 
@@ -100,32 +100,35 @@ class Rendezvous {
       case Settings::ThroughTorchrun:
         return meet_at_master();
       case Settings::ThroughStore:
-        return meet_through(*store_board(settings_.store), settings_.master_addr);
+        return meet_through(*settings_.store, settings_.master_addr);
       case Settings::OnThisHost:
-        return meet_through(*host_board(job_), "127.0.0.1");
+        return meet_through(*unix_socket_store(job_), "127.0.0.1");
       case Settings::AtJobPort:
         return meet_at_job_port();
     }
   }
 
   void meet_at_master() {
-    connection_.master = {settings_.master_addr.value_or("127.0.0.1"), settings_.master_port.value_or(0)};
-    const auto hosted = store::launcher_store(connection_.master);
+    connection_.master = {settings_.master_addr.value_or("127.0.0.1"),
+                          settings_.master_port.value_or(0)};
+    const auto hosted = coordinator::launcher_store(connection_.master);
     // That store is for one job, whose launchers have compared their ids.
     if (hosted) join_request_.job = join_request_.launch = "";
     const auto attempt = [&] {
       if (hosted) return join(*hosted, settings_.token);
       // A script that has set a MASTER_PORT of its own finds no agent there.
       if (settings_.init_method == Settings::ThroughTorchrun) {
-        if (const auto board = agent_board(connection_.master, deadline_)) {
-          meet_through(*board, settings_.one_host ? std::optional("127.0.0.1") : std::nullopt);
+        if (const auto rendezvous_store = torchrun_store(connection_.master, deadline_)) {
+          meet_through(*rendezvous_store,
+                       settings_.one_host ? std::optional("127.0.0.1") : std::nullopt);
           return true;
         }
       }
       return join(settings_.rank == 0 ? claim_port() : connection_.master, settings_.token);
     };
     if (poll_until(deadline_, attempt)) return;
-    const std::string problem = store::unreachable(hosted.value_or(connection_.master), deadline_, why_);
+    const std::string problem =
+        coordinator::unreachable(hosted.value_or(connection_.master), deadline_, why_);
     if (hosted) throw RendezvousError(problem + ". `rankwise run` hosts it, on node 0.");
     throw RendezvousError(
         problem +
@@ -135,7 +138,7 @@ class Rendezvous {
 
   /// Rank 0 hosts the store, unless a launcher already does. Returns where to reach it.
   net::Endpoint claim_port() {
-    Hosted hosted;
+    HostedStore hosted;
     if (!poll_until(Deadline(kPortTimeout), [&] {
           hosted = host_store(connection_.master, settings_.token, join_request_);
           return hosted.server || answers(connection_.master, settings_.token, why_);
@@ -165,7 +168,7 @@ class Rendezvous {
       if (settings_.rank != 0) {
         return answers(connection_.master, token, why_) && join(connection_.master, token);
       }
-      const Hosted hosted = host_store(connection_.master, token, join_request_);
+      const HostedStore hosted = host_store(connection_.master, token, join_request_);
       connection_.server = hosted.server;
       why_ = "they are in use";
       return hosted.server && join(hosted.own, token);
@@ -178,15 +181,24 @@ class Rendezvous {
         {0});
   }
 
-  void meet_through(Board& board, const std::optional<std::string>& host) {
-    if (settings_.rank == 0) return invite(board, host ? *host : board.local_address());
+  void meet_through(RendezvousStore& rendezvous_store, const std::optional<std::string>& host) {
+    is_private_ = rendezvous_store.is_private();
+    if (settings_.rank == 0) {
+      const std::string own = host ? *host : rendezvous_store.local_address();
+      return publish_address(rendezvous_store, own.empty() ? "127.0.0.1" : own);
+    }
     // The note may be left from a rank 0 that died, until the new one replaces it.
     const auto attempt = [&] {
-      const std::string note = board.read(deadline_);
-      if (note.empty()) return false;
-      const auto address = decode<StoreAddress>(note);
+      std::string value;
+      try {
+        value = rendezvous_store.get(kAddressKey, deadline_.left());
+      } catch (const TimeoutError&) {
+        return false;
+      }
+      if (value.empty()) return false;
+      const auto address = decode<StoreAddress>(value);
       connection_.master = address.endpoint;
-      return accept(address);
+      return join_at(address);
     };
     why_ = "it has not said where its store is";
     if (poll_until(deadline_, attempt)) return;
@@ -195,46 +207,47 @@ class Rendezvous {
         {0});
   }
 
-  void invite(Board& board, const std::string& host) {
+  void publish_address(RendezvousStore& rendezvous_store, const std::string& host) {
     StoreAddress address;
     address.endpoint.host = host;
     address.secret = net::make_secret();
     const std::string token = token_for(address);
-    const Hosted hosted = host_store(address.endpoint, token, join_request_);
+    const HostedStore hosted = host_store(address.endpoint, token, join_request_);
     connection_.server = hosted.server;
     address.endpoint.port = hosted.own.port;
     connection_.master = address.endpoint;
 
     const std::string mine = encode(address);
     std::string seen;
-    const auto put_up = [&] {
-      seen = board.replace(seen, mine);
+    const auto publish = [&] {
+      seen = rendezvous_store.compare_set(kAddressKey, seen, mine);
       // If another rank 0 is alive, its store refuses us and names both.
-      if (seen != mine && !seen.empty()) accept(decode<StoreAddress>(seen));
+      if (seen != mine && !seen.empty()) join_at(decode<StoreAddress>(seen));
       return seen == mine;
     };
-    const bool joined = poll_until(deadline_, put_up) && join(hosted.own, token);
-    board.clear();
-    if (!joined) throw RendezvousError(store::unreachable(hosted.own, deadline_, why_), {0});
+    const bool joined = poll_until(deadline_, publish) && join(hosted.own, token);
+    rendezvous_store.delete_key(kAddressKey);
+    if (!joined) throw RendezvousError(coordinator::unreachable(hosted.own, deadline_, why_), {0});
   }
 
-  bool accept(const StoreAddress& address) {
+  bool join_at(const StoreAddress& address) {
     const std::string token = token_for(address);
     return answers(address.endpoint, token, why_) && join(address.endpoint, token);
   }
 
   /// Anyone can read torchrun's store, so there the note alone must not let a stranger in.
   std::string token_for(const StoreAddress& address) const {
-    if (settings_.init_method != Settings::ThroughTorchrun) return address.secret;
+    if (is_private_) return address.secret;
     return net::sign(settings_.token, address.secret);
   }
 
   const Settings& settings_;
-  store::JoinRequest join_request_;
+  coordinator::JoinRequest join_request_;
   std::string job_;
   Deadline deadline_;
   JobConnection connection_;
   std::string why_;
+  bool is_private_ = false;
 };
 
 }  // namespace
@@ -250,7 +263,7 @@ JobConnection rendezvous(const Settings& settings) {
   if (settings.world_size == 1 && (settings.store || settings.master_port != 0)) {
     return {{settings.master_addr.value_or(""), settings.master_port.value_or(0)},
             nullptr,
-            std::make_shared<store::CoordinatorClient>()};
+            std::make_shared<coordinator::CoordinatorClient>()};
   }
   return Rendezvous(settings).run();
 }

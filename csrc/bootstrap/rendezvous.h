@@ -13,7 +13,7 @@ struct JobConnection {
   net::Endpoint master;
   /// Set if this process hosts the store. Its jobs on one port share it.
   std::shared_ptr<store::Server> server;
-  std::shared_ptr<store::CoordinatorClient> coordinator;
+  std::shared_ptr<coordinator::CoordinatorClient> coordinator;
   Fd discovery_fd{};
 
   /// Says goodbye. The last user of a hosted store then keeps it up, for at most `linger`.

@@ -19,18 +19,18 @@ struct Settings {
   int world_size = 1;
 
   enum InitMethod : std::uint8_t {
-    AtMaster,      ///< At the address and the port. Both are set, unless there is only one rank.
-    ThroughStore,  ///< The caller's.
+    AtMaster,         ///< At the address and the port. Both are set, unless there is only one rank.
+    ThroughStore,     ///< The caller's.
     ThroughTorchrun,  ///< torchrun's agent has the address and the port.
-    OnThisHost,    ///< By the job's name alone.
-    AtJobPort,     ///< At the address, on a port that follows from the job's name.
+    OnThisHost,       ///< By the job's name alone.
+    AtJobPort,        ///< At the address, on a port that follows from the job's name.
   };
   InitMethod init_method = AtMaster;
   std::optional<LauncherInfo> launch;  ///< If it supplied anything.
-  bool one_host = false;         ///< If the launcher says so.
+  bool one_host = false;               ///< If the launcher says so.
   std::optional<std::string> master_addr;
   std::optional<int> master_port;
-  std::shared_ptr<Store> store;
+  std::shared_ptr<RendezvousStore> store;
 
   Seconds timeout{};
   std::string token;

@@ -25,8 +25,8 @@ std::map<int, Entry>& living_stores() {
 
 }  // namespace
 
-Hosted host_store(const net::Endpoint& endpoint, const std::string& token,
-                  const store::JoinRequest& request) {
+HostedStore host_store(const net::Endpoint& endpoint, const std::string& token,
+                       const coordinator::JoinRequest& request) {
   const std::lock_guard lock(mutex);
   auto& stores = living_stores();
   if (const auto found = stores.find(endpoint.port); found != stores.end()) {

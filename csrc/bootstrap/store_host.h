@@ -10,14 +10,15 @@
 
 namespace rankwise::bootstrap {
 
-struct Hosted {
+struct HostedStore {
   std::shared_ptr<store::Server> server;
   net::Endpoint own;  ///< Where this host reaches it.
 };
 
 /// The store on that endpoint, which jobs on one port share. It has no server if something else has
 /// the port. `request` is this process's.
-Hosted host_store(const net::Endpoint& endpoint, const std::string& token, const store::JoinRequest& request);
+HostedStore host_store(const net::Endpoint& endpoint, const std::string& token,
+                       const coordinator::JoinRequest& request);
 
 bool hosts_store(int port);
 

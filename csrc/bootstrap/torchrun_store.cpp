@@ -18,31 +18,35 @@ enum class Opcode : std::uint8_t { Validate = 0, CompareSet = 2, Get = 3, Add = 
 
 constexpr std::uint32_t kMagic = 0x3C85F7CE;
 
-class AgentBoard final : public Board {
+class TorchrunStore final : public RendezvousStore {
  public:
-  AgentBoard(net::Endpoint agent, Fd socket, const Deadline& deadline)
+  TorchrunStore(net::Endpoint agent, Fd socket, const Deadline& deadline)
       : agent_(std::move(agent)), socket_(std::move(socket)), deadline_(deadline) {}
 
   /// Whether the other end is torch's store, for which a counter that nobody raises is 0.
-  bool greet() {
+  bool validate() {
     send(Opcode::Validate, kMagic, Opcode::Add, "/rankwise/zero", std::int64_t{0});
     return net::receive(socket_, sizeof(std::int64_t), deadline_) == encode(std::int64_t{0});
   }
 
-  std::string read(const Deadline& deadline) override {
+  std::string get(const std::string& /*key*/, std::optional<Seconds> timeout) override {
+    const Deadline deadline(timeout.value_or(Seconds{1}));
     send(Opcode::Wait, std::vector{key_});
     if (net::receive(socket_, 1, deadline).empty() && deadline.passed()) return {};
     send(Opcode::Get, key_);
     return receive_text();
   }
 
-  std::string replace(const std::string& expected, const std::string& note) override {
-    send(Opcode::CompareSet, key_, expected, note);
-    return note_ = receive_text();
+  std::string compare_set(const std::string& /*key*/, const std::string& expected,
+                          const std::string& value) override {
+    send(Opcode::CompareSet, key_, expected, value);
+    return value_ = receive_text();
   }
 
   /// The key stays, because a Get of a missing key is an error, and may follow a Wait at any time.
-  void clear() override { replace(std::string(note_), ""); }
+  bool delete_key(const std::string& key) override {
+    return compare_set(key, std::string(value_), "").empty();
+  }
 
   std::string local_address() const override {
     const std::string own = net::bound_address(socket_.get());
@@ -60,7 +64,7 @@ class AgentBoard final : public Board {
   std::string receive(std::size_t bytes) {
     const Deadline deadline(std::max<Seconds>(deadline_.left(), Seconds{2}));
     std::string reply =
-        net::receive(socket_, std::min<std::uint64_t>(bytes, kMaxNoteBytes), deadline);
+        net::receive(socket_, std::min<std::uint64_t>(bytes, kMaxAddressBytes), deadline);
     if (reply.size() == bytes) return reply;
     throw RendezvousError(
         fmt::format("torchrun's store at {} has stopped answering", agent_.describe()));
@@ -76,18 +80,19 @@ class AgentBoard final : public Board {
   // Not by restart: the agents of one job may count those differently. A note that is left from an
   // earlier attempt leads to a store that no longer answers.
   std::string key_ = "/rankwise/" + env::setting("TORCHELASTIC_RUN_ID").value_or("");
-  std::string note_;
+  std::string value_;
 };
 
 }  // namespace
 
-std::unique_ptr<Board> agent_board(const net::Endpoint& agent, const Deadline& deadline) {
+std::unique_ptr<RendezvousStore> torchrun_store(const net::Endpoint& agent,
+                                                const Deadline& deadline) {
   std::string why;
   Fd socket = net::connect_to(agent, deadline, why);
   if (!socket) return nullptr;
-  auto board = std::make_unique<AgentBoard>(agent, std::move(socket), deadline);
-  if (!board->greet()) return nullptr;
-  return board;
+  auto rendezvous_store = std::make_unique<TorchrunStore>(agent, std::move(socket), deadline);
+  if (!rendezvous_store->validate()) return nullptr;
+  return rendezvous_store;
 }
 
 }  // namespace rankwise::bootstrap

@@ -29,16 +29,17 @@ bool is_ours(const Fd& connection) {
          peer.uid == geteuid();
 }
 
-class HostBoard final : public Board {
+class UnixSocketStore final : public RendezvousStore {
  public:
-  explicit HostBoard(const std::string& job) {
+  explicit UnixSocketStore(const std::string& job) {
     const std::string name = "rankwise-" + net::sign(std::to_string(geteuid()), job);
     name.copy(address_.sun_path + 1, sizeof address_.sun_path - 1);
   }
 
-  ~HostBoard() override { clear(); }
+  ~UnixSocketStore() override { delete_key({}); }
 
-  std::string read(const Deadline& deadline) override {
+  std::string get(const std::string& /*key*/, std::optional<Seconds> timeout) override {
+    const Deadline deadline(timeout.value_or(Seconds{1}));
     const Fd socket = open_socket();
     if (connect(socket.get(), address(), sizeof address_) != 0) return {};
     if (!is_ours(socket)) {
@@ -46,39 +47,41 @@ class HostBoard final : public Board {
           "a process of another user holds this job's meeting place. Set MASTER_PORT to a free "
           "port, and the ranks will meet there.");
     }
-    return net::receive(socket, kMaxNoteBytes, deadline);
+    return net::receive(socket, kMaxAddressBytes, deadline);
   }
 
   /// A note ends with its process, so one that is up is never replaced.
-  std::string replace(const std::string& /*expected*/, const std::string& note) override {
+  std::string compare_set(const std::string& /*key*/, const std::string& /*expected*/,
+                          const std::string& value) override {
     Fd socket = open_socket();
     if (bind(socket.get(), address(), sizeof address_) != 0) {
       if (errno != EADDRINUSE) throw_errno("bind a Unix socket");
-      return read(Deadline(Seconds{1}));
+      return get({}, std::nullopt);
     }
     if (listen(socket.get(), 1 << 16) != 0) throw_errno("listen on a Unix socket");
     listener_ = std::move(socket);
-    thread_ = start_thread("rankwise-board", [this, note] { serve(note); });
-    return note;
+    thread_ = start_thread("rankwise-meet", [this, value] { serve(value); });
+    return value;
   }
 
-  void clear() override {
-    if (!thread_.joinable()) return;
+  bool delete_key(const std::string& /*key*/) override {
+    if (!thread_.joinable()) return false;
     shutdown(listener_.get(), SHUT_RDWR);
     thread_.join();
     listener_ = {};
+    return true;
   }
 
-  std::string local_address() const override { return "127.0.0.1"; }
+  bool is_private() const override { return true; }
 
  private:
   const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&address_); }
 
-  void serve(const std::string& note) const {
+  void serve(const std::string& value) const {
     pollfd watched{listener_.get(), POLLIN, 0};
     while (poll(&watched, 1, -1) < 0 || (watched.revents & POLLHUP) == 0) {
       const Fd reader(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC));
-      if (reader && is_ours(reader)) send(reader.get(), note.data(), note.size(), MSG_NOSIGNAL);
+      if (reader && is_ours(reader)) send(reader.get(), value.data(), value.size(), MSG_NOSIGNAL);
     }
   }
 
@@ -89,8 +92,8 @@ class HostBoard final : public Board {
 
 }  // namespace
 
-std::unique_ptr<Board> host_board(const std::string& job) {
-  return std::make_unique<HostBoard>(job);
+std::unique_ptr<RendezvousStore> unix_socket_store(const std::string& job) {
+  return std::make_unique<UnixSocketStore>(job);
 }
 
 }  // namespace rankwise::bootstrap

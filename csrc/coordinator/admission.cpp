@@ -38,125 +38,128 @@ Failure disagreement(std::string_view setting, int rank, const Process& process,
           {std::max(rank, other_rank)}};
 }
 
-std::optional<Failure> Admission::find_conflict(const Guest& guest) const {
-  if (guests_.empty()) return std::nullopt;
-  const JoinRequest& card = guest.card;
-  const Guest& first = guests_.begin()->second;
+std::optional<Failure> Admission::find_conflict(const Joiner& joiner) const {
+  if (joiners_.empty()) return std::nullopt;
+  const JoinRequest& request = joiner.request;
+  const Joiner& first = joiners_.begin()->second;
   const auto differ = [&](std::string_view setting, std::string_view was, std::string_view is) {
-    return disagreement(setting, first.card.rank, first.peer->process(), was, card.rank,
-                        guest.peer->process(), is);
+    return disagreement(setting, first.request.rank, first.peer->process(), was, request.rank,
+                        joiner.peer->process(), is);
   };
-  if (card.version != first.card.version) {
-    return differ("rankwise version", first.card.version, card.version);
+  if (request.version != first.request.version) {
+    return differ("rankwise version", first.request.version, request.version);
   }
-  if (card.world_size != first.card.world_size) {
-    return differ("world size", std::to_string(first.card.world_size),
-                  std::to_string(card.world_size));
+  if (request.world_size != first.request.world_size) {
+    return differ("world size", std::to_string(first.request.world_size),
+                  std::to_string(request.world_size));
   }
-  if (card.backend != first.card.backend) {
-    return differ("backend", first.card.backend, card.backend);
+  if (request.backend != first.request.backend) {
+    return differ("backend", first.request.backend, request.backend);
   }
-  if (const auto rival = guests_.find(card.rank); rival != guests_.end()) {
-    return double_claim(card.rank, rival->second.peer->process(), guest.peer->process());
+  if (const auto rival = joiners_.find(request.rank); rival != joiners_.end()) {
+    return double_claim(request.rank, rival->second.peer->process(), joiner.peer->process());
   }
   return std::nullopt;
 }
 
-std::vector<Admission::Guest> Admission::enter(Guest guest) {
+void Admission::add(Joiner joiner) {
   // A rank that was told and comes again is making a new attempt.
-  if (spoiled_ && expects_latecomers() && spoiled_->told.insert(guest.card.rank).second) {
-    guest.peer->reject(guest.id, spoiled_->cause);
-    if (std::ssize(spoiled_->told) >= spoiled_->world_size) spoiled_.reset();
-    return {};
+  if (failed_ && expects_latecomers() && failed_->told.insert(joiner.request.rank).second) {
+    joiner.peer->reject(joiner.id, failed_->cause);
+    if (std::ssize(failed_->told) >= failed_->world_size) failed_.reset();
+    return;
   }
-  spoiled_.reset();
-  if (exit_ && exit_->world_size == guest.card.world_size) {
-    guest.peer->reject(guest.id, failure_of(*exit_));
-    return {};
+  failed_.reset();
+  if (exit_ && exit_->world_size == joiner.request.world_size) {
+    joiner.peer->reject(joiner.id, failure_of(*exit_));
+    return;
   }
-  if (const auto conflict = find_conflict(guest)) {
-    guest.peer->reject(guest.id, *conflict);
-    spoil(guest.card.world_size, {guest.card.rank}, *conflict);
-    return {};
+  if (const auto conflict = find_conflict(joiner)) {
+    joiner.peer->reject(joiner.id, *conflict);
+    fail_attempt(joiner.request.world_size, {joiner.request.rank}, *conflict);
+    return;
   }
-  const int world_size = guest.card.world_size;
-  if (guests_.empty() || !guest.card.job.empty()) representative_ = guest.card.rank;
-  ranks_[guest.peer] = guest.card.rank;
-  guests_.emplace(guest.card.rank, std::move(guest));
-  if (std::ssize(guests_) < world_size) return {};
-
-  std::vector<Guest> everyone;
-  for (auto& [rank, each] : guests_) everyone.push_back(std::move(each));
-  guests_.clear();
-  ranks_.clear();
-  return everyone;
+  const int rank = joiner.request.rank;
+  if (!round_) {
+    round_.emplace(loop_, Round::first(joiner.request.world_size), [this] {
+      round_->reply(encode(start_job_(joiners_)));
+      clear();
+    });
+  }
+  if (joiners_.empty() || !joiner.request.job.empty()) representative_ = rank;
+  ranks_[joiner.peer] = rank;
+  round_->add_waiter(*joiner.peer, joiner.id);
+  joiners_.emplace(rank, std::move(joiner));
+  round_->arrive(rank);
 }
 
-const Admission::Guest* Admission::representative() const {
-  return guests_.empty() ? nullptr : &guests_.at(representative_);
+const Joiner* Admission::representative() const {
+  return joiners_.empty() ? nullptr : &joiners_.at(representative_);
 }
 
-void Admission::note_exit(const ExitReport& exit) {
+void Admission::report_exit(const ExitReport& exit) {
   if (exit_) return;
   exit_ = exit;
-  const Guest* guest = representative();
-  if (guest != nullptr && guest->card.world_size == exit.world_size) reject_all(failure_of(exit));
+  const Joiner* joiner = representative();
+  if (joiner != nullptr && joiner->request.world_size == exit.world_size)
+    reject_all(failure_of(exit));
 }
 
-void Admission::refuse_impostor(const Guest& guest, const Failure& conflict) {
-  guest.peer->reject(guest.id, conflict);
-  spoil(guest.card.world_size, {}, conflict);
+void Admission::refuse_duplicate(const Joiner& joiner, const Failure& conflict) {
+  joiner.peer->reject(joiner.id, conflict);
+  fail_attempt(joiner.request.world_size, {}, conflict);
 }
 
-void Admission::spoil(int world_size, std::set<int> told, const Failure& cause) {
-  Spoiled spoiled{cause, world_size, std::move(told), Deadline(kLatecomerTime)};
-  for (const auto& [rank, each] : guests_) {
-    spoiled.told.insert(rank);
-    spoiled.world_size = std::max(spoiled.world_size, each.card.world_size);
+void Admission::fail_attempt(int world_size, std::set<int> told, const Failure& cause) {
+  FailedAttempt attempt{cause, world_size, std::move(told), Deadline(kLatecomerTime)};
+  for (const auto& [rank, each] : joiners_) {
+    attempt.told.insert(rank);
+    attempt.world_size = std::max(attempt.world_size, each.request.world_size);
   }
-  if (std::ssize(spoiled.told) < spoiled.world_size) spoiled_ = std::move(spoiled);
+  if (std::ssize(attempt.told) < attempt.world_size) failed_ = std::move(attempt);
   reject_all(cause);
 }
 
-JobSnapshot Admission::census() const {
-  JobSnapshot census;
-  for (const auto& [rank, guest] : guests_) {
-    census.members.resize(guest.card.world_size);
-    census.members[rank] = {RankStatus::Joining, guest.peer->process()};
+JobSnapshot Admission::snapshot() const {
+  JobSnapshot snapshot;
+  for (const auto& [rank, joiner] : joiners_) {
+    snapshot.members.resize(joiner.request.world_size);
+    snapshot.members[rank] = {RankStatus::Joining, joiner.peer->process()};
   }
-  return census;
+  return snapshot;
 }
 
 void Admission::reject_all(const Failure& failure) {
-  for (const auto& [rank, guest] : guests_) guest.peer->reject(guest.id, failure);
-  guests_.clear();
+  if (round_) round_->reject(failure);
+  clear();
+}
+
+void Admission::clear() {
+  round_.reset();
+  joiners_.clear();
   ranks_.clear();
 }
 
 void Admission::cancel(net::Peer& peer, std::uint32_t id) {
   if (!holds(peer)) return;
-  const Guest& guest = guests_.at(ranks_.at(&peer));
-  if (guest.id != id) return;
-  std::vector<int> missing;
-  for (int rank = 0; rank < guest.card.world_size; ++rank) {
-    if (!guests_.contains(rank)) missing.push_back(rank);
-  }
+  const Joiner& joiner = joiners_.at(ranks_.at(&peer));
+  if (joiner.id != id) return;
+  const std::vector missing(round_->pending().begin(), round_->pending().end());
   reject_all({Failure::Rendezvous,
               fmt::format("{} of {} had not joined when {} stopped waiting. Check that every rank "
                           "was started, with the same MASTER_ADDR and MASTER_PORT.",
-                          format_ranks(missing), guest.card.world_size,
-                          describe_rank(guest.card.rank, peer.process())),
+                          format_ranks(missing), joiner.request.world_size, joiner.describe()),
               missing});
 }
 
 void Admission::forget(net::Peer& peer, const net::CloseInfo& close_info) {
   if (!holds(peer)) return;
   const int rank = ranks_.at(&peer);
-  spoil(guests_.at(rank).card.world_size, {rank},
-        {Failure::PeerLost,
-         fmt::format("{} was lost before the group had formed: {}",
-                     describe_rank(rank, peer.process()), close_info.reason),
-         {rank}});
+  fail_attempt(joiners_.at(rank).request.world_size, {rank},
+               {Failure::PeerLost,
+                fmt::format("{} was lost before the group had formed: {}",
+                            joiners_.at(rank).describe(), close_info.reason),
+                {rank}});
 }
 
 }  // namespace rankwise::coordinator

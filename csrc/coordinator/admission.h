@@ -1,69 +1,66 @@
 #pragma once
 
-#include <map>
-#include <optional>
-#include <set>
-#include <vector>
-
-#include "base/deadline.h"
-#include "net/server.h"
-#include "coordinator/protocol.h"
-#include "diagnostics/status_codec.h"
+#include "coordinator/round.h"
 
 namespace rankwise::coordinator {
 
-/// The ranks that wait for a group to form, on the server. Whatever spoils the attempt is told to
-/// all of them at once.
+struct Joiner {
+  net::Peer* peer;
+  std::uint32_t id;
+  JoinRequest request;
+
+  std::string describe() const { return describe_rank(request.rank, peer->process()); }
+};
+
+/// Checks the ranks that ask to form a job, and holds them in a round until all have come. A
+/// conflict or a loss fails the attempt for all of them at once.
 class Admission {
  public:
-  struct Guest {
-    net::Peer* peer;
-    std::uint32_t id;
-    JoinRequest card;
-  };
+  using Joiners = std::map<int, Joiner>;  ///< By rank.
 
-  /// Returns all the guests, by rank, if this one completes them; the lobby is then empty again.
-  std::vector<Guest> enter(Guest guest);
+  /// `start_job` gets the ranks once they are complete, and returns their reply.
+  Admission(net::Loop& loop, std::function<JobInfo(const Joiners&)> start_job)
+      : loop_(loop), start_job_(std::move(start_job)) {}
 
-  /// Rejects a guest whose rank is another's, and with it everyone who waits and the ranks that are
-  /// still on their way, the rightful one too.
-  void refuse_impostor(const Guest& guest, const Failure& conflict);
-
-  /// From now on, groups of that size are refused with the first such exit as the cause.
-  void note_exit(const ExitReport& exit);
-
+  void add(Joiner joiner);
+  /// Rejects a joiner that claims the rank of another process. That also fails the attempt for
+  /// those who wait and those who are still on their way, including the rightful owner.
+  void refuse_duplicate(const Joiner& joiner, const Failure& conflict);
+  /// From now on, jobs of that size are refused, with the first reported exit as the cause.
+  void report_exit(const ExitReport& exit);
   void cancel(net::Peer& peer, std::uint32_t id);
   void forget(net::Peer& peer, const net::CloseInfo& close_info);
 
   /// It has no members if nobody waits.
-  JobSnapshot census() const;
-
-  /// One of those who wait, with a job id if any has one. Null if nobody waits.
-  const Guest* representative() const;
-
+  JobSnapshot snapshot() const;
+  /// Returns one of the waiting ranks, preferring one with a job id, or null if nobody waits.
+  const Joiner* representative() const;
   bool holds(net::Peer& peer) const { return ranks_.contains(&peer); }
-
-  /// Whether ranks may yet arrive that should hear why the attempt failed.
-  bool expects_latecomers() const { return spoiled_ && !spoiled_->until.passed(); }
+  /// Whether ranks may still arrive that should learn why the attempt failed.
+  bool expects_latecomers() const { return failed_ && !failed_->until.passed(); }
 
  private:
-  struct Spoiled {
+  struct FailedAttempt {
     Failure cause;
-    int world_size;  ///< The largest that was claimed, since it may be the true one.
+    int world_size;  ///< The largest that was claimed, since that may be the true one.
     std::set<int> told;
     Deadline until;
   };
 
-  std::optional<Failure> find_conflict(const Guest& guest) const;
-  /// Rejects those who wait, and for a while the ranks that come later, apart from the `told`.
-  void spoil(int world_size, std::set<int> told, const Failure& cause);
+  std::optional<Failure> find_conflict(const Joiner& joiner) const;
+  /// Rejects the waiting ranks, and for a while also those that come later and are not in `told`.
+  void fail_attempt(int world_size, std::set<int> told, const Failure& cause);
   void reject_all(const Failure& failure);
+  void clear();
 
-  std::map<int, Guest> guests_;  ///< By rank.
+  net::Loop& loop_;
+  std::function<JobInfo(const Joiners&)> start_job_;
+  std::optional<Round> round_;
+  Joiners joiners_;
   std::map<net::Peer*, int> ranks_;
-  std::optional<Spoiled> spoiled_;
+  std::optional<FailedAttempt> failed_;
   std::optional<ExitReport> exit_;
-  int representative_ = 0;  ///< Its rank, while anybody waits.
+  int representative_ = 0;
 };
 
 /// The error for two processes that claim one rank.

@@ -2,39 +2,44 @@
 
 #include <fmt/core.h>
 
-#include "net/address.h"
 #include "coordinator/connect.h"
+#include "net/address.h"
 
 namespace rankwise::coordinator {
 
-CoordinatorClient::CoordinatorClient() : job_info_{net::make_secret(), {{0, 1}}, false, Process::self()} {}
+CoordinatorClient::CoordinatorClient()
+    : job_info_{net::make_secret(), {0, {{0, 0}}, {{0, 1}}}, false, Process::self()} {}
 
 CoordinatorClient::~CoordinatorClient() {
   if (client_) client_->close();  // Until then, its thread may use the members.
 }
 
-std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& store, const std::string& token,
-                                             const JoinRequest& card, const Deadline& deadline,
-                                             std::string& why) {
+std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& store,
+                                                           const std::string& token,
+                                                           const JoinRequest& request,
+                                                           const Deadline& deadline,
+                                                           std::string& why) {
   auto self = std::make_shared<CoordinatorClient>();
   self->store_ = store;
-  self->rank_ = card.rank;
+  self->rank_ = request.rank;
   net::Client::Options options = client_options(token);
   options.notification = [member = self.get()](std::string_view payload) {
-    for (const Notice& notification : decode<std::vector<Notice>>(payload)) member->hear(notification);
+    for (const Event& event : decode<std::vector<Event>>(payload)) member->on_event(event);
   };
-  options.ended = [member = self.get()](const net::CloseInfo& close_info) { member->store_ended(close_info); };
+  options.ended = [member = self.get()](const net::CloseInfo& close_info) {
+    member->on_close(close_info);
+  };
   self->client_ =
       net::Client::connect(std::make_shared<net::Loop>(), store, std::move(options), deadline, why);
   if (!self->client_) return nullptr;
 
   JobInfo job_info;
   try {
-    job_info = decode<JobInfo>(self->client_->call(encode(Topic::Join, card), deadline));
+    job_info = decode<JobInfo>(self->client_->call(encode(Topic::Join, request), deadline));
   } catch (const net::Client::Disconnected& gone) {
     why = gone.what();
     if (gone.close_info.goodbye) return nullptr;
-    if (gone.close_info.evicted) woke_too_late(card.rank, Process::self()).raise();
+    if (gone.close_info.evicted) evicted_error(request.rank, Process::self()).raise();
     throw PeerLostError(
         fmt::format("the store at {} was lost before the group had formed: {}. Its host is rank 0, "
                     "unless a launcher started the job.",
@@ -44,23 +49,23 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& 
   std::unique_lock lock(self->mutex_);
   self->job_info_ = std::move(job_info);
   self->joined_ = true;
-  const auto close_info = self->early_end_;
+  const auto close_info = self->early_close_;
   lock.unlock();
-  if (close_info) self->store_ended(*close_info);
+  if (close_info) self->on_close(*close_info);
   return self;
 }
 
-void CoordinatorClient::store_ended(const net::CloseInfo& close_info) {
+void CoordinatorClient::on_close(const net::CloseInfo& close_info) {
   std::unique_lock lock(mutex_);
-  if (!joined_) early_end_ = close_info;
+  if (!joined_) early_close_ = close_info;
   if (!joined_ || close_info.goodbye) return;
   lock.unlock();
 
-  hear({Notice::Died, "", {}, loss(close_info)});
+  on_event({Event::CoordinatorLost, "", {}, loss(close_info)});
 }
 
 Failure CoordinatorClient::loss(const net::CloseInfo& close_info) const {
-  if (close_info.evicted) return woke_too_late(rank_, Process::self());
+  if (close_info.evicted) return evicted_error(rank_, Process::self());
   if (!job_info_.rank_0_hosts) {
     return {Failure::PeerLost,
             fmt::format("the job's store at {} ({}) was lost: {}", store_.describe(),
@@ -78,26 +83,29 @@ std::string CoordinatorClient::answer_locked(Query query, const std::string& gro
   return text;
 }
 
-void CoordinatorClient::hear(const Notice& notification) {
+void CoordinatorClient::on_event(const Event& event) {
   const std::lock_guard lock(mutex_);
-  if (notification.kind == Notice::RollCall) {
-    const auto query = decode<Query>(notification.text);
-    return publish({Notice::Answer, "", notification.ranks, {}, answer_locked(query, notification.group)});
+  if (event.kind == Event::Query) {
+    Reader in(event.text);
+    const auto id = in.get<std::uint32_t>();
+    return notify(encode(Topic::Answer, id, answer_locked(in.get<Query>(), event.group)));
   }
-  if (listeners_.empty() || notification.kind == Notice::Died) missed_.push_back(notification);
-  for (Listener* listener : listeners_) listener->hear(notification);
+  const bool is_loss = event.kind == Event::RankLost || event.kind == Event::CoordinatorLost;
+  if (listeners_.empty() || is_loss) replayed_.push_back(event);
+  for (Listener* listener : listeners_) listener->on_event(event);
 }
 
 std::string CoordinatorClient::own_address() const {
   // On the store's host, the store's name often leads to loopback.
   const std::string local = client_ ? client_->local_address() : "127.0.0.1";
-  return net::is_loopback(local) && !job_info_.store_address.empty() ? job_info_.store_address : local;
+  return net::is_loopback(local) && !job_info_.store_address.empty() ? job_info_.store_address
+                                                                     : local;
 }
 
 void CoordinatorClient::subscribe(Listener& listener) {
   const std::lock_guard lock(mutex_);
   listeners_.push_back(&listener);
-  for (const Notice& notification : missed_) listener.hear(notification);
+  for (const Event& event : replayed_) listener.on_event(event);
 }
 
 void CoordinatorClient::unsubscribe(Listener& listener) {
@@ -105,17 +113,17 @@ void CoordinatorClient::unsubscribe(Listener& listener) {
   std::erase(listeners_, &listener);
 }
 
-void CoordinatorClient::publish(const Notice& notification) {
-  if (client_) client_->notify(encode(notification));
+void CoordinatorClient::notify(std::string message) {
+  if (client_) client_->notify(std::move(message));
 }
 
-std::map<int, std::string> CoordinatorClient::meet(const BarrierRequest& attendance, const Deadline& deadline,
-                                            const std::function<void()>& check) {
-  if (attendance.count == 1) {
-    return decode_notes(attendance.note.empty() ? "" : encode(0, attendance.note));
+Payloads CoordinatorClient::barrier(const BarrierRequest& request, const Deadline& deadline,
+                                    const std::function<void()>& check) {
+  if (request.count == 1) {
+    return decode_payloads(request.payload.empty() ? "" : encode(0, request.payload));
   }
   try {
-    return decode_notes(client_->call(encode(Topic::Meet, attendance), deadline, check));
+    return decode_payloads(client_->call(encode(Topic::Barrier, request), deadline, check));
   } catch (const net::Client::Disconnected& gone) {
     if (check) check();
     throw PeerLostError(fmt::format("a new group needs the job's store at {}, which is gone: {}",
@@ -123,11 +131,13 @@ std::map<int, std::string> CoordinatorClient::meet(const BarrierRequest& attenda
   }
 }
 
-MembershipResult CoordinatorClient::muster(const MembershipRequest& muster, const std::function<void()>& check) {
-  if (!client_) return {{}, {}, muster.trouble};
+MembershipResult CoordinatorClient::next_view(const MembershipRequest& request,
+                                              const std::function<void()>& check) {
+  if (!client_) return {{request.epoch + 1, request.members, {{0, 1}}}, {}, request.error};
   try {
     // The server keeps the time, and the heartbeats watch the server.
-    return decode<MembershipResult>(client_->call(encode(Topic::MembershipRequest, muster), Deadline::never(), check));
+    return decode<MembershipResult>(
+        client_->call(encode(Topic::Membership, request), Deadline::never(), check));
   } catch (const net::Client::Disconnected& gone) {
     Failure failure = loss(gone.close_info);
     if (!gone.close_info.evicted) {
@@ -140,22 +150,19 @@ MembershipResult CoordinatorClient::muster(const MembershipRequest& muster, cons
   }
 }
 
-JobStatus CoordinatorClient::histories() {
+std::pair<JobSnapshot, Payloads> CoordinatorClient::histories() {
   const auto ask = [this](const auto&... request) {
-    return client_->call(encode(request...), Deadline(5 * kRollCallTime));
+    return client_->call(encode(request...), Deadline(5 * query_timeout(Query::History)));
   };
   try {
     if (client_) {
-      const auto answers = decode_notes(ask(Topic::RollCall, Query::History, ""));
-      return combine(decode<std::vector<JobSnapshot>>(ask(Topic::JobSnapshot)).at(0), answers);
+      Payloads answers = decode_payloads(ask(Topic::Query, Query::History, ""));
+      return {decode<std::vector<JobSnapshot>>(ask(Topic::Snapshot)).at(0), std::move(answers)};
     }
   } catch (const net::Client::Disconnected&) {  // NOLINT(bugprone-empty-catch): as without one.
   }
   const std::lock_guard lock(mutex_);
-  JobStatus alone =
-      combine({0, {{{}, Process::self()}}}, {{0, answer_locked(Query::History, "")}});
-  alone.front().rank = rank_;
-  return alone;
+  return {{0, {{{}, Process::self()}}}, {{0, answer_locked(Query::History, "")}}};
 }
 
 std::string CoordinatorClient::ask_briefly(std::string request, Seconds limit) {
@@ -167,13 +174,12 @@ std::string CoordinatorClient::ask_briefly(std::string request, Seconds limit) {
 }
 
 std::string CoordinatorClient::ask_ranks(Query query, const std::string& group) {
-  const Seconds limit = query == Query::Waits ? kWaitsRollCallTime : kRollCallTime;
-  return ask_briefly(encode(Topic::RollCall, query, group), 2 * limit);
+  return ask_briefly(encode(Topic::Query, query, group), 2 * query_timeout(query));
 }
 
-std::map<int, std::string> CoordinatorClient::call_roll(Query query, const std::string& group) {
+Payloads CoordinatorClient::query(Query query, const std::string& group) {
   try {
-    if (client_) return decode_notes(ask_ranks(query, group));
+    if (client_) return decode_payloads(ask_ranks(query, group));
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as without a store.
   }
   return {};
@@ -182,7 +188,7 @@ std::map<int, std::string> CoordinatorClient::call_roll(Query query, const std::
 bool CoordinatorClient::await_delivery() {
   try {
     // The first may join a roll call that began before the notices were passed on.
-    for (int roll = 0; client_ && roll < 2; ++roll) ask_ranks(Query::Waits, {});
+    for (int round = 0; client_ && round < 2; ++round) ask_ranks(Query::Waits, {});
   } catch (const TimeoutError&) {
     return false;
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): all ranks see the store go.

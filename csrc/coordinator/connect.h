@@ -8,8 +8,8 @@
 
 #include "base/environment.h"
 #include "base/text.h"
+#include "coordinator/protocol.h"
 #include "net/client.h"
-#include "store/key_request.h"
 
 namespace rankwise::coordinator {
 

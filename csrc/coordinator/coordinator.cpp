@@ -24,15 +24,15 @@ void require_room_for(int ranks, const Process& host) {
 }
 
 /// Throws RendezvousError if the ids show that the newcomer is of another job than `known`.
-void require_same_job(const JoinRequest& card, const Process& process, const JoinRequest& known,
+void require_same_job(const JoinRequest& request, const Process& process, const JoinRequest& known,
                       const Process& known_process) {
   const auto conflict = [](const std::string& a, const std::string& b) {
     return !a.empty() && !b.empty() && a != b;
   };
-  const bool other_job = conflict(card.job, known.job);
-  const bool other_launch = card.world_size == known.world_size
-                                ? card.launch != known.launch
-                                : conflict(card.launch, known.launch);
+  const bool other_job = conflict(request.job, known.job);
+  const bool other_launch = request.world_size == known.world_size
+                                ? request.launch != known.launch
+                                : conflict(request.launch, known.launch);
   if (!other_job && !other_launch) return;
   const auto id_of = [&](const JoinRequest& each) -> std::string {
     if (!other_job && !each.launch.empty()) return each.launch;
@@ -42,137 +42,146 @@ void require_same_job(const JoinRequest& card, const Process& process, const Joi
       fmt::format("{} has {}, but the store that it reached serves {}, which has {}. Give each job "
                   "its own MASTER_PORT. If they are one job, give all its ranks the same "
                   "RANKWISE_JOB_ID.",
-                  describe_rank(card.rank, process), id_of(card),
+                  describe_rank(request.rank, process), id_of(request),
                   describe_rank(known.rank, known_process), id_of(known)),
-      {card.rank});
+      {request.rank});
 }
 
 }  // namespace
 
-Registry::Registry(net::Loop& loop, bool rank_0_hosts, JoinRequest host)
-    : loop_(loop), rank_0_hosts_(rank_0_hosts), host_(std::move(host)) {}
+Coordinator::Coordinator(net::Loop& loop, bool rank_0_hosts, JoinRequest host)
+    : loop_(loop),
+      rank_0_hosts_(rank_0_hosts),
+      host_(std::move(host)),
+      admission_(loop, [this](const auto& joiners) { return start_job(joiners); }) {}
 
-void Registry::join(net::Peer& peer, std::uint32_t id, const JoinRequest& card) {
-  if (card.rank < 0 || card.rank >= card.world_size || card.world_size > env::kMaxWorldSize ||
-      seats_.contains(&peer) || lobby_.holds(peer)) {
+void Coordinator::join(net::Peer& peer, std::uint32_t id, const JoinRequest& request) {
+  if (request.rank < 0 || request.rank >= request.world_size ||
+      request.world_size > env::kMaxWorldSize || members_.contains(&peer) ||
+      admission_.holds(peer)) {
     throw Error("received a malformed request to join");
   }
-  refuse_other_job(peer, card);
-  require_room_for(card.world_size, self_);
-  if (rank_0_hosts_ && card.rank == 0 && peer.process() != self_) {
+  refuse_other_job(peer, request);
+  require_room_for(request.world_size, self_);
+  if (rank_0_hosts_ && request.rank == 0 && peer.process() != self_) {
     Failure conflict = double_claim(0, self_, peer.process());
     if (!jobs_.empty()) conflict.raise();
-    return lobby_.refuse_impostor({&peer, id, card}, conflict);
+    return admission_.refuse_duplicate({&peer, id, request}, conflict);
   }
-  refuse_intruder(peer, card);
-  if (const auto guests = lobby_.enter({&peer, id, card}); !guests.empty()) start_job(guests);
+  refuse_stray(peer, request);
+  admission_.add({&peer, id, request});
 }
 
-void Registry::refuse_other_job(const net::Peer& peer, const JoinRequest& card) const {
-  if (rank_0_hosts_) require_same_job(card, peer.process(), host_, self_);
-  if (const Admission::Guest* guest = lobby_.representative()) {
-    require_same_job(card, peer.process(), guest->card, guest->peer->process());
+void Coordinator::refuse_other_job(const net::Peer& peer, const JoinRequest& request) const {
+  if (rank_0_hosts_) require_same_job(request, peer.process(), host_, self_);
+  if (const Joiner* joiner = admission_.representative()) {
+    require_same_job(request, peer.process(), joiner->request, joiner->peer->process());
   }
 }
 
 /// A process that comes too late for a running job would otherwise wait out its timeout for the
 /// next one. A member that forms another group is no intruder, nor is the successor of one who
 /// left.
-void Registry::refuse_intruder(const net::Peer& peer, const JoinRequest& card) const {
+void Coordinator::refuse_stray(const net::Peer& peer, const JoinRequest& request) const {
   if (jobs_.empty()) return;
-  const Job& job = jobs_.back();
+  const JobState& job = jobs_.back();
   for (int rank = 0; rank < job.size(); ++rank) {
     if (job.process(rank) == peer.process()) return;
   }
-  if (job.is_present(card.rank)) {
-    double_claim(card.rank, job.process(card.rank), peer.process()).raise();
+  if (job.is_present(request.rank)) {
+    double_claim(request.rank, job.process(request.rank), peer.process()).raise();
   }
-  if (card.world_size != job.size() && job.present() == job.size()) {
-    disagreement("world size", 0, job.process(0), std::to_string(job.size()), card.rank,
-                 peer.process(), std::to_string(card.world_size))
+  if (request.world_size != job.size() && job.present() == job.size()) {
+    disagreement("world size", 0, job.process(0), std::to_string(job.size()), request.rank,
+                 peer.process(), std::to_string(request.world_size))
         .raise();
   }
 }
 
-void Registry::start_job(const std::vector<Admission::Guest>& guests) {
-  JobInfo job_info{net::make_secret(), {}, rank_0_hosts_, self_};
-  std::unordered_map<std::string, int> hosts;
-  std::vector<net::Peer*> members;
-  for (const Admission::Guest& guest : guests) {
-    const int host = hosts.emplace(guest.card.host, hosts.size()).first->second;
-    if (job_info.layout.empty() || job_info.layout.back().host != host) job_info.layout.push_back({host});
-    ++job_info.layout.back().ranks;
-    members.push_back(guest.peer);
-    if (job_info.store_address.empty()) {
-      std::string reached = guest.peer->reached_address();
-      if (!net::is_loopback(reached)) job_info.store_address = std::move(reached);
+JobInfo Coordinator::start_job(const Admission::Joiners& joiners) {
+  JobInfo info{net::make_secret(), {}, rank_0_hosts_, self_};
+  std::unordered_map<std::string, int> host_numbers;
+  std::vector<int> ranks;
+  std::vector<int> hosts;
+  std::vector<net::Peer*> peers;
+  for (const auto& [rank, joiner] : joiners) {
+    ranks.push_back(rank);
+    hosts.push_back(host_numbers.emplace(joiner.request.host, host_numbers.size()).first->second);
+    peers.push_back(joiner.peer);
+    if (info.store_address.empty()) {
+      std::string reached = joiner.peer->reached_address();
+      if (!net::is_loopback(reached)) info.store_address = std::move(reached);
     }
   }
-  const auto job = jobs_.emplace(jobs_.end(), loop_, ++started_, std::move(members), rank_0_hosts_);
-  const auto payload = std::make_shared<const std::string>(encode(job_info));
-  for (const Admission::Guest& guest : guests) {
-    seats_.emplace(guest.peer, Seat{job, guest.card.rank});
-    guest.peer->reply(guest.id, payload);
+  info.view = View::of(0, ranks, hosts);
+  const auto job = jobs_.emplace(jobs_.end(), loop_, ++started_, peers, hosts, rank_0_hosts_);
+  for (const int rank : ranks) members_.emplace(peers[rank], Member{job, rank});
+  return info;
+}
+
+const Coordinator::Member& Coordinator::member_of(net::Peer& peer) const {
+  const auto member = members_.find(&peer);
+  if (member == members_.end()) throw Error("this client has not joined a group");
+  return member->second;
+}
+
+void Coordinator::request(net::Peer& peer, std::uint32_t id, Topic topic, Reader& in) {
+  switch (topic) {
+    case Topic::Join:
+      return join(peer, id, in.get<JoinRequest>());
+    case Topic::ReportExit:
+      admission_.report_exit(in.get<ExitReport>());
+      return peer.reply(id);
+    case Topic::Barrier:
+      return member_of(peer).job->barrier(member_of(peer).rank, id, in.get<BarrierRequest>());
+    case Topic::Membership:
+      return member_of(peer).job->request_view(member_of(peer).rank, id,
+                                               in.get<MembershipRequest>());
+    case Topic::Query: {
+      const auto query = in.get<Query>();
+      return member_of(peer).job->query(peer, id, query, in.get<std::string>());
+    }
+    case Topic::QueryJob: {
+      const auto job = std::ranges::find(jobs_, in.get<std::uint64_t>(), &JobState::number);
+      return job != jobs_.end() ? job->query(peer, id, in.get<Query>(), "") : peer.reply(id);
+    }
+    case Topic::Identify: {
+      std::vector<Process> processes;
+      for (const int rank : in.get<std::vector<int>>())
+        processes.push_back(member_of(peer).job->process(rank));
+      return peer.reply(id, encode(processes));
+    }
+    case Topic::Snapshot:
+      return peer.reply(id, encode(snapshots(peer)));
+    default:
+      throw Error("the store's server does not know this request; it may be an older version");
   }
 }
 
-const Registry::Seat& Registry::seat_of(net::Peer& peer) const {
-  const auto seat = seats_.find(&peer);
-  if (seat == seats_.end()) throw Error("this client has not joined a group");
-  return seat->second;
+void Coordinator::notification(net::Peer& peer, Reader in) {
+  const auto topic = in.get<Topic>();
+  member_of(peer).job->notification(member_of(peer).rank, topic, in);
 }
 
-void Registry::attend(net::Peer& peer, std::uint32_t id, BarrierRequest attendance) {
-  const Seat& seat = seat_of(peer);
-  seat.job->attend(seat.rank, id, std::move(attendance));
-}
-
-void Registry::muster(net::Peer& peer, std::uint32_t id, const MembershipRequest& muster) {
-  const Seat& seat = seat_of(peer);
-  seat.job->muster(seat.rank, id, muster);
-}
-
-void Registry::call_roll(net::Peer& peer, std::uint32_t id, Query query,
-                         const std::string& group) {
-  seat_of(peer).job->rolls().ask(peer, id, query, group);
-}
-
-std::vector<JobSnapshot> Registry::census(net::Peer& peer) const {
-  if (seats_.contains(&peer)) return {seat_of(peer).job->census()};
+std::vector<JobSnapshot> Coordinator::snapshots(net::Peer& peer) const {
+  if (members_.contains(&peer)) return {member_of(peer).job->snapshot()};
   std::vector<JobSnapshot> all;
-  for (const Job& job : jobs_) all.push_back(job.census());
-  if (JobSnapshot forming = lobby_.census(); !forming.members.empty()) all.push_back(std::move(forming));
+  for (const JobState& job : jobs_) all.push_back(job.snapshot());
+  if (JobSnapshot forming = admission_.snapshot(); !forming.members.empty())
+    all.push_back(std::move(forming));
   return all;
 }
 
-void Registry::survey(net::Peer& peer, std::uint32_t id, std::uint64_t job, Query query) {
-  const auto found = std::ranges::find(jobs_, job, &Job::number);
-  if (found == jobs_.end()) return peer.reply(id);
-  found->rolls().ask(peer, id, query, "");
+void Coordinator::cancel(net::Peer& peer, std::uint32_t id) {
+  admission_.cancel(peer, id);
+  const auto member = members_.find(&peer);
+  if (member != members_.end()) member->second.job->cancel(member->second.rank, id);
 }
 
-std::vector<Process> Registry::identify(net::Peer& peer, const std::vector<int>& ranks) const {
-  std::vector<Process> processes;
-  processes.reserve(ranks.size());
-  for (const int rank : ranks) processes.push_back(seat_of(peer).job->process(rank));
-  return processes;
-}
-
-void Registry::relay(net::Peer& peer, Notice notification) {
-  const Seat& seat = seat_of(peer);
-  seat.job->relay(seat.rank, std::move(notification));
-}
-
-void Registry::cancel(net::Peer& peer, std::uint32_t id) {
-  lobby_.cancel(peer, id);
-  const auto seat = seats_.find(&peer);
-  if (seat != seats_.end()) seat->second.job->cancel(seat->second.rank, id);
-}
-
-void Registry::forget(net::Peer& peer, const net::CloseInfo& close_info) {
-  lobby_.forget(peer, close_info);
-  for (Job& each : jobs_) each.rolls().forget(peer);
-  const auto node = seats_.extract(&peer);
+void Coordinator::forget(net::Peer& peer, const net::CloseInfo& close_info) {
+  admission_.forget(peer, close_info);
+  for (JobState& each : jobs_) each.forget_queries(peer);
+  const auto node = members_.extract(&peer);
   if (!node) return;
   const auto [job, rank] = node.mapped();
   job->remove(rank, close_info);

@@ -1,132 +1,170 @@
 #include "coordinator/job_state.h"
 
-#include <fmt/core.h>
-
-#include <algorithm>
+#include <fmt/format.h>
 
 namespace rankwise::coordinator {
+namespace {
 
-Job::Job(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> members, bool rank_0_hosts)
-    : number_(number),
+net::Connection::Payload payload_of(const std::vector<Event>& events) {
+  return std::make_shared<const std::string>(encode(events));
+}
+
+}  // namespace
+
+JobState::JobState(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> peers,
+                   std::vector<int> hosts, bool rank_0_hosts)
+    : loop_(loop),
+      number_(number),
       rank_0_hosts_(rank_0_hosts),
-      members_(std::move(members)),
+      peers_(std::move(peers)),
       lost_(size()),
       present_(size()),
-      rolls_(loop, members_),
-      musters_(loop, members_),
+      membership_(loop, peers_, std::move(hosts)),
       flush_timer_(loop, [this] { flush(); }) {
-  for (const net::Peer* member : members_) processes_.push_back(member->process());
+  for (const net::Peer* peer : peers_) processes_.push_back(peer->process());
 }
 
-void Job::relay(int rank, Notice notification) {
-  if (notification.kind == Notice::RollCall) throw Error("it sent a notice that only the server may");
-  if (notification.kind == Notice::Excuse) return musters_.excuse(rank, notification.group, notification.ranks[0]);
-  if (notification.kind == Notice::Answer) return rolls_.take_answer(rank, notification.ranks[0], notification.text);
-  const std::vector<int> receivers = std::exchange(notification.ranks, {rank});
-  if (notification.kind != Notice::Letter) return announce(std::move(notification));
-  if (receivers.front() < 0 || !is_present(receivers.front())) return;
-  members_[receivers.front()]->notify(
-      std::make_shared<const std::string>(encode(std::vector{std::move(notification)})));
+JobSnapshot JobState::snapshot() const {
+  JobSnapshot snapshot{number_, {}};
+  for (int rank = 0; rank < size(); ++rank) {
+    const auto gone = lost_[rank] ? RankStatus::Lost : RankStatus::Left;
+    snapshot.members.push_back({is_present(rank) ? RankStatus::Silent : gone, processes_[rank]});
+  }
+  return snapshot;
 }
 
-void Job::announce(Notice notification) {
-  const bool can_wait = notification.kind == Notice::Left || notification.kind == Notice::Refused;
-  const auto says_the_same = [&](const Notice& other) {
-    return other.kind == notification.kind && other.group == notification.group && other.text == notification.text &&
-           !other.failure && !notification.failure;
+void JobState::notification(int rank, Topic topic, Reader& in) {
+  if (topic == Topic::Answer) {
+    const auto open = queries_.find(in.get<std::uint32_t>());
+    if (open != queries_.end()) open->second.round->arrive(rank, in.get<std::string>());
+  } else if (topic == Topic::OptOut) {
+    const auto group = in.get<std::string>();
+    membership_.opt_out(rank, group, in.get<int>());
+  } else if (topic == Topic::PeerMessage) {
+    const int receiver = in.get<int>();
+    Event event{Event::PeerMessage, {}, {rank}};
+    in.read(event.group, event.text);
+    if (is_present(receiver)) peers_[receiver]->notify(payload_of({event}));
+  } else {
+    auto event = in.get<Event>();
+    if (topic != Topic::Publish || event.kind > Event::Refused ||
+        (event.kind == Event::Failed && !event.failure)) {
+      throw Error("received a malformed event");
+    }
+    event.ranks = {rank};
+    broadcast(std::move(event));
+  }
+}
+
+void JobState::broadcast(Event event) {
+  const bool can_wait = event.kind == Event::Left || event.kind == Event::Refused;
+  const auto says_the_same = [&](const Event& other) {
+    return other.kind == event.kind && other.group == event.group && other.text == event.text &&
+           !other.failure && !event.failure;
   };
-  if (can_wait && !outbox_.empty() && says_the_same(outbox_.back())) {
-    outbox_.back().ranks.push_back(notification.ranks.front());
+  if (can_wait && !unsent_.empty() && says_the_same(unsent_.back())) {
+    unsent_.back().ranks.push_back(event.ranks.front());
     return;
   }
-  outbox_.push_back(std::move(notification));
+  unsent_.push_back(std::move(event));
   if (!can_wait) return flush();
-  // A flush costs a write per member, so large jobs take longer between them.
+  // A flush costs one write for each rank, so a larger job waits longer between flushes.
   if (!flush_timer_.running()) flush_timer_.start(Seconds{20e-6 * present_});
 }
 
-void Job::flush() {
-  if (outbox_.empty()) return;
-  const auto payload = std::make_shared<const std::string>(encode(std::exchange(outbox_, {})));
-  // Rank 0 hears last. It may host this store, and die of the news before the others have it.
+void JobState::flush() {
+  if (unsent_.empty()) return;
+  const auto payload = payload_of(std::exchange(unsent_, {}));
+  // Rank 0 comes last. It may host the coordinator, and exit on this event before others have it.
   for (int rank = size() - 1; rank >= 0; --rank) {
-    if (members_[rank] != nullptr) members_[rank]->notify(payload);
+    if (is_present(rank)) peers_[rank]->notify(payload);
   }
 }
 
-void Job::attend(int rank, std::uint32_t id, BarrierRequest attendance) {
-  if (attendance.index < 0 || attendance.index >= attendance.count || attendance.count > size()) {
-    throw Error("received a malformed attendance");
+void JobState::barrier(int rank, std::uint32_t id, BarrierRequest request) {
+  if (request.index < 0 || request.index >= request.count || request.count > size()) {
+    throw Error("received a malformed barrier");
   }
-  Meeting& meeting = meetings_[attendance.meeting];
-  meeting.count = attendance.count;
-  meeting.attendees[attendance.index] = {rank, id, std::move(attendance.note), meeting.withdrawals};
-  if (std::ssize(meeting.attendees) < meeting.count) return;
-
-  // Only notes that say something are sent, so a plain barrier costs the same at any size.
-  Writer notes;
-  for (const auto& [index, attendee] : meeting.attendees) {
-    if (!attendee.note.empty()) notes.put(index, attendee.note);
+  if (!barriers_.contains(request.name)) {
+    barriers_.try_emplace(request.name, loop_, Round::first(request.count),
+                          [this, name = request.name] {
+                            const auto done = barriers_.extract(name);
+                            done.mapped().reply(done.mapped().encode_payloads(false));
+                          });
   }
-  const auto payload = std::make_shared<const std::string>(notes.take());
-  for (const auto& [index, attendee] : meeting.attendees) {
-    if (is_present(attendee.rank)) members_[attendee.rank]->reply(attendee.id, payload);
-  }
-  meetings_.erase(attendance.meeting);
+  Round& round = barriers_.at(request.name);
+  round.add_waiter(*peers_[rank], id, request.index);
+  round.arrive(request.index, std::move(request.payload));
 }
 
-void Job::muster(int rank, std::uint32_t id, const MembershipRequest& muster) {
-  if (host_lost_) woke_too_late(0, processes_[0]).raise();
-  musters_.attend(rank, id, muster);
-}
-
-JobSnapshot Job::census() const {
-  JobSnapshot census{number_, {}};
-  for (int rank = 0; rank < size(); ++rank) {
-    const auto gone = lost_[rank] ? RankStatus::Lost : RankStatus::Left;
-    census.members.push_back({is_present(rank) ? RankStatus::Silent : gone, processes_[rank]});
-  }
-  return census;
-}
-
-void Job::cancel(int rank, std::uint32_t id) {
-  for (auto& [name, meeting] : meetings_) {
-    const auto tired = std::ranges::find_if(meeting.attendees, [&](const auto& entry) {
-      return entry.second.rank == rank && entry.second.id == id;
-    });
-    if (tired == meeting.attendees.end()) continue;
-    std::vector<int> absent;
-    std::vector<int> gave_up;
-    for (int index = 0; index < meeting.count; ++index) {
-      if (meeting.attendees.contains(index)) continue;
-      const auto withdrawn = meeting.withdrawn.find(index);
-      const bool came =
-          withdrawn != meeting.withdrawn.end() && withdrawn->second > tired->second.since;
-      (came ? gave_up : absent).push_back(index);
-    }
-    members_[rank]->reject(id, {Failure::Timeout, name, absent.empty() ? gave_up : absent});
-    meeting.withdrawn[tired->first] = ++meeting.withdrawals;
-    meeting.attendees.erase(tired);
-    if (meeting.attendees.empty()) meetings_.erase(std::string(name));
+void JobState::cancel(int rank, std::uint32_t id) {
+  for (auto& [name, round] : barriers_) {
+    const auto blamed = round.withdraw(*peers_[rank], id);
+    if (!blamed) continue;
+    peers_[rank]->reject(id, {Failure::Timeout, name, *blamed});
+    if (round.payloads().empty()) barriers_.erase(std::string(name));
     return;
   }
 }
 
-void Job::remove(int rank, const net::CloseInfo& close_info) {
-  members_[rank] = nullptr;
+void JobState::request_view(int rank, std::uint32_t id, const MembershipRequest& request) {
+  if (host_lost_) evicted_error(0, processes_[0]).raise();
+  membership_.request_view(rank, id, request);
+}
+
+void JobState::query(net::Peer& client, std::uint32_t id, Query query, const std::string& group) {
+  if (query > Query::Waits) throw Error("received a malformed query");
+  // All ranks may ask these at once, so they share a round. The others need fresh answers.
+  const bool is_shared = query == Query::Progress || query == Query::Waits;
+  for (auto& [number, open] : queries_) {
+    if (is_shared && open.query == query && open.group == group) {
+      return open.round->add_waiter(client, id);
+    }
+  }
+  const std::uint32_t number = ++last_query_;
+  const auto payload = payload_of({{Event::Query, group, {}, {}, encode(number, query)}});
+  std::set<int> asked;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (!is_present(rank)) continue;
+    asked.insert(rank);
+    peers_[rank]->notify(payload);
+  }
+  OpenQuery& open = queries_[number];
+  open.query = query;
+  open.group = group;
+  open.round.emplace(loop_, std::move(asked), [this, number, is_shared] {
+    const auto done = queries_.extract(number);
+    done.mapped().round->reply(done.mapped().round->encode_payloads(!is_shared));
+  });
+  open.round->add_waiter(client, id);
+  open.round->limit(query_timeout(query));
+}
+
+void JobState::forget_queries(const net::Peer& client) {
+  for (auto& [number, open] : queries_) open.round->remove_waiters(client);
+}
+
+void JobState::remove(int rank, const net::CloseInfo& close_info) {
+  net::Peer* const peer = std::exchange(peers_[rank], nullptr);
   --present_;
   lost_[rank] = !close_info.goodbye;
+  for (auto& [name, round] : barriers_) round.remove_waiters(*peer);
+  membership_.remove_waiters(*peer);
   if (close_info.evicted && rank_0_hosts_) {
-    const Failure failure = woke_too_late(0, processes_[0]);
-    if (!std::exchange(host_lost_, true)) relay(0, {Notice::Died, "", {}, failure});
-    musters_.refuse_all(failure);
+    const Failure failure = evicted_error(0, processes_[0]);
+    if (!std::exchange(host_lost_, true)) broadcast({Event::RankLost, "", {0}, failure});
+    membership_.reject_all(failure);
   } else if (!close_info.goodbye) {
     const std::string message =
         fmt::format("{} was lost: {}", describe_rank(rank, processes_[rank]), close_info.reason);
-    relay(rank, {Notice::Died, "", {}, Failure{Failure::PeerLost, message, {rank}}});
+    broadcast({Event::RankLost, "", {rank}, Failure{Failure::PeerLost, message, {rank}}});
   }
-  rolls_.remove(rank);
-  musters_.remove(rank);
+  // A round that finishes is erased, so the iterator moves on first.
+  for (auto next = queries_.begin(); next != queries_.end();) {
+    Round& round = *(next++)->second.round;
+    if (round.pending().contains(rank)) round.drop(rank);
+  }
+  membership_.remove(rank);
 }
 
 }  // namespace rankwise::coordinator

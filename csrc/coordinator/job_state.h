@@ -1,67 +1,61 @@
 #pragma once
 
-#include <map>
-#include <string>
-#include <vector>
-
-#include "net/server.h"
-#include "coordinator/protocol.h"
-#include "coordinator/round.h"
-#include "coordinator/rank_queries.h"
+#include "coordinator/membership.h"
 
 namespace rankwise::coordinator {
 
-/// The server's side of a group that has formed, with all that are split from it: it passes on
-/// notices, announces deaths and holds meetings. It stores no keys, so a job leaves none behind.
-class Job {
+/// The coordinator's side of one running job, with all its groups. It relays events, announces
+/// deaths, and runs barriers and queries. It stores no keys, so a job leaves none behind.
+class JobState {
  public:
-  Job(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> members, bool rank_0_hosts);
+  /// Both vectors are by rank.
+  JobState(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> peers,
+           std::vector<int> hosts, bool rank_0_hosts);
 
   std::uint64_t number() const { return number_; }
-  int size() const { return static_cast<int>(members_.size()); }
+  int size() const { return static_cast<int>(peers_.size()); }
   int present() const { return present_; }
-  bool is_present(int rank) const { return rank < size() && members_[rank] != nullptr; }
+  bool is_present(int rank) const { return rank >= 0 && rank < size() && peers_[rank] != nullptr; }
   const Process& process(int rank) const { return processes_.at(rank); }
+  JobSnapshot snapshot() const;
 
-  void relay(int rank, Notice notification);
-  void attend(int rank, std::uint32_t id, BarrierRequest attendance);
-  void muster(int rank, std::uint32_t id, const MembershipRequest& muster);
-  Rolls& rolls() { return rolls_; }
-  JobSnapshot census() const;
-  /// Takes the rank out of a meeting that it gave up on, so that it may come again. It is told the
-  /// indexes of those who did not come while it waited, or else of those who gave up before it.
+  void notification(int rank, Topic topic, Reader& in);
+  void barrier(int rank, std::uint32_t id, BarrierRequest request);
+  void request_view(int rank, std::uint32_t id, const MembershipRequest& request);
+
+  /// Asks all ranks, for a client that need not be one of them.
+  void query(net::Peer& client, std::uint32_t id, Query query, const std::string& group);
+  void forget_queries(const net::Peer& client);
+
+  /// The rank has stopped waiting at a barrier. Its rejection has the indexes that are to blame.
   void cancel(int rank, std::uint32_t id);
   void remove(int rank, const net::CloseInfo& close_info);
 
  private:
-  struct Attendee {
-    int rank;
-    std::uint32_t id;
-    std::string note;
-    std::uint64_t since;  ///< The meeting's `withdrawals` when it came.
-  };
-  struct Meeting {
-    int count = 0;
-    std::map<int, Attendee> attendees;  ///< By index.
-    std::uint64_t withdrawals = 0;
-    std::map<int, std::uint64_t> withdrawn;  ///< By index, the number of its latest withdrawal.
+  struct OpenQuery {
+    Query query{};
+    std::string group;
+    std::optional<Round> round;
   };
 
-  void announce(Notice notification);
+  void broadcast(Event event);
   void flush();
 
+  net::Loop& loop_;
   std::uint64_t number_;
   bool rank_0_hosts_;
-  bool host_lost_ = false;  ///< Whether the other ranks have given up on rank 0, and so on this.
-  std::vector<net::Peer*> members_;  ///< Null once gone.
+  bool host_lost_ = false;  ///< Whether the others have given up on rank 0, which runs this code.
+  std::vector<net::Peer*> peers_;  ///< A rank that is gone has null.
   std::vector<Process> processes_;
   std::vector<bool> lost_;
   int present_;
-  std::map<std::string, Meeting> meetings_;
-  Rolls rolls_;
-  Musters musters_;
-  /// Notices wait a moment and leave together. Otherwise n ranks finishing would cost n² messages.
-  std::vector<Notice> outbox_;
+  Membership membership_;
+  std::map<std::string, Round> barriers_;
+  std::map<std::uint32_t, OpenQuery> queries_;
+  std::uint32_t last_query_ = 0;
+
+  /// Events are batched for a moment, since otherwise n ranks that finish would cost n² messages.
+  std::vector<Event> unsent_;
   net::Timer flush_timer_;
 };
 

@@ -2,18 +2,14 @@
 
 #include <fmt/core.h>
 
-#include "base/deadline.h"
-
 namespace rankwise::coordinator {
 
-Notice Notice::read(Reader& in) {
-  Notice notification{in.get<Kind>(), in.get<std::string>(), in.get<std::vector<int>>(),
-                in.get<std::optional<Failure>>(), in.get<std::string>()};
-  if (notification.kind > Excuse || (notification.kind < Left && !notification.failure) ||
-      (notification.kind >= Letter && notification.ranks.size() != 1)) {
-    throw Error("received a malformed notice");
-  }
-  return notification;
+JoinRequest JoinRequest::read(Reader& in) {
+  JoinRequest join;
+  in.read(join.version, join.rank, join.world_size, join.backend, join.host, join.job);
+  // Another version's request may end here, and must get as far as the comparison of versions.
+  if (!in.rest().empty()) in.read(join.launch);
+  return join;
 }
 
 RankRuns RankRuns::of(std::span<const int> ranks) {
@@ -41,21 +37,33 @@ std::vector<int> RankRuns::expand(int size) const {
   return ranks;
 }
 
-MembershipRequest MembershipRequest::read(Reader& in) {
-  return {in.get<std::string>(), in.get<std::uint32_t>(), RankRuns{in.get<std::vector<int>>()},
-          checked_timeout(Seconds(in.get<double>())), in.get<std::optional<Failure>>()};
-}
-
-std::map<int, std::string> decode_notes(std::string_view reply) {
-  std::map<int, std::string> notes;
-  for (Reader in(reply); !in.rest().empty();) {
-    const int index = in.get<int>();
-    notes[index] = in.get<std::string>();
+View View::of(std::uint32_t epoch, std::span<const int> members,
+              std::span<const int> host_by_rank) {
+  View view{epoch, RankRuns::of(members), {}};
+  for (const int rank : members) {
+    const int host = host_by_rank[rank];
+    if (view.hosts.empty() || view.hosts.back().host != host) view.hosts.push_back({host});
+    ++view.hosts.back().ranks;
   }
-  return notes;
+  return view;
 }
 
-Failure woke_too_late(int rank, const Process& process) {
+std::vector<int> View::member_hosts() const {
+  std::vector<int> each;
+  for (const HostRun& run : hosts) each.insert(each.end(), run.ranks, run.host);
+  return each;
+}
+
+Payloads decode_payloads(std::string_view reply) {
+  Payloads payloads;
+  for (Reader in(reply); !in.rest().empty();) {
+    const int participant = in.get<int>();
+    in.read(payloads[participant]);
+  }
+  return payloads;
+}
+
+Failure evicted_error(int rank, const Process& process) {
   return {Failure::PeerLost,
           fmt::format("{} was declared lost, because it was stopped or cut off for longer than "
                       "RANKWISE_HEARTBEAT_TIMEOUT. It cannot rejoin the job.",

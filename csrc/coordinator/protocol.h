@@ -1,8 +1,7 @@
+// The messages between a job's ranks and its coordinator. A rank here is always a global rank,
+// which is its id in the job and is never given to another process.
 #pragma once
 
-// What ranks and the store's server tell each other about a job.
-
-#include <cstdint>
 #include <map>
 #include <optional>
 #include <span>
@@ -11,154 +10,181 @@
 
 #include "base/failure.h"
 #include "base/process.h"
-#include "rankwise/runtime.h"
+#include "rankwise/status.h"
+#include "rankwise/store.h"
 
 namespace rankwise::coordinator {
 
-/// A rank's request to join. The version comes first so that any later library can read it.
+/// The first byte of a message to the store's port, which serves both the keys and the coordinator.
+/// Keys, Join and Post keep their numbers, so that different versions get as far as comparing them.
+enum class Topic : std::uint8_t {
+  Keys,
+  Join,
+  Barrier,
+  Identify,
+  Query,
+  Membership,
+  Snapshot,
+  QueryJob,
+  Post,
+  PostOnDisconnect,
+  ReportExit,
+  // The rest are notifications, which get no reply.
+  Publish,
+  PeerMessage,
+  Answer,
+  OptOut,
+};
+
+/// The largest frame on a connection to that port.
+inline constexpr std::size_t kMaxFrameBytes = Store::kMaxCallBytes + 1024;
+
+/// A list of ranks in any order, compressed into runs of consecutive ranks.
+struct RankRuns {
+  std::vector<int> bounds;  ///< The first and the last rank of each run.
+
+  static RankRuns of(std::span<const int> ranks);
+  /// Throws Error if there are more than `size` ranks, or one is not below `size`.
+  std::vector<int> expand(int size) const;
+  RANKWISE_FIELDS(bounds)
+};
+
+/// A number of consecutive members that share a host.
+struct HostRun {
+  int host = 0;
+  int ranks = 0;
+  RANKWISE_FIELDS(host, ranks)
+};
+
+/// The members of a group and their hosts, as one round at the coordinator has decided them. Its
+/// size grows with the number of hosts, not ranks, if each host's ranks are consecutive.
+struct View {
+  std::uint32_t epoch = 0;  ///< It is 0 when the job forms, and grows with each round of a group.
+  RankRuns members;
+  std::vector<HostRun> hosts;
+
+  /// `host_by_rank` covers the whole job.
+  static View of(std::uint32_t epoch, std::span<const int> members,
+                 std::span<const int> host_by_rank);
+  /// The host of each member, in the members' order.
+  std::vector<int> member_hosts() const;
+  RANKWISE_FIELDS(epoch, members, hosts)
+};
+
 struct JoinRequest {
-  std::string version;
+  std::string version;  ///< It comes first, so that every later version can read it.
   int rank = 0;
   int world_size = 0;
-  std::string backend;  ///< As asked for, so "auto" is allowed.
+  std::string backend;  ///< The name that the user gave, which may be "auto".
   std::string host;     ///< Equal for ranks that expect to be able to share memory.
   std::string job{};    ///< The job's id. Ranks that were started by other means may lack it.
   /// Names the one launch that started all `world_size` ranks, so none of them lacks it.
   std::string launch{};
 
-  void write(Writer& out) const { out.put(version, rank, world_size, backend, host, job, launch); }
-  static JoinRequest read(Reader& in) {
-    JoinRequest card{in.get<std::string>(), in.get<int>(),         in.get<int>(),
-              in.get<std::string>(), in.get<std::string>(), in.get<std::string>()};
-    // Another version's card may end here, and must get as far as the comparison of versions.
-    if (!in.rest().empty()) card.launch = in.get<std::string>();
-    return card;
-  }
+  static JoinRequest read(Reader& in);
+  RANKWISE_FIELDS(version, rank, world_size, backend, host, job, launch)
 };
 
-/// A launcher's word that some of its ranks have ended, so that no group of all of them can form.
+/// The reply to a JoinRequest, which is the same for all ranks.
+struct JobInfo {
+  std::string secret;  ///< Only this job's ranks know it.
+  View view;
+  bool rank_0_hosts = false;  ///< Whether the coordinator runs in rank 0's process.
+  Process store_process;
+  std::string store_address{};  ///< Where other hosts reached the store. Empty if none did.
+  RANKWISE_FIELDS(secret, view, rank_0_hosts, store_process, store_address)
+};
+
+/// A launcher reports that some of its ranks have exited, so a group of all of them cannot form.
 struct ExitReport {
   int world_size = 0;
   std::vector<int> ranks;
   std::string what;  ///< Such as "rank 2 (pid 4121) exited with code 0".
-
-  void write(Writer& out) const { out.put(world_size, ranks, what); }
-  static ExitReport read(Reader& in) {
-    return {in.get<int>(), in.get<std::vector<int>>(), in.get<std::string>()};
-  }
+  RANKWISE_FIELDS(world_size, ranks, what)
 };
 
-/// Consecutive ranks on one host. Hosts are numbered in order of their first rank.
-struct HostRun {
-  int host = 0;
-  int ranks = 0;
-
-  void write(Writer& out) const { out.put(host, ranks); }
-  static HostRun read(Reader& in) { return {in.get<int>(), in.get<int>()}; }
-};
-
-/// The reply to a JoinRequest, the same for all ranks.
-struct JobInfo {
-  std::string secret;           ///< Known to this job's ranks alone.
-  std::vector<HostRun> layout;  ///< Its size follows the hosts, if their ranks are consecutive.
-  bool rank_0_hosts = false;    ///< Whether the store lives in rank 0's process.
-  Process store_process;
-  std::string store_address{};  ///< Where other hosts reached the store. Empty if none did.
-
-  void write(Writer& out) const {
-    out.put(secret, layout, rank_0_hosts, store_process, store_address);
-  }
-  static JobInfo read(Reader& in) {
-    return {in.get<std::string>(), in.get<std::vector<HostRun>>(), in.get<bool>(),
-            in.get<Process>(), in.get<std::string>()};
-  }
-};
-
-/// One rank's part in a meeting: all who name it wait for each other, and get everyone's note.
+/// The `count` ranks that use the same name wait for each other, and each gets all the payloads.
 struct BarrierRequest {
-  std::string meeting;
+  std::string name;
   int index = 0;
   int count = 0;
-  std::string note;
-
-  void write(Writer& out) const { out.put(meeting, index, count, note); }
-  static BarrierRequest read(Reader& in) {
-    return {in.get<std::string>(), in.get<int>(), in.get<int>(), in.get<std::string>()};
-  }
+  std::string payload;
+  RANKWISE_FIELDS(name, index, count, payload)
 };
 
-/// News that the server passes on: to all of a job's ranks, unless its kind says otherwise.
-struct Notice {
-  enum Kind : std::uint8_t {
-    Died,      ///< The rank's process is gone. It concerns all its groups, and `group` is empty.
-    Failed,    ///< The rank has failed the group.
-    Left,      ///< The ranks will make no more calls on the group. That is an error only for those
-               ///< who come to need them.
-    Refused,   ///< The ranks did not make a collective. `text` has its number and their reason.
-    Letter,    ///< For one rank. `ranks` has the receiver on its way in, and the sender on its way
-               ///< out.
-    RollCall,  ///< From the server. `ranks` has the roll's number, and `text` its Query.
-    Answer,    ///< To the server, with that number.
-    Excuse,    ///< To the server: the rank will not shrink the group. `ranks` has the group's size.
-  };
-
-  Kind kind = Died;
-  std::string group;
-  std::vector<int> ranks;  ///< Global.
-  /// A rank that left because it needed one who had left earlier passes on that error.
-  std::optional<Failure> failure{};
-  std::string text{};
-
-  void write(Writer& out) const { out.put(kind, group, ranks, failure, text); }
-  static Notice read(Reader& in);
-};
-
-/// Ranks in any order. Its size follows the gaps between them.
-struct RankRuns {
-  std::vector<int> bounds;  ///< The first and the last of each run.
-
-  static RankRuns of(std::span<const int> ranks);
-  /// Throws Error unless they are at most `size` ranks, all below `size`.
-  std::vector<int> expand(int size) const;
-};
-
-/// One rank's part in finding out who is left of a group.
+/// Asks for a group's next view, which has those of `members` that also ask for it in time.
 struct MembershipRequest {
   std::string group;
-  std::uint32_t round = 0;  ///< From 1.
-  RankRuns ranks;           ///< Those who were left before.
+  std::uint32_t epoch = 0;  ///< That of the last view which the rank has seen.
+  RankRuns members;
   Seconds timeout{};
-  std::optional<Failure> trouble{};  ///< What went wrong since the last round.
-
-  void write(Writer& out) const { out.put(group, round, ranks.bounds, timeout.count(), trouble); }
-  static MembershipRequest read(Reader& in);
+  std::optional<Failure> error{};  ///< What went wrong on this rank since that view.
+  RANKWISE_FIELDS(group, epoch, members, timeout, error)
 };
 
-/// The reply to a MembershipRequest, the same for all who attend.
+/// The reply to a MembershipRequest, which is the same for all members of the view.
 struct MembershipResult {
-  std::vector<int> gone;
-  std::vector<int> late;  ///< Alive, but not there by the timeout. Ascending.
-  std::optional<Failure> trouble;
-
-  void write(Writer& out) const { out.put(gone, late, trouble); }
-  static MembershipResult read(Reader& in) {
-    return {in.get<std::vector<int>>(), in.get<std::vector<int>>(),
-            in.get<std::optional<Failure>>()};
-  }
+  View view;
+  std::vector<int> late;  ///< The ranks that are alive but did not ask in time, ascending.
+  std::optional<Failure> error;
+  RANKWISE_FIELDS(view, late, error)
 };
 
-/// The reply to a meeting or a roll call: texts by index or by rank.
-std::map<int, std::string> decode_notes(std::string_view reply);
+/// What the coordinator can ask all ranks. Their network threads answer.
+enum class Query : std::uint8_t {
+  Progress,  ///< Which call the rank has reached in one group.
+  Status,
+  History,
+  Waits,  ///< Which ranks the rank is waiting for, in any group.
+};
 
-/// The error of a rank that wakes to find that it was declared lost.
-Failure woke_too_late(int rank, const Process& process);
+/// How long the coordinator waits for answers. Every timeout asks for the Waits before it is
+/// reported, so those get less time.
+constexpr Seconds query_timeout(Query query) { return Seconds{query == Query::Waits ? 0.5 : 2}; }
 
-/// How long the server waits for the answers to a roll call.
-inline constexpr Seconds kRollCallTime{2};
-/// The same for Query::Waits, which every timeout asks before it is reported.
-inline constexpr Seconds kWaitsRollCallTime{0.5};
+/// Something that the coordinator tells a rank.
+struct Event {
+  enum Kind : std::uint8_t {
+    // A rank publishes these three, and all the job's ranks get them.
+    Failed,    ///< The rank has failed the group.
+    Left,      ///< The ranks make no more calls on the group, which fails only those who need them.
+    Refused,   ///< The ranks did not make a collective. `text` has its number and their reason.
+    RankLost,  ///< The rank's process is gone, which concerns all its groups.
+    CoordinatorLost,  ///< The client makes this one itself when its connection breaks.
+    PeerMessage,      ///< The rank has sent `text` to this rank alone.
+    Query,            ///< `text` has the query's id and what it asks.
+  };
 
-/// "rank 3 (node-b, pid 4121)"
+  Kind kind = Failed;
+  std::string group;
+  std::vector<int> ranks{};  ///< The ranks that it comes from. The coordinator fills them in.
+  /// A rank that has left because of an error passes that error on.
+  std::optional<Failure> failure{};
+  std::string text{};
+  RANKWISE_FIELDS(kind, group, ranks, failure, text)
+};
+
+/// What the coordinator knows of a job without asking its ranks.
+struct JobSnapshot {
+  struct Member {
+    RankStatus::State state = RankStatus::Missing;  ///< It is Silent while the rank is connected.
+    Process process{};
+    RANKWISE_FIELDS(state, process)
+  };
+
+  std::uint64_t job = 0;  ///< It is 0 for a job that is still forming.
+  std::vector<Member> members;
+  RANKWISE_FIELDS(job, members)
+};
+
+/// The reply to a barrier, by index, or to a query, by rank.
+using Payloads = std::map<int, std::string>;
+Payloads decode_payloads(std::string_view reply);
+
+/// The error of a rank that resumes after the coordinator has declared it lost.
+Failure evicted_error(int rank, const Process& process);
+
+/// Returns a text such as "rank 3 (node-b, pid 4121)".
 inline std::string describe_rank(int rank, const Process& process) {
   return "rank " + std::to_string(rank) + " (" + process.describe() + ")";
 }

@@ -1,82 +1,80 @@
 #include "coordinator/round.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 
 namespace rankwise::coordinator {
 
-void Musters::attend(int rank, std::uint32_t id, const MembershipRequest& muster) {
-  Standing& standing = groups_[muster.group];
-  const bool in_time = muster.round == standing.decided + 1 && !standing.excused.contains(rank);
-  if (in_time && !standing.round) open(standing, muster);
-  if (!in_time || standing.round->awaited.erase(rank) == 0) {
-    throw PeerLostError(
-        fmt::format("{} is refused: it had not called shrink() on group \"{}\" in time, and the "
-                    "other ranks have gone on without it",
-                    describe_rank(rank, members_[rank]->process()), muster.group),
-        {rank});
+std::set<int> Round::first(int count) {
+  std::set<int> participants;
+  for (int each = 0; each < count; ++each) participants.insert(participants.end(), each);
+  return participants;
+}
+
+std::string Round::encode_payloads(bool with_empty) const {
+  Writer out;
+  for (const auto& [participant, payload] : payloads_) {
+    if (with_empty || !payload.empty()) out.put(participant, payload);
   }
-  Round& round = *standing.round;
-  round.attendees[rank] = id;
-  if (!round.verdict.trouble) round.verdict.trouble = muster.trouble;
-  if (round.awaited.empty()) return decide(standing);
-  if (!round.deadline || muster.timeout < round.deadline->left()) {
-    round.deadline = Deadline(muster.timeout);
-    round.timer->start(round.deadline->left());
+  return out.take();
+}
+
+void Round::add_waiter(net::Peer& peer, std::uint32_t id, int participant) {
+  waiters_.push_back({&peer, id, participant, withdrawals_});
+}
+
+void Round::remove_waiters(const net::Peer& peer) {
+  std::erase_if(waiters_, [&](const Waiter& waiter) { return waiter.peer == &peer; });
+}
+
+void Round::limit(Seconds timeout) {
+  if (timeout >= deadline_.left()) return;
+  deadline_ = Deadline(timeout);
+  timer_.start(deadline_.left());
+}
+
+void Round::arrive(int participant, std::string payload) {
+  pending_.erase(participant);
+  payloads_[participant] = std::move(payload);
+  finish_if_complete();
+}
+
+void Round::drop(int participant) {
+  pending_.erase(participant);
+  payloads_.erase(participant);
+  finish_if_complete();
+}
+
+void Round::finish_if_complete() const {
+  if (!pending_.empty()) return;
+  const auto finish = finish_;  // The call destroys the original.
+  finish();
+}
+
+std::optional<std::vector<int>> Round::withdraw(const net::Peer& peer, std::uint32_t id) {
+  const auto waiter = std::ranges::find_if(
+      waiters_, [&](const Waiter& each) { return each.peer == &peer && each.id == id; });
+  if (waiter == waiters_.end()) return std::nullopt;
+  std::vector<int> absent;
+  std::vector<int> gave_up;
+  for (const int other : pending_) {
+    const auto last = last_withdrawal_.find(other);
+    const bool came = last != last_withdrawal_.end() && last->second > waiter->earlier_withdrawals;
+    (came ? gave_up : absent).push_back(other);
   }
+  last_withdrawal_[waiter->participant] = ++withdrawals_;
+  pending_.insert(waiter->participant);
+  payloads_.erase(waiter->participant);
+  waiters_.erase(waiter);
+  return absent.empty() ? gave_up : absent;
 }
 
-void Musters::open(Standing& standing, const MembershipRequest& muster) {
-  const std::vector<int> ranks = muster.ranks.expand(static_cast<int>(members_.size()));
-  Round& round = standing.round.emplace();
-  round.timer.emplace(loop_, [this, &standing] { decide(standing); });
-  for (const int rank : ranks) {
-    if (members_[rank] != nullptr && !standing.excused.contains(rank)) {
-      round.awaited.insert(rank);
-    } else {
-      round.verdict.gone.push_back(rank);
-    }
-  }
+void Round::reply(std::string payload) const {
+  const auto shared = std::make_shared<const std::string>(std::move(payload));
+  for (const Waiter& waiter : waiters_) waiter.peer->reply(waiter.id, shared);
 }
 
-void Musters::strike(Standing& standing, int rank) {
-  if (!standing.round) return;
-  Round& round = *standing.round;
-  if (round.awaited.erase(rank) + round.attendees.erase(rank) == 0) return;
-  round.verdict.gone.push_back(rank);
-  if (round.awaited.empty()) decide(standing);
-}
-
-void Musters::decide(Standing& standing) {
-  Round& round = *standing.round;
-  // If those who asked are gone themselves, nobody has gone on without the others.
-  if (!round.attendees.empty()) ++standing.decided;
-  round.verdict.late.assign(round.awaited.begin(), round.awaited.end());
-  const auto payload = std::make_shared<const std::string>(encode(round.verdict));
-  for (const auto& [rank, id] : round.attendees) members_[rank]->reply(id, payload);
-  standing.round.reset();
-}
-
-void Musters::excuse(int rank, const std::string& group, int size) {
-  Standing& standing = groups_[group];
-  standing.excused.insert(rank);
-  strike(standing, rank);
-  if (std::ssize(standing.excused) >= size) groups_.erase(group);
-}
-
-void Musters::remove(int rank) {
-  for (auto& [group, standing] : groups_) strike(standing, rank);
-}
-
-void Musters::refuse_all(const Failure& failure) {
-  for (auto& [group, standing] : groups_) {
-    if (!standing.round) continue;
-    for (const auto& [rank, id] : standing.round->attendees) {
-      if (members_[rank] != nullptr) members_[rank]->reject(id, failure);
-    }
-    standing.round.reset();
-  }
+void Round::reject(const Failure& failure) const {
+  for (const Waiter& waiter : waiters_) waiter.peer->reject(waiter.id, failure);
 }
 
 }  // namespace rankwise::coordinator

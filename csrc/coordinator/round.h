@@ -1,53 +1,71 @@
 #pragma once
 
+#include <functional>
 #include <map>
+#include <optional>
 #include <set>
-#include <string>
-#include <vector>
 
-#include "base/deadline.h"
-#include "net/server.h"
 #include "coordinator/protocol.h"
+#include "net/server.h"
 
 namespace rankwise::coordinator {
 
-/// Decides who is left of a group, on the server. It alone knows who is alive, and it decides each
-/// round once, so all who get a verdict get the same one. Whoever comes after that is refused.
-class Musters {
+/// The coordinator's one way to wait for a set of ranks. A round collects a payload from each
+/// participant, and then gives the same reply to all the requests that wait for it. Joining,
+/// changes of membership, barriers and queries are all rounds.
+class Round {
  public:
-  /// `members` has null for a rank that is gone.
-  Musters(net::Loop& loop, const std::vector<net::Peer*>& members)
-      : loop_(loop), members_(members) {}
+  /// `finish` runs when no participant is pending or the time limit has passed. It must reply, and
+  /// destroy the Round.
+  Round(net::Loop& loop, std::set<int> participants, std::function<void()> finish)
+      : pending_(std::move(participants)), finish_(finish), timer_(loop, std::move(finish)) {}
 
-  void attend(int rank, std::uint32_t id, const MembershipRequest& muster);
-  /// The rank will attend no muster of that group, which was made with `size` ranks.
-  void excuse(int rank, const std::string& group, int size);
-  void remove(int rank);
-  void refuse_all(const Failure& failure);
+  /// Returns the participants 0 to `count` - 1.
+  static std::set<int> first(int count);
+
+  const std::set<int>& pending() const { return pending_; }
+  const Payloads& payloads() const { return payloads_; }
+  /// Encodes them for decode_payloads(). Leaving out the empty ones keeps a large job's reply
+  /// short.
+  std::string encode_payloads(bool with_empty) const;
+
+  /// Adds a request that waits for the reply. `participant` is set if it may be withdrawn.
+  void add_waiter(net::Peer& peer, std::uint32_t id, int participant = -1);
+  void remove_waiters(const net::Peer& peer);
+
+  /// Shortens the time limit to `timeout` from now, unless it is shorter already.
+  void limit(Seconds timeout);
+
+  /// These may finish the round. After drop() it neither waits for the participant nor counts it.
+  void arrive(int participant, std::string payload = {});
+  void drop(int participant);
+
+  /// Takes back the arrival of a request that has stopped waiting, so its participant may come
+  /// again. Returns who is to blame: those who never came while it waited, or else those who came
+  /// and were withdrawn first. Returns nothing if the request does not wait here.
+  std::optional<std::vector<int>> withdraw(const net::Peer& peer, std::uint32_t id);
+
+  void reply(std::string payload) const;
+  void reject(const Failure& failure) const;
 
  private:
-  struct Round {
-    std::set<int> awaited;
-    std::map<int, std::uint32_t> attendees;
-    MembershipResult verdict;
-    std::optional<Deadline> deadline;
-    std::optional<net::Timer> timer;
+  struct Waiter {
+    net::Peer* peer;
+    std::uint32_t id;
+    int participant;
+    std::uint64_t earlier_withdrawals;
   };
 
-  /// Kept until all the group's ranks are excused.
-  struct Standing {
-    std::set<int> excused;
-    std::uint32_t decided = 0;
-    std::optional<Round> round;
-  };
+  void finish_if_complete() const;
 
-  void open(Standing& standing, const MembershipRequest& muster);
-  void strike(Standing& standing, int rank);
-  void decide(Standing& standing);
-
-  net::Loop& loop_;
-  const std::vector<net::Peer*>& members_;
-  std::map<std::string, Standing> groups_;
+  std::set<int> pending_;
+  Payloads payloads_;
+  std::vector<Waiter> waiters_;
+  std::uint64_t withdrawals_ = 0;
+  std::map<int, std::uint64_t> last_withdrawal_;  ///< By participant.
+  std::function<void()> finish_;
+  Deadline deadline_ = Deadline::never();
+  net::Timer timer_;
 };
 
 }  // namespace rankwise::coordinator

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "group/gpu/deferred_check.h"
-#include "group/p2p/transfer.h"
-
 namespace rankwise::diagnostics {
 namespace {
 
@@ -42,16 +39,8 @@ std::vector<FlightRecorder::Entry> FlightRecorder::Ring::read() const {
   return entries;
 }
 
-void FlightRecorder::end(const DeferredCheck& call, CallRecord::State state) {
-  if (const std::uint64_t number = call.number) end(number, state, ticks());
-}
-
-void FlightRecorder::begin(Transfer& message) {
-  message.entry = begin(message.op, message.envelope, ticks());
-}
-
-std::uint64_t FlightRecorder::begin(const Op& message, const backends::Envelope& about,
-                             std::uint64_t when) {
+std::uint64_t FlightRecorder::begin_message(bool sends, const backends::Envelope& about, int peer,
+                                            std::uint64_t when) {
   // A message that hangs is the one to keep, however many pass it.
   constexpr int kMostSkipped = 16;
   ++last_message_;
@@ -59,21 +48,17 @@ std::uint64_t FlightRecorder::begin(const Op& message, const backends::Envelope&
     ++last_message_;
   }
   const std::uint64_t flags =
-      (is_send(message) ? kSends : 0) | (about.object ? kObject : 0) | (about.gpu ? kGpu : 0);
+      (sends ? kSends : 0) | (about.object ? kObject : 0) | (about.gpu ? kGpu : 0);
   messages_.begin(last_message_,
                   Words{static_cast<std::uint64_t>(about.tag), about.count,
                         std::bit_cast<std::uint64_t>(about.dtype),
-                        static_cast<std::uint64_t>(message.peer) << 32 | flags},
+                        static_cast<std::uint64_t>(peer) << 32 | flags},
                   when);
   return last_message_;
 }
 
-void FlightRecorder::await(const Transfer& message) {
-  if (messages_.is_busy(message.entry)) messages_.end(message.entry, kAwaited, 0);
-}
-
-void FlightRecorder::end(const Transfer& message, CallRecord::State state) {
-  messages_.end(message.entry, state, ticks());
+void FlightRecorder::await_message(std::uint64_t entry) {
+  if (messages_.is_busy(entry)) messages_.end(entry, kAwaited, 0);
 }
 
 std::vector<CallRecord> FlightRecorder::read(std::span<const int> global_ranks, bool brief) const {
@@ -95,13 +80,13 @@ std::vector<CallRecord> FlightRecorder::read(std::span<const int> global_ranks, 
       } else {
         const auto [tag, count, dtype, rest] = entry.words;
         const auto peer = static_cast<int>(rest >> 32);
-        record.call = describe((rest & kSends) != 0,
-                               {.tag = static_cast<std::int64_t>(tag),
-                                .count = count,
-                                .dtype = std::bit_cast<DType>(dtype),
-                                .object = (rest & kObject) != 0,
-                                .gpu = (rest & kGpu) != 0},
-                               peer);
+        record.call = backends::describe((rest & kSends) != 0,
+                                         {.tag = static_cast<std::int64_t>(tag),
+                                          .count = count,
+                                          .dtype = std::bit_cast<DType>(dtype),
+                                          .object = (rest & kObject) != 0,
+                                          .gpu = (rest & kGpu) != 0},
+                                         peer);
         record.awaited = entry.state != CallRecord::Running;
         if (peer != kAnySource) record.peer = global_ranks[peer];
       }

@@ -15,9 +15,6 @@
 
 namespace rankwise::diagnostics {
 
-struct DeferredCheck;
-struct Transfer;
-
 /// A group's latest calls. Collectives have one writer at a time, and so have messages. Any thread
 /// may read, and neither side waits for the other.
 class FlightRecorder {
@@ -28,22 +25,18 @@ class FlightRecorder {
   void begin(std::uint64_t number, const backends::Signature& call, std::uint64_t when) {
     collectives_.begin(number, std::bit_cast<Words>(call), when);
   }
-  void end(std::uint64_t number, CallRecord::State state, std::uint64_t when) {
-    collectives_.end(number, state, when);
+  /// Any thread may end a collective that runs on a GPU. Number 0 stands for one that never began.
+  void end(std::uint64_t number, CallRecord::State state, std::uint64_t when = ticks()) {
+    if (number != 0) collectives_.end(number, state, when);
   }
 
-  /// Any thread may end a call on a GPU. That does nothing if it has not begun here.
-  void end(const DeferredCheck& call, CallRecord::State state);
-
-  /// A message that is done already.
-  void note(const Op& message, const backends::Envelope& about, std::uint64_t start,
-            std::uint64_t end) {
-    messages_.end(begin(message, about, start), CallRecord::Done, end);
+  /// Returns the number of the message's entry, which the next two methods take.
+  std::uint64_t begin_message(bool sends, const backends::Envelope& about, int peer,
+                              std::uint64_t when);
+  void await_message(std::uint64_t entry);
+  void end_message(std::uint64_t entry, CallRecord::State state, std::uint64_t when = ticks()) {
+    messages_.end(entry, state, when);
   }
-
-  void begin(Transfer& message);
-  void await(const Transfer& message);
-  void end(const Transfer& message, CallRecord::State state);
 
   /// Oldest first. With `brief`, only the running calls and the last of each sort.
   std::vector<CallRecord> read(std::span<const int> global_ranks, bool brief) const;
@@ -101,9 +94,6 @@ class FlightRecorder {
     std::unique_ptr<std::array<Slot, kCapacity>> slots_ =
         std::make_unique<std::array<Slot, kCapacity>>();
   };
-
-  /// Returns the entry's number.
-  std::uint64_t begin(const Op& message, const backends::Envelope& about, std::uint64_t when);
 
   Ring collectives_;
   Ring messages_;

@@ -6,8 +6,7 @@ namespace {
 using std::chrono::nanoseconds;
 
 template <class State>
-State read_state(Reader& in, State last) {
-  const auto state = in.get<State>();
+State checked_state(State state, State last) {
   if (state > last) throw Error("received a malformed status");
   return state;
 }
@@ -16,9 +15,9 @@ GroupStatus read_group(Reader& in) {
   GroupStatus group{in.get<std::string>(), in.get<std::string>(), in.get<bool>(), {}};
   for (auto left = in.get<std::uint64_t>(); left > 0; --left) {
     group.calls.push_back(
-        {in.get<std::uint64_t>(), in.get<std::string>(), read_state(in, CallRecord::Failed),
-         in.get<bool>(), in.get<int>(),
-         std::chrono::system_clock::time_point(nanoseconds(in.get<std::int64_t>())),
+        {in.get<std::uint64_t>(), in.get<std::string>(),
+         checked_state(in.get<CallRecord::State>(), CallRecord::Failed), in.get<bool>(),
+         in.get<int>(), std::chrono::system_clock::time_point(nanoseconds(in.get<std::int64_t>())),
          Seconds(in.get<double>())});
   }
   return group;
@@ -26,14 +25,13 @@ GroupStatus read_group(Reader& in) {
 
 }  // namespace
 
-JobSnapshot::Member JobSnapshot::Member::read(Reader& in) {
-  return {read_state(in, RankStatus::Missing), in.get<Process>()};
-}
-
-std::string encode_status(const GroupStatus& group) {
+std::string encode_status(const GroupStatus& group, std::size_t job_size) {
+  constexpr std::size_t kCallsOfAllRanks = 200'000;
+  const std::uint64_t count =
+      std::min(group.calls.size(), std::max<std::size_t>(kCallsOfAllRanks / job_size, 4));
   Writer out;
-  out.put(group.id, group.error, group.replaced, std::uint64_t{group.calls.size()});
-  for (const CallRecord& call : group.calls) {
+  out.put(group.id, group.error, group.replaced, count);
+  for (const CallRecord& call : std::span(group.calls).last(count)) {
     const std::int64_t start = nanoseconds(call.start.time_since_epoch()).count();
     out.put(call.number, call.call, call.state, call.awaited, call.peer, start,
             call.duration.count());
@@ -41,11 +39,11 @@ std::string encode_status(const GroupStatus& group) {
   return out.take();
 }
 
-JobStatus combine(const JobSnapshot& census, const std::map<int, std::string>& answers) {
+JobStatus combine(const coordinator::JobSnapshot& snapshot, const coordinator::Payloads& answers) {
   JobStatus job;
-  for (const auto& [state, process] : census.members) {
+  for (const auto& [state, process] : snapshot.members) {
     const int rank = static_cast<int>(job.size());
-    job.push_back({rank, state, process.host, process.pid, {}});
+    job.push_back({rank, checked_state(state, RankStatus::Missing), process.host, process.pid, {}});
     const auto answer = answers.find(rank);
     if (answer == answers.end()) continue;
     job.back().state = RankStatus::Answered;

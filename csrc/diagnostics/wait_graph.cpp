@@ -40,15 +40,6 @@ std::vector<int> cycle_of(const Edges& edges) {
 
 }  // namespace
 
-Wait Wait::read(Reader& in) {
-  return {in.get<std::string>(), store::RankRuns{in.get<std::vector<int>>()},
-          in.get<std::optional<std::uint32_t>>()};
-}
-
-GroupWaits GroupWaits::read(Reader& in) {
-  return {in.get<std::string>(), in.get<std::uint32_t>(), in.get<std::vector<Wait>>()};
-}
-
 WaitGraph::WaitGraph(const std::map<int, std::string>& answers) {
   for (const auto& [rank, answer] : answers) {
     for (Reader in(answer); !in.rest().empty();) {

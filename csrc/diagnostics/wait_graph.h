@@ -13,12 +13,11 @@ namespace rankwise::diagnostics {
 /// One wait of a rank. Ranks are global here.
 struct Wait {
   std::string call;  ///< "recv(float32[4], src=1, tag=0)"
-  store::RankRuns ranks;
+  coordinator::RankRuns ranks;
   /// If set, it needs only those of the ranks that have not entered the collective of this number.
   std::optional<std::uint32_t> sequence{};
 
-  void write(Writer& out) const { out.put(call, ranks.bounds, sequence); }
-  static Wait read(Reader& in);
+  RANKWISE_FIELDS(call, ranks, sequence)
 };
 
 /// One group's part of a rank's answer to Query::Waits. The parts are simply joined.
@@ -27,8 +26,7 @@ struct GroupWaits {
   std::uint32_t entered = 0;  ///< The number of the last collective that the rank has entered.
   std::vector<Wait> waits;
 
-  void write(Writer& out) const { out.put(group, entered, waits); }
-  static GroupWaits read(Reader& in);
+  RANKWISE_FIELDS(group, entered, waits)
 };
 
 /// Who waits for whom in a job, across its groups.
@@ -36,7 +34,7 @@ class WaitGraph {
  public:
   /// Where the waits of one rank lead.
   struct Chain {
-    std::vector<int> ends;    ///< The ranks that wait for nobody, ascending.
+    std::vector<int> ends;   ///< The ranks that wait for nobody, ascending.
     std::vector<int> cycle;  ///< If there are none: those that wait for each other, ascending.
     std::vector<std::pair<int, std::string>> steps;  ///< Each rank on the way, and its wait.
   };

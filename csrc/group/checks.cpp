@@ -142,6 +142,11 @@ Extent extent_of(const auto& buffer) { return {buffer.count, buffer.dtype}; }
   }
 }
 
+void check_call_timeout(const Op& op) {
+  if (!(op.timeout.count() >= 0))
+    refuse(op, "the timeout is {}; it must be 0 seconds or more", op.timeout.count());
+}
+
 constexpr bool is_one_of(OpKind kind, auto... kinds) { return ((kind == kinds) || ...); }
 
 }  // namespace
@@ -186,6 +191,7 @@ backends::Signature check_collective(const Op& op, const Identity& group) {
   if (rooted) check_rank(has_source ? "src" : "dst", op.peer, group);
   const Extent agreed = check_buffers(op, group.size(), op.peer == group.rank);
   if (reduces) check_operator(op);
+  check_call_timeout(op);
   if (op.kind > AllToAll) check_inbox(op);
   std::uint64_t shape = 0;
   if (needs_shape_check(op, group.size()))
@@ -208,6 +214,7 @@ backends::Signature check_collective(const Op& op, const Identity& group) {
 
 void check_message(const Op& op, const Identity& group) {
   using enum OpKind;
+  check_call_timeout(op);
   if (is_one_of(op.kind, Send, SendObject)) {
     check_rank("dst", op.peer, group);
     if (op.input.shape.size() > 1) check_shape(op, op.input);

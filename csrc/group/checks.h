@@ -6,10 +6,13 @@
 #include <stdexcept>
 
 #include "backends/interface/signature.h"
-#include "group/error_state.h"
+#include "group/identity.h"
 #include "rankwise/op.h"
 
 namespace rankwise::group {
+
+/// The reason for a refusal or an abort is cut to this length before it is sent to other ranks.
+inline constexpr std::size_t kMaxReasonBytes = 4096;
 
 inline bool is_message(OpKind kind) { return kind >= OpKind::Send; }
 

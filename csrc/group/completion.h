@@ -14,19 +14,13 @@
 
 namespace rankwise::group {
 
-class GroupImpl;
-
 /// How a call ends: the state behind a Work.
 class Completion {
  public:
-  explicit Completion(std::weak_ptr<GroupImpl> core, bool message = false)
-      : impl_(std::move(core)), message_(message) {}
-
+  explicit Completion(bool message = false) : message_(message) {}
   virtual ~Completion() = default;
 
   const ForkGuard& fork_guard() const { return fork_guard_; }
-  /// Null once the group is being destroyed, which ends the call.
-  std::shared_ptr<GroupImpl> core() const { return impl_.lock(); }
   bool is_message() const { return message_; }
 
   /// Set for a call that a GPU carries out: the stream of its buffers.
@@ -67,7 +61,7 @@ class Completion {
   }
 
   ForkGuard fork_guard_;
-  std::weak_ptr<GroupImpl> impl_;
+
   bool message_;
   int sender_ = -1;
   std::optional<Failure> failure_;
@@ -76,14 +70,6 @@ class Completion {
   EventCount event_count_;
   std::mutex mutex_;
   std::vector<std::function<void()>> callbacks_;
-};
-
-/// A collective on host memory that the Sequencer's worker runs.
-struct AsyncCall final : Completion {
-  using Completion::Completion;
-
-  std::uint64_t ticket = 0;
-  std::thread::id starter;  ///< None if the caller keeps its threads' calls in order.
 };
 
 /// What require_not_reentrant() throws.

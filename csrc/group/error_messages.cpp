@@ -21,14 +21,15 @@ class RankGroups {
   bool empty() const { return groups_.empty(); }
 
   const std::vector<int>& largest() const {
-    return std::ranges::max_element(groups_, {}, [](const auto& group) { return group.first.size(); })
+    return std::ranges::max_element(groups_, {},
+                                    [](const auto& group) { return group.first.size(); })
         ->first;
   }
 
-  std::string show(const Health& health) const {
+  std::string show(const GroupClient& client) const {
     std::vector<std::pair<std::string, std::string>> rows;
     for (std::size_t i = 0; i < std::min(groups_.size(), kMostRows); ++i) {
-      rows.emplace_back(health.name(groups_[i].first), groups_[i].second);
+      rows.emplace_back(client.name(groups_[i].first), groups_[i].second);
     }
     if (groups_.size() > kMostRows) {
       rows.emplace_back("other ranks", fmt::format("{} more variants", groups_.size() - kMostRows));
@@ -56,8 +57,8 @@ std::string table(const std::vector<std::pair<std::string, std::string>>& rows) 
   return text;
 }
 
-Failure report_mismatch(const Health& health, std::span<const backends::Signature> calls) {
-  const Identity& identity = health.identity();
+Failure report_mismatch(const GroupClient& client, std::span<const backends::Signature> calls) {
+  const Identity& identity = client.identity();
   RankGroups groups;
   RankGroups flattened;
   for (int rank = 0; rank < identity.size(); ++rank) {
@@ -84,25 +85,25 @@ Failure report_mismatch(const Health& health, std::span<const backends::Signatur
   return {Failure::Mismatch,
           fmt::format("call #{} on group \"{}\" differs between ranks{}\n"
                       "Every rank must make the same collective calls in the same order.{}",
-                      calls[identity.rank].sequence, identity.id, groups.show(health),
+                      calls[identity.rank].sequence, identity.id, groups.show(client),
                       mixed ? " If one gives GPU buffers, all must; in a scatter, as `out`." : ""),
-          health.to_global(minority)};
+          client.identity().to_global(minority)};
 }
 
-Failure report_mismatch(const Health& health, const Matcher::Mismatch& mismatch) {
-  const Identity& group = health.identity();
+Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mismatch) {
+  const Identity& group = client.identity();
   const bool refused = mismatch.sent.type == backends::Envelope::Refusal;
   const std::string sides =
-      table({{health.name({mismatch.sender}),
+      table({{client.name({mismatch.sender}),
               refused ? mismatch.refusal : describe(true, mismatch.sent, group.rank)},
-             {health.name({group.rank}), describe(false, mismatch.expected, mismatch.sender)}});
+             {client.own_name(), describe(false, mismatch.expected, mismatch.sender)}});
   if (refused) {
     return {Failure::Mismatch,
             fmt::format("a send on group \"{}\" was refused, and its receive was made{}\n"
                         "The receive would get the sender's next message instead. Check the "
                         "arguments before the send.",
                         group.id, sides),
-            health.to_global({mismatch.sender})};
+            client.identity().to_global({mismatch.sender})};
   }
   return {Failure::Mismatch,
           fmt::format("a message on group \"{}\" differs from its receive{}\n"
@@ -113,7 +114,7 @@ Failure report_mismatch(const Health& health, const Matcher::Mismatch& mismatch)
                           ? " On GPUs, both ends must be there, and messages arrive in the order "
                             "sent, whatever their tags."
                           : ""),
-          health.to_global({std::max(group.rank, mismatch.sender)})};
+          client.identity().to_global({std::max(group.rank, mismatch.sender)})};
 }
 
 std::string explain_window() {
@@ -123,21 +124,20 @@ std::string explain_window() {
       kUnreceivedBytes >> 20);
 }
 
-Failure report_overrun(const Health& health, const Transfer& transfer,
+Failure report_overrun(const GroupClient& client, const Transfer& transfer,
                        const std::vector<int>& senders) {
-  const Identity& group = health.identity();
+  const Identity& group = client.identity();
   return {
       Failure::Other,
       fmt::format(
           "{} on group \"{}\" waits in {} for {}, which cannot go on until its earlier "
           "messages are received. {}\nReceive the earlier messages first, or send them with isend.",
-          health.name({group.rank}), group.id, describe(transfer), health.name(senders),
-          explain_window()),
-      health.to_global(senders)};
+          client.own_name(), group.id, describe(transfer), client.name(senders), explain_window()),
+      client.identity().to_global(senders)};
 }
 
-Failure report_refusal(const Health& health, const backends::Signature& call,
-                       const Health::Refusals& refusals) {
+Failure report_refusal(const GroupClient& client, const backends::Signature& call,
+                       const MismatchDetector::Refusals& refusals) {
   RankGroups groups;
   std::vector<int> ranks;
   for (const auto& [rank, reason] : refusals) {
@@ -148,11 +148,11 @@ Failure report_refusal(const Health& health, const backends::Signature& call,
           fmt::format("{} on group \"{}\" was made by some ranks and refused by others{}\n"
                       "A rank cannot skip or repeat a collective alone. Check its arguments before "
                       "the call, and let all ranks take part.",
-                      numbered(call), health.identity().id, groups.show(health)),
-          health.to_global(ranks)};
+                      numbered(call), client.identity().id, groups.show(client)),
+          client.identity().to_global(ranks)};
 }
 
-std::string report_chain(const WaitGraph::Chain& chain, std::string_view culprits) {
+std::string report_chain(const diagnostics::WaitGraph::Chain& chain, std::string_view culprits) {
   std::vector<std::pair<std::string, std::string>> rows;
   for (const auto& [rank, wait] : chain.steps) {
     if (rows.size() == kMostRows) break;
@@ -167,18 +167,26 @@ std::string report_chain(const WaitGraph::Chain& chain, std::string_view culprit
       culprits);
 }
 
-Failure report_absence(const Health& health, const backends::Signature& call,
+Failure report_absence(const GroupClient& client, const backends::Signature& call,
                        const std::vector<backends::PendingRank>& pending_ranks) {
   RankGroups groups;
   std::vector<int> ranks;
   for (const auto& [rank, last, indirect] : pending_ranks) {
     ranks.push_back(rank);
-    groups.add(rank, last     ? fmt::format("last call #{}, {}", last->sequence, last->describe())
-                    : indirect ? "its last call is not known"
-                             : "no call yet");
+    groups.add(rank, last       ? fmt::format("last call #{}, {}", last->sequence, last->describe())
+                     : indirect ? "its last call is not known"
+                                : "no call yet");
   }
-  return {Failure::Timeout, fmt::format("{} for{}", numbered(call), groups.show(health)),
-          health.to_global(ranks)};
+  return {Failure::Timeout, fmt::format("{} for{}", numbered(call), groups.show(client)),
+          client.identity().to_global(ranks)};
+}
+
+Failure report_absence_in_set_up(const GroupClient& client, const std::vector<int>& ranks,
+                                 std::string_view id, Seconds timeout) {
+  return {Failure::Timeout,
+          fmt::format("{} did not take part in setting up group \"{}\" within {:g} s",
+                      client.name(ranks), id, timeout.count()),
+          client.identity().to_global(ranks)};
 }
 
 }  // namespace rankwise::group

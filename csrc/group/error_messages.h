@@ -7,7 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "group/error_state.h"
+#include "backends/interface/backend.h"
+#include "diagnostics/wait_graph.h"
+#include "group/mismatch_detector.h"
 #include "group/p2p/matcher.h"
 
 namespace rankwise::group {
@@ -20,28 +22,32 @@ std::string table(const std::vector<std::pair<std::string, std::string>>& rows);
 
 /// It blames all but the largest set of ranks that agree; on a tie, the one with the lowest rank.
 /// A flat array agrees with any shape.
-Failure report_mismatch(const Health& health, std::span<const backends::Signature> calls);
+Failure report_mismatch(const GroupClient& client, std::span<const backends::Signature> calls);
 
 /// For a message and its receive on this rank.
-Failure report_mismatch(const Health& health, const Matcher::Mismatch& mismatch);
+Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mismatch);
 
 /// A sentence on the limit of short messages that have not been received.
 std::string explain_window();
 
 /// For a wait that needs `senders`, who have reached that limit.
-Failure report_overrun(const Health& health, const Transfer& transfer,
+Failure report_overrun(const GroupClient& client, const Transfer& transfer,
                        const std::vector<int>& senders);
 
 /// `call` is what the ranks that did not refuse it made.
-Failure report_refusal(const Health& health, const backends::Signature& call,
-                       const Health::Refusals& refusals);
+Failure report_refusal(const GroupClient& client, const backends::Signature& call,
+                       const MismatchDetector::Refusals& refusals);
 
 /// What follows the text of a timeout, if the ranks that it names were waiting too. `culprits`
 /// names the chain's ends, or its circle.
-std::string report_chain(const WaitGraph::Chain& chain, std::string_view culprits);
+std::string report_chain(const diagnostics::WaitGraph::Chain& chain, std::string_view culprits);
 
 /// The message continues "has waited 60 s in ".
-Failure report_absence(const Health& health, const backends::Signature& call,
+Failure report_absence(const GroupClient& client, const backends::Signature& call,
                        const std::vector<backends::PendingRank>& pending_ranks);
+
+/// For ranks that did not come to a barrier while the group `id` was being set up.
+Failure report_absence_in_set_up(const GroupClient& client, const std::vector<int>& ranks,
+                                 std::string_view id, Seconds timeout);
 
 }  // namespace rankwise::group

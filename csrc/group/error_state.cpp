@@ -1,26 +1,15 @@
 #include "group/error_state.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-
-#include "base/text.h"
+#include <fmt/core.h>
 
 namespace rankwise::group {
 
-using store::Notice;
-
-namespace {
-
-/// How long after an error a rank may still be on its way out because of it.
-constexpr Seconds kAftermath{5};
-
-}  // namespace
+using coordinator::Event;
 
 void RecentFailure::set(std::optional<Failure> failure) {
   const std::lock_guard lock(mutex_);
   failure_ = std::move(failure);
-  expiry_ = Deadline(kAftermath);
+  expiry_ = Deadline(kLifetime);
 }
 
 std::optional<Failure> RecentFailure::get() const {
@@ -28,155 +17,124 @@ std::optional<Failure> RecentFailure::get() const {
   return expiry_.passed() ? std::nullopt : failure_;
 }
 
-Health::Health(Identity identity, Seconds timeout, std::shared_ptr<store::CoordinatorClient> coordinator,
-               RecentFailure& recent)
-    : recent_(recent),
-      identity_(std::move(identity)),
-      timeout_(timeout),
-      coordinator_(std::move(coordinator)),
-      letterbox_([this](int rank, std::string letter) {
-        if (const auto store = this->coordinator()) {
-          store->publish({Notice::Letter, identity_.id, to_global({rank}), {}, std::move(letter)});
-        }
-      }) {
-  for (int rank = 0; rank < identity_.size(); ++rank) {
-    local_ranks_[identity_.global_ranks[rank]] = rank;
-  }
-  coordinator_->subscribe(*this);
-}
-
-Health::~Health() { leave(); }
-
-std::shared_ptr<store::CoordinatorClient> Health::coordinator() const {
-  const std::lock_guard lock(mutex_);
-  return coordinator_;
-}
-
-void Health::settle_locked(const Failure& failure) {
+void ErrorState::set_error_locked(const Failure& failure) {
   if (failed()) return;
-  if (failure.kind == Failure::Timeout) {
-    timed_out_ = waits_locked();
-    timed_out_expiry_ = Deadline(kAftermath);
-  }
+  if (failure.kind == Failure::Timeout) on_timeout_();
   // Either end of a message may be blamed for a mismatch, so its text matters even on that rank.
-  const bool blames_others = std::ranges::count(failure.ranks, identity_.global_rank()) == 0;
-  if (!failure.ranks.empty() && (blames_others || failure.kind == Failure::Mismatch))
+  const bool blames_others =
+      std::ranges::count(failure.ranks, client_.identity().global_rank()) == 0;
+  if (!failure.ranks.empty() && (blames_others || failure.kind == Failure::Mismatch)) {
     recent_.set(failure);
+  }
   failure_ = failure;
   failed_.store(true);
   if (wake_) wake_();
 }
 
-const Failure& Health::settle(const Failure& failure, std::optional<Notice::Kind> tell) {
-  // The notice is queued under the lock, so it precedes the goodbye of whoever wakes and closes.
+const Failure& ErrorState::set_error(const Failure& failure, Event::Kind tell) {
+  // The event is queued under the lock, so it precedes the goodbye of whoever wakes and closes.
   std::unique_lock lock(mutex_);
-  const auto store = failed() || !tell ? nullptr : coordinator_;
-  if (store) {
-    store->publish({*tell, identity_.id, {}, failure});
+  const auto coordinator = failed() ? nullptr : client_.coordinator();
+  if (coordinator) {
+    client_.publish(tell, failure);
     told_peers_ = true;
-    failed_for_all_ |= tell == Notice::Failed;
-    // The process may die of this error, and then the peers must hear of the error first. An abort
-    // blames this rank as its death would, so it need not wait.
+    failed_for_all_ |= tell == Event::Failed;
+    // The process may die of this error, and then the peers must learn of the error first. An abort
+    // blames this rank just as its death would, so it need not wait.
     if (failure.kind != Failure::Aborted) {
       lock.unlock();
-      store->synchronize();
+      coordinator->synchronize();
       lock.lock();
     }
   }
-  settle_locked(failure);
+  set_error_locked(failure);
   return failure_;
 }
 
-const Failure& Health::abort(std::string_view what) {
-  const int me = identity_.global_rank();
-  return fail({Failure::Aborted,
-               fmt::format("group \"{}\" was aborted: {} {}", identity_.id,
-                           store::describe_rank(me, Process::self()), what),
-               {me}});
+Failure ErrorState::aborted(std::string_view what) const {
+  const Identity& group = client_.identity();
+  return {
+      Failure::Aborted, fmt::format("group \"{}\" was {}", group.id, what), {group.global_rank()}};
 }
 
-void Health::close() {
-  settle({Failure::Aborted, fmt::format("group \"{}\" was closed", identity_.id),
-          to_global({identity_.rank})},
-         std::nullopt);
+const Failure& ErrorState::abort(std::string_view what) {
+  return fail(aborted(fmt::format("aborted: {} {}", client_.own_name(), what)));
 }
 
-void Health::retire() {
-  recent_.set(std::nullopt);  // The program has dealt with it.
-  if (failed()) return spread("called shrink()");
-  const int me = identity_.global_rank();
+void ErrorState::close() {
   const std::lock_guard lock(mutex_);
-  settle_locked({Failure::Aborted,
-                 fmt::format("group \"{}\" was given up: {} called shrink()", identity_.id,
-                             store::describe_rank(me, Process::self())),
-                 {me}});
-  parting_ = failure_;
+  set_error_locked(aborted("closed"));
 }
 
-void Health::spread(std::string_view deed) {
+void ErrorState::replace() {
+  recent_.set(std::nullopt);  // By calling shrink(), the program has dealt with its errors.
+  reported_ = true;
+  if (failed()) return escalate("called shrink()");
   const std::lock_guard lock(mutex_);
-  if (std::exchange(failed_for_all_, true) || !coordinator_) return;
+  set_error_locked(aborted(fmt::format("given up: {} called shrink()", client_.own_name())));
+  cause_of_leaving_ = failure_;
+}
+
+void ErrorState::escalate(std::string_view action) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(failed_for_all_, true)) return;
   Failure failure = failure_;
-  failure.message =
-      fmt::format("{} {}: {}", store::describe_rank(identity_.global_rank(), Process::self()), deed,
-                  failure.message);
-  coordinator_->publish({Notice::Failed, identity_.id, {}, std::move(failure)});
+  failure.message = fmt::format("{} {}: {}", client_.own_name(), action, failure.message);
+  client_.publish(Event::Failed, std::move(failure));
   told_peers_ = true;
 }
 
-void Health::leave() {
-  std::unique_lock lock(mutex_);
-  const auto coordinator = std::move(coordinator_);
-  if (!coordinator) return;
-  if (!parting_ && !failed_for_all_ && (parting_ = recent_.get())) {
-    if (parting_->kind != Failure::Timeout) parting_->kind = Failure::PeerLost;
-    parting_->message = fmt::format("{} left group \"{}\" after an error in another group: {}",
-                                    store::describe_rank(identity_.global_rank(), Process::self()),
-                                    identity_.id, parting_->message);
+void ErrorState::leave() {
+  const std::lock_guard lock(mutex_);
+  std::optional<Failure> cause = cause_of_leaving_;
+  if (!cause && !failed_for_all_ && (cause = recent_.get())) {
+    if (cause->kind != Failure::Timeout) cause->kind = Failure::PeerLost;
+    cause->message = fmt::format("{} left group \"{}\" after an error in another group: {}",
+                                 client_.own_name(), client_.identity().id, cause->message);
   }
-  if (!told_peers_) coordinator->publish({Notice::Left, identity_.id, {}, parting_});
-  lock.unlock();
-  coordinator->unsubscribe(*this);
+  if (!told_peers_) client_.publish(Event::Left, cause);
+  client_.disconnect();
 }
 
-void Health::set_waker(std::function<void()> wake) {
+void ErrorState::report_if_failed() {
+  if (failed()) report(failure_);
+}
+
+void ErrorState::report(const Failure& failure) {
+  fail_locally(failure);
+  mark_reported();
+  failure.raise();
+}
+
+void ErrorState::set_waker(std::function<void()> wake) {
   const std::lock_guard lock(mutex_);
   wake_ = std::move(wake);
 }
 
-void Health::hear(const Notice& notice) {
-  if (notice.kind == Notice::Letter) {
-    const auto sender = local_ranks_.find(notice.ranks.front());
-    if (notice.group != identity_.id || sender == local_ranks_.end()) return;
-    return letterbox_.deliver(sender->second, notice.text);
-  }
+void ErrorState::wake() const {
   const std::lock_guard lock(mutex_);
-  if (notice.kind == Notice::Died) {
-    // Without ranks it is the store that died, and that concerns every group.
-    const std::vector<int>& dead = notice.failure->ranks;
-    const auto member = dead.empty() ? local_ranks_.end() : local_ranks_.find(dead.front());
-    const bool is_member = member != local_ranks_.end();
-    if (notice.ranks.empty() || (is_member && !departures_.contains(member->second))) {
-      failed_for_all_ = true;
-      settle_locked(*notice.failure);
-    }
-    return;
-  }
-  if (notice.group != identity_.id) return;
-  if (notice.kind == Notice::Failed) {
-    failed_for_all_ = true;
-    return settle_locked(*notice.failure);
-  }
-  if (notice.kind == Notice::Refused) return hear_refusal_locked(notice);
-  for (const int rank : notice.ranks) {
-    const auto member = local_ranks_.find(rank);
-    if (member != local_ranks_.end()) departures_.emplace(member->second, notice.failure);
-  }
-  anyone_left_.store(true);
   if (wake_) wake_();
 }
 
-void Health::check_interrupt() {
+void ErrorState::on_event(const Event& event) {
+  const std::lock_guard lock(mutex_);
+  if (event.kind == Event::Left) {
+    for (const int global : event.ranks) {
+      if (const auto rank = client_.rank_of(global)) departures_.emplace(*rank, event.failure);
+    }
+    anyone_left_.store(true);
+    if (wake_) wake_();
+    return;
+  }
+  if (event.kind == Event::RankLost) {
+    const auto rank = client_.rank_of(event.ranks.front());
+    if (!rank || departures_.contains(*rank)) return;
+  }
+  failed_for_all_ = true;
+  if (event.failure) set_error_locked(*event.failure);
+}
+
+void ErrorState::check_interrupt() {
   try {
     rankwise::check_interrupt();
   } catch (...) {
@@ -185,81 +143,28 @@ void Health::check_interrupt() {
   }
 }
 
-Health::Departures Health::departures() const {
+ErrorState::Departures ErrorState::departures() const {
   const std::lock_guard lock(mutex_);
   return departures_;
 }
 
-std::vector<int> Health::to_global(const std::vector<int>& ranks) const {
-  std::vector<int> global;
-  global.reserve(ranks.size());
-  for (const int rank : ranks) global.push_back(identity_.global_ranks[rank]);
-  std::ranges::sort(global);
-  return global;
-}
-
-std::string Health::name(const std::vector<int>& ranks) const {
-  return name_global(to_global(ranks));
-}
-
-std::string Health::name_global(const std::vector<int>& ranks) const {
-  constexpr std::size_t kMostInFull = 2;
-  const auto store = coordinator();
-  if (ranks.size() > kMostInFull || !store) return format_ranks(ranks);
-  return fmt::format("{}", fmt::join(store->describe(ranks), ", "));
-}
-
-Failure Health::deserted(const Departures& departures, const std::vector<int>& ranks,
-                         std::string_view call) const {
-  // Those who left because of another rank are not to blame.
-  std::vector<int> culprits;
-  std::ranges::copy_if(ranks, std::back_inserter(culprits),
-                       [&](int rank) { return !departures.at(rank); });
-  if (culprits.empty()) return *departures.at(ranks.front());
-  return {Failure::PeerLost,
-          fmt::format("{} left group \"{}\", by exiting or closing it, but {} needs {}",
-                      name(culprits), identity_.id, call, culprits.size() == 1 ? "it" : "them"),
-          to_global(culprits)};
-}
-
-bool Health::gone(int rank) const {
+bool ErrorState::gone(int rank) const {
   const std::lock_guard lock(mutex_);
   return failed_for_all_ || departures_.contains(rank);
 }
 
-void Health::connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
-                     std::string_view details) {
-  fail({kind,
-        fmt::format("{} {} {} in group \"{}\": {}", name({identity_.rank}), trouble, name({rank}),
-                    identity_.id, details),
-        to_global({identity_.rank, rank})});
-}
-
-std::map<int, std::string> Health::meet(std::string_view meeting, std::string note,
-                                        const std::function<void()>& stalled) {
-  backends::Stall stall;
-  const auto check = [&] {
-    check_wait();
-    list_wait(stall, [this] {
-      return Wait{"the set-up", store::RankRuns::of(identity_.global_ranks)};
-    });
-    if (stalled) stalled();
-  };
-  check();
-  try {
-    return coordinator()->meet({fmt::format("{}: {}", identity_.id, meeting), identity_.rank,
-                               identity_.size(), std::move(note)},
-                              Deadline(timeout()), check);
-  } catch (const TimeoutError& error) {
-    require_healthy();
-    if (error.ranks().empty()) throw;
-    Failure failure{Failure::Timeout,
-                    fmt::format("{} did not take part in setting up group \"{}\" within {:g} s",
-                                name(error.ranks()), identity_.id, timeout().count()),
-                    to_global(error.ranks())};
-    follow_chain(failure);
-    failure.raise();
-  }
+Failure ErrorState::peer_left_error(const Departures& departures, const std::vector<int>& ranks,
+                                    std::string_view call) const {
+  // A rank that left because of another rank is not to blame.
+  std::vector<int> culprits;
+  std::ranges::copy_if(ranks, std::back_inserter(culprits),
+                       [&](int rank) { return !departures.at(rank); });
+  if (culprits.empty()) return *departures.at(ranks.front());
+  const Identity& group = client_.identity();
+  return {Failure::PeerLost,
+          fmt::format("{} left group \"{}\", by exiting or closing it, but {} needs {}",
+                      client_.name(culprits), group.id, call, culprits.size() == 1 ? "it" : "them"),
+          group.to_global(culprits)};
 }
 
 }  // namespace rankwise::group

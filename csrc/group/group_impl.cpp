@@ -1,113 +1,200 @@
-// A group's calls. Its making and its end are in lifecycle.cpp and shrink.cpp, and GPU buffers in
-// gpu_calls.cpp.
-
 #include "group/group_impl.h"
 
 #include <fmt/core.h>
 
-#include "group/checks.h"
+#include "base/log.h"
+#include "group/gpu/exit_status.h"
 
 namespace rankwise::group {
-namespace {
 
-constexpr std::size_t kMaxReasonBytes = 4096;
+GroupImpl::GroupImpl(const std::shared_ptr<JobContext>& owner, Identity identity,
+                     std::shared_ptr<coordinator::CoordinatorClient> coordinator)
+    : job(owner),
+      context(std::move(identity), job->timeout, std::move(coordinator), job->recent_failure,
+              [this] { return state_ == State::Replaced || state_ == State::ShrinkFailed; }) {}
 
-}  // namespace
-
-int GroupImpl::run(const Op& op) {
-  if (is_on_gpu(op)) [[unlikely]] {
-    const auto call = enqueue(op, false);
-    return !call->stream() ? call->sender() : op.kind == OpKind::Recv ? op.peer : -1;
-  }
-  fork_guard_.require_same_process("group");
-  require_not_reentrant();
-  if (!is_message(op.kind)) {
-    backends::Signature signature = check_collective(op, identity());
-    telling([&] { sequencer_->run(op, signature); });
-    return -1;
-  }
-  check_message(op, identity());
-  if (progress_->attempt(op)) return is_send(op) ? -1 : op.peer;
-  const auto transfer = std::make_shared<Transfer>(std::weak_ptr<GroupImpl>(), op);
-  telling([&] {
-    progress_->post({&transfer, 1}, false);
-    if (!transfer->done()) progress_->wait(*transfer, Deadline::never());
-  });
-  if (transfer->failure()) raise(*transfer->failure());
-  return transfer->sender();
+std::shared_ptr<GroupImpl> GroupImpl::create(const std::shared_ptr<JobContext>& job,
+                                             Identity identity) {
+  auto coordinator = job->add_group();
+  return {new GroupImpl(job, std::move(identity), std::move(coordinator)), destroy};
 }
 
-std::shared_ptr<Completion> GroupImpl::start(const Op& op) {
-  if (is_message(op.kind)) return start_messages({&op, 1}).front();
-  if (is_on_gpu(op)) return enqueue(op, true);
-  fork_guard_.require_same_process("group");
-  auto call = std::make_shared<AsyncCall>(weak_from_this());
-  telling([&] { sequencer_->start(op, check_collective(op, identity()), call); });
-  return call;
-}
-
-std::vector<std::shared_ptr<Completion>> GroupImpl::start_messages(std::span<const Op> ops) {
-  fork_guard_.require_same_process("group");
-  if (std::ranges::any_of(ops, is_on_gpu)) return start_gpu_messages(ops);
-  std::vector<TransferPtr> transfers;
-  transfers.reserve(ops.size());
-  for (const Op& op : ops) {
-    check_message(op, identity());
-    transfers.push_back(std::make_shared<Transfer>(weak_from_this(), op));
+void GroupImpl::destroy(GroupImpl* group) {
+  if (group->fork_guard.forked()) return;  // Its threads and its mapping are not in this process.
+  // A callback may drop the last handle on a thread that closing has to join.
+  if (NoInterruptScope::active())
+    return start_thread("rankwise-close", [group] { destroy(group); }).detach();
+  try {
+    group->close_alone(false);
+  } catch (...) {  // NOLINT(bugprone-empty-catch): an interrupt only cuts the lingering short.
   }
-  telling([&] { progress_->post(transfers, true); });
-  return {transfers.begin(), transfers.end()};
+  if (group->gpu) note_unreported_failure(*group->gpu);
+  delete group;
 }
 
-void GroupImpl::await(Completion& call, const Deadline& deadline) {
-  if (call.is_message()) return progress_->wait(static_cast<Transfer&>(call), deadline);
-  if (call.stream()) {
-    return call.wait(deadline, [this] {
-      require_healthy();
-      telling([this] { health_.check_interrupt(); });
+void GroupImpl::connect() {
+  const Identity& group = identity();
+  const std::string secret = job->coordinator()->job_info().secret;
+  const backends::Setup setup{
+      group.rank,
+      group.size(),
+      context,
+      context.oob,
+      context.stalls.timeout(),
+      [&](std::string_view label) { return net::sign(secret, encode(group.id, label)); },
+      [this](std::string_view name) { context.stalls.barrier(name); },
+      [this] { context.errors.check_wait(); }};
+  try {
+    backend = job->make_backend(group, setup);
+  } catch (const std::exception&) {
+    Failure failure = Failure::current();
+    if (failure.kind == Failure::Other) {
+      failure = {Failure::Rendezvous,
+                 fmt::format("{} could not set up group \"{}\": {}", context.client.own_name(),
+                             group.id, failure.message),
+                 {group.global_rank()}};
+    }
+    context.errors.fail(failure).raise();
+  } catch (...) {
+    context.errors.abort("was interrupted");
+    throw;
+  }
+  backend_name_ = backend->name();
+  context.errors.set_waker([raw = backend.get()] { raw->wake(); });
+  sequencer.emplace(*backend, context);
+  progress.emplace(backend, context);
+  gpu.emplace(weak_from_this(), *job, context, *sequencer, *progress);
+  if (!job->gpu_backend.empty()) {
+    gpu->connect();
+    backend_name_ = job->gpu_backend;
+  }
+  log::write(log::Info,
+             fmt::format("rank {} of {} joined group \"{}\" on {}, with {} kernels", group.rank,
+                         group.size(), group.id, backend_name_, simd_level()));
+}
+
+void GroupImpl::adopt(const std::shared_ptr<GroupImpl>& subgroup) {
+  subgroup->is_root_ = false;
+  subgroup->descendants_ = descendants_;
+  const std::lock_guard lock(descendants_->mutex);
+  std::erase_if(descendants_->groups, [](const auto& each) { return each.expired(); });
+  descendants_->groups.push_back(subgroup);
+}
+
+GroupImpl::State GroupImpl::advance(State next) {
+  State before = state_;
+  while (before < next && !state_.compare_exchange_weak(before, next)) {
+  }
+  if (before < State::ShrinkFailed && next >= State::ShrinkFailed) {
+    if (const auto coordinator = job->coordinator())
+      coordinator->opt_out(identity().id, identity().size());
+  }
+  return before;
+}
+
+void GroupImpl::drain() {
+  constexpr Seconds kBetweenChecks{0.25};
+  if (fork_guard.forked() || NoInterruptScope::active()) return;
+  const StallDetector::Blocked blocked(context.stalls);
+  const Deadline for_sends(context.stalls.timeout());
+  Deadline next_check(kBetweenChecks);
+  backends::Stall stall;
+  // It takes two checks in a row, since one could catch a rank in a wait that is just ending.
+  int deadlocks = 0;
+  poll_until(Deadline::never(), [&] {
+    const std::vector<int> receivers =
+        for_sends.passed() ? std::vector<int>{} : progress->awaited_receivers();
+    if (context.errors.failed() || (receivers.empty() && !sequencer->has_started_calls()))
+      return true;
+    context.stalls.register_wait(stall, [&] {
+      return diagnostics::Wait{"the sends that it started before its exit",
+                               coordinator::RankRuns::of(identity().to_global(receivers))};
     });
+    if (!next_check.passed()) return false;
+    deadlocks = context.stalls.is_deadlocked() ? deadlocks + 1 : 0;
+    next_check = Deadline(kBetweenChecks);
+    return deadlocks == 2;
+  });
+  if (deadlocks < 2) gpu->drain(true);
+}
+
+void GroupImpl::replace() {
+  sequencer->drain();
+  gpu->drain(true);
+  progress->flush();
+  const std::lock_guard teardown(teardown_);
+  advance(State::Replaced);
+  context.errors.replace();
+  if (const std::exception_ptr interrupt = release()) std::rethrow_exception(interrupt);
+}
+
+void GroupImpl::close(bool drain) {
+  if (fork_guard.forked()) return;
+  std::vector<std::weak_ptr<GroupImpl>> groups;
+  if (is_root_) {
+    const std::lock_guard lock(descendants_->mutex);
+    groups = descendants_->groups;
   }
-  sequencer_->await(static_cast<AsyncCall&>(call), deadline);
-}
-
-void GroupImpl::refuse(const Op& op, std::string_view reason) {
-  if (fork_guard_.forked() || health_.failed()) return;
-  reason = reason.substr(0, kMaxReasonBytes);
-  is_message(op.kind) ? progress_->refuse(op, reason) : sequencer_->refuse(std::string(reason));
-}
-
-bool GroupImpl::cancel(const std::shared_ptr<Completion>& call) {
-  const auto transfer = call->is_message() ? std::static_pointer_cast<Transfer>(call) : nullptr;
-  if (transfer ? transfer->sends() : !call->receives_on_gpu()) return false;
-  require_not_reentrant();
-  if (!call->cancel()) return false;
-  if (transfer) {
-    progress_->cancel(transfer);
-  } else {
-    health_.abort("cancelled a receive on a GPU, which NCCL cannot withdraw");
+  groups.push_back(weak_from_this());
+  std::optional<Failure> unreported;
+  for (const auto& each : groups) {
+    const auto group = each.lock();
+    if (!group) continue;
+    group->close_alone(drain);
+    ErrorState& errors = group->context.errors;
+    if (drain && group->gpu->failed_after_return() && errors.mark_reported())
+      unreported = errors.failure();
   }
-  return true;
+  if (unreported) unreported->raise();
 }
 
-void GroupImpl::raise(const Failure& failure) {
-  health_.give_up(failure);
-  told_ = true;
-  failure.raise();
+void GroupImpl::close_alone(bool drain) {
+  if (NoInterruptScope::active()) {
+    // This thread may be inside a call, so it cannot wait for the calls. The rest is done later.
+    advance(State::Closing);
+    context.errors.close();
+    return context.errors.leave();
+  }
+  if (drain && sequencer) sequencer->drain();
+  if (gpu) gpu->drain(drain);
+  std::exception_ptr interrupt;
+  try {
+    if (progress) progress->flush();
+  } catch (...) {
+    interrupt = std::current_exception();
+  }
+
+  std::unique_lock teardown(teardown_);
+  const State before = advance(State::Closed);
+  if (before == State::Closed) return;
+  const bool failed = before == State::Open && context.errors.failed();
+  context.errors.close();
+  if (const std::exception_ptr later = release()) interrupt = later;
+  context.unsubscribe();
+  teardown.unlock();
+
+  job->remove_group(failed || interrupt);
+  if (interrupt) std::rethrow_exception(interrupt);
 }
 
-JobStatus GroupImpl::histories() const {
-  fork_guard_.require_same_process("group");
-  const auto coordinator = closed_ ? nullptr : job().coordinator();
-  if (coordinator) return coordinator->histories();
-  const Process self = Process::self();
-  const int rank = identity().global_ranks[identity().rank];
-  return {{rank, RankStatus::Answered, self.host, self.pid, {witness_.status(false)}}};
-}
-
-void GroupImpl::abort(std::string_view reason) {
-  if (fork_guard_.forked()) return;
-  health_.abort(reason.empty() ? "called abort()"
-                               : fmt::format("gave up: {}", reason.substr(0, kMaxReasonBytes)));
+std::exception_ptr GroupImpl::release() {
+  if (backend && gpu) {
+    const NoInterruptScope uninterrupted;
+    sequencer->drain();
+    sequencer->stop();
+    progress->stop();
+    gpu->stop();
+  }
+  std::exception_ptr interrupt;
+  try {
+    if (backend) backend->finish();
+  } catch (...) {
+    interrupt = std::current_exception();
+  }
+  context.errors.set_waker(nullptr);
+  context.errors.leave();
+  backend.reset();
+  return interrupt;
 }
 
 }  // namespace rankwise::group

@@ -1,50 +1,45 @@
 #pragma once
 
-#include <memory>
-#include <string>
-
 #include "backends/interface/backend.h"
 #include "backends/interface/gpu_backend.h"
 #include "group/error_state.h"
 
 namespace rankwise::group {
 
-/// What the first group of a job shares with those split from it. It is implemented where the
-/// concrete backends are known.
-class Job {
+/// What all the groups of one job share in this process. csrc/init implements it, because only that
+/// layer knows the concrete backends.
+class JobContext {
  public:
   /// What becomes of a call on GPU buffers.
   enum GpuRoute : std::uint8_t { Direct, ThroughHost, NoGpu };
 
-  virtual ~Job() = default;
+  virtual ~JobContext() = default;
 
-  /// Only until leave().
-  virtual std::shared_ptr<store::CoordinatorClient> coordinator() const = 0;
-
-  /// Where this rank listens. Throws AbortedError after leave().
+  /// Returns null once the job's last group here has closed.
+  virtual std::shared_ptr<coordinator::CoordinatorClient> coordinator() const = 0;
+  /// The IP address on which this rank listens. Throws AbortedError once the job is closed.
   virtual std::string address() const = 0;
 
-  /// Collective among the group's ranks.
+  /// Counts a group as open, and returns the coordinator. Throws AbortedError if the job is closed.
+  virtual std::shared_ptr<coordinator::CoordinatorClient> add_group() = 0;
+  /// After the last group, this process leaves the job. A store that it hosts then stays up for the
+  /// other ranks, though only briefly if any group `failed`. An interrupt ends that wait.
+  virtual void remove_group(bool failed) = 0;
+
+  /// All the group's ranks must call it.
   virtual std::unique_ptr<backends::Backend> make_backend(const Identity& group,
                                                           const backends::Setup& setup) = 0;
-
-  /// For the Direct route. Both throw Error if there is no GPU to use.
+  /// These serve the Direct route. Both throw Error if there is no GPU to use.
   virtual std::unique_ptr<backends::GpuBackend> make_gpu_backend() = 0;
   virtual int gpu_index() = 0;
 
-  /// A number that is equal for the global ranks of one host.
-  virtual int host_of(int rank) const = 0;
-
-  /// Called when the job's last group here has closed. A store that this process hosts stays up
-  /// for the other ranks; only briefly if the job has `failed`. An interrupt ends that wait.
-  virtual void leave(bool failed) = 0;
-
   Seconds timeout{};
   GpuRoute gpu_route = Direct;
-  /// If set, groups connect their GPUs as they are made, and this is the name of their backend.
+  /// If it is set, groups connect their GPUs as they are made, and report it as their backend.
   std::string gpu_backend;
   std::string master_addr;
   int master_port = 0;
+  RecentFailure recent_failure;
 };
 
 }  // namespace rankwise::group

@@ -1,60 +1,58 @@
-// How Health learns that ranks disagree about a collective: by their signatures, or because some of
-// them refused it. A refused call uses up its number, so a rank that goes on is seen to be ahead.
+#include "group/mismatch_detector.h"
 
-#include <algorithm>
-
-#include "group/error_state.h"
 #include "group/error_messages.h"
 
 namespace rankwise::group {
-namespace {
 
-/// A reason travels by way of the store, so it may come a little after its rank's next call.
-constexpr Seconds kTimeForReasons{2};
-
-}  // namespace
-
-void Health::refuse(std::uint32_t sequence, std::string_view reason) {
-  const std::lock_guard lock(mutex_);
-  if (!coordinator_ || identity_.size() == 1) return;
-  coordinator_->publish({store::Notice::Refused, identity_.id, {}, {}, encode(sequence, reason)});
-}
-
-void Health::hear_refusal_locked(const store::Notice& notice) {
-  Reader in(notice.text);
-  const auto sequence = in.get<std::uint32_t>();
-  const auto reason = in.get<std::string>();
-  Refusals& refusals = refusals_[sequence];
-  for (const int rank : notice.ranks) {
-    const auto member = local_ranks_.find(rank);
-    if (member != local_ranks_.end()) refusals[member->second] = reason;
-  }
-  if (std::ssize(refusals) == identity_.size()) refusals_.erase(sequence);
-  if (wake_) wake_();
-}
-
-Health::Refusals Health::refusals(std::uint32_t sequence) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = refusals_.find(sequence);
-  return found != refusals_.end() ? found->second : Refusals{};
-}
-
-void Health::compare(std::span<const backends::Signature> calls) {
+void MismatchDetector::compare(std::span<const backends::Signature> calls) {
   if (backends::are_compatible(calls)) return;
   const backends::Signature earliest = std::ranges::min(calls, [](const auto& a, const auto& b) {
     return static_cast<std::int32_t>(a.sequence - b.sequence) < 0;
   });
   Refusals ahead;
-  for (int rank = 0; rank < identity_.size(); ++rank) {
+  for (int rank = 0; rank < std::ssize(calls); ++rank) {
     if (calls[rank].sequence != earliest.sequence) ahead[rank] = "its reason is not known";
   }
-  if (ahead.empty()) fail(report_mismatch(*this, calls)).raise();
+  if (ahead.empty()) errors_.fail(report_mismatch(client_, calls)).raise();
 
+  // A reason travels through the coordinator, so it may arrive a little after its rank's next call.
+  constexpr Seconds kTimeForReasons{2};
   const NoInterruptScope uninterrupted;
-  poll_until(Deadline(kTimeForReasons),
-             [&] { return failed() || refusals(earliest.sequence).size() >= ahead.size(); });
+  poll_until(Deadline(kTimeForReasons), [&] {
+    return errors_.failed() || refusals(earliest.sequence).size() >= ahead.size();
+  });
   for (auto& [rank, reason] : refusals(earliest.sequence)) ahead[rank] = std::move(reason);
-  fail(report_refusal(*this, earliest, ahead)).raise();
+  errors_.fail(report_refusal(client_, earliest, ahead)).raise();
+}
+
+void MismatchDetector::require_not_refused(const backends::Signature& call) {
+  const Refusals refused = refusals(call.sequence);
+  if (!refused.empty()) errors_.fail(report_refusal(client_, call, refused)).raise();
+}
+
+void MismatchDetector::publish_refusal(std::uint32_t sequence, std::string_view reason) {
+  if (client_.identity().size() == 1) return;
+  client_.publish(coordinator::Event::Refused, std::nullopt, encode(sequence, reason));
+}
+
+void MismatchDetector::on_refusal(const coordinator::Event& event) {
+  Reader in(event.text);
+  const auto sequence = in.get<std::uint32_t>();
+  const auto reason = in.get<std::string>();
+  std::unique_lock lock(mutex_);
+  Refusals& refusals = refusals_[sequence];
+  for (const int global : event.ranks) {
+    if (const auto rank = client_.rank_of(global)) refusals[*rank] = reason;
+  }
+  if (std::ssize(refusals) == client_.identity().size()) refusals_.erase(sequence);
+  lock.unlock();
+  errors_.wake();
+}
+
+MismatchDetector::Refusals MismatchDetector::refusals(std::uint32_t sequence) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = refusals_.find(sequence);
+  return found != refusals_.end() ? found->second : Refusals{};
 }
 
 }  // namespace rankwise::group

@@ -5,11 +5,16 @@
 namespace rankwise::group {
 
 void OobRouter::write(int rank, const std::string& topic, std::string_view text) {
-  post_(rank, encode(topic, text));
+  const Identity& group = client_.identity();
+  if (const auto coordinator = client_.coordinator()) {
+    coordinator->send_to(group.global_ranks[rank], group.id, encode(topic, text));
+  }
 }
 
-void OobRouter::deliver(int sender, std::string_view letter) {
-  rankwise::Reader in(letter);
+void OobRouter::on_message(const coordinator::Event& event) {
+  const int sender = client_.rank_of(event.ranks.front()).value_or(-1);
+  if (sender < 0) return;
+  rankwise::Reader in(event.text);
   const std::lock_guard lock(mutex_);
   Topic& topic = topics_[in.get<std::string>()];
   if (topic.reader) return topic.reader(sender, in.get<std::string>());

@@ -1,27 +1,19 @@
 #pragma once
 
-#include <functional>
-#include <map>
-#include <mutex>
-#include <string>
-#include <vector>
-
 #include "backends/interface/backend.h"
+#include "group/group_client.h"
 
 namespace rankwise::group {
 
-/// Sorts a group's letters by topic, and keeps those that come before their reader.
+/// Sends a group's out-of-band messages through the coordinator, and hands each one that arrives to
+/// the reader of its topic. It keeps those that arrive before their reader.
 class OobRouter final : public backends::OobChannel {
  public:
-  using Post = std::function<void(int rank, std::string letter)>;
-
-  explicit OobRouter(Post post) : post_(std::move(post)) {}
-
-  /// Takes what another rank's OobRouter has posted.
-  void deliver(int sender, std::string_view letter);
+  explicit OobRouter(const GroupClient& client) : client_(client) {}
 
   void write(int rank, const std::string& topic, std::string_view text) override;
   void listen(const std::string& topic, Reader reader) override;
+  void on_message(const coordinator::Event& event);
 
  private:
   struct Topic {
@@ -29,7 +21,7 @@ class OobRouter final : public backends::OobChannel {
     std::vector<std::pair<int, std::string>> unread;
   };
 
-  Post post_;
+  const GroupClient& client_;
   std::mutex mutex_;
   std::map<std::string, Topic> topics_;
 };

@@ -1,120 +1,116 @@
-// How the ranks that are left of a group make a new one.
-//
-// They muster at the store, which says who is left. Each listens for notices about a group of
-// those, and they muster again. They connect that group, and muster a third time. Whenever somebody
-// has gone they start over, so all return the same group, and none waits for a rank that has given
-// up.
+#include "group/reconfigure.h"
 
 #include <fmt/core.h>
-
-#include <algorithm>
-#include <set>
 
 #include "base/log.h"
 #include "base/text.h"
 #include "group/group_impl.h"
 
 namespace rankwise::group {
+namespace {
 
-std::shared_ptr<GroupImpl> GroupImpl::shrink(std::optional<Seconds> timeout) {
-  fork_guard_.require_same_process("group");
+using State = GroupImpl::State;
+
+void require_open(const GroupImpl& group) {
+  if (!group.closed()) return;
+  throw AbortedError(
+      fmt::format("group \"{}\" was closed, so it cannot shrink", group.identity().id),
+      {group.identity().global_rank()});
+}
+
+class Reconfiguration {
+ public:
+  Reconfiguration(GroupImpl& old, coordinator::CoordinatorClient& client)
+      : old_(old),
+        coordinator_(client),
+        me_(old.identity().global_rank()),
+        view_(old.shrink_progress.last_view) {
+    if (view_.epoch == 0) view_.members = coordinator::RankRuns::of(old.identity().global_ranks);
+  }
+
+  std::shared_ptr<GroupImpl> run(Seconds timeout) {
+    next_view(timeout, std::nullopt);
+    for (;;) {
+      const std::string id = fmt::format("{}/shrunk{}", old_.identity().id, view_.epoch);
+      auto successor = GroupImpl::create(old_.job, Identity::of(id, view_, me_));
+      try {
+        if (establish(*successor)) return successor;
+      } catch (...) {
+        // The coordinator may have counted this rank in, just before it gave up.
+        GroupContext& context = successor->context;
+        context.errors.fail(
+            {Failure::PeerLost, context.client.own_name() + " did not finish shrink()", {me_}});
+        throw;
+      }
+      successor->advance(State::Replaced);
+    }
+  }
+
+ private:
+  /// This and the next method return whether all the members are still there.
+  bool establish(GroupImpl& successor) {
+    const StallDetector& stalls = old_.context.stalls;
+    std::optional<Failure> error;
+    if (!next_view(stalls.timeout(), error)) return false;
+    try {
+      successor.connect();
+    } catch (const Error&) {
+      error = successor.context.errors.fail(Failure::current());
+    }
+    return next_view(stalls.timeout(), error);
+  }
+
+  bool next_view(Seconds timeout, const std::optional<Failure>& error) {
+    const std::string& id = old_.identity().id;
+    const coordinator::MembershipResult result = coordinator_.next_view(
+        {id, view_.epoch, view_.members, timeout, error}, [this] { require_open(old_); });
+    const bool unchanged = result.view.members.bounds == view_.members.bounds;
+    view_ = result.view;
+    if (!result.late.empty() && view_.members.bounds.front() == me_) {
+      log::write(log::Warning,
+                 fmt::format("group \"{}\" goes on without {}, for not calling shrink() in time",
+                             id, format_ranks(result.late)));
+    }
+    if (unchanged && result.error) result.error->raise();
+    return unchanged;
+  }
+
+  GroupImpl& old_;
+  coordinator::CoordinatorClient& coordinator_;
+  int me_;
+  coordinator::View& view_;
+};
+
+}  // namespace
+
+std::shared_ptr<GroupImpl> shrink(GroupImpl& group, std::optional<Seconds> timeout) {
+  group.fork_guard.require_same_process("group");
   require_not_reentrant();
-  const Seconds patience = timeout ? checked_timeout(*timeout) : health_.timeout();
-  const std::unique_lock shrinking(shrinking_, std::try_to_lock);
+  const Seconds limit = timeout ? checked_timeout(*timeout) : group.context.stalls.timeout();
+  const std::unique_lock shrinking(group.shrink_progress.mutex, std::try_to_lock);
   if (!shrinking) throw Error("another thread is in shrink() on this group");
-  const auto coordinator = job().coordinator();
-  require_open();
-  if (excused_) {
+  const auto coordinator = group.job->coordinator();
+  require_open(group);
+  if (group.state() == State::ShrinkFailed) {
     throw AbortedError(
         fmt::format("an earlier shrink() of group \"{}\" failed here, so the other ranks do not "
                     "wait for this one",
-                    identity().id),
-        health_.to_global({identity().rank}));
+                    group.identity().id),
+        {group.identity().global_rank()});
   }
   try {
-    retire();
-    return regroup(*coordinator, patience);
+    group.replace();
+    auto successor = Reconfiguration(group, *coordinator).run(limit);
+    if (!group.is_root()) group.adopt(successor);
+    return successor;
   } catch (const Error&) {
-    excuse();
-    require_open();  // Another thread's close() is the cause of whatever the store said.
+    group.advance(State::ShrinkFailed);
+    require_open(group);  // If another thread has closed the group, that is the real cause.
     throw;
   } catch (...) {
-    excuse();
+    group.advance(State::ShrinkFailed);
     throw;
   }
-}
-
-void GroupImpl::require_open() const {
-  if (!closed_) return;
-  throw AbortedError(fmt::format("group \"{}\" was closed, so it cannot shrink", identity().id),
-                     health_.to_global({identity().rank}));
-}
-
-void GroupImpl::retire() {
-  sequencer_->drain();
-  gpu_->drain(true);
-  progress_->flush();
-  const std::lock_guard closing(closing_);
-  replaced_ = true;
-  told_ = true;
-  health_.retire();
-  if (const std::exception_ptr interrupt = release()) std::rethrow_exception(interrupt);
-}
-
-bool GroupImpl::muster(store::CoordinatorClient& coordinator, Seconds patience,
-                  const std::optional<Failure>& trouble) {
-  const Identity& old = identity();
-  const store::MembershipResult verdict =
-      coordinator.muster({old.id, rounds_ + 1, store::RankRuns::of(survivors_), patience, trouble},
-                        [this] { require_open(); });
-  ++rounds_;
-  std::set<int> absent(verdict.gone.begin(), verdict.gone.end());
-  absent.insert(verdict.late.begin(), verdict.late.end());
-  std::erase_if(survivors_, [&](int rank) { return absent.contains(rank); });
-  if (!verdict.late.empty() && survivors_.front() == old.global_rank()) {
-    log::write(log::Warning,
-               fmt::format("group \"{}\" goes on without {}, for not calling shrink() in time",
-                           old.id, format_ranks(verdict.late)));
-  }
-  if (absent.empty() && verdict.trouble) verdict.trouble->raise();
-  return absent.empty();
-}
-
-bool GroupImpl::establish(GroupImpl& successor, store::CoordinatorClient& coordinator) {
-  std::optional<Failure> trouble;
-  if (!muster(coordinator, health_.timeout(), trouble)) return false;
-  try {
-    successor.connect();
-  } catch (const Error&) {
-    trouble = successor.health_.fail(Failure::current());
-  }
-  return muster(coordinator, health_.timeout(), trouble);
-}
-
-std::shared_ptr<GroupImpl> GroupImpl::regroup(store::CoordinatorClient& coordinator, Seconds patience) {
-  const Identity& old = identity();
-  const int me = old.global_rank();
-  if (rounds_ == 0) survivors_ = old.global_ranks;
-  muster(coordinator, patience, std::nullopt);
-  std::shared_ptr<GroupImpl> successor;
-  for (bool stands = false; !stands; successor->replaced_ = !stands) {
-    const auto rank = static_cast<int>(std::ranges::find(survivors_, me) - survivors_.begin());
-    successor = create(family_, {fmt::format("{}/shrunk{}", old.id, rounds_), rank, survivors_});
-    try {
-      stands = establish(*successor, coordinator);
-    } catch (...) {
-      // The store may have counted this rank in, just before it gave up.
-      const std::string who = store::describe_rank(me, Process::self());
-      successor->health_.fail({Failure::PeerLost, who + " did not finish shrink()", {me}});
-      throw;
-    }
-  }
-  if (first_) {
-    successor->first_ = true;
-  } else {
-    adopt(successor);
-  }
-  return successor;
 }
 
 }  // namespace rankwise::group

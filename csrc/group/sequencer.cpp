@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "group/dispatch.h"
+#include "group/composite_collectives.h"
 
 namespace rankwise::group {
 
@@ -15,14 +15,14 @@ void Sequencer::check_overlap(std::uint64_t ticket, std::uint64_t end, std::uint
   const auto ahead = [&](std::uint64_t of) { return static_cast<std::int64_t>(of - serving); };
   const bool overlaps = ahead(ticket) >= 0 && (std::cmp_greater_equal(ahead(end), kBlocking) ||
                                                (awaited != kNoTicket && ahead(awaited) >= 0));
-  const Identity& group = health_.identity();
-  if (!overlaps || group.size() == 1 || health_.failed()) return;
-  health_.fail(
+  const Identity& group = context_.identity();
+  if (!overlaps || group.size() == 1 || context_.errors.failed()) return;
+  context_.errors.fail(
       {Failure::Mismatch,
        fmt::format("two threads of {} made collectives on group \"{}\" at the same time, so "
                    "their calls could pair with the wrong ones on other ranks.\n"
                    "Use a group for each thread, from split() or new_group().",
-                   health_.name({group.rank}), group.id),
+                   context_.client.name({group.rank}), group.id),
        {group.global_rank()}});
 }
 
@@ -32,21 +32,21 @@ void Sequencer::check_overlap(std::uint64_t ticket, std::uint64_t end, std::uint
 void Sequencer::watch_for_overlap() {
   constexpr Seconds kWatchTime{0.02};
   last_caller_ = std::this_thread::get_id();
-  if (watches_left_ == 0 || health_.identity().size() == 1) return;
+  if (watches_left_ == 0 || context_.identity().size() == 1) return;
   --watches_left_;
   const NoInterruptScope uninterrupted;
-  poll_until(Deadline(kWatchTime), [this] { return health_.failed(); });
+  poll_until(Deadline(kWatchTime), [this] { return context_.errors.failed(); });
 }
 
 void Sequencer::wait_for_turn(Ticket ticket) {
   if (ticket.count == kBlocking) check_overlap(ticket.first, ticket.first, awaited_);
-  std::optional<Health::Blocked> blocked;
-  if (!health_.is_worker()) blocked.emplace(health_);
+  std::optional<StallDetector::Blocked> blocked;
+  if (!context_.stalls.is_worker()) blocked.emplace(context_.stalls);
   // This needs no deadline, because each call ahead has its own.
   const auto ready = [&] { return is_serving(ticket); };
   wake_worker();
   try {
-    turns_.wait(true, ready, [this] { health_.check_interrupt(); });
+    turns_.wait(true, ready, [this] { context_.errors.check_interrupt(); });
   } catch (...) {
     // The group has failed, so the calls ahead end soon. Those behind still need the turn passed.
     turns_.wait(true, ready, [] {});
@@ -61,9 +61,9 @@ void Sequencer::await(AsyncCall& call, const Deadline& deadline) {
     const std::uint64_t other = awaited_.exchange(call.ticket);
     check_overlap(call.ticket, next_, other);
   }
-  const Health::Blocked blocked(health_);
+  const StallDetector::Blocked blocked(context_.stalls);
   try {
-    call.wait(deadline, [this] { health_.check_interrupt(); });
+    call.wait(deadline, [this] { context_.errors.check_interrupt(); });
   } catch (...) {
     call.wait(Deadline::never(), [] {});  // The caller may free the buffers next.
     throw;
@@ -74,21 +74,21 @@ void Sequencer::await(AsyncCall& call, const Deadline& deadline) {
 
 void Sequencer::skip(Ticket ticket, std::string_view reason) {
   const Turn turn(*this, ticket);
-  if (health_.failed()) return;
+  if (context_.errors.failed()) return;
   const auto sequence = static_cast<std::uint32_t>(++calls_);
-  recorder_.begin(calls_, {.dtype = {}, .sequence = sequence, .kind = backends::Signature::kRefused},
-                 ticks());
-  recorder_.end(calls_, CallRecord::Failed, ticks());
-  health_.refuse(sequence, reason);
+  context_.recorder.begin(
+      calls_, {.dtype = {}, .sequence = sequence, .kind = backends::Signature::kRefused}, ticks());
+  context_.recorder.end(calls_, CallRecord::Failed, ticks());
+  context_.mismatches.publish_refusal(sequence, reason);
 }
 
 void Sequencer::refuse(std::string reason) {
   std::uint64_t ticket = serving_;
   if (next_.compare_exchange_strong(ticket, ticket + 1)) return skip({ticket}, reason);
   try {
-    push({0, {}, {}, nullptr, nullptr, std::move(reason)});
+    push(std::move(reason));
   } catch (const std::exception&) {
-    health_.abort("could not refuse a call: " + Failure::current().message);
+    context_.errors.abort("could not refuse a call: " + Failure::current().message);
   }
 }
 
@@ -97,89 +97,85 @@ std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, backends::Signatur
   if (ticket.count == kBlocking && last_caller_ != std::this_thread::get_id()) [[unlikely]] {
     watch_for_overlap();
   }
-  health_.require_healthy();
+  context_.errors.require_healthy();
   signature.sequence = static_cast<std::uint32_t>(++calls_);
   running_ = &signature;
+  context_.collective_timeout = op.timeout;
   constexpr std::size_t kSmall = 8192;
   const bool hooked = timestamp_hook_ != nullptr && op.input.bytes() <= kSmall &&
                       op.output.bytes() <= kSmall && op.staging == nullptr && !last_on_gpu_;
   hooked ? timestamp_hook_->arm(*this) : began(ticks());
   try {
     if (last_on_gpu_ && op.kind == OpKind::Barrier) await_gpu();
-    dispatch(op, signature, backend_, health_);
+    const Identity& group = context_.identity();
+    const auto call = backends::Collective::of(op, signature, group.size());
+    if (is_composite(op, signature) || call.overlaps_badly(group.rank, group.size())) [[unlikely]] {
+      run_composite(op, signature, backend_, context_);
+    } else {
+      backend_.run(call);
+    }
   } catch (...) {
     if (hooked) timestamp_hook_->stop();
-    recorder_.end(calls_, CallRecord::Failed, ticks());
+    context_.recorder.end(calls_, CallRecord::Failed, ticks());
     // Whatever it was, this rank is now out of step.
-    if (!health_.failed()) {
-      health_.abort(
+    if (!context_.errors.failed()) {
+      context_.errors.abort(
           fmt::format("failed in {}: {}", signature.describe(), Failure::current().message));
     }
     throw;
   }
-  recorder_.end(calls_, CallRecord::Done, hooked ? timestamp_hook_->stop() : ticks());
+  context_.recorder.end(calls_, CallRecord::Done, hooked ? timestamp_hook_->stop() : ticks());
   return calls_;
 }
 
 void Sequencer::await_gpu() {
   const auto last = std::move(last_on_gpu_);
   // The watchdog keeps the time.
-  last->wait(Deadline::never(), [this] { health_.check_wait(); });
+  last->wait(Deadline::never(), [this] { context_.errors.check_wait(); });
   if (last->failure()) last->failure()->raise();
 }
 
-void Sequencer::push(Task task) {
+void Sequencer::push(Task::Kind what) {
   const std::lock_guard lock(mutex_);
-  health_.require_healthy();
+  context_.errors.require_healthy();
   if (!worker_.joinable()) worker_ = start_thread("rankwise-work", [this] { work(); });
-  tasks_.push_back(std::move(task));
-  // Last, because a ticket that is lost would block the rest.
-  tasks_.back().ticket = take_ticket().first;
-  if (tasks_.back().end) tasks_.back().end->ticket = tasks_.back().ticket;
+  Task& task = tasks_.emplace_back(Task{0, std::move(what)});
+  // The ticket is taken last, because one that an exception lost would block all later calls.
+  task.ticket = take_ticket().first;
+  if (const auto* call = std::get_if<std::shared_ptr<AsyncCall>>(&task.what))
+    (*call)->ticket = task.ticket;
   ++unfinished_;
-  if (!polling_ || !tasks_.back().comparison) queued_.notify_one();
+  if (!polling_ || !std::holds_alternative<DeferredCheckPtr>(task.what)) queued_.notify_one();
 }
 
-void Sequencer::start(const Op& op, const backends::Signature& signature,
-                      std::shared_ptr<AsyncCall> end) {
-  if (!op.ordered) end->starter = std::this_thread::get_id();
-  push({0, op, signature, std::move(end)});
+std::shared_ptr<AsyncCall> Sequencer::start(const Op& op, const backends::Signature& signature) {
+  auto call = std::make_shared<AsyncCall>(op, signature);
+  if (!op.ordered) call->starter = std::this_thread::get_id();
+  push(call);
+  return call;
 }
 
-void Sequencer::compare(std::shared_ptr<DeferredCheck> call) {
-  push({0, {}, {}, nullptr, std::move(call)});
-}
+void Sequencer::compare(DeferredCheckPtr call) { push(std::move(call)); }
 
 void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
-  constexpr std::size_t kMostTogether = 256;
   const std::uint64_t first = tasks_.front().ticket;
-  std::vector<std::shared_ptr<DeferredCheck>> calls;
+  std::vector<DeferredCheckPtr> batch;
   for (const Task& task : tasks_) {
-    if (!task.comparison || task.ticket != first + calls.size()) break;
-    calls.push_back(task.comparison);
-    if (calls.size() == kMostTogether) break;
+    const auto* check = std::get_if<DeferredCheckPtr>(&task.what);
+    if (check == nullptr || task.ticket != first + batch.size() ||
+        batch.size() == DeferredCheck::kMaxBatch)
+      break;
+    batch.push_back(*check);
   }
   lock.unlock();
 
-  std::size_t count = calls.size();
+  std::size_t count = 0;
   {
     const NoInterruptScope uninterrupted;
     Turn turn(*this, {first});
-    try {
-      health_.require_healthy();
-      for (std::size_t i = 0; i < count; ++i) {
-        calls[i]->number = calls_ + 1 + i;
-        calls[i]->signature.sequence = static_cast<std::uint32_t>(calls[i]->number);
-        recorder_.begin(calls[i]->number, calls[i]->signature, calls[i]->made);
-      }
-      count = group::compare(calls, backend_);
-      calls_ += count;
-      last_on_gpu_ = calls[count - 1];
-      for (std::size_t i = 0; i < count; ++i) calls[i]->agreed = true;
-    } catch (...) {
-      health_.abort("could not compare a call: " + Failure::current().message);
-      for (const auto& call : calls) recorder_.end(*call, CallRecord::Failed);
-    }
+    count = compare_batch(batch, calls_ + 1, backend_, context_);
+    calls_ += count;
+    last_on_gpu_ = batch[count - 1];
     turn.extend(count - 1);
   }
   lock.lock();
@@ -189,7 +185,7 @@ void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
 
 void Sequencer::work() {
   constexpr int kPolls = 100;
-  health_.note_worker();
+  context_.stalls.note_worker();
   const auto has_work = [this] { return stopping_ || !tasks_.empty(); };
   for (;;) {
     std::unique_lock lock(mutex_);
@@ -199,7 +195,7 @@ void Sequencer::work() {
     polling_ &= has_work();
     queued_.wait(lock, has_work);
     if (tasks_.empty()) return;
-    if (tasks_.front().comparison) {
+    if (std::holds_alternative<DeferredCheckPtr>(tasks_.front().what)) {
       polling_ = true;
       compare_oldest(lock);
       continue;
@@ -208,14 +204,15 @@ void Sequencer::work() {
     tasks_.pop_front();
     lock.unlock();
 
+    const auto* call = std::get_if<std::shared_ptr<AsyncCall>>(&task.what);
     std::optional<Failure> failure;
     try {
-      task.refusal ? skip({task.ticket}, *task.refusal)
-                   : void(execute({task.ticket}, task.op, task.signature));
+      call != nullptr ? void(execute({task.ticket}, (*call)->op, (*call)->signature))
+                      : skip({task.ticket}, std::get<std::string>(task.what));
     } catch (...) {
-      failure = health_.abort("could not make a call: " + Failure::current().message);
+      failure = context_.errors.abort("could not make a call: " + Failure::current().message);
     }
-    if (task.end) task.end->finish(std::move(failure));
+    if (call != nullptr) (*call)->finish(std::move(failure));
     --unfinished_;
   }
 }

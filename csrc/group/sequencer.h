@@ -6,13 +6,23 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <variant>
 
 #include "backends/interface/backend.h"
 #include "group/gpu/deferred_check.h"
-#include "group/error_state.h"
-#include "diagnostics/flight_recorder.h"
+#include "group/group_context.h"
 
 namespace rankwise::group {
+
+/// A collective on host memory that the Sequencer's worker runs.
+struct AsyncCall final : Completion {
+  AsyncCall(const Op& call, const backends::Signature& checked) : op(call), signature(checked) {}
+
+  const Op op;
+  backends::Signature signature;
+  std::uint64_t ticket = 0;
+  std::thread::id starter;  ///< It is not set if the caller keeps its threads' calls in order.
+};
 
 /// Runs a group's collectives one at a time, in the order in which they were called. Each takes a
 /// ticket. A blocking call runs on its caller's thread, and the others on one worker.
@@ -21,8 +31,8 @@ namespace rankwise::group {
 /// and may have ordered them differently on another rank. That fails the group.
 class Sequencer final : private backends::TimestampHook::Listener {
  public:
-  Sequencer(backends::Backend& backend, Health& health, FlightRecorder& recorder)
-      : backend_(backend), timestamp_hook_(backend.timestamp_hook()), health_(health), recorder_(recorder) {}
+  Sequencer(backends::Backend& backend, GroupContext& context)
+      : backend_(backend), timestamp_hook_(backend.timestamp_hook()), context_(context) {}
   /// The group must have failed or closed.
   ~Sequencer();
 
@@ -30,7 +40,7 @@ class Sequencer final : private backends::TimestampHook::Listener {
   std::uint64_t run(const Op& op, backends::Signature& signature) {
     return execute(take_ticket(op.ordered ? 1 : kBlocking), op, signature);
   }
-  void start(const Op& op, const backends::Signature& signature, std::shared_ptr<AsyncCall> end);
+  std::shared_ptr<AsyncCall> start(const Op& op, const backends::Signature& signature);
 
   /// Waits for a started call until the deadline. After an exception the call is done.
   void await(AsyncCall& call, const Deadline& deadline);
@@ -43,7 +53,7 @@ class Sequencer final : private backends::TimestampHook::Listener {
 
   /// Has the worker compare a GPU call. While such calls keep coming it looks for them every
   /// millisecond, so that the caller makes no system call. wake_worker() makes it look now.
-  void compare(std::shared_ptr<DeferredCheck> call);
+  void compare(DeferredCheckPtr call);
   void wake_worker() { queued_.notify_one(); }
 
   /// Waits for the calls made so far. Once the group has failed, no later one uses the backend.
@@ -63,13 +73,11 @@ class Sequencer final : private backends::TimestampHook::Listener {
     std::uint64_t count = 1;
   };
 
+  /// What the worker does at one ticket. The string is the reason for a refusal.
   struct Task {
+    using Kind = std::variant<std::shared_ptr<AsyncCall>, DeferredCheckPtr, std::string>;
     std::uint64_t ticket;
-    Op op;
-    backends::Signature signature;
-    std::shared_ptr<AsyncCall> end;
-    std::shared_ptr<DeferredCheck> comparison{};  ///< In place of the three above.
-    std::optional<std::string> refusal{};      ///< Likewise.
+    Kind what;
   };
 
   /// Holds the turn of one ticket.
@@ -108,16 +116,15 @@ class Sequencer final : private backends::TimestampHook::Listener {
 
   void skip(Ticket ticket, std::string_view reason);
   std::uint64_t execute(Ticket ticket, const Op& op, backends::Signature& signature);
-  void began(std::uint64_t when) override { recorder_.begin(calls_, *running_, when); }
-  void push(Task task);
+  void began(std::uint64_t when) override { context_.recorder.begin(calls_, *running_, when); }
+  void push(Task::Kind what);
   void work();
   void compare_oldest(std::unique_lock<std::mutex>& lock);
   void await_gpu();
 
   backends::Backend& backend_;
   backends::TimestampHook* timestamp_hook_;
-  Health& health_;
-  FlightRecorder& recorder_;
+  GroupContext& context_;
   std::atomic<std::uint64_t> next_{0};
   std::atomic<std::uint64_t> serving_{0};
   std::atomic<std::uint64_t> awaited_{kNoTicket};  ///< A call that its starter is waiting for.
@@ -127,7 +134,7 @@ class Sequencer final : private backends::TimestampHook::Listener {
   std::thread::id last_caller_ = std::this_thread::get_id();
   int watches_left_ = 4;
   const backends::Signature* running_ = nullptr;
-  std::shared_ptr<DeferredCheck> last_on_gpu_;
+  DeferredCheckPtr last_on_gpu_;
 
   std::mutex mutex_;
   std::condition_variable queued_;

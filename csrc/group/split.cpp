@@ -1,152 +1,182 @@
-// How some of a group's ranks make a group of their own.
+#include "group/split.h"
 
 #include <fmt/format.h>
-
-#include <algorithm>
+#include <fmt/ranges.h>
 
 #include "base/text.h"
 #include "group/checks.h"
+#include "group/error_messages.h"
 #include "group/group_impl.h"
 
 namespace rankwise::group {
 namespace {
 
-/// `members` are ranks of the parent, this one among them.
+void check_members(const char* call, const std::vector<int>& ranks, const Identity& group) {
+  if (ranks.empty()) throw std::invalid_argument(fmt::format("{} needs at least one rank", call));
+  const std::string role = fmt::format("a rank for {}", call);
+  std::vector<bool> listed(group.size());
+  for (const int member : ranks) {
+    check_rank(role, member, group);
+    if (listed[member]) {
+      throw std::invalid_argument(fmt::format("{} has rank {} twice", call, member));
+    }
+    listed[member] = true;
+  }
+}
+
+/// `members` are ranks of the parent, and include this one.
 Identity part_of(const Identity& parent, std::string id, const std::vector<int>& members) {
-  Identity group{std::move(id), 0, {}};
+  Identity group{std::move(id), 0, {}, {}};
   for (const int rank : members) {
     if (rank == parent.rank) group.rank = group.size();
     group.global_ranks.push_back(parent.global_ranks[rank]);
+    group.hosts.push_back(parent.hosts[rank]);
   }
   return group;
 }
 
-}  // namespace
-
-std::shared_ptr<GroupImpl> GroupImpl::split(std::optional<std::int64_t> color, std::int64_t key,
-                                  std::uint8_t kind, std::uint64_t checksum) {
-  fork_guard_.require_same_process("group");
+/// `kind` goes into the signature of each step. The ranks also compare `checksum`, unless it is 0.
+std::shared_ptr<GroupImpl> split_as(GroupImpl& group, std::optional<std::int64_t> color,
+                                    std::int64_t key, std::uint8_t kind, std::uint64_t checksum) {
+  group.fork_guard.require_same_process("group");
   require_not_reentrant();
-  struct Wish {
+  struct Choice {
     std::int64_t joins, color, key;
   };
-  const Identity& parent = identity();
-  const auto run_as_split = [&](const Op& op) {
+  const Identity& parent = group.identity();
+  const auto run_step = [&](const Op& op) {
     backends::Signature signature = check_collective(op, parent);
     signature.kind = kind;
-    return telling([&] { return sequencer_->run(op, signature); });
+    return group.sequencer->run(op, signature);
   };
+  // The checksum needs a step of its own, because the next step's count is the size of its data.
+  backends::Signature same_list{.count = checksum, .dtype = DType::UInt8, .kind = kind};
+  if (checksum != 0) group.sequencer->run(Op::barrier(), same_list);
 
-  // The checksum has a step of its own, because in the next one the count gives the size.
-  backends::Signature agreement{.count = checksum, .dtype = DType::UInt8, .kind = kind};
-  if (checksum != 0) sequencer_->run(Op::barrier(), agreement);
-  const Wish mine{color ? 1 : 0, color.value_or(0), key};
-  std::vector<Wish> wishes(parent.size());
-  const std::uint64_t call = run_as_split(Op::all_gather({&mine, 1}, wishes));
+  const Choice mine{color ? 1 : 0, color.value_or(0), key};
+  std::vector<Choice> choices(parent.size());
+  const std::uint64_t call = run_step(Op::all_gather({&mine, 1}, choices));
 
   std::shared_ptr<GroupImpl> child;
   if (color) {
     std::vector<int> members;
     for (int rank = 0; rank < parent.size(); ++rank) {
-      if (wishes[rank].joins != 0 && wishes[rank].color == *color) members.push_back(rank);
+      if (choices[rank].joins != 0 && choices[rank].color == *color) members.push_back(rank);
     }
-    std::ranges::stable_sort(members, {}, [&](int rank) { return wishes[rank].key; });
+    std::ranges::stable_sort(members, {}, [&](int rank) { return choices[rank].key; });
     const std::string id = fmt::format("{}/{}.{}", parent.id, call, *color);
-    child = create(family_, part_of(parent, id, members));
+    child = GroupImpl::create(group.job, part_of(parent, id, members));
   }
   try {
-    // After this, all members listen for notices about the new group, so none can miss one.
-    run_as_split(Op::barrier());
+    // After this step all members have subscribed to the new group's events, so none can miss one.
+    run_step(Op::barrier());
   } catch (...) {
-    // The barrier may have passed on other members, who would wait for this one.
-    if (child && health_.failed()) child->health_.fail(health_.failure());
+    // The barrier may have passed on other members, which would then wait for this one.
+    const ErrorState& errors = group.context.errors;
+    if (child && errors.failed()) child->context.errors.fail(errors.failure());
     throw;
   }
   if (!child) return nullptr;
   child->connect();
-  adopt(child);
+  group.adopt(child);
   return child;
 }
 
-std::shared_ptr<GroupImpl> GroupImpl::subgroup(const std::vector<int>& members, Seconds timeout) {
-  fork_guard_.require_same_process("group");
-  require_not_reentrant();
-  require_healthy();
-  Identity group = part_of(identity(), identity().id, members);
-  constexpr std::size_t kMostInName = 8;
-  group.id += members.size() <= kMostInName
-                  ? fmt::format("[{}]", fmt::join(members, ","))
-                  : fmt::format("[{},..,{}:{:x}]", members.front(), members.back(),
-                                fingerprint(encode(members)));
-  // A member that has come cannot leave before this rank has connected too.
-  const auto watch_parent = [&] {
-    require_healthy();
-    const Health::Departures left = health_.departures();
-    std::vector<int> gone;
-    std::ranges::copy_if(members, std::back_inserter(gone),
-                         [&](int rank) { return left.contains(rank); });
-    if (!gone.empty()) health_.deserted(left, gone, "subgroup()").raise();
-  };
-  const int count = meet_members(group, members, timeout, watch_parent);
-  if (count > 1) group.id += fmt::format("#{}", count);
-
-  auto child = create(family_, std::move(group));
-  child->set_timeout(timeout);
-  try {
-    // After this, all members listen for notices about the new group, so none can miss one.
-    child->health_.meet("formed", {}, watch_parent);
-  } catch (const Error&) {
-    child->health_.fail(Failure::current()).raise();
-  }
-  child->connect();
-  adopt(child);
-  return child;
-}
-
-// The meeting's name does not count attempts, so a rank that has timed out any number of times
-// still meets one that comes for the first time.
-int GroupImpl::meet_members(const Identity& subgroup, const std::vector<int>& members, Seconds timeout,
-                       const std::function<void()>& check) {
-  std::unique_lock lock(family_->mutex);
-  Namesakes& namesakes = namesakes_[subgroup.id];
-  const auto coordinator = family_->job->coordinator();
+/// Waits for the members of a subgroup, and returns how many such subgroups they have made,
+/// counting this one. The barrier's name does not count attempts, so a rank that has timed out any
+/// number of times still meets one that comes for the first time.
+int meet_members(GroupImpl& parent, const Identity& child, const std::vector<int>& members,
+                 Seconds timeout, const std::function<void()>& check) {
+  std::unique_lock lock(parent.subgroup_counters.mutex);
+  SubgroupCounters::Counter& counter = parent.subgroup_counters.by_id[child.id];
   lock.unlock();
+  const auto coordinator = parent.job->coordinator();
   if (!coordinator) throw AbortedError("the group was closed while it was being split");
 
   const Deadline deadline(timeout);
-  std::unique_lock turn(namesakes.meeting, std::defer_lock);
+  std::unique_lock turn(counter.mutex, std::defer_lock);
   const auto take_turn = [&] {
     check();
     return turn.try_lock();
   };
   if (!poll_until(deadline, take_turn)) {
     throw TimeoutError(fmt::format("another thread was still setting up group \"{}\" after {:g} s",
-                                   subgroup.id, timeout.count()));
+                                   child.id, timeout.count()));
   }
   try {
-    // A rank that was interrupted as an earlier meeting ended has counted one too few.
-    const std::string note = namesakes.count > 0 ? encode(namesakes.count) : "";
-    const store::BarrierRequest attendance{subgroup.id, subgroup.rank, subgroup.size(), note};
-    for (const auto& [index, theirs] : coordinator->meet(attendance, deadline, check)) {
-      namesakes.count = std::max(namesakes.count, decode<int>(theirs));
+    // A rank that was interrupted just as an earlier barrier ended has counted one too few.
+    const coordinator::BarrierRequest request{child.id, child.rank, child.size(),
+                                              counter.count > 0 ? encode(counter.count) : ""};
+    for (const auto& [index, theirs] : coordinator->barrier(request, deadline, check)) {
+      counter.count = std::max(counter.count, decode<int>(theirs));
     }
-    return ++namesakes.count;
+    return ++counter.count;
   } catch (const TimeoutError& error) {
-    require_healthy();
+    parent.context.errors.require_healthy();
     if (error.ranks().empty()) throw;
     std::vector<int> absent;
     for (const int index : error.ranks()) absent.push_back(members[index]);
-    throw TimeoutError(fmt::format("{} did not take part in setting up group \"{}\" within {:g} s",
-                                   health_.name(absent), subgroup.id, timeout.count()),
-                       health_.to_global(absent));
+    report_absence_in_set_up(parent.context.client, absent, child.id, timeout).raise();
   }
 }
 
-void GroupImpl::adopt(const std::shared_ptr<GroupImpl>& subgroup) {
-  const std::lock_guard lock(family_->mutex);
-  std::erase_if(*subgroups_, [](const auto& each) { return each.expired(); });
-  subgroups_->push_back(subgroup);
-  subgroup->subgroups_ = subgroups_;
+}  // namespace
+
+std::shared_ptr<GroupImpl> split(GroupImpl& parent, std::optional<std::int64_t> color,
+                                 std::int64_t key) {
+  return split_as(parent, color, key, backends::Signature::kSplit, 0);
+}
+
+std::shared_ptr<GroupImpl> new_group(GroupImpl& parent, const std::vector<int>& ranks) {
+  check_members("new_group", ranks, parent.identity());
+  const auto place = std::ranges::find(ranks, parent.identity().rank);
+  return split_as(parent, place != ranks.end() ? std::optional<std::int64_t>(0) : std::nullopt,
+                  place - ranks.begin(), backends::Signature::kNewGroup,
+                  fingerprint(encode(ranks)) | 1);
+}
+
+std::shared_ptr<GroupImpl> subgroup(GroupImpl& parent, const std::vector<int>& ranks,
+                                    Seconds timeout) {
+  const Identity& whole = parent.identity();
+  check_members("subgroup", ranks, whole);
+  if (std::ranges::count(ranks, whole.rank) == 0) {
+    throw std::invalid_argument(
+        fmt::format("only the listed ranks call subgroup, and rank {} is not one", whole.rank));
+  }
+  parent.fork_guard.require_same_process("group");
+  require_not_reentrant();
+
+  // A member that has arrived cannot leave before this rank has connected too.
+  const auto check_parent = [&, &errors = parent.context.errors] {
+    errors.report_if_failed();
+    const ErrorState::Departures left = errors.departures();
+    std::vector<int> gone;
+    std::ranges::copy_if(ranks, std::back_inserter(gone),
+                         [&](int rank) { return left.contains(rank); });
+    if (!gone.empty()) errors.peer_left_error(left, gone, "subgroup()").raise();
+  };
+  parent.context.errors.report_if_failed();
+
+  constexpr std::size_t kMostInName = 8;
+  Identity identity = part_of(whole, whole.id, ranks);
+  identity.id +=
+      ranks.size() <= kMostInName
+          ? fmt::format("[{}]", fmt::join(ranks, ","))
+          : fmt::format("[{},..,{}:{:x}]", ranks.front(), ranks.back(), fingerprint(encode(ranks)));
+  const int count = meet_members(parent, identity, ranks, timeout, check_parent);
+  if (count > 1) identity.id += fmt::format("#{}", count);
+
+  auto child = GroupImpl::create(parent.job, std::move(identity));
+  child->context.stalls.set_timeout(timeout);
+  try {
+    // After this all members have subscribed to the new group's events, so none can miss one.
+    child->context.stalls.barrier("formed", {}, timeout, check_parent);
+  } catch (const Error&) {
+    child->context.errors.fail(Failure::current()).raise();
+  }
+  child->connect();
+  parent.adopt(child);
+  return child;
 }
 
 }  // namespace rankwise::group

@@ -13,35 +13,36 @@
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "bootstrap/rendezvous.h"
 #include "gpu/device.h"
 #include "group/group_impl.h"
 #include "init/modules.h"
-#include "bootstrap/rendezvous.h"
 #include "net/address.h"
 
 namespace rankwise {
 namespace {
 
-class Job final : public group::Job {
+class Factory final : public group::JobContext {
  public:
-  explicit Job(const bootstrap::Settings& settings)
+  Factory(const bootstrap::Settings& settings, bootstrap::JobConnection connection)
       : backend_(settings.backend),
-        rank_(settings.rank),
+
         gpu_(settings.gpu),
         nccl_library_(settings.nccl_library),
-        connection_(bootstrap::rendezvous(settings)) {
+        connection_(std::move(connection)),
+        world_(
+            group::Identity::of("world", connection_.coordinator->job_info().view, settings.rank)) {
     if (backend_ != "auto" && backend_ != "nccl") gpu_route = ThroughHost;
     if (settings.cpu_only) gpu_route = NoGpu;
     if (backend_ == "nccl") gpu_backend = backend_;
     timeout = settings.timeout;
     master_addr = connection_.master.host;
     master_port = connection_.master.port;
-    for (const store::HostRun& run : connection_.coordinator->job_info().layout) {
-      hosts_.insert(hosts_.end(), run.ranks, run.host);
-    }
   }
 
-  std::shared_ptr<store::CoordinatorClient> coordinator() const override {
+  const group::Identity& world() const { return world_; }
+
+  std::shared_ptr<coordinator::CoordinatorClient> coordinator() const override {
     const std::lock_guard lock(mutex_);
     return connection_.coordinator;
   }
@@ -54,13 +55,17 @@ class Job final : public group::Job {
     return names.empty() ? address : net::interface_address(names, address);
   }
 
-  int host_of(int rank) const override { return hosts_[rank]; }
+  std::shared_ptr<coordinator::CoordinatorClient> add_group() override {
+    const std::lock_guard lock(mutex_);
+    if (!connection_.coordinator)
+      throw AbortedError("the group was closed while it was being split");
+    ++open_groups_;
+    return connection_.coordinator;
+  }
 
   std::unique_ptr<backends::Backend> make_backend(const group::Identity& group,
                                                   const backends::Setup& setup) override {
-    std::vector<int> hosts;
-    hosts.reserve(group.size());
-    for (const int rank : group.global_ranks) hosts.push_back(host_of(rank));
+    const std::vector<int>& hosts = group.hosts;
     const bool one_host = std::ranges::count(hosts, hosts.front()) == group.size();
     if (backend_ == "shm") require_one_host(group);
     const bool network_alone = backend_ == network();
@@ -76,7 +81,7 @@ class Job final : public group::Job {
                              setup, hosts,
                              {[this](const auto& part) { return make_shm(part); }, make_network});
     // No rank goes on, or leaves, while another may still fail to connect.
-    setup.meet("connected", {});
+    setup.barrier("connected");
     return backend;
   }
 
@@ -86,19 +91,21 @@ class Job final : public group::Job {
 
   int gpu_index() override {
     if (gpu_) return *gpu_;
-    const auto before = std::count(hosts_.begin(), hosts_.begin() + rank_, hosts_[rank_]);
+
     // A launcher may show each rank only its own GPU.
-    const auto given = bootstrap::given_local_rank(rank_, static_cast<int>(hosts_.size()));
-    return given.value_or(before) % gpu::count_devices();
+    const auto given = bootstrap::given_local_rank(world_.rank, world_.size());
+    return given.value_or(world_.local_rank()) % gpu::count_devices();
   }
 
-  void leave(bool failed) override {
+  void remove_group(bool failed) override {
     std::unique_lock lock(mutex_);
+    failed_ |= failed;
+    if (--open_groups_ > 0) return;
     bootstrap::JobConnection connection = std::move(connection_);
     const auto transport = std::move(transport_);
     lock.unlock();
     // After a failure the other ranks have been told, and may be the reason for it.
-    connection.leave(failed ? Seconds{1} : store::kLinger);
+    connection.leave(failed_ ? Seconds{1} : store::kLinger);
   }
 
  private:
@@ -113,15 +120,16 @@ class Job final : public group::Job {
   std::shared_ptr<transports::Transport> transport() {
     const std::string host = address();
     const std::lock_guard lock(mutex_);
-    if (!connection_.coordinator) throw AbortedError("the group was closed while it was being split");
+    if (!connection_.coordinator)
+      throw AbortedError("the group was closed while it was being split");
     if (!transport_) transport_ = init::start_transport(network(), host);
     return transport_;
   }
 
-  void require_one_host(const group::Identity& group) const {
+  static void require_one_host(const group::Identity& group) {
     std::vector<int> elsewhere;
-    for (const int rank : group.global_ranks) {
-      if (host_of(rank) != host_of(group.global_ranks.front())) elsewhere.push_back(rank);
+    for (int rank = 0; rank < group.size(); ++rank) {
+      if (group.hosts[rank] != group.hosts.front()) elsewhere.push_back(group.global_ranks[rank]);
     }
     if (elsewhere.empty()) return;
     throw RendezvousError(
@@ -134,23 +142,28 @@ class Job final : public group::Job {
 
   mutable std::mutex mutex_;
   std::string backend_;
-  int rank_;
+
   std::optional<int> gpu_;
   std::string nccl_library_;
   bootstrap::JobConnection connection_;
   std::shared_ptr<transports::Transport> transport_;
-  std::vector<int> hosts_;  ///< By global rank.
+  group::Identity world_;
+  int open_groups_ = 0;
+  bool failed_ = false;
   std::atomic<bool> oversubscribed_{false};
 };
 
-std::shared_ptr<group::GroupImpl> assemble(const GroupOptions& options) {
+std::shared_ptr<group::GroupImpl> make_world(const GroupOptions& options) {
   log::configure();
   const auto settings = bootstrap::Settings::resolve(options);
-  return group::GroupImpl::make(std::make_shared<Job>(settings), settings.rank, settings.world_size);
+  const auto factory = std::make_shared<Factory>(settings, bootstrap::rendezvous(settings));
+  auto world = group::GroupImpl::create(factory, factory->world());
+  world->connect();
+  return world;
 }
 
 }  // namespace
 
-Group::Group(const GroupOptions& options) : Group(assemble(options)) {}
+Group::Group(const GroupOptions& options) : Group(make_world(options)) {}
 
 }  // namespace rankwise

@@ -16,7 +16,6 @@
 namespace rankwise::init {
 namespace {
 
-
 /// Found as the library is loaded, since its path may be relative to that moment's directory.
 const std::filesystem::path kDirectory = [] {
   Dl_info library{};
@@ -74,7 +73,7 @@ transports::MakeTransport* load_ucx() {
 }  // namespace
 
 std::shared_ptr<transports::Transport> start_transport(const std::string& name,
-                                                      const std::string& address) {
+                                                       const std::string& address) {
   // UCX aborts on some of the paths that it takes when it runs short of either.
   const bool is_ucx = name == "ucx";
   const std::string action = fmt::format("start the {} backend", name);

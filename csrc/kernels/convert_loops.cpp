@@ -1,7 +1,7 @@
 // Conversions between float32 and the 16-bit floats, compiled once per instruction set.
 
-#include "kernels/simd_types.h"
 #include "kernels/isa_dispatch.h"
+#include "kernels/simd_types.h"
 
 namespace rankwise::kernels {
 namespace {

@@ -52,7 +52,7 @@ bool shared_lines_are_slow();
 
 /// As copy and then disown, in one pass.
 inline void copy_and_take_ownership(std::byte* to, std::byte* from, std::size_t size,
-                    WriteMode mode = WriteMode::Cached) {
+                                    WriteMode mode = WriteMode::Cached) {
   if (size < kMinLoopBytes) return kernels::copy(to, from, size);
   copy_long(to, from, size, mode, shared_lines_are_slow() ? from : nullptr);
 }

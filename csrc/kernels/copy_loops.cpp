@@ -1,7 +1,7 @@
 // The copying loops, compiled once per instruction set.
 
-#include "kernels/simd_types.h"
 #include "kernels/isa_dispatch.h"
+#include "kernels/simd_types.h"
 #include "kernels/vector_writes.h"
 
 namespace rankwise::kernels {

@@ -15,7 +15,8 @@ struct InstructionSet {
   std::string_view name;
   Kernel (*find)(DType::Code, ReduceOp);  ///< Null where the operator does not apply.
   /// `consumed` is `from` or null.
-  void (*copy)(std::byte* to, const std::byte* from, std::size_t size, WriteMode, std::byte* consumed);
+  void (*copy)(std::byte* to, const std::byte* from, std::size_t size, WriteMode,
+               std::byte* consumed);
   void (*convert)(DType::Code half, bool widens, const std::byte* from, std::byte* to,
                   std::size_t count);
 };
@@ -30,7 +31,7 @@ std::span<const InstructionSet> instruction_sets();
   void convert(DType::Code half, bool widens, const std::byte* from, std::byte* to, \
                std::size_t count);                                                  \
   Kernel find(DType::Code code, ReduceOp op);                                       \
-  void copy(std::byte* to, const std::byte* from, std::size_t size, WriteMode mode,  \
+  void copy(std::byte* to, const std::byte* from, std::size_t size, WriteMode mode, \
             std::byte* consumed);                                                   \
   }
 RANKWISE_DECLARE_SET(avx512)

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
+#include <span>
 
 #include "kernels/copy.h"
 #include "rankwise/buffer.h"
@@ -26,6 +28,31 @@ bool can_reduce(DType dtype, ReduceOp op);
 
 /// Runs the best kernel. The pair must pass can_reduce.
 void reduce(DType dtype, ReduceOp op, const Reduction& reduction);
+
+/// What a reduction computes. For one stage of a call, it may differ from the signature's.
+struct Arithmetic {
+  DType dtype;
+  ReduceOp op = ReduceOp::Sum;
+  int divisor = 1;  ///< What `Avg` divides by.
+
+  /// Combines the sources, in order, into `out`. That may be one of them.
+  void apply(std::span<const std::byte* const> sources, std::span<std::byte> out,
+             std::byte* copy = nullptr, WriteMode copy_mode = {}) const {
+    const std::size_t count = out.size() >> std::countr_zero(dtype.size());
+    reduce(dtype, op,
+           {sources.data(), static_cast<int>(sources.size()), count, out.data(), copy, divisor,
+            copy_mode});
+  }
+
+  /// For a stage whose result is combined further.
+  Arithmetic partial() const { return {dtype, op == ReduceOp::Avg ? ReduceOp::Sum : op}; }
+
+  /// Whether a partial result would be rounded to fewer bits than a kernel accumulates in.
+  bool loses_bits() const {
+    return (dtype == DType::Float16 || dtype == DType::BFloat16) && op != ReduceOp::Min &&
+           op != ReduceOp::Max;
+  }
+};
 
 /// Converts between float32 and `half`, which is float16 or bfloat16, as the kernels do. The
 /// floats to be narrowed must be widened halves, or have been computed from them.

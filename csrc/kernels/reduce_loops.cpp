@@ -2,8 +2,8 @@
 
 #include <type_traits>
 
-#include "kernels/simd_types.h"
 #include "kernels/isa_dispatch.h"
+#include "kernels/simd_types.h"
 #include "kernels/vector_writes.h"
 
 namespace rankwise::kernels {

@@ -10,7 +10,8 @@ namespace {
 
 /// To be streamed, `to` must be a multiple of the value's size.
 template <class Value>
-[[gnu::always_inline]] inline void store(std::byte* to, Value value, [[maybe_unused]] WriteMode how) {
+[[gnu::always_inline]] inline void store(std::byte* to, Value value,
+                                         [[maybe_unused]] WriteMode how) {
 #if defined(__x86_64__)
   if (how == WriteMode::Streamed) {
     if constexpr (sizeof value == 64) {

@@ -99,7 +99,9 @@ void Client::send(FrameKind kind, std::uint32_t id, std::string payload) {
   });
 }
 
-void Client::notify(std::string notification) { send(FrameKind::Notification, 0, std::move(notification)); }
+void Client::notify(std::string notification) {
+  send(FrameKind::Notification, 0, std::move(notification));
+}
 
 std::string Client::call(std::string request, const Deadline& deadline,
                          const std::function<void()>& check) {
@@ -142,7 +144,8 @@ void Client::close() {
   closing_ = true;
   if (!established_) return;
   loop_->post([this] { connection_->leave(); });
-  changed_.wait(lock, [this] { return close_info_.has_value(); });  // Connection::leave bounds this.
+  changed_.wait(lock,
+                [this] { return close_info_.has_value(); });  // Connection::leave bounds this.
 }
 
 }  // namespace rankwise::net

@@ -15,9 +15,9 @@ namespace rankwise::net {
 
 /// How a connection ended.
 struct CloseInfo {
-  bool goodbye = false;    ///< The other end left on purpose.
-  std::string reason;      ///< A clause such as "its connection closed".
-  bool refused = false;    ///< What it sent was unacceptable, so trying again is no use.
+  bool goodbye = false;  ///< The other end left on purpose.
+  std::string reason;    ///< A clause such as "its connection closed".
+  bool refused = false;  ///< What it sent was unacceptable, so trying again is no use.
   bool evicted = false;  ///< It was this end that fell silent, and the other declared it lost.
 };
 

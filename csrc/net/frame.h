@@ -18,12 +18,12 @@ enum class FrameKind : std::uint32_t {
   Request,
   Cancel,
   Reply,
-  Rejection,  ///< A reply that holds a Failure.
-  Notice,     ///< A message in either direction that gets no reply.
+  Rejection,     ///< A reply that holds a Failure.
+  Notification,  ///< A message in either direction that gets no reply.
   Ping,
   Goodbye,
   Eviction,  ///< The sender has heard nothing for too long, and is closing the connection.
-  Part,       ///< Bytes that belong to the next Notice, and get memory of their own.
+  Part,      ///< Bytes that belong to the next Notification, and get memory of their own.
 };
 
 struct FrameHeader {

@@ -35,7 +35,9 @@ void Peer::reject(std::uint32_t id, const Failure& failure) {
   send(FrameKind::Rejection, id, std::make_shared<const std::string>(encode(failure)));
 }
 
-void Peer::notify(Connection::Payload payload) { send(FrameKind::Notification, 0, std::move(payload)); }
+void Peer::notify(Connection::Payload payload) {
+  send(FrameKind::Notification, 0, std::move(payload));
+}
 
 void Service::part(Peer& /*peer*/, detail::Block /*block*/) {
   throw Error("it sent an unexpected frame");

@@ -56,7 +56,7 @@ void CallTable::wait_for_room(const std::vector<Link>& links) {
 }
 
 void CallTable::wait_for_room(const std::vector<Link>& links, int depth, const Deadline& deadline,
-                             std::unique_lock<std::mutex>& lock) {
+                              std::unique_lock<std::mutex>& lock) {
   const auto is_full = [depth](const Link& link) {
     const LinkState::Load& load = link->loads[depth];
     return load.calls >= kMostCalls || load.bytes >= kMostBytes;
@@ -73,7 +73,7 @@ void CallTable::wait_for_room(const std::vector<Link>& links, int depth, const D
 }
 
 std::vector<detail::Call> CallTable::call(const std::vector<detail::Node::Order>& orders,
-                                         std::string_view handler, Seconds timeout) {
+                                          std::string_view handler, Seconds timeout) {
   const Deadline deadline(checked_timeout(timeout));
   const int depth = serves_here() && !in_order_ ? nested_depth : 0;
   if (depth > kMostDepth) {
@@ -166,7 +166,8 @@ void CallTable::reply(const detail::Request& request, detail::Message message, b
   // An error must get through however low the limit is.
   if (!raised || bytes_in(message) > ConnectionManager::kLeastLimit) checked_size(message);
   auto outgoing = std::make_shared<OutgoingMessage>(
-      MessageHeader{raised ? MessageHeader::Raised : MessageHeader::Result, request.id}, std::move(message));
+      MessageHeader{raised ? MessageHeader::Raised : MessageHeader::Result, request.id},
+      std::move(message));
   const std::future<void> release = outgoing->released();
   connections_.loop().post([link = request.link, outgoing = std::move(outgoing)]() mutable {
     if (link->write) link->write(outgoing);
@@ -182,7 +183,7 @@ void CallTable::received(const Link& link, MessageHeader header, std::vector<det
   if (header.kind == MessageHeader::Call || abandoned) {
     count(1);
     return requests_.add({link, link->number, std::nullopt, header.id, header.depth,
-                       std::move(header.handler), std::move(parts), abandoned});
+                          std::move(header.handler), std::move(parts), abandoned});
   }
   std::unique_lock lock(mutex_);
   const auto entry = link->unanswered.extract(header.id);

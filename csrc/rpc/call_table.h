@@ -9,9 +9,9 @@
 
 #include "base/deadline.h"
 #include "rankwise/detail/node.h"
-#include "rpc/request_queue.h"
-#include "rpc/link.h"
 #include "rpc/connection_manager.h"
+#include "rpc/link.h"
+#include "rpc/request_queue.h"
 
 namespace rankwise::rpc {
 

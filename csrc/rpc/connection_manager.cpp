@@ -8,7 +8,8 @@ namespace rankwise::rpc {
 
 using detail::Link;
 
-ConnectionManager::ConnectionManager(std::string token, std::size_t max_message_bytes, Listener& listener)
+ConnectionManager::ConnectionManager(std::string token, std::size_t max_message_bytes,
+                                     Listener& listener)
     : token_(std::move(token)),
       limit_(std::max(max_message_bytes, kLeastLimit)),
       listener_(listener) {
@@ -28,7 +29,7 @@ int ConnectionManager::listen(const net::Endpoint& endpoint) {
 }
 
 Link ConnectionManager::connect(const net::Endpoint& endpoint, const std::string& name,
-                          std::vector<int> ranks, const Deadline& deadline) {
+                                std::vector<int> ranks, const Deadline& deadline) {
   auto link = std::make_shared<LinkState>();
   link->name = name;
   link->ranks = std::move(ranks);
@@ -103,7 +104,8 @@ void ConnectionManager::gone(net::Peer& peer, const net::CloseInfo& close_info) 
   end(accepted_.extract(&peer).mapped(), close_info.reason);
 }
 
-void ConnectionManager::request(net::Peer& /*peer*/, std::uint32_t /*id*/, std::string_view /*payload*/) {
+void ConnectionManager::request(net::Peer& /*peer*/, std::uint32_t /*id*/,
+                                std::string_view /*payload*/) {
   throw Error("this port serves calls, and is not a store");
 }
 

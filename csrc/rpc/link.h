@@ -35,7 +35,7 @@ struct LinkState {
 
   // On the loop's thread only.
   std::function<void(std::shared_ptr<const OutgoingMessage>)> write;  ///< Empty once it has ended.
-  std::vector<detail::Block> parts;                          ///< Of the message that is arriving.
+  std::vector<detail::Block> parts;  ///< Of the message that is arriving.
   std::size_t part_bytes = 0;
   std::unordered_map<std::uint64_t, net::Timer> timers;
 

@@ -25,8 +25,8 @@ int Node::listen(const std::string& host, int port) {
 Link Node::connect(const std::string& host, int port, const std::string& name,
                    std::optional<int> rank, Seconds timeout) {
   return ours(calls_).connections().connect(net::Endpoint::checked(host, port), name,
-                                               rank ? std::vector{*rank} : std::vector<int>{},
-                                               Deadline(checked_timeout(timeout)));
+                                            rank ? std::vector{*rank} : std::vector<int>{},
+                                            Deadline(checked_timeout(timeout)));
 }
 
 std::vector<Call> Node::call(const std::vector<Order>& orders, std::string_view handler,

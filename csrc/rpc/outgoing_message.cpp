@@ -14,7 +14,8 @@ std::size_t bytes_in(const detail::Message& message) {
   return bytes;
 }
 
-OutgoingMessage::OutgoingMessage(const MessageHeader& header, detail::Message message) : bytes_(encode(header)) {
+OutgoingMessage::OutgoingMessage(const MessageHeader& header, detail::Message message)
+    : bytes_(encode(header)) {
   headers_.reserve(message.parts.size() + 1);
   const auto add = [this](net::FrameKind kind, std::string_view payload) {
     headers_.push_back({payload.size(), kind});

@@ -1,6 +1,7 @@
 #pragma once
 
-// On the wire a message is a Part frame for each of its parts, and then a Notice with its MessageHeader.
+// On the wire a message is a Part frame for each of its parts, and then a Notice with its
+// MessageHeader.
 
 #include <cstdint>
 #include <future>
@@ -22,10 +23,7 @@ struct MessageHeader {
   int depth = 0;
   std::string handler{};
 
-  void write(Writer& out) const { out.put(kind, id, depth, handler); }
-  static MessageHeader read(Reader& in) {
-    return {in.get<Kind>(), in.get<std::uint64_t>(), in.get<int>(), in.get<std::string>()};
-  }
+  RANKWISE_FIELDS(kind, id, depth, handler)
 };
 
 std::size_t bytes_in(const detail::Message& message);

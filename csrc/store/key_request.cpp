@@ -43,11 +43,4 @@ void KeyRequest::validate() const {
   check_call_size(total);
 }
 
-KeyRequest KeyRequest::read(Reader& in) {
-  KeyRequest request{in.get<Verb>(), in.get<std::vector<std::string>>(),
-                  in.get<std::vector<std::string_view>>()};
-  request.validate();
-  return request;
-}
-
 }  // namespace rankwise::store

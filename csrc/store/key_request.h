@@ -10,31 +10,13 @@
 
 namespace rankwise::store {
 
-/// The first byte of a request to the store's server: which part of it is asked.
-enum class Topic : std::uint8_t {
-  Keys,
-  Join,
-  Meet,
-  Identify,
-  RollCall,
-  MembershipRequest,
-  JobSnapshot,
-  Survey,
-  Post,
-  PostOnDisconnect,
-  ExitReport
-};
-
-/// The largest frame on a store connection.
-inline constexpr std::size_t kMaxFrameBytes = Store::kMaxCallBytes + 1024;
-
 /// One call on a Store. The reply is a list of strings.
 struct KeyRequest {
   enum Verb : std::uint8_t { Set, Get, Wait, Add, CompareSet, Check, Delete, Count };
 
   Verb verb = Count;
   std::vector<std::string> keys{};
-  std::vector<std::string_view> values{};
+  std::vector<std::string_view> values{};  ///< After decoding, these point into the frame.
 
   bool waits() const { return verb == Get || verb == Wait; }
   bool changes() const {
@@ -44,9 +26,7 @@ struct KeyRequest {
   /// Throws std::invalid_argument if it is malformed or past a limit.
   void validate() const;
 
-  void write(Writer& out) const { out.put(verb, keys, values); }
-  /// The values point into the reader's bytes.
-  static KeyRequest read(Reader& in);
+  RANKWISE_FIELDS(verb, keys, values)
 };
 
 /// What a string adds to a call, as Store::kMaxCallBytes counts it.

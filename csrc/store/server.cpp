@@ -1,40 +1,72 @@
 #include "store/server.h"
 
-#include <thread>
-
-#include "store/service.h"
+#include <algorithm>
 
 namespace rankwise::store {
 
-struct Server::State {
-  State(net::Loop& loop, Fd listener, std::string token, bool rank_0_hosts, const JoinRequest& host)
-      : service(loop, rank_0_hosts, host),
-        server(loop, std::move(listener), std::move(token), kMaxFrameBytes, service) {}
+bool Router::in_use() const {
+  const auto is_joining = [this](net::Peer* peer) { return coordinator_.is_joining(*peer); };
+  return coordinator_.in_use() || !std::ranges::all_of(other_processes_, is_joining);
+}
 
-  Service service;
-  net::Server server;
-};
+void Router::arrived(net::Peer& peer) {
+  if (peer.process() != self_) other_processes_.insert(&peer);
+}
 
-Server::Server(Fd listener, std::string token, bool rank_0_hosts, const JoinRequest& host)
+void Router::request(net::Peer& peer, std::uint32_t id, std::string_view payload) {
+  using coordinator::Topic;
+  Reader in(payload);
+  const auto topic = in.get<Topic>();
+  if (topic != Topic::Keys && topic != Topic::Post && topic != Topic::PostOnDisconnect) {
+    return coordinator_.request(peer, id, topic, in);
+  }
+  auto request = in.get<KeyRequest>();
+  request.validate();
+  if (topic == Topic::Keys) return keys_.request(peer, id, std::move(request));
+  topic == Topic::Post ? keys_.post(request) : keys_.post_on_disconnect(peer, request);
+  peer.reply(id);
+}
+
+void Router::cancel(net::Peer& peer, std::uint32_t id) {
+  keys_.cancel(peer, id);
+  coordinator_.cancel(peer, id);
+}
+
+void Router::notification(net::Peer& peer, std::string_view payload) {
+  coordinator_.notification(peer, Reader(payload));
+}
+
+void Router::gone(net::Peer& peer, const net::CloseInfo& close_info) {
+  keys_.forget(peer);
+  coordinator_.forget(peer, close_info);
+  other_processes_.erase(&peer);
+}
+
+Server::Server(Fd listener, std::string token, bool rank_0_hosts,
+               const coordinator::JoinRequest& host)
     : port_(net::local_endpoint(listener).port) {
   loop_.call([&] {
-    state_ =
-        std::make_unique<State>(loop_, std::move(listener), std::move(token), rank_0_hosts, host);
+    auto router = std::make_unique<Router>(loop_, rank_0_hosts, host);
+    server_ = std::make_unique<net::Server>(loop_, std::move(listener), std::move(token),
+                                            coordinator::kMaxFrameBytes, *router);
+    router_ = std::move(router);
   });
 }
 
 Server::~Server() {
-  loop_.call([this] { state_->server.leave(); });
-  // Each connection bounds its own goodbye.
-  while (loop_.call([this] { return state_->server.has_clients(); })) {
+  loop_.call([this] { server_->leave(); });
+  // This needs no deadline, because each connection limits the time of its own goodbye.
+  while (loop_.call([this] { return server_->has_clients(); })) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  loop_.call([this] { state_.reset(); });
+  loop_.call([this] {
+    server_.reset();
+    router_.reset();
+  });
 }
 
 void Server::linger(Seconds limit) {
-  poll_until(Deadline(limit),
-             [this] { return loop_.call([this] { return !state_->service.in_use(); }); });
+  poll_until(Deadline(limit), [this] { return loop_.call([this] { return !router_->in_use(); }); });
 }
 
 }  // namespace rankwise::store

@@ -1,36 +1,57 @@
 #pragma once
 
-#include <memory>
-#include <string>
+#include <unordered_set>
 
-#include "net/loop.h"
+#include "coordinator/coordinator.h"
 #include "net/socket.h"
-#include "coordinator/protocol.h"
+#include "store/key_service.h"
 
 namespace rankwise::store {
 
-/// The longest that a store outlasts its owner's wish to close it, for clients that are still busy.
+/// How long a store stays up for clients that are still busy, once its owner wants to close it.
 inline constexpr Seconds kLinger{30};
 
-/// Serves keys and jobs, on a thread of its own.
+/// Hands each message on the store's port to the keys or to the coordinator.
+class Router final : public net::Service {
+ public:
+  Router(net::Loop& loop, bool rank_0_hosts, coordinator::JoinRequest host = {})
+      : coordinator_(loop, rank_0_hosts, std::move(host)) {}
+
+  /// Whether a job is running, or another process is connected and is not waiting for the next job.
+  bool in_use() const;
+
+  void arrived(net::Peer& peer) override;
+  void request(net::Peer& peer, std::uint32_t id, std::string_view payload) override;
+  void cancel(net::Peer& peer, std::uint32_t id) override;
+  void notification(net::Peer& peer, std::string_view payload) override;
+  void gone(net::Peer& peer, const net::CloseInfo& close_info) override;
+
+ private:
+  Process self_ = Process::self();
+  std::unordered_set<net::Peer*> other_processes_;
+  KeyService keys_;
+  coordinator::Coordinator coordinator_;
+};
+
+/// Serves the keys and the coordinator on one port, on a thread of its own.
 class Server {
  public:
-  /// With `rank_0_hosts`, ranks of another job than that of `host` are refused.
-  Server(Fd listener, std::string token, bool rank_0_hosts, const JoinRequest& host = {});
+  /// With `rank_0_hosts`, it refuses ranks of another job than that of `host`.
+  Server(Fd listener, std::string token, bool rank_0_hosts,
+         const coordinator::JoinRequest& host = {});
   ~Server();
 
   int port() const { return port_; }
 
-  /// Waits, at most `limit`, until all jobs have ended and other processes have disconnected.
-  /// Ranks that wait for the next job are not waited for: they reconnect. It can be interrupted.
+  /// Waits, at most `limit`, until all jobs have ended and other processes have disconnected. It
+  /// does not wait for the ranks of the next job, which reconnect. It can be interrupted.
   void linger(Seconds limit);
 
  private:
-  struct State;
-
   int port_;
   net::Loop loop_;
-  std::unique_ptr<State> state_;
+  std::unique_ptr<Router> router_;  ///< These two live on the loop's thread.
+  std::unique_ptr<net::Server> server_;
 };
 
 }  // namespace rankwise::store

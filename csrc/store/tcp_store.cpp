@@ -3,10 +3,10 @@
 #include <mutex>
 
 #include "base/environment.h"
+#include "coordinator/connect.h"
 #include "net/address.h"
 #include "net/client.h"
 #include "rankwise/store.h"
-#include "coordinator/connect.h"
 #include "store/key_request.h"
 #include "store/server.h"
 
@@ -19,10 +19,11 @@ struct TCPStore::State {
   std::unique_ptr<store::Server> server;
   std::unique_ptr<net::Client> client;
 
-  std::string call(store::Topic topic, const store::KeyRequest& request, Seconds timeout) const {
+  std::string call(coordinator::Topic topic, const store::KeyRequest& request,
+                   Seconds timeout) const {
     fork_guard.require_same_process("TCPStore");
     request.validate();
-    return store::ask(*client, endpoint, encode(topic, request), Deadline(timeout));
+    return coordinator::ask(*client, endpoint, encode(topic, request), Deadline(timeout));
   }
 };
 
@@ -31,7 +32,7 @@ TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& opt
   net::Endpoint& endpoint = state_->endpoint = net::Endpoint::checked(host, port);
   const std::string token = options.token.value_or(env::token());
   net::Endpoint target = endpoint;
-  if (const auto hosted = store::launcher_store(endpoint)) {
+  if (const auto hosted = coordinator::launcher_store(endpoint)) {
     target = *hosted;
   } else if (options.is_server) {
     Fd listener = net::listen_on(endpoint);
@@ -52,10 +53,10 @@ TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& opt
   const Deadline deadline(timeout());
   if (!poll_until(deadline, [&] {
         state_->client =
-            net::Client::connect(loop, target, store::client_options(token), deadline, why);
+            net::Client::connect(loop, target, coordinator::client_options(token), deadline, why);
         return state_->client != nullptr;
       })) {
-    throw RendezvousError(store::unreachable(endpoint, deadline, why));
+    throw RendezvousError(coordinator::unreachable(endpoint, deadline, why));
   }
 }
 
@@ -86,21 +87,24 @@ void TCPStore::close(Seconds linger) {
 }
 
 void TCPStore::post(const std::string& log, std::string_view entry) {
-  state_->call(store::Topic::Post, {store::KeyRequest::Set, {log}, {entry}}, timeout());
+  state_->call(coordinator::Topic::Post, {store::KeyRequest::Set, {log}, {entry}}, timeout());
 }
 
 void TCPStore::post_on_disconnect(const std::string& log, std::string_view entry) {
-  state_->call(store::Topic::PostOnDisconnect, {store::KeyRequest::Set, {log}, {entry}}, timeout());
+  state_->call(coordinator::Topic::PostOnDisconnect, {store::KeyRequest::Set, {log}, {entry}},
+               timeout());
 }
 
 void TCPStore::report_exit(int world_size, const std::vector<int>& ranks, const std::string& what) {
   state_->fork_guard.require_same_process("TCPStore");
-  store::ask(*state_->client, state_->endpoint,
-             encode(store::Topic::ExitReport, store::ExitReport{world_size, ranks, what}), Deadline(timeout()));
+  coordinator::ask(
+      *state_->client, state_->endpoint,
+      encode(coordinator::Topic::ReportExit, coordinator::ExitReport{world_size, ranks, what}),
+      Deadline(timeout()));
 }
 
 Store::Strings TCPStore::execute(store::KeyRequest request, Seconds timeout) {
-  return decode<Strings>(state_->call(store::Topic::Keys, request, timeout));
+  return decode<Strings>(state_->call(coordinator::Topic::Keys, request, timeout));
 }
 
 }  // namespace rankwise

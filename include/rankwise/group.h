@@ -30,7 +30,7 @@ struct GroupOptions {
   std::optional<int> world_size{};           ///< WORLD_SIZE
   std::optional<std::string> master_addr{};  ///< MASTER_ADDR
   std::optional<int> master_port{};          ///< MASTER_PORT
-  std::shared_ptr<Store> store{};            ///< Where to meet, in place of an address and a port.
+  std::shared_ptr<RendezvousStore> store{};  ///< Where to meet, in place of an address and a port.
   std::optional<std::string> device{};       ///< "cuda:N", "cuda" for the local rank's, or "cpu".
   std::optional<Seconds> timeout{};          ///< RANKWISE_TIMEOUT, else 600 s. Limits each wait.
   std::optional<std::string> token{};        ///< RANKWISE_TOKEN
@@ -206,7 +206,7 @@ class RANKWISE_API Group {
   void close(bool drain = true) const;
 
  private:
-  explicit Group(std::shared_ptr<group::GroupImpl> core);
+  explicit Group(std::shared_ptr<group::GroupImpl> impl);
 
   std::shared_ptr<group::GroupImpl> impl_;
 };

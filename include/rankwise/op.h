@@ -12,6 +12,7 @@
 
 #include "rankwise/buffer.h"
 #include "rankwise/error.h"
+#include "rankwise/runtime.h"
 
 namespace rankwise {
 
@@ -121,6 +122,8 @@ struct Op {
   /// Whether the caller sees to it that its threads make their collectives in the same order on all
   /// ranks. Otherwise the group fails if two threads wait for collectives of their own at once.
   bool ordered = false;
+  /// Limits each wait of this call in place of the group's timeout, unless it is 0.
+  Seconds timeout{};
 
   static Op barrier() { return {}; }
   static Op broadcast(Buffer x, int src = 0) {

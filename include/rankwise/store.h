@@ -18,9 +18,30 @@ namespace store {
 struct KeyRequest;
 }
 
+/// What a group needs of a store in order to form: rank 0 leaves its address under one key, and the
+/// other ranks read it. Implement it to form groups through a store of your own.
+class RANKWISE_API RendezvousStore {
+ public:
+  virtual ~RendezvousStore() = default;
+
+  /// Waits for the key, or throws TimeoutError. An empty value counts as not set yet.
+  virtual std::string get(const std::string& key, std::optional<Seconds> timeout) = 0;
+  /// Sets `desired` if the value is `expected`; a missing key counts as empty. Returns the value
+  /// that the key has afterwards.
+  virtual std::string compare_set(const std::string& key, const std::string& expected,
+                                  const std::string& desired) = 0;
+  /// Removes the key or makes it empty, and returns whether it was set.
+  virtual bool delete_key(const std::string& key) = 0;
+
+  /// Where the store's other users can reach this host; empty if there is no network between.
+  virtual std::string local_address() const { return {}; }
+  /// Whether only the job can read the store. If not, a rank also needs the job's token to join.
+  virtual bool is_private() const { return false; }
+};
+
 /// Keys and values that processes share. Every method is atomic and may be called from any thread.
 /// Input past a limit throws std::invalid_argument, and the store stays usable.
-class RANKWISE_API Store {
+class RANKWISE_API Store : public RendezvousStore {
  public:
   using Strings = std::vector<std::string>;
 
@@ -29,7 +50,6 @@ class RANKWISE_API Store {
   /// The keys and values of one call together, counting 8 extra bytes for each.
   static constexpr std::size_t kMaxCallBytes = std::size_t{256} << 20;
 
-  virtual ~Store() = default;
   Store(const Store&) = delete;
   Store& operator=(const Store&) = delete;
 
@@ -37,31 +57,28 @@ class RANKWISE_API Store {
   void multi_set(const Strings& keys, const Strings& values);
 
   /// These wait for keys that are not set yet. TimeoutError names the missing ones.
-  std::string get(const std::string& key, std::optional<Seconds> timeout = std::nullopt);
+  std::string get(const std::string& key, std::optional<Seconds> timeout = std::nullopt) final;
   Strings multi_get(const Strings& keys, std::optional<Seconds> timeout = std::nullopt);
   void wait(const Strings& keys, std::optional<Seconds> timeout = std::nullopt);
 
   /// Adds to a counter, kept as decimal text and 0 when missing. Returns the new value.
   std::int64_t add(const std::string& key, std::int64_t amount);
 
-  /// Sets `desired` if the value is `expected`; a missing key counts as empty. Returns the value
-  /// that the key has afterwards.
   std::string compare_set(const std::string& key, const std::string& expected,
-                          const std::string& desired);
+                          const std::string& desired) final;
 
   /// Whether all the keys are set. It does not wait.
   bool check(const Strings& keys);
 
   /// Returns whether the key was set.
-  bool delete_key(const std::string& key);
+  bool delete_key(const std::string& key) final;
 
   std::size_t num_keys();
 
   /// The default limit of a wait.
   Seconds timeout() const { return timeout_; }
 
-  /// Where the store's other users can reach this host; empty if there is no network between.
-  virtual std::string local_address() const { return {}; }
+  bool is_private() const final { return true; }
 
  protected:
   explicit Store(Seconds timeout);

@@ -12,7 +12,8 @@ namespace rankwise {
 
 namespace group {
 class Completion;
-}
+class GroupImpl;
+}  // namespace group
 
 /// A call in flight. It finishes only once the library has let go of the call's buffers.
 /// Copies refer to the same call, and dropping them does not cancel it.
@@ -44,9 +45,11 @@ class RANKWISE_API Work {
 
  private:
   friend class Group;
-  explicit Work(std::shared_ptr<group::Completion> state) : state_(std::move(state)) {}
+  Work(std::shared_ptr<group::Completion> state, std::weak_ptr<group::GroupImpl> owner)
+      : state_(std::move(state)), group_(std::move(owner)) {}
 
   std::shared_ptr<group::Completion> state_;
+  std::weak_ptr<group::GroupImpl> group_;  ///< Destroying the group ends the call.
 };
 
 }  // namespace rankwise

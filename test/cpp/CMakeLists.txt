@@ -8,6 +8,7 @@ add_executable(rankwise-unit-tests
   base/process_test.cpp
   base/text_test.cpp
   bootstrap/hostlist_test.cpp
+  bootstrap/rendezvous_test.cpp
   coordinator/coordinator_test.cpp
   diagnostics/flight_recorder_test.cpp
   group/calls_test.cpp

@@ -25,7 +25,7 @@ inline void on_threads(int size, const std::function<void(int)>& body) {
 }
 
 /// A store such as a launcher hosts, and the options to meet there.
-class Venue {
+class JobStore {
  public:
   /// For a composed backend, the ranks lie on hosts of unequal sizes, and not consecutively.
   GroupOptions options(int rank, int size, const std::string& backend = "shm") const {
@@ -45,9 +45,9 @@ class Venue {
 /// Runs `body` on every rank of a new group.
 inline void on_ranks(int size, const std::string& backend,
                      const std::function<void(const Group&)>& body) {
-  const Venue venue;
+  const JobStore job_store;
   on_threads(size, [&](int rank) {
-    const Group group(venue.options(rank, size, backend));
+    const Group group(job_store.options(rank, size, backend));
     body(group);
     group.close();
   });

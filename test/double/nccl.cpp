@@ -213,7 +213,8 @@ ncclResult_t collective(const char* name, const Pattern& pattern, const void* in
     std::vector<Move> moves;
     for (int peer = 0; peer < comm->size; ++peer) {
       if (sends && is(pattern.only_receiver, peer)) {
-        moves.push_back({true, peer, {source + (pattern.has_part_per_receiver ? peer * part : 0), part}});
+        moves.push_back(
+            {true, peer, {source + (pattern.has_part_per_receiver ? peer * part : 0), part}});
       }
       if (receives && is(pattern.only_sender, peer)) {
         moves.push_back({false, peer, {parts.data() + (landed > part ? peer * part : 0), part}});
@@ -364,7 +365,8 @@ ncclResult_t ncclReduce(const void* in, void* out, std::size_t count, ncclDataTy
 
 ncclResult_t ncclReduceScatter(const void* in, void* out, std::size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  return collective(__func__, {.has_part_per_receiver = true, .op = op}, in, out, count, type, comm, stream);
+  return collective(__func__, {.has_part_per_receiver = true, .op = op}, in, out, count, type, comm,
+                    stream);
 }
 
 ncclResult_t ncclBroadcast(const void* in, void* out, std::size_t count, ncclDataType_t type,

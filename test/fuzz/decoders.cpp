@@ -6,9 +6,10 @@
 #include <memory>
 #include <stdexcept>
 
+#include "diagnostics/status_codec.h"
 #include "net/frame.h"
 #include "net/handshake.h"
-#include "store/service.h"
+#include "store/server.h"
 
 namespace rankwise {
 namespace {
@@ -76,8 +77,8 @@ void message(std::string_view bytes) {
 }
 
 void status(std::string_view bytes) {
-  accepts([&] { store::decode_notes(bytes); });
-  accepts([&] { store::combine({1, {{}}}, {{0, std::string(bytes)}}); });
+  accepts([&] { coordinator::decode_payloads(bytes); });
+  accepts([&] { diagnostics::combine({1, {{}}}, {{0, std::string(bytes)}}); });
 }
 
 /// A connection that must get at most one answer to each request.
@@ -117,25 +118,27 @@ class Script {
   std::string_view raw() { return take(below(256)); }
 
   std::string request() {
-    using store::Topic;
+    using coordinator::Topic;
     const auto topic = static_cast<Topic>(below(12));
     Writer out;
     out.put(topic);
     if (topic == Topic::Keys || topic == Topic::Post || topic == Topic::PostOnDisconnect) {
       out.put(store::KeyRequest{static_cast<store::KeyRequest::Verb>(below(8)),
-                             std::vector(below(3), name()), std::vector(below(3), take(below(3)))});
+                                std::vector(below(3), name()),
+                                std::vector(below(3), take(below(3)))});
     } else if (topic == Topic::Join) {
-      out.put(store::JoinRequest{"1", number(), number(), "auto", name(), name(), name()});
-    } else if (topic == Topic::ExitReport) {
-      out.put(store::ExitReport{number(), ranks(), name()});
-    } else if (topic == Topic::Meet) {
-      out.put(store::BarrierRequest{name(), number(), number(), name()});
-    } else if (topic == Topic::MembershipRequest) {
-      out.put(store::MembershipRequest{name(), static_cast<std::uint32_t>(number()), {ranks()}, Seconds{9}});
-    } else if (topic == Topic::RollCall) {
-      out.put(static_cast<store::Query>(below(5)), name());
-    } else if (topic == Topic::Survey) {
-      out.put(std::uint64_t{1}, static_cast<store::Query>(below(5)));
+      out.put(coordinator::JoinRequest{"1", number(), number(), "auto", name(), name(), name()});
+    } else if (topic == Topic::ReportExit) {
+      out.put(coordinator::ExitReport{number(), ranks(), name()});
+    } else if (topic == Topic::Barrier) {
+      out.put(coordinator::BarrierRequest{name(), number(), number(), name()});
+    } else if (topic == Topic::Membership) {
+      out.put(coordinator::MembershipRequest{
+          name(), static_cast<std::uint32_t>(number()), {ranks()}, Seconds{9}});
+    } else if (topic == Topic::Query) {
+      out.put(static_cast<coordinator::Query>(below(5)), name());
+    } else if (topic == Topic::QueryJob) {
+      out.put(std::uint64_t{1}, static_cast<coordinator::Query>(below(5)));
     } else {
       out.put(ranks());
     }
@@ -143,8 +146,14 @@ class Script {
   }
 
   std::string notification() {
-    return encode(store::Notice{static_cast<store::Notice::Kind>(below(8)), name(), ranks(),
-                                below(2) == 0 ? std::nullopt : std::optional(Failure{}), name()});
+    using coordinator::Topic;
+    const auto topic = static_cast<Topic>(static_cast<int>(Topic::Publish) + below(5));
+    if (topic == Topic::PeerMessage) return encode(topic, number(), name(), name());
+    if (topic == Topic::Answer) return encode(topic, number(), name());
+    if (topic == Topic::OptOut) return encode(topic, name(), number());
+    return encode(
+        topic, coordinator::Event{static_cast<coordinator::Event::Kind>(below(8)), name(), ranks(),
+                                  below(2) == 0 ? std::nullopt : std::optional(Failure{}), name()});
   }
 
  private:
@@ -167,7 +176,7 @@ class Script {
 /// Clients come, talk and go. A client that has gone is freed, so any later use of it is seen.
 void converse(net::Loop& loop, Script script) {
   const bool rank_0_hosts = script.below(2) == 1;
-  store::Service service(loop, rank_0_hosts);
+  store::Router service(loop, rank_0_hosts);
   std::array<std::unique_ptr<Client>, 5> clients;
   const auto reach = [&](int index) -> Client& {
     auto& client = clients.at(index);
@@ -181,19 +190,20 @@ void converse(net::Loop& loop, Script script) {
 
   const int size = script.below(4);
   for (int rank = 0; rank < size; ++rank) {
-    reach(rank).request(service,
-                        encode(store::Topic::Join, store::JoinRequest{"1", rank, size, "auto", ""}));
+    reach(rank).request(service, encode(coordinator::Topic::Join,
+                                        coordinator::JoinRequest{"1", rank, size, "auto", ""}));
   }
   while (!script.over()) {
     const int index = script.below(clients.size());
     Client& client = reach(index);
-    const int deed = script.below(8);
-    if (deed < 4) {
-      client.request(service, deed == 0 ? std::string(script.raw()) : script.request());
-    } else if (deed < 6) {
-      const std::string notification = deed == 4 ? std::string(script.raw()) : script.notification();
+    const int action = script.below(8);
+    if (action < 4) {
+      client.request(service, action == 0 ? std::string(script.raw()) : script.request());
+    } else if (action < 6) {
+      const std::string notification =
+          action == 4 ? std::string(script.raw()) : script.notification();
       if (!accepts([&] { service.notification(client, notification); })) drop(index, 2);
-    } else if (deed == 6) {
+    } else if (action == 6) {
       service.cancel(client, script.below(4));
     } else {
       drop(index, script.below(3));
@@ -216,13 +226,13 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
                                  server,
                                  status,
                                  message<store::KeyRequest>,
-                                 message<store::JoinRequest>,
-                                 message<store::JobInfo>,
-                                 message<store::BarrierRequest>,
-                                 message<store::Notice>,
-                                 message<store::MembershipRequest>,
-                                 message<store::MembershipResult>,
-                                 message<store::JobSnapshot>};
+                                 message<coordinator::JoinRequest>,
+                                 message<coordinator::JobInfo>,
+                                 message<coordinator::BarrierRequest>,
+                                 message<coordinator::Event>,
+                                 message<coordinator::MembershipRequest>,
+                                 message<coordinator::MembershipResult>,
+                                 message<coordinator::JobSnapshot>};
   if (size > 0)
     kParts.at(static_cast<unsigned char>(data[0]) % kParts.size())({data + 1, size - 1});
   return 0;

@@ -19,7 +19,8 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
         leaders_(setup, "leaders", layout_.leaders()),
         intra_host_(factories.intra_host(host_.setup(setup))),
         direct_(factories.inter_host(setup, &intra_host_->p2p().event_count())),
-        inter_host_(layout_.is_leader() ? factories.inter_host(leaders_.setup(setup), nullptr) : nullptr),
+        inter_host_(layout_.is_leader() ? factories.inter_host(leaders_.setup(setup), nullptr)
+                                        : nullptr),
         stages_(layout_, monitor_, host_, *intra_host_, inter_host_.get()),
         leader_collectives_(stages_) {}
 
@@ -75,7 +76,8 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
       for (int index = 0; index < count; ++index) {
         const std::optional<int> peer = rank_at(index);
         if (!peer) continue;
-        if (call.passes(me, *peer)) sends_[call.has_part_per_receiver() ? index : 0] = call.to(*peer);
+        if (call.passes(me, *peer))
+          sends_[call.has_part_per_receiver() ? index : 0] = call.to(*peer);
         if (call.passes(*peer, me)) receives_[call.one_sender() ? 0 : index] = call.from(*peer);
       }
       backend.run({call.kind, call.signature, root, call.bytes, nullptr, nullptr, sends_.data(),
@@ -86,11 +88,14 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
       run_among(*intra_host_, static_cast<int>(here.size()), layout_.index_of(call.root),
                 [&](int index) { return here[index]; });
     }
-    run_among(*direct_, layout_.size(), call.root,
-              [&](int rank) { return layout_.is_local(rank) ? std::nullopt : std::optional(rank); });
+    run_among(*direct_, layout_.size(), call.root, [&](int rank) {
+      return layout_.is_local(rank) ? std::nullopt : std::optional(rank);
+    });
   }
 
-  P2PChannel& channel_for(int peer) const { return (layout_.is_local(peer) ? intra_host_ : direct_)->p2p(); }
+  P2PChannel& channel_for(int peer) const {
+    return (layout_.is_local(peer) ? intra_host_ : direct_)->p2p();
+  }
   int address(int peer) const { return layout_.is_local(peer) ? layout_.index_of(peer) : peer; }
 
   std::size_t fragment_bytes(int peer, std::size_t message) const override {
@@ -109,7 +114,7 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
   SubgroupAdapter host_;
   SubgroupAdapter leaders_;
   std::unique_ptr<Backend> intra_host_;
-  std::unique_ptr<Backend> direct_;   ///< Among all ranks.
+  std::unique_ptr<Backend> direct_;      ///< Among all ranks.
   std::unique_ptr<Backend> inter_host_;  ///< Among the leaders. Null on other ranks.
   Stages stages_;
   LeaderCollectives leader_collectives_;

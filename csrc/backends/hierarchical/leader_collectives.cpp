@@ -35,8 +35,8 @@ Arithmetic widened(Arithmetic arithmetic) {
 
 }  // namespace
 
-void LeaderCollectives::pass(const Signature& call, int from, int to, ConstBytes source, Bytes target,
-                  std::size_t bytes) {
+void LeaderCollectives::pass(const Signature& call, int from, int to, ConstBytes source,
+                             Bytes target, std::size_t bytes) {
   const int me = layout_.index_of(layout_.rank());
   if (me != from) source = {};
   receives_.assign(layout_.local_ranks().size(), {});
@@ -56,7 +56,7 @@ void LeaderCollectives::broadcast(const Collective& call) {
     pass(call.signature, handed_up ? root_index : 0, 0, handed_up ? input : ConstBytes{}, stage,
          handed_up ? size : 0);
     stages_.inter_host({Broadcast, call.signature, layout_.host_of(call.root), size,
-                     is_root ? input.data() : stage.data(), output.data()});
+                        is_root ? input.data() : stage.data(), output.data()});
     const ConstBytes result = output;
     if (is_root && input.data() == output.data()) output = {};  // It may be read-only.
     stages_.intra_host({Broadcast, call.signature, 0, size, nullptr, nullptr, &result, &output});
@@ -92,7 +92,8 @@ void LeaderCollectives::gather_chunk(const Collective& call, std::size_t at, std
   stages_.intra_host(
       {Gather, call.signature, 0, size, nullptr, nullptr, &mine, &blocks[layout_.hosts()]});
   const ConstBytes ours = blocks[layout_.host()];
-  stages_.inter_host({AllGather, call.signature, 0, longest, nullptr, nullptr, &ours, blocks.data()});
+  stages_.inter_host(
+      {AllGather, call.signature, 0, longest, nullptr, nullptr, &ours, blocks.data()});
 
   if (!direct) {
     stages_.intra_host(
@@ -101,7 +102,8 @@ void LeaderCollectives::gather_chunk(const Collective& call, std::size_t at, std
   for (int rank = 0; rank < layout_.size(); ++rank) {
     const Bytes to = output(rank);
     if (direct) {
-      stages_.intra_host({Broadcast, call.signature, 0, to.size(), places_[rank].data(), to.data()});
+      stages_.intra_host(
+          {Broadcast, call.signature, 0, to.size(), places_[rank].data(), to.data()});
     } else {
       kernels::copy(to.data(), places_[rank].data(), to.size());
     }
@@ -131,12 +133,12 @@ void LeaderCollectives::reduce_chunk(const Collective& call) {
   std::byte* const stage = layout_.is_leader() && !alone ? stage_.hold(size) : nullptr;
   if (!alone) {
     stages_.intra_host({Reduce, call.signature, 0, size, call.input, stage, nullptr, nullptr,
-                    call.arithmetic.partial()});
+                        call.arithmetic.partial()});
   }
   const bool keeps = call.is_receiver(layout_.rank());
   stages_.inter_host({call.kind, call.signature, layout_.host_of(call.root), size,
-                   alone ? call.input : stage, keeps ? call.output : stage, nullptr, nullptr,
-                   call.arithmetic});
+                      alone ? call.input : stage, keeps ? call.output : stage, nullptr, nullptr,
+                      call.arithmetic});
   if (call.kind == AllReduce) {
     return stages_.intra_host({Broadcast, call.signature, 0, size, call.output, call.output});
   }
@@ -172,10 +174,10 @@ void LeaderCollectives::scatter_chunk(const Collective& call, std::size_t at, st
       end += each;
     }
   }
-  stages_.intra_host({Reduce, call.signature, 0, each * layout_.size(), stage, stage, nullptr, nullptr,
-                  arithmetic.partial()});
-  stages_.inter_host({ReduceScatter, call.signature, 0, longest, nullptr, ours, sends_.data(), nullptr,
-                   arithmetic});
+  stages_.intra_host({Reduce, call.signature, 0, each * layout_.size(), stage, stage, nullptr,
+                      nullptr, arithmetic.partial()});
+  stages_.inter_host({ReduceScatter, call.signature, 0, longest, nullptr, ours, sends_.data(),
+                      nullptr, arithmetic});
   std::byte* const result = widens ? wide_.hold(each) : call.output + at;
   stages_.intra_host({Scatter, call.signature, 0, each, ours, result});
   if (widens) kernels::narrow(dtype, result, call.output + at, size / 2);

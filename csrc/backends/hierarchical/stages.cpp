@@ -29,7 +29,7 @@ void Stages::inter_host(const Collective& step) {
   for (const Signature& call : unequal_) merged.merge(call);
   try {
     inter_host_->run({step.kind, merged, step.root, step.bytes, step.input, step.output, step.sends,
-                   step.receives, step.arithmetic});
+                      step.receives, step.arithmetic});
   } catch (const SubgroupAdapter::Mismatch&) {
     if (unequal_.empty()) unequal_.assign(layout_.local_ranks().size(), step.signature);
     report(unequal_);
@@ -48,7 +48,8 @@ void Stages::report(const std::vector<Signature>& here) {
   const ConstBytes mine = std::as_bytes(std::span(here));
   // After a refusal the ranks differ even in their calls' numbers, so this step has none.
   const Signature common{.dtype = {}, .kind = Signature::kSetUp};
-  inter_host_->run({OpKind::AllGather, common, 0, longest, nullptr, nullptr, &mine, receives.data()});
+  inter_host_->run(
+      {OpKind::AllGather, common, 0, longest, nullptr, nullptr, &mine, receives.data()});
 
   std::vector<Signature> calls(layout_.size());
   for (int rank = 0; rank < layout_.size(); ++rank) {

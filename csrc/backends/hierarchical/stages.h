@@ -14,8 +14,13 @@ namespace rankwise::backends::hierarchical {
 class Stages {
  public:
   /// `inter_host` is null unless this rank leads.
-  Stages(const HostLayout& layout, Monitor& monitor, SubgroupAdapter& host, Backend& intra_host, Backend* inter_host)
-      : layout_(layout), monitor_(monitor), host_(host), intra_host_(intra_host), inter_host_(inter_host) {}
+  Stages(const HostLayout& layout, Monitor& monitor, SubgroupAdapter& host, Backend& intra_host,
+         Backend* inter_host)
+      : layout_(layout),
+        monitor_(monitor),
+        host_(host),
+        intra_host_(intra_host),
+        inter_host_(inter_host) {}
 
   const HostLayout& layout() const { return layout_; }
 

@@ -21,12 +21,12 @@ Setup SubgroupAdapter::setup(const Setup& group) {
           *this,
           group.timeout,
           [this, &group](std::string_view label) { return group.sign(encode(name_, label)); },
-          group.meet,
+          group.barrier,
           group.check};
 }
 
 void SubgroupAdapter::stalled(Stall& stall, const Signature& call,
-                     const std::function<std::vector<PendingRank>()>& absent) {
+                              const std::function<std::vector<PendingRank>()>& absent) {
   monitor_.stalled(stall, call, [&] {
     std::vector<PendingRank> pending_ranks = absent();
     for (PendingRank& each : pending_ranks) each = {members_[each.rank], std::nullopt, true};
@@ -40,7 +40,7 @@ void SubgroupAdapter::compare(std::span<const Signature> calls) {
 }
 
 void SubgroupAdapter::connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
-                     std::string_view details) {
+                                        std::string_view details) {
   monitor_.connection_failed(members_[rank], kind, trouble, details);
 }
 
@@ -51,9 +51,9 @@ void SubgroupAdapter::write(int rank, const std::string& topic, std::string_view
 void SubgroupAdapter::listen(const std::string& topic, Reader reader) {
   if (!reader) return oob_.listen(encode(name_, topic), nullptr);
   oob_.listen(encode(name_, topic),
-                  [this, reader = std::move(reader)](int sender, std::string text) {
-                    reader(index_of(sender), std::move(text));
-                  });
+              [this, reader = std::move(reader)](int sender, std::string text) {
+                reader(index_of(sender), std::move(text));
+              });
 }
 
 }  // namespace rankwise::backends::hierarchical

@@ -36,7 +36,7 @@ class SubgroupAdapter final : private Monitor, private OobChannel {
   void entered(const Signature& /*call*/) override {}
   bool gone(int rank) const override { return monitor_.gone(members_[rank]); }
   void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
-               std::string_view details) override;
+                         std::string_view details) override;
 
   void write(int rank, const std::string& topic, std::string_view text) override;
   void listen(const std::string& topic, Reader reader) override;

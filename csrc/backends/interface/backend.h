@@ -55,7 +55,7 @@ struct PendingRank {
 struct Stall {
   std::optional<Clock::time_point> since;
   bool warned = false;
-  std::shared_ptr<void> listing;  ///< While this lives, other ranks can ask about the wait.
+  std::shared_ptr<void> registration;  ///< While this lives, other ranks can ask about the wait.
 };
 
 /// How a backend reports to its group.
@@ -80,7 +80,7 @@ class Monitor {
 
   /// Fails the group, because this rank `trouble` (such as "cannot connect with") that rank.
   virtual void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
-                       std::string_view details) = 0;
+                                 std::string_view details) = 0;
 };
 
 /// Carries short texts between ranks by way of the store, for those who have no connection yet.
@@ -107,8 +107,8 @@ struct Setup {
   Seconds timeout;
   /// Text that only this group's ranks can compute, the same for the same label.
   std::function<std::string(std::string_view label)> sign;
-  /// Waits for all ranks, and returns their notes that are not empty. Use each name once.
-  std::function<std::map<int, std::string>(std::string_view name, std::string note)> meet;
+  /// Waits for all ranks. Use each name once.
+  std::function<void(std::string_view name)> barrier;
   /// Throws if the group has failed or the caller was interrupted.
   std::function<void()> check;
 };

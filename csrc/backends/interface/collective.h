@@ -16,30 +16,7 @@ namespace rankwise::backends {
 using Bytes = std::span<std::byte>;
 using ConstBytes = std::span<const std::byte>;
 
-/// What a reduction computes. For one stage of a call, it may differ from the signature's.
-struct Arithmetic {
-  DType dtype;
-  ReduceOp op = ReduceOp::Sum;
-  int divisor = 1;  ///< What `Avg` divides by.
-
-  /// Combines the sources, in order, into `out`. That may be one of them.
-  void apply(std::span<const std::byte* const> sources, Bytes out, std::byte* copy = nullptr,
-             kernels::WriteMode copy_mode = {}) const {
-    const std::size_t count = out.size() >> std::countr_zero(dtype.size());
-    kernels::reduce(dtype, op,
-                    {sources.data(), static_cast<int>(sources.size()), count, out.data(), copy,
-                     divisor, copy_mode});
-  }
-
-  /// For a stage whose result is combined further.
-  Arithmetic partial() const { return {dtype, op == ReduceOp::Avg ? ReduceOp::Sum : op}; }
-
-  /// Whether a partial result would be rounded to fewer bits than a kernel accumulates in.
-  bool loses_bits() const {
-    return (dtype == DType::Float16 || dtype == DType::BFloat16) && op != ReduceOp::Min &&
-           op != ReduceOp::Max;
-  }
-};
+using kernels::Arithmetic;
 
 /// The bytes from `at` to `at + size`, or as many of them as the part has.
 template <class Span>
@@ -62,6 +39,17 @@ struct Collective {
   const ConstBytes* sends = nullptr;
   const Bytes* receives = nullptr;
   Arithmetic arithmetic{};
+
+  /// Describes a valid Op from Barrier to AllToAll, on `size` ranks.
+  static Collective of(const Op& op, const Signature& signature, int size) {
+    return {.kind = op.kind,
+            .signature = signature,
+            .root = static_cast<int>(signature.root),
+            .bytes = op.kind == OpKind::Barrier ? 0 : signature.count * signature.dtype.size(),
+            .input = static_cast<const std::byte*>(op.input.data),
+            .output = static_cast<std::byte*>(op.output.data),
+            .arithmetic = {signature.dtype, op.reduce_op, size}};
+  }
 
   /// Whether a sender has a different part for each receiver.
   bool has_part_per_receiver() const {

@@ -11,7 +11,15 @@ namespace rankwise::backends {
 
 /// The head of a point-to-point record. Backends carry it without looking inside.
 struct Envelope {
-  enum Type : std::uint8_t { Eager, ReadyToSend, ClearToSend, Data, Refusal, Credit, CreditRequest };
+  enum Type : std::uint8_t {
+    Eager,
+    ReadyToSend,
+    ClearToSend,
+    Data,
+    Refusal,
+    Credit,
+    CreditRequest
+  };
 
   std::int64_t tag = 0;
   std::uint64_t count = 0;
@@ -23,6 +31,9 @@ struct Envelope {
   bool gpu = false;  ///< The payload passes from GPU to GPU, and the records carry none.
 };
 
+/// Returns a text such as "send(float32[4], dst=1, tag=0)".
+std::string describe(bool sends, const Envelope& envelope, int peer);
+
 struct Packet {
   Envelope envelope;
   ConstBytes payload;
@@ -31,7 +42,8 @@ struct Packet {
   /// Call it only once: it may spoil the payload.
   void take(std::byte* to, kernels::WriteMode mode = kernels::WriteMode::Cached) const {
     if (!shared) return kernels::copy(to, payload.data(), payload.size(), mode);
-    kernels::copy_and_take_ownership(to, const_cast<std::byte*>(payload.data()), payload.size(), mode);
+    kernels::copy_and_take_ownership(to, const_cast<std::byte*>(payload.data()), payload.size(),
+                                     mode);
   }
 };
 

@@ -5,8 +5,8 @@
 #include <bit>
 #include <deque>
 
-#include "base/text.h"
 #include "base/serialize.h"
+#include "base/text.h"
 
 namespace rankwise::backends {
 namespace {

@@ -19,8 +19,10 @@ constexpr std::chrono::milliseconds kPollInterval{5};
 /// Connecting may block, so it gets a thread.
 class Attempt {
  public:
-  Attempt(Connection& connection, std::string peer) : connection_(connection), peer_(std::move(peer)) {
-    thread_ = start_thread("rankwise-dial", [this] { promise_.set_value(connection_.connect(peer_)); });
+  Attempt(Connection& connection, std::string peer)
+      : connection_(connection), peer_(std::move(peer)) {
+    thread_ =
+        start_thread("rankwise-dial", [this] { promise_.set_value(connection_.connect(peer_)); });
   }
   ~Attempt() {
     if (!ended(std::chrono::milliseconds(0))) connection_.abort();
@@ -91,7 +93,8 @@ void Connector::give_up(int peer, const std::string& details, const Idle& idle) 
   for (;;) idle(peer);
 }
 
-std::vector<std::unique_ptr<Connection>> Connector::connect(std::span<const int> peers, const Idle& idle) {
+std::vector<std::unique_ptr<Connection>> Connector::connect(std::span<const int> peers,
+                                                            const Idle& idle) {
   std::vector<std::unique_ptr<Connection>> connections;
   for (const int peer : peers) {
     connections.push_back(open(peer, idle));

@@ -14,9 +14,9 @@
 
 namespace rankwise::backends::network {
 
+using transports::Connection;
 using transports::Request;
 using transports::Transport;
-using transports::Connection;
 
 /// How long a broken connection goes unreported, so that the store can give the real cause.
 inline constexpr Seconds kGracePeriod{2};

@@ -24,7 +24,8 @@ void copy_own(Bytes to, ConstBytes from) {
 
 std::vector<int> others(const PeerTable& peer_table) {
   std::vector<int> peers;
-  for (int distance = 1; distance < peer_table.size(); ++distance) peers.push_back(peer_table.after(distance));
+  for (int distance = 1; distance < peer_table.size(); ++distance)
+    peers.push_back(peer_table.after(distance));
   return peers;
 }
 
@@ -64,7 +65,8 @@ void LargeCollectives::broadcast(const Collective& call) {
     const std::uint64_t arrived = peer_table_.mark();
     expect(at + piece);
     if (place > 0) peer_table_.wait_until(arrived);
-    for (const int child : children) peer_table_.send(child, PeerTable::Parts, window(data, at, piece));
+    for (const int child : children)
+      peer_table_.send(child, PeerTable::Parts, window(data, at, piece));
     if (place == 0) peer_table_.wait_until(arrived);
   }
   if (place == 0) copy_own(output, data);

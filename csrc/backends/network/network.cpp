@@ -1,8 +1,8 @@
 #include "backends/network/network.h"
 
-#include "backends/network/recursive_doubling.h"
 #include "backends/network/large_collectives.h"
 #include "backends/network/network_p2p.h"
+#include "backends/network/recursive_doubling.h"
 
 namespace rankwise::backends::network {
 namespace {
@@ -12,7 +12,8 @@ class NetworkBackend final : public Backend {
   NetworkBackend(const Setup& setup, Options options)
       : options_(std::move(options)),
         monitor_(setup.monitor),
-        p2p_(setup, options_.transport, options_.event_count != nullptr ? *options_.event_count : own_event_count_),
+        p2p_(setup, options_.transport,
+             options_.event_count != nullptr ? *options_.event_count : own_event_count_),
         peer_table_(setup, options_.transport),
         large_(peer_table_) {
     if (options_.event_count == nullptr) first_step_.emplace(peer_table_, monitor_);

@@ -4,7 +4,8 @@
 
 namespace rankwise::backends::network {
 
-NetworkP2P::NetworkP2P(const Setup& setup, std::shared_ptr<Transport> transport, EventCount& event_count)
+NetworkP2P::NetworkP2P(const Setup& setup, std::shared_ptr<Transport> transport,
+                       EventCount& event_count)
     : monitor_(setup.monitor),
       transport_(*transport),
       event_count_(event_count),
@@ -16,7 +17,8 @@ NetworkP2P::NetworkP2P(const Setup& setup, std::shared_ptr<Transport> transport,
 PeerChannel& NetworkP2P::channel_to(int peer) {
   if (PeerChannel* known = by_rank_[peer].load()) return *known;
   const std::lock_guard lock(mutex_);
-  by_rank_[peer] = &channels_.try_emplace(peer, peer, connector_, monitor_, event_count_).first->second;
+  by_rank_[peer] =
+      &channels_.try_emplace(peer, peer, connector_, monitor_, event_count_).first->second;
   return *by_rank_[peer];
 }
 

@@ -18,7 +18,9 @@ class NetworkP2P final : public P2PChannel {
   std::size_t fragment_bytes(int /*peer*/, std::size_t /*message*/) const override {
     return PeerChannel::kMaxPayload;
   }
-  bool try_send(int peer, const Packet& packet) override { return channel_to(peer).try_send(packet); }
+  bool try_send(int peer, const Packet& packet) override {
+    return channel_to(peer).try_send(packet);
+  }
   std::optional<Packet> peek(int peer) override;
   void pop(int peer) override { by_rank_[peer].load()->pop(); }
   EventCount& event_count() override { return event_count_; }

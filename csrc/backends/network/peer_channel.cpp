@@ -64,10 +64,12 @@ void PeerChannel::serve(Connector& connector) {
     for (const Deadline unexplained(kGracePeriod); !unexplained.passed(); check_running()) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
-    monitor_.connection_failed(peer_, Failure::PeerLost, "lost its connection with", connection.error_text());
+    monitor_.connection_failed(peer_, Failure::PeerLost, "lost its connection with",
+                               connection.error_text());
   } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch): the group already knows why.
   } catch (const std::exception& error) {
-    monitor_.connection_failed(peer_, Failure::Other, "cannot exchange messages with", error.what());
+    monitor_.connection_failed(peer_, Failure::Other, "cannot exchange messages with",
+                               error.what());
   }
 }
 

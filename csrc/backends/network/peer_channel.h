@@ -73,7 +73,7 @@ class PeerChannel {
   std::condition_variable signalled_;
   bool close_signalled_ = false;
   bool stopping_ = false;
-  bool ended_ = false;          ///< Whether the wire has.
+  bool ended_ = false;                      ///< Whether the wire has.
   std::unique_ptr<Connection> connection_;  ///< Null until it is connected.
 
   std::mutex receiving_;  ///< Guards the next three, and comes before the other lock.

@@ -54,7 +54,8 @@ void PeerTable::await(int peer, Request& request) {
     if (state == Request::Broken) {
       if (!unexplained) unexplained.emplace(kGracePeriod);
       if (unexplained->passed() && !monitor_.gone(peer)) {
-        monitor_.connection_failed(peer, Failure::PeerLost, "lost its connection with", connection(peer).error_text());
+        monitor_.connection_failed(peer, Failure::PeerLost, "lost its connection with",
+                                   connection(peer).error_text());
       }
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }

@@ -12,7 +12,7 @@ namespace rankwise::backends::network {
 class PeerTable {
  public:
   /// Messages between two ranks meet their receives in order on each of these.
-  enum Channel : std::uint8_t { RecursiveDoubling, Parts, Results };
+  enum Channel : std::uint8_t { FirstStep, Parts, Results };
 
   PeerTable(const Setup& setup, std::shared_ptr<Transport> transport);
 

@@ -49,11 +49,12 @@ RecursiveDoubling::RecursiveDoubling(PeerTable& peer_table, Monitor& monitor)
 
 void RecursiveDoubling::post(const Partner& partner, PostedReceive& receive) {
   const std::size_t bytes = sizeof(Header) + capacity_;
-  receive.request =
-      peer_table_.connection(partner.rank).receive(PeerTable::FirstStep, {receive.room.hold(bytes), bytes});
+  receive.request = peer_table_.connection(partner.rank)
+                        .receive(PeerTable::FirstStep, {receive.room.hold(bytes), bytes});
 }
 
-std::optional<RecursiveDoubling::InlinePayload> RecursiveDoubling::inline_payload_of(const Collective& call) const {
+std::optional<RecursiveDoubling::InlinePayload> RecursiveDoubling::inline_payload_of(
+    const Collective& call) const {
   if (call.bytes > kMaxInlineBytes) return std::nullopt;
   const std::size_t ranks = peer_table_.size();
   const std::size_t block = call.has_part_per_receiver() ? call.bytes * ranks : call.bytes;
@@ -150,7 +151,8 @@ void RecursiveDoubling::unload(const Collective& call, const InlinePayload& inli
   const int me = peer_table_.rank();
   if (!call.is_receiver(me)) return;
   const auto part_from = [&](int rank) {
-    return blocks(inlined, {rank, rank + 1}).data() + (call.has_part_per_receiver() ? me * call.bytes : 0);
+    return blocks(inlined, {rank, rank + 1}).data() +
+           (call.has_part_per_receiver() ? me * call.bytes : 0);
   };
   if (call.reduces()) {
     const int count = inlined.reduction != nullptr ? 1 : peer_table_.size();

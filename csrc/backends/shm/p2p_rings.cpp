@@ -49,7 +49,8 @@ bool P2PRings::try_send(int peer, const Packet& packet) {
 
   Slot& slot = out.slots[cursor.sent % kSlots];
   const auto offset = static_cast<std::uint32_t>(start & (ring_bytes_ - 1));
-  kernels::copy_and_demote(room > 0 ? out.ring() + offset : slot.payload.data(), packet.payload.data(), size);
+  kernels::copy_and_demote(room > 0 ? out.ring() + offset : slot.payload.data(),
+                           packet.payload.data(), size);
   slot.envelope = packet.envelope;
   slot.size = static_cast<std::uint32_t>(size);
   slot.offset = offset;

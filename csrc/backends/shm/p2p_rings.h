@@ -58,7 +58,9 @@ class P2PRings final : public P2PChannel {
 
   static std::size_t ring_bytes(int size);
 
-  EventCount& event_count_of(int rank) const { return *reinterpret_cast<EventCount*>(memory_.of(rank)); }
+  EventCount& event_count_of(int rank) const {
+    return *reinterpret_cast<EventCount*>(memory_.of(rank));
+  }
   Channel& channel(int from, int to) const;
 
   int rank_;

@@ -15,6 +15,7 @@
 #include <array>
 #include <cerrno>
 
+#include "backends/shm/p2p_rings.h"
 #include "base/failure.h"
 #include "base/limits.h"
 
@@ -97,34 +98,58 @@ Fd share_file(const Setup& setup, std::size_t bytes) {
     if (bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
       throw_errno("bind a Unix socket");
     }
-    setup.meet("shm sockets", {});
+    setup.barrier("shm sockets");
     return receive_file(setup, socket);
   }
   Fd file(memfd_create("rankwise", MFD_CLOEXEC));
   if (!file || ftruncate(file.get(), static_cast<off_t>(bytes)) != 0) {
     throw_errno("create shared memory");
   }
-  setup.meet("shm sockets", {});
+  setup.barrier("shm sockets");
   for (int rank = 1; rank < setup.size; ++rank) send_file(setup, file, rank);
   return file;
 }
 
-}  // namespace
+std::size_t whole_pages(std::size_t bytes) { return (bytes + 4095) / 4096 * 4096; }
 
-Segment::Segment(const Setup& setup, std::size_t bytes)
-    : file_(share_file(setup, bytes)), bytes_(bytes) {
-  void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
-  if (mapped == MAP_FAILED) throw_errno(fmt::format("map {} bytes of shared memory", bytes));
-  madvise(mapped, bytes, MADV_DONTFORK);
-  data_ = static_cast<std::byte*>(mapped);
-}
-
-Segment::~Segment() { munmap(data_, bytes_); }
-
-void Segment::reserve(std::size_t offset, std::size_t bytes) {
-  while (fallocate(file_.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes)) != 0) {
+/// Allocates a range now, near this rank, so that a lack of memory is an error and not a SIGBUS.
+void reserve(const Fd& file, std::size_t offset, std::size_t bytes) {
+  while (fallocate(file.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(bytes)) != 0) {
     if (errno != EINTR) throw_errno(fmt::format("reserve {} bytes of shared memory", bytes));
   }
+}
+
+}  // namespace
+
+Segment::Segment(const Setup& setup)
+    : ranks_(setup.size),
+      front_(whole_pages(sizeof(ControlBlock) + 2 * sizeof(StepBarrier::Header) * ranks_)),
+      per_rank_(whole_pages(2 * StepBarrier::kBufferBytes + P2PRings::bytes_per_rank(ranks_))) {
+  if (ranks_ > kMaxRanks) {
+    throw RendezvousError(
+        fmt::format("the group has {} ranks on one host; the limit is {}", ranks_, kMaxRanks));
+  }
+  const std::size_t bytes = front_ + ranks_ * per_rank_;
+  const Fd file = share_file(setup, bytes);
+  void* mapped = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (mapped == MAP_FAILED) throw_errno(fmt::format("map {} bytes of shared memory", bytes));
+  data_.reset(static_cast<std::byte*>(mapped), [bytes](std::byte* data) { munmap(data, bytes); });
+  madvise(mapped, bytes, MADV_DONTFORK);
+  reserve(file, 0, front_);
+  reserve(file, front_ + setup.rank * per_rank_, per_rank_);
+
+  cpu_set_t mine;
+  const bool known = sched_getaffinity(0, sizeof mine, &mine) == 0;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (!known || CPU_ISSET(core, &mine)) control().cores[core / 64] |= 1ULL << core % 64;
+  }
+  setup.barrier("shm reserved");
+}
+
+int Segment::cores() const {
+  int count = 0;
+  for (const auto& word : control().cores) count += std::popcount(word.load());
+  return count;
 }
 
 }  // namespace rankwise::backends::shm

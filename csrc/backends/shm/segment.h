@@ -2,30 +2,47 @@
 
 #include <cstddef>
 
-#include "backends/interface/backend.h"
+#include <sched.h>
+
+#include "backends/shm/step_barrier.h"
 #include "base/process.h"
 
 namespace rankwise::backends::shm {
 
-/// Zeroed memory that all ranks of a group have mapped. It has no name in any file system, so it
-/// ends with its last user and does not count against /dev/shm.
+/// The memory that all ranks of a group have mapped. It has no name in any file system, so it ends
+/// with its last user and does not count against /dev/shm.
+///
+/// It holds the ControlBlock and all headers, and then for each rank its two buffers and its rings.
 class Segment {
  public:
-  /// Collective.
-  Segment(const Setup& setup, std::size_t bytes);
-  ~Segment();
-  Segment(const Segment&) = delete;
-  Segment& operator=(const Segment&) = delete;
+  static constexpr int kMaxRanks = 1024;
 
-  /// Allocates a range now, near this rank, so that a lack of memory is an error and not a SIGBUS.
-  void reserve(std::size_t offset, std::size_t bytes);
+  struct ControlBlock {
+    alignas(kLine) EventCount event_count;
+    /// A bit for each core that some rank may run on.
+    alignas(kLine) std::array<std::atomic<std::uint64_t>, CPU_SETSIZE / 64> cores;
+    std::array<CombiningTree::Node, CombiningTree::nodes_for(kMaxRanks)> tree;
+  };
 
-  std::byte* data() const { return data_; }
+  /// All the group's ranks must call it.
+  explicit Segment(const Setup& setup);
+
+  ControlBlock& control() const { return *reinterpret_cast<ControlBlock*>(data_.get()); }
+  StepBarrier::Header* headers() const {
+    return reinterpret_cast<StepBarrier::Header*>(&control() + 1);
+  }
+  Slots buffers() const { return {data_.get() + front_, per_rank_, ranks_}; }
+  Slots rings() const {
+    return {buffers().first + 2 * StepBarrier::kBufferBytes, per_rank_, ranks_};
+  }
+  /// How many cores the ranks have together.
+  int cores() const;
 
  private:
-  Fd file_;
-  std::size_t bytes_;
-  std::byte* data_;
+  int ranks_;
+  std::size_t front_;
+  std::size_t per_rank_;
+  std::shared_ptr<std::byte> data_;
 };
 
 }  // namespace rankwise::backends::shm

@@ -12,7 +12,7 @@ void StepBarrier::wait_for(int peer, const Signature& call) {
   };
   Stall stall;
   event_count_.wait(oversubscribed_, all_arrived,
-             [&] { monitor_.stalled(stall, call, [this] { return pending_ranks(); }); });
+                    [&] { monitor_.stalled(stall, call, [this] { return pending_ranks(); }); });
 }
 
 bool StepBarrier::climb(const Signature& call) {

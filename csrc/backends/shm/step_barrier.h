@@ -6,8 +6,8 @@
 #include <cstdint>
 
 #include "backends/interface/backend.h"
-#include "backends/shm/slots.h"
 #include "backends/shm/combining_tree.h"
+#include "backends/shm/slots.h"
 
 namespace rankwise::backends::shm {
 
@@ -30,8 +30,8 @@ class StepBarrier {
   };
 
   /// `headers` has two per rank, and each of `buffers` twice kBufferBytes.
-  StepBarrier(int rank, int size, Monitor& monitor, Header* headers, CombiningTree::Node* nodes, Slots buffers,
-           EventCount& event_count, bool oversubscribed)
+  StepBarrier(int rank, int size, Monitor& monitor, Header* headers, CombiningTree::Node* nodes,
+              Slots buffers, EventCount& event_count, bool oversubscribed)
       : rank_(rank),
         size_(size),
         oversubscribed_(oversubscribed),
@@ -39,12 +39,15 @@ class StepBarrier {
         tree_(rank, size, nodes),
         buffers_{buffers, {buffers.first + kBufferBytes, buffers.stride, size_}},
         event_count_(event_count),
-        monitor_(monitor) {}
+        monitor_(monitor),
+        scratch_(size) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
   bool oversubscribed() const { return oversubscribed_; }
   TimestampHook& timestamp_hook() { return timestamp_hook_; }
+  /// Room for one pointer for each rank, so that a reduction need not allocate.
+  std::span<const std::byte*> scratch() { return scratch_; }
 
   /// Room for `bytes` on each rank, to fill before the next step. All ranks must claim alike.
   ///
@@ -136,6 +139,7 @@ class StepBarrier {
   EventCount& event_count_;
   Monitor& monitor_;
   TimestampHook timestamp_hook_;
+  std::vector<const std::byte*> scratch_;
 };
 
 }  // namespace rankwise::backends::shm

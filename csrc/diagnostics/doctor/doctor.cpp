@@ -9,12 +9,12 @@
 
 #include "backends/nccl/backend.h"
 #include "base/environment.h"
+#include "bootstrap/settings.h"
+#include "coordinator/connect.h"
 #include "gpu/device.h"
 #include "init/modules.h"
-#include "bootstrap/settings.h"
 #include "net/address.h"
 #include "rankwise/world.h"
-#include "coordinator/connect.h"
 
 namespace rankwise {
 namespace {
@@ -59,7 +59,7 @@ std::string describe_init_method(const Settings& settings) {
   const net::Endpoint master{settings.master_addr.value_or(""), settings.master_port.value_or(0)};
   switch (settings.init_method) {
     case Settings::AtMaster:
-      return "at " + store::launcher_store(master).value_or(master).describe();
+      return "at " + coordinator::launcher_store(master).value_or(master).describe();
     case Settings::ThroughStore:
       return "through the given store";
     case Settings::ThroughTorchrun:

@@ -21,12 +21,10 @@ void take_least(Words words, const backends::Signature& call, backends::Backend&
                .arithmetic = {DType::UInt64, ReduceOp::Min}});
 }
 
-bool is_uneven(const std::shared_ptr<DeferredCheck>& call) { return !call->outgoing.empty(); }
+bool is_uneven(const DeferredCheckPtr& call) { return !call->outgoing.empty(); }
 
-}  // namespace
-
-std::size_t compare(std::span<const std::shared_ptr<DeferredCheck>> calls,
-                    backends::Backend& backend) {
+/// Returns how many of the calls agree, or throws for a mismatch in the first.
+std::size_t count_agreed(std::span<const DeferredCheckPtr> calls, backends::Backend& backend) {
   DeferredCheck& first = *calls.front();
   if (is_uneven(calls.front())) {
     first.incoming.resize(first.outgoing.size());
@@ -49,6 +47,26 @@ std::size_t compare(std::span<const std::shared_ptr<DeferredCheck>> calls,
   take_least(least, first.signature, backend);
   // If any differ, the calls go one by one until the odd one is the first.
   return least[0] == ~least[1] ? count : 1;
+}
+
+}  // namespace
+
+std::size_t compare_batch(std::span<const DeferredCheckPtr> calls, std::uint64_t number,
+                          backends::Backend& backend, GroupContext& context) try {
+  context.errors.require_healthy();
+  for (const DeferredCheckPtr& call : calls) {
+    call->number = number++;
+    call->signature.sequence = static_cast<std::uint32_t>(call->number);
+    context.recorder.begin(call->number, call->signature, call->made);
+  }
+  context.collective_timeout = calls.front()->timeout;
+  const std::size_t count = count_agreed(calls, backend);
+  for (const DeferredCheckPtr& call : calls.first(count)) call->agreed = true;
+  return count;
+} catch (...) {
+  context.errors.abort("could not compare a call: " + Failure::current().message);
+  for (const DeferredCheckPtr& call : calls) context.recorder.end(call->number, CallRecord::Failed);
+  return calls.size();
 }
 
 }  // namespace rankwise::group

@@ -7,8 +7,6 @@
 #include <optional>
 #include <vector>
 
-#include "group/group_impl.h"
-
 namespace rankwise::group {
 namespace {
 
@@ -21,7 +19,7 @@ struct ExitCheck {
 
   ForkGuard fork_guard;
   std::mutex mutex;
-  std::vector<std::weak_ptr<GroupImpl>> groups;
+  std::vector<std::weak_ptr<GpuQueue>> groups;
   std::optional<Failure> failure;
 };
 
@@ -32,9 +30,7 @@ void run_check(int status, void* /*unused*/) {
   const auto groups = check.groups;
   lock.unlock();
   for (const auto& each : groups) {
-    const auto core = each.lock();
-    if (const auto failure = core ? core->unreported_failure() : std::nullopt)
-      fail_exit_status(*failure);
+    if (const auto queue = each.lock()) note_unreported_failure(*queue);
   }
   lock.lock();
   if (!check.failure) return;
@@ -49,15 +45,17 @@ void run_check(int status, void* /*unused*/) {
 
 }  // namespace
 
-void check_at_exit(std::weak_ptr<GroupImpl> core) {
+void check_at_exit(std::weak_ptr<GpuQueue> queue) {
   ExitCheck& check = ExitCheck::get();
   [[maybe_unused]] static const int registered = on_exit(run_check, nullptr);
   const std::lock_guard lock(check.mutex);
   std::erase_if(check.groups, [](const auto& each) { return each.expired(); });
-  check.groups.push_back(std::move(core));
+  check.groups.push_back(std::move(queue));
 }
 
-void fail_exit_status(const Failure& failure) {
+void note_unreported_failure(GpuQueue& queue) {
+  const auto failure = queue.unreported_failure();
+  if (!failure) return;
   ExitCheck& check = ExitCheck::get();
   const std::lock_guard lock(check.mutex);
   if (!check.failure) check.failure = failure;

@@ -5,17 +5,15 @@
 
 #include <memory>
 
-#include "base/failure.h"
+#include "group/gpu/gpu_queue.h"
 
 namespace rankwise::group {
 
-class GroupImpl;
+/// Has the queue asked for its unreported_failure() at exit. Call it once the GPU's driver is
+/// loaded, so that the question comes before the driver shuts down.
+void check_at_exit(std::weak_ptr<GpuQueue> queue);
 
-/// Has the group asked at exit for its unreported_failure(). Call it once the GPU's driver is loaded,
-/// so that the question comes before the driver shuts down.
-void check_at_exit(std::weak_ptr<GroupImpl> core);
-
-/// For a group that is destroyed before then.
-void fail_exit_status(const Failure& failure);
+/// Asks now, for a queue that is destroyed before the exit.
+void note_unreported_failure(GpuQueue& queue);
 
 }  // namespace rankwise::group

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "group/checks.h"
-#include "group/dispatch.h"
+
 #include "group/gpu/exit_status.h"
 
 namespace rankwise::group {
@@ -32,14 +32,14 @@ void check_messages(std::span<const Op> ops, int rank) {
 /// One message of a GpuWork.
 class GpuMessageWork final : public Completion {
  public:
-  static std::shared_ptr<GpuMessageWork> of(const GpuWorkPtr& work, std::weak_ptr<GroupImpl> core, const Op& op) {
-    auto message = std::make_shared<GpuMessageWork>(std::move(core), work, op.kind == Recv ? op.peer : -1);
-    work->add_done_callback([message] { message->finish(message->work_->failure(), message->from_); });
+  static std::shared_ptr<GpuMessageWork> of(const GpuWorkPtr& work, const Op& op) {
+    auto message = std::make_shared<GpuMessageWork>(work, op.kind == Recv ? op.peer : -1);
+    work->add_done_callback(
+        [message] { message->finish(message->work_->failure(), message->from_); });
     return message;
   }
 
-  GpuMessageWork(std::weak_ptr<GroupImpl> core, GpuWorkPtr work, int from)
-      : Completion(std::move(core)), work_(std::move(work)), from_(from) {}
+  GpuMessageWork(GpuWorkPtr work, int from) : work_(std::move(work)), from_(from) {}
 
   std::optional<void*> stream() const override { return work_->stream(); }
   bool receives_on_gpu() const override { return from_ >= 0; }
@@ -66,30 +66,30 @@ std::shared_ptr<Watchdog> GpuQueue::watchdog() const {
 }
 
 void GpuQueue::await_backend() {
-  spin_until([this] { return backend_->idle(); }, [this] { health_.check_wait(); });
+  spin_until([this] { return backend_->idle(); }, [this] { context_.errors.check_wait(); });
 }
 
 std::unique_lock<std::mutex> GpuQueue::enter() {
   std::unique_lock queue(queue_, std::defer_lock);
-  spin_until([&] { return queue.try_lock(); }, [this] { health_.check_wait(); });
-  health_.require_healthy();
+  spin_until([&] { return queue.try_lock(); }, [this] { context_.errors.check_wait(); });
+  context_.errors.require_healthy();
   if (watchdog_) return queue;
   try {
     backend_ = job_.make_gpu_backend();
     device_ = &gpu::device(job_.gpu_index());
   } catch (const Error& error) {
-    const Identity& group = health_.identity();
-    health_
+    const Identity& group = context_.identity();
+    context_.errors
         .fail({Failure::Rendezvous,
-               fmt::format("{} cannot use NCCL: {}", health_.name({group.rank}), error.what()),
-               health_.to_global({group.rank})})
+               fmt::format("{} cannot use NCCL: {}", context_.client.own_name(), error.what()),
+               context_.identity().to_global({group.rank})})
         .raise();
   }
   const std::lock_guard lock(mutex_);
-  health_.require_healthy();  // Otherwise stop() may have missed the thread.
-  watchdog_ = Watchdog::start(health_, recorder_, *device_, backend_);
+  context_.errors.require_healthy();  // Otherwise stop() may have missed the thread.
+  watchdog_ = Watchdog::start(context_, *device_, backend_);
   index_ = device_->index();
-  check_at_exit(impl_);
+  check_at_exit(std::shared_ptr<GpuQueue>(owner_.lock(), this));
   return queue;
 }
 
@@ -97,20 +97,20 @@ void GpuQueue::connect() {
   const auto queue = enter();
   try {
     const gpu::Device::Scope scope(*device_);
-    join();
+    join({});
   } catch (const Error&) {
     watchdog_->fail_for_gpu().raise();
   }
 }
 
-void GpuQueue::join() {
+void GpuQueue::join(Seconds timeout) {
   if (watchdog_->joined()) return;
-  const Identity& group = health_.identity();
+  const Identity& group = context_.identity();
   std::string unique_id = group.rank == 0 ? backend_->make_unique_id() : "";
   try {
-    unique_id = health_.meet("gpu", unique_id).at(0);
+    unique_id = context_.stalls.barrier("gpu", unique_id, timeout).at(0);
   } catch (const TimeoutError& error) {
-    health_
+    context_.errors
         .fail({Failure::Timeout,
                error.what() + std::string(". A group's first GPU call waits for that of every "
                                           "rank. To connect at the start instead, pass device=."),
@@ -125,10 +125,10 @@ void GpuQueue::join() {
                    "the set-up of NCCL, which all ranks have begun. NCCL_DEBUG=INFO may say why."};
   };
   spin_until([this] { return backend_->idle(); },
-              [&] {
-                health_.check_wait();
-                health_.watch_clock(stall, delay);
-              });
+             [&] {
+               context_.errors.check_wait();
+               context_.stalls.check_timeout(stall, timeout, delay);
+             });
   watchdog_->note_joined();
 }
 
@@ -147,7 +147,7 @@ void GpuQueue::require_usable(const Op& op, Gpu where) {
 }
 
 void GpuQueue::submit(const GpuWorkPtr& work, const std::function<void()>& start_check,
-                   const std::function<void(gpu::Stream)>& launch) {
+                      const std::function<void(gpu::Stream)>& launch) {
   const bool on_side_stream = work->on_side_stream;
   watchdog_->add(work);
   try {
@@ -171,15 +171,16 @@ void GpuQueue::submit(const GpuWorkPtr& work, const std::function<void()>& start
     }
   } catch (...) {
     // Whatever it was, this rank is now out of step.
-    if (!health_.failed()) health_.abort("failed in a GPU call: " + Failure::current().message);
+    if (!context_.errors.failed())
+      context_.errors.abort("failed in a GPU call: " + Failure::current().message);
     work->state = GpuWork::Untracked;
     watchdog_->await_end();  // The caller may free the buffers next.
     throw;
   }
-  if (!health_.failed()) return;
+  if (!context_.errors.failed()) return;
   // The watchdog may have looked before the promise was made.
   watchdog_->await_end();
-  health_.failure().raise();
+  context_.errors.failure().raise();
 }
 
 std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signature signature,
@@ -192,9 +193,10 @@ std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signatu
   require_usable(op, where);
 
   signature.gpu = 1;
-  auto work = std::make_shared<GpuWork>(impl_, *device_, where.stream, on_side_stream);
+  auto work = std::make_shared<GpuWork>(*device_, where.stream, on_side_stream);
   work->signature = signature;
-  if (op.kind == AllGatherV) work->outgoing.assign(health_.identity().size(), op.input.bytes());
+  work->timeout = op.timeout;
+  if (op.kind == AllGatherV) work->outgoing.assign(context_.identity().size(), op.input.bytes());
   if (op.kind == AllToAllV) {
     for (const ConstBuffer& part : op.parts) work->outgoing.push_back(part.bytes());
   }
@@ -205,7 +207,7 @@ std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signatu
       [&] {
         // Before joining, so that a rank that makes a CPU call instead is found out.
         sequencer_.compare(work);
-        join();
+        join(op.timeout);
         if (uneven) outputs = allocate_outputs(op, *work);
       },
       [&](gpu::Stream stream) {
@@ -215,8 +217,8 @@ std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signatu
 }
 
 void GpuQueue::launch_even(const Op& op, const backends::Signature& signature, gpu::Stream stream) {
-  const Identity& group = health_.identity();
-  backends::Collective call = as_collective(op, signature, group.size());
+  const Identity& group = context_.identity();
+  backends::Collective call = backends::Collective::of(op, signature, group.size());
   if (!call.overlaps_badly(group.rank, group.size())) return backend_->launch(call, stream);
   const std::size_t bytes = call.input_bytes(group.size());
   void* const copy = device_->allocate(bytes, stream);
@@ -229,7 +231,7 @@ void GpuQueue::launch_even(const Op& op, const backends::Signature& signature, g
 
 std::vector<Bytes> GpuQueue::allocate_outputs(const Op& op, const GpuWork& work) {
   sequencer_.wake_worker();
-  spin_until([&] { return work.agreed.load(); }, [this] { health_.check_wait(); });
+  spin_until([&] { return work.agreed.load(); }, [this] { context_.errors.check_wait(); });
   std::vector<Bytes> outputs;
   for (const std::uint64_t bytes : work.incoming) {
     void* const room = op.inbox->allocate(static_cast<int>(outputs.size()), bytes);
@@ -253,15 +255,16 @@ void GpuQueue::launch_uneven(const Op& op, const GpuWork& work, std::span<const 
 
 std::vector<std::shared_ptr<Completion>> GpuQueue::messages(std::span<const Op> ops, Gpu where,
                                                             bool on_side_stream) {
-  check_messages(ops, health_.identity().rank);
+  check_messages(ops, context_.identity().rank);
   const auto queue = enter();
   const gpu::Device::Scope scope(*device_);
   require_usable(ops.front(), where);
 
-  const auto work = std::make_shared<GpuWork>(impl_, *device_, where.stream, on_side_stream);
+  const auto work = std::make_shared<GpuWork>(*device_, where.stream, on_side_stream);
+  work->timeout = ops.front().timeout;
   std::vector<backends::GpuMessage> messages;
   for (const Op& op : ops) {
-    work->envelopes.push_back(std::make_shared<Transfer>(std::weak_ptr<GroupImpl>(), op));
+    work->envelopes.push_back(std::make_shared<Transfer>(op));
     const ConstBuffer data = op.kind == Send ? op.input : ConstBuffer(op.output);
     if (data.count > 0) messages.push_back({op.kind == Send, op.peer, data.data, data.bytes()});
   }
@@ -269,13 +272,13 @@ std::vector<std::shared_ptr<Completion>> GpuQueue::messages(std::span<const Op> 
       work,
       [&] {
         progress_.post(work->envelopes, true);
-        join();
+        join(work->timeout);
       },
       [&](gpu::Stream stream) { backend_->launch(messages, stream); });
 
   std::vector<std::shared_ptr<Completion>> gpu_calls;
   gpu_calls.reserve(ops.size());
-  for (const Op& op : ops) gpu_calls.push_back(GpuMessageWork::of(work, impl_, op));
+  for (const Op& op : ops) gpu_calls.push_back(GpuMessageWork::of(work, op));
   return gpu_calls;
 }
 
@@ -285,29 +288,40 @@ void GpuQueue::drain(bool patient) {
   const Deadline deadline = patient ? Deadline::never() : Deadline(kExitPatience);
   for (const GpuWorkPtr& work : watching->in_flight()) {
     if (!work->returned && !(patient && work->envelopes.empty())) continue;
-    spin_until([&] { return work->done() || health_.failed() || deadline.passed(); },
-                [&] {
-                  if (patient) health_.check_interrupt();
-                });
+    spin_until([&] { return work->done() || context_.errors.failed() || deadline.passed(); },
+               [&] {
+                 if (patient) context_.errors.check_interrupt();
+               });
   }
-  if (!health_.failed()) watching->expect_close();
+  if (!context_.errors.failed()) watching->expect_close();
 }
 
-bool GpuQueue::fails_after_return_at_exit() {
+void GpuQueue::stop() {
+  if (const auto watching = watchdog()) watching->await_end();
+}
+
+bool GpuQueue::failed_after_return() const {
   const auto watching = watchdog();
-  if (!watching) return false;
+  return watching && watching->failed_after_return();
+}
+
+std::optional<Failure> GpuQueue::unreported_failure() {
+  const auto watching = watchdog();
+  ErrorState& errors = context_.errors;
+  if (!watching || errors.reported()) return std::nullopt;
   drain(false);
-  if (health_.failed()) return stop();
-  return std::ranges::any_of(watching->in_flight(), [](const GpuWorkPtr& work) {
+  if (errors.failed()) {
+    if (!failed_after_return()) stop();
+    return failed_after_return() && errors.mark_reported() ? std::optional(errors.failure())
+                                                           : std::nullopt;
+  }
+  const auto is_unconfirmed = [](const GpuWorkPtr& work) {
     return work->returned && !work->done();
-  });
-}
-
-bool GpuQueue::stop() {
-  const auto watching = watchdog();
-  if (!watching) return false;
-  watching->await_end();
-  return watching->failed_after_return();
+  };
+  if (std::ranges::none_of(watching->in_flight(), is_unconfirmed)) return std::nullopt;
+  return Failure{Failure::Timeout,
+                 fmt::format("the ranks of group \"{}\" had not confirmed it at exit",
+                             context_.identity().id)};
 }
 
 }  // namespace rankwise::group

@@ -6,10 +6,10 @@
 #include <span>
 #include <vector>
 
+#include "group/gpu/watchdog.h"
 #include "group/job_context.h"
 #include "group/p2p/progress_engine.h"
 #include "group/sequencer.h"
-#include "group/gpu/watchdog.h"
 
 namespace rankwise::group {
 
@@ -18,12 +18,12 @@ namespace rankwise::group {
 /// followed. `on_side_stream` asks for the group's own stream instead of the caller's.
 class GpuQueue {
  public:
-  GpuQueue(std::weak_ptr<GroupImpl> core, Job& job, Health& health, FlightRecorder& recorder,
-           Sequencer& sequencer, ProgressEngine& progress)
-      : impl_(std::move(core)),
+  /// `owner` keeps the GpuQueue alive.
+  GpuQueue(std::weak_ptr<void> owner, JobContext& job, GroupContext& context, Sequencer& sequencer,
+           ProgressEngine& progress)
+      : owner_(std::move(owner)),
         job_(job),
-        health_(health),
-        recorder_(recorder),
+        context_(context),
         sequencer_(sequencer),
         progress_(progress) {}
 
@@ -35,27 +35,30 @@ class GpuQueue {
 
   std::shared_ptr<Completion> collective(const Op& op, backends::Signature signature, Gpu where,
                                          bool on_side_stream);
-  std::vector<std::shared_ptr<Completion>> messages(std::span<const Op> ops, Gpu where, bool on_side_stream);
+  std::vector<std::shared_ptr<Completion>> messages(std::span<const Op> ops, Gpu where,
+                                                    bool on_side_stream);
 
   /// Before closing: waits for the calls that have returned, and with `patient` for all
   /// collectives. Without it, it waits only a few seconds.
   void drain(bool patient);
 
-  /// As drain(false), for a group that may stay open. Returns whether a call that has returned has
-  /// failed, or has not finished.
-  bool fails_after_return_at_exit();
+  /// Waits for the watchdog to end the calls. The group must have failed or closed.
+  void stop();
 
-  /// The group must have failed or closed. Returns whether a call failed after it had returned.
-  bool stop();
+  /// Whether a call has failed whose output the program may have used.
+  bool failed_after_return() const;
+  /// For the exit of the process: drains as above, and returns the error of such a call, or of one
+  /// that has not finished, unless the program has been given it.
+  std::optional<Failure> unreported_failure();
 
  private:
   /// Takes the queue, and loads the backend.
   std::unique_lock<std::mutex> enter();
   void require_usable(const Op& op, Gpu where);
-  void join();
+  void join(Seconds timeout);
   /// `start_check` starts the comparison, and `launch` gives the work to the backend.
   void submit(const GpuWorkPtr& work, const std::function<void()>& start_check,
-           const std::function<void(gpu::Stream)>& launch);
+              const std::function<void(gpu::Stream)>& launch);
   void launch_even(const Op& op, const backends::Signature& signature, gpu::Stream stream);
   void launch_uneven(const Op& op, const GpuWork& work, std::span<const backends::Bytes> outputs,
                      gpu::Stream stream);
@@ -63,10 +66,9 @@ class GpuQueue {
   void await_backend();
   std::shared_ptr<Watchdog> watchdog() const;
 
-  std::weak_ptr<GroupImpl> impl_;
-  Job& job_;
-  Health& health_;
-  FlightRecorder& recorder_;
+  std::weak_ptr<void> owner_;
+  JobContext& job_;
+  GroupContext& context_;
   Sequencer& sequencer_;
   ProgressEngine& progress_;
 

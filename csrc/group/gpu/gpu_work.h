@@ -19,8 +19,8 @@ struct GpuWork final : DeferredCheck {
     Untracked,  ///< It went into a graph, or its launch failed. The events say nothing.
   };
 
-  GpuWork(std::weak_ptr<GroupImpl> core, gpu::Device& gpu, gpu::Stream stream, bool side)
-      : DeferredCheck(std::move(core)), device(gpu), callers(stream), on_side_stream(side) {}
+  GpuWork(gpu::Device& gpu, gpu::Stream stream, bool side)
+      : device(gpu), callers(stream), on_side_stream(side) {}
 
   std::optional<void*> stream() const override { return callers; }
 

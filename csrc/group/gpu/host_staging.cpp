@@ -4,8 +4,8 @@
 
 namespace rankwise::group {
 
-HostStaging::HostStaging(const Op& op, Gpu where, Health& health)
-    : health_(health),
+HostStaging::HostStaging(const Op& op, Gpu where, GroupContext& context)
+    : context_(context),
       device_(gpu::device(where.device)),
       callers_(where.stream),
       callers_inbox_(op.inbox),
@@ -15,7 +15,8 @@ HostStaging::HostStaging(const Op& op, Gpu where, Health& health)
           .tag = op.tag,
           .row = op.row,
           .variant = op.variant,
-          .ordered = op.ordered} {
+          .ordered = op.ordered,
+          .timeout = op.timeout} {
   using enum OpKind;
   const gpu::Device::Scope scope(device_);
   if (device_.is_capturing(callers_)) {
@@ -28,7 +29,7 @@ HostStaging::HostStaging(const Op& op, Gpu where, Health& health)
   op_.staging = this;
   if (op.kind == AllGatherV || op.kind == AllToAllV) op_.inbox = this;
 
-  const bool is_root = op.peer == health.identity().rank;
+  const bool is_root = op.peer == context.identity().rank;
   const bool reads = op.kind != Recv && op.kind != AllToAllV &&
                      (is_root || (op.kind != Broadcast && op.kind != Scatter));
   const bool writes = op.kind != Send && op.kind != AllGatherV && op.kind != AllToAllV &&
@@ -69,17 +70,17 @@ void HostStaging::perform(const std::vector<Copy>& copies) {
   if (copies.empty()) return;
   const gpu::Device::Scope scope(device_);
   backends::Stall stall;
-  const int me = health_.identity().rank;
+  const int me = context_.identity().rank;
   const auto delay = [&] {
     return Failure{Failure::Timeout,
                    fmt::format("{} for the work before it on its own GPU", to_string(op_.kind)),
-                   health_.to_global({me})};
+                   context_.identity().to_global({me})};
   };
   spin_until([&] { return device_.passed(ready_); },
-              [&] {
-                health_.check_wait();
-                health_.watch_clock(stall, delay);
-              });
+             [&] {
+               context_.errors.check_wait();
+               context_.stalls.check_timeout(stall, op_.timeout, delay);
+             });
   const gpu::Owned stream = device_.make_stream();
   for (const auto& [to, from, bytes] : copies) device_.copy(to, from, bytes, stream.get());
   device_.synchronize(stream.get());

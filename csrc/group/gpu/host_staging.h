@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "gpu/device.h"
-#include "group/error_state.h"
+#include "group/group_context.h"
 #include "rankwise/op.h"
 
 namespace rankwise::group {
@@ -12,7 +12,7 @@ namespace rankwise::group {
 /// caller's stream had when this was made.
 class HostStaging final : Staging, Inbox {
  public:
-  HostStaging(const Op& op, Gpu where, Health& health);
+  HostStaging(const Op& op, Gpu where, GroupContext& context);
   HostStaging(const HostStaging&) = delete;
   HostStaging& operator=(const HostStaging&) = delete;
   ~HostStaging() override = default;
@@ -35,7 +35,7 @@ class HostStaging final : Staging, Inbox {
   void after() override { perform(uploads_); }
   void* allocate(int index, std::size_t bytes) override;
 
-  Health& health_;
+  GroupContext& context_;
   gpu::Device& device_;
   gpu::Stream callers_;
   Inbox* callers_inbox_;

@@ -37,9 +37,9 @@ bool is_agreed(const GpuWork& work) {
 
 }  // namespace
 
-std::shared_ptr<Watchdog> Watchdog::start(Health& health, FlightRecorder& recorder, gpu::Device& device,
+std::shared_ptr<Watchdog> Watchdog::start(GroupContext& context, gpu::Device& device,
                                           std::shared_ptr<backends::GpuBackend> backend) {
-  auto watchdog = std::make_shared<Watchdog>(health, recorder, device, std::move(backend));
+  auto watchdog = std::make_shared<Watchdog>(context, device, std::move(backend));
   start_thread("rankwise-gpu", [watchdog] { watchdog->run(); }).detach();
   return watchdog;
 }
@@ -53,7 +53,7 @@ void Watchdog::announce(Change change) {
 
 void Watchdog::add(GpuWorkPtr work) {
   const std::lock_guard lock(mutex_);
-  health_.require_healthy();
+  context_.errors.require_healthy();
   in_flight_.push_back(std::move(work));
   // While calls keep coming it looks often enough, and the caller makes no system call.
   if (std::exchange(idle_, false)) changed_.notify_all();
@@ -76,24 +76,25 @@ const Failure& Watchdog::fail_for_gpu() {
   const NoInterruptScope uninterrupted;
   const auto explained = [this] {
     for (const GpuWorkPtr& work : in_flight()) check_envelopes(*work);
-    return health_.failed();
+    return context_.errors.failed();
   };
-  if (poll_until(Deadline(kGracePeriod), explained)) return health_.failure();
-  const Identity& group = health_.identity();
-  return health_.fail({Failure::Other,
-                       fmt::format("{} failed on cuda:{} in group \"{}\": {}",
-                                   health_.name({group.rank}), device_.index(), group.id, problem),
-                       health_.to_global({group.rank})});
+  if (poll_until(Deadline(kGracePeriod), explained)) return context_.errors.failure();
+  const Identity& group = context_.identity();
+  return context_.errors.fail(
+      {Failure::Other,
+       fmt::format("{} failed on cuda:{} in group \"{}\": {}", context_.client.own_name(),
+                   device_.index(), group.id, problem),
+       context_.identity().to_global({group.rank})});
 }
 
 void Watchdog::check_envelopes(const GpuWork& work) {
   for (const TransferPtr& envelope : work.envelopes) {
-    if (envelope->done() && envelope->failure()) health_.give_up(*envelope->failure());
+    if (envelope->done() && envelope->failure()) context_.errors.fail_locally(*envelope->failure());
   }
 }
 
 void Watchdog::run() {
-  for (Clock::duration pause = kShortestPause; !health_.failed();) {
+  for (Clock::duration pause = kShortestPause; !context_.errors.failed();) {
     try {
       pause = advance() ? kShortestPause : std::min<Clock::duration>(pause * 5 / 4, kWaitSlice);
     } catch (const std::exception&) {
@@ -102,10 +103,10 @@ void Watchdog::run() {
     std::unique_lock lock(mutex_);
     if (!in_flight_.empty()) pause = std::min(pause, kLongestBusyPause);
     const bool is_idle = idle_ = in_flight_.empty() && pause > kLongestBusyPause / 5;
-    changed_.wait_for(lock, pause, [&] { return health_.failed() || is_idle != idle_; });
+    changed_.wait_for(lock, pause, [&] { return context_.errors.failed() || is_idle != idle_; });
     if (is_idle != idle_) pause = kShortestPause;
   }
-  const Failure failure = health_.failure();
+  const Failure failure = context_.errors.failure();
   end(give_up(), failure);
 }
 
@@ -127,14 +128,14 @@ bool Watchdog::advance() {
   // An error also lets a kernel finish, so it is looked for afterwards.
   backend_->idle();
   if (Clock::now() - last_poll_ > kLongestGap) {
-    if (const auto store = health_.coordinator()) store->synchronize();
+    if (const auto store = context_.client.coordinator()) store->synchronize();
   }
   last_poll_ = Clock::now();
-  if (health_.failed()) return false;
+  if (context_.errors.failed()) return false;
   for (std::size_t i = 0; i < ended; ++i) {
     const GpuWorkPtr work = at(0);
-    if (work->envelopes.empty()) health_.reached_on_gpu(work->signature);
-    recorder_.end(*work, CallRecord::Done);
+    if (work->envelopes.empty()) context_.stalls.reached_on_gpu(work->signature);
+    context_.recorder.end(work->number, CallRecord::Done);
     work->finish(std::nullopt);
     const std::lock_guard lock(mutex_);
     in_flight_.pop_front();
@@ -143,25 +144,26 @@ bool Watchdog::advance() {
   if (!oldest) return ended > 0;
 
   check_envelopes(*oldest);
-  health_.require_healthy();
+  context_.errors.require_healthy();
   // Until the ranks agree about a collective, the comparison keeps the time.
   if (oldest->agreed && oldest->state == GpuWork::Launched && device_.passed(oldest->reached)) {
-    health_.reached_on_gpu(oldest->signature);
+    context_.stalls.reached_on_gpu(oldest->signature);
   }
   if (joined_ && (oldest->agreed || !oldest->envelopes.empty())) {
-    health_.watch_clock(stall_, [&] { return report_delay(*oldest); });
+    context_.stalls.check_timeout(stall_, oldest->timeout, [&] { return report_delay(*oldest); });
   }
   return ended > 0;
 }
 
 Failure Watchdog::report_delay(const GpuWork& work) const {
   if (work.envelopes.empty()) {
-    const std::vector<int> behind = health_.behind_on_gpu(work.signature);
+    const std::vector<int> behind = context_.stalls.behind_on_gpu(work.signature);
     const std::string whom =
-        behind.empty() ? "for NCCL, although every GPU has reached it. NCCL_DEBUG=INFO may say why."
-                       : fmt::format("for {}, whose GPU has not reached it.", health_.name(behind));
+        behind.empty()
+            ? "for NCCL, although every GPU has reached it. NCCL_DEBUG=INFO may say why."
+            : fmt::format("for {}, whose GPU has not reached it.", context_.client.name(behind));
     return {Failure::Timeout, fmt::format("{} {}", numbered(work.signature), whom),
-            health_.to_global(behind)};
+            context_.identity().to_global(behind)};
   }
   std::vector<TransferPtr> open = work.envelopes;
   if (!is_agreed(work)) std::erase_if(open, [](const auto& each) { return each->done(); });
@@ -172,8 +174,8 @@ Failure Watchdog::report_delay(const GpuWork& work) const {
   return {Failure::Timeout,
           fmt::format("{} for {}. A GPU makes a group's calls one after another, so messages that "
                       "cross must be in one batch_p2p.",
-                      describe(*open.front()), health_.name(peers)),
-          health_.to_global(peers)};
+                      describe(*open.front()), context_.client.name(peers)),
+          context_.identity().to_global(peers)};
 }
 
 std::deque<GpuWorkPtr> Watchdog::give_up() {
@@ -181,8 +183,8 @@ std::deque<GpuWorkPtr> Watchdog::give_up() {
   std::deque<GpuWorkPtr> dropped = std::exchange(in_flight_, {});
   lock.unlock();
   const bool spoils_replays = captured_ && !orderly_;
-  if (!dropped.empty() || spoils_replays) health_.spread("dropped its GPU calls");
-  for (const GpuWorkPtr& work : dropped) recorder_.end(*work, CallRecord::Failed);
+  if (!dropped.empty() || spoils_replays) context_.errors.escalate("dropped its GPU calls");
+  for (const GpuWorkPtr& work : dropped) context_.recorder.end(work->number, CallRecord::Failed);
   // The program may also use the output of a call that it never waits for, once done() is true.
   failed_after_return_ = !orderly_ && !dropped.empty();
   if (spoils_replays ||
@@ -190,7 +192,7 @@ std::deque<GpuWorkPtr> Watchdog::give_up() {
     failed_after_return_ = true;
     log::write(log::Warning,
                "a GPU call failed after it had returned, and its output is undefined: " +
-                   health_.failure().message);
+                   context_.errors.failure().message);
   }
   announce([this] { given_up_ = true; });
   return dropped;

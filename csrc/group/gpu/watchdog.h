@@ -7,8 +7,7 @@
 
 #include "backends/interface/gpu_backend.h"
 #include "group/gpu/gpu_work.h"
-#include "group/error_state.h"
-#include "diagnostics/flight_recorder.h"
+#include "group/group_context.h"
 
 namespace rankwise::group {
 
@@ -20,12 +19,12 @@ namespace rankwise::group {
 /// longer uses the Health or the FlightRecorder.
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
-  static std::shared_ptr<Watchdog> start(Health& health, FlightRecorder& recorder, gpu::Device& device,
+  static std::shared_ptr<Watchdog> start(GroupContext& context, gpu::Device& device,
                                          std::shared_ptr<backends::GpuBackend> backend);
 
-  Watchdog(Health& health, FlightRecorder& recorder, gpu::Device& device,
+  Watchdog(GroupContext& context, gpu::Device& device,
            std::shared_ptr<backends::GpuBackend> backend)
-      : health_(health), recorder_(recorder), device_(device), backend_(std::move(backend)) {}
+      : context_(context), device_(device), backend_(std::move(backend)) {}
 
   /// Throws if the group has failed.
   void add(GpuWorkPtr work);
@@ -69,11 +68,10 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   template <class Change>
   void announce(Change change);
 
-  Health& health_;
-  FlightRecorder& recorder_;
+  GroupContext& context_;
   gpu::Device& device_;
   std::shared_ptr<backends::GpuBackend> backend_;
-  std::weak_ptr<store::CoordinatorClient> coordinator_ = health_.coordinator();
+  std::weak_ptr<coordinator::CoordinatorClient> coordinator_ = context_.client.coordinator();
   Clock::time_point last_poll_ = Clock::now();
   backends::Stall stall_;  ///< Of the oldest call.
   std::atomic<bool> joined_{false};

@@ -152,7 +152,8 @@ void Matcher::give_credit(int sender, std::size_t charge) {
   }
   state.credit += charge;
   if (state.credit < (state.asked ? 1 : kCreditStep)) return;
-  state.sends.reply({.count = std::exchange(state.credit, 0), .dtype = {}, .type = Envelope::Credit});
+  state.sends.reply(
+      {.count = std::exchange(state.credit, 0), .dtype = {}, .type = Envelope::Credit});
   state.asked = state.stuck = false;
   state.sends.push_replies();
   has_backlog_ |= state.sends.has_backlog();
@@ -256,7 +257,8 @@ void Matcher::handle(int peer, const Packet& packet) {
   }
 }
 
-/// Records stay in the P2PChannel until they are of use, where the quick path of attempt() can take them.
+/// Records stay in the P2PChannel until they are of use, where the quick path of attempt() can take
+/// them.
 bool Matcher::pull(int peer) {
   const PeerState& state = peers_[peer];
   int packets = 0;

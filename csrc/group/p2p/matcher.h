@@ -12,10 +12,10 @@ namespace rankwise::group {
 
 /// Pairs sends with receives, over a backend's P2PChannel. It never blocks and has no lock.
 ///
-/// A short message is one Eager record. A long one is an ReadyToSend; the receiver answers with an ClearToSend
-/// once it has a matching receive, and then Fragments follow. So a message that nobody expects yet
-/// costs little memory, and cannot hold up those with other tags. A message between GPUs is an
-/// ReadyToSend of no bytes, so that both ends learn that it fits.
+/// A short message is one Eager record. A long one is an ReadyToSend; the receiver answers with an
+/// ClearToSend once it has a matching receive, and then Fragments follow. So a message that nobody
+/// expects yet costs little memory, and cannot hold up those with other tags. A message between
+/// GPUs is an ReadyToSend of no bytes, so that both ends learn that it fits.
 class Matcher {
  public:
   /// Thrown when a message and its receive differ. The receive stays in flight, untouched.

@@ -28,15 +28,14 @@ constexpr const char* kFlushTopic = "flush";
 
 }  // namespace
 
-ProgressEngine::ProgressEngine(const std::shared_ptr<backends::Backend>& backend, Health& health,
-                     FlightRecorder& recorder)
+ProgressEngine::ProgressEngine(const std::shared_ptr<backends::Backend>& backend,
+                               GroupContext& context)
     : backend_(backend),
-      health_(health),
-      recorder_(recorder),
+      context_(context),
       oversubscribed_(backend->oversubscribed()),
-      matcher_(std::in_place, health.identity().rank, health.identity().size(), backend->p2p()) {
-  health_.oob().listen(kFlushTopic,
-                           [this](int sender, const std::string&) { on_flush_request(sender); });
+      matcher_(std::in_place, context.identity().rank, context.identity().size(), backend->p2p()) {
+  context_.oob.listen(kFlushTopic,
+                      [this](int sender, const std::string&) { on_flush_request(sender); });
 }
 
 ProgressEngine::~ProgressEngine() { stop(); }
@@ -49,27 +48,29 @@ bool ProgressEngine::update(Change change) {
   if (!matcher_) return false;
   bool changed = false;
   try {
-    changed = !health_.failed() && change(*matcher_);
+    changed = !context_.errors.failed() && change(*matcher_);
     if (!thread_awake_ &&
         (matcher_->has_backlog() || (unattended_ && in_flight_ > matcher_->finished()))) {
       thread_awake_ = true;
       wake_thread();
     }
   } catch (const Matcher::Mismatch& mismatch) {
-    health_.fail(report_mismatch(health_, mismatch));
+    context_.errors.fail(report_mismatch(context_.client, mismatch));
   } catch (...) {
-    health_.abort("could not receive a message: " + Failure::current().message);
+    context_.errors.abort("could not receive a message: " + Failure::current().message);
   }
-  if (!changed && !health_.failed()) return false;
+  if (!changed && !context_.errors.failed()) return false;
   matcher_->take_finished(succeeded);
   in_flight_ -= succeeded.size();
-  if (health_.failed()) {
+  if (context_.errors.failed()) {
     failed = matcher_->in_flight();
     matcher_.reset();
     in_flight_ = 0;
   }
-  for (const TransferPtr& transfer : succeeded) recorder_.end(*transfer, CallRecord::Done);
-  for (const TransferPtr& transfer : failed) recorder_.end(*transfer, CallRecord::Failed);
+  for (const TransferPtr& transfer : succeeded)
+    context_.recorder.end_message(transfer->entry, CallRecord::Done);
+  for (const TransferPtr& transfer : failed)
+    context_.recorder.end_message(transfer->entry, CallRecord::Failed);
   unattended_ &= in_flight_ > 0;
   lock.unlock();
 
@@ -79,11 +80,11 @@ bool ProgressEngine::update(Change change) {
     try {
       if (!sends && transfer->op.staging != nullptr) transfer->op.staging->after();
     } catch (...) {
-      failure = health_.abort("could not store a message: " + Failure::current().message);
+      failure = context_.errors.abort("could not store a message: " + Failure::current().message);
     }
     transfer->finish(std::move(failure), sends ? -1 : transfer->peer);
   }
-  for (const TransferPtr& transfer : failed) transfer->finish(health_.failure());
+  for (const TransferPtr& transfer : failed) transfer->finish(context_.errors.failure());
   // Another thread may be waiting for one of them.
   if (const auto backend = backend_.lock()) backend->p2p().event_count().notify();
   return true;
@@ -95,7 +96,8 @@ bool ProgressEngine::advance() {
 
 bool ProgressEngine::attempt(const Op& op) {
   using enum Matcher::Attempt;
-  if (!Matcher::is_simple(op, health_.identity().rank) || health_.anyone_left()) return false;
+  if (!Matcher::is_simple(op, context_.identity().rank) || context_.errors.anyone_left())
+    return false;
   // The clock is read only while a message is on its way: after a send, and before a receive.
   const bool sends = is_send(op);
   const std::uint64_t start = sends ? 0 : ticks();
@@ -110,7 +112,9 @@ bool ProgressEngine::attempt(const Op& op) {
       if (outcome != Done) return false;
       note_caller();
       if (sends) now = ticks();
-      recorder_.note(op, envelope, sends ? now : start, now);
+      diagnostics::FlightRecorder& recorder = context_.recorder;
+      recorder.end_message(recorder.begin_message(sends, envelope, op.peer, sends ? now : start),
+                           CallRecord::Done, now);
       return false;  // No Transfer has changed.
     });
     if (outcome != NotYet) return outcome == Done;
@@ -120,13 +124,16 @@ bool ProgressEngine::attempt(const Op& op) {
 }
 
 void ProgressEngine::post(std::span<const TransferPtr> transfers, bool background) {
-  health_.require_healthy();
+  context_.errors.require_healthy();
   for (const TransferPtr& transfer : transfers) {
     if (!transfer->sends()) continue;
-    if (health_.anyone_left()) {
-      const Health::Departures left = health_.departures();
+    if (context_.errors.anyone_left()) {
+      const ErrorState::Departures left = context_.errors.departures();
       if (left.contains(transfer->peer)) {
-        health_.give_up(health_.deserted(left, {transfer->peer}, describe(*transfer))).raise();
+        context_.errors
+            .fail_locally(
+                context_.errors.peer_left_error(left, {transfer->peer}, describe(*transfer)))
+            .raise();
       }
     }
     if (transfer->op.staging != nullptr) transfer->op.staging->before();
@@ -137,15 +144,18 @@ void ProgressEngine::post(std::span<const TransferPtr> transfers, bool backgroun
     note_caller();
     while (posted < transfers.size()) {
       ++in_flight_;
-      transfers[posted]->blocking = !background;
-      recorder_.begin(*transfers[posted]);
+      Transfer& next = *transfers[posted];
+      next.blocking = !background;
+      next.entry =
+          context_.recorder.begin_message(next.sends(), next.envelope, next.op.peer, ticks());
       matcher.post(transfers[posted++]);
     }
     matcher.advance();
     unattended_ |= background;
     return true;
   });
-  for (const TransferPtr& transfer : transfers.subspan(posted)) transfer->finish(health_.failure());
+  for (const TransferPtr& transfer : transfers.subspan(posted))
+    transfer->finish(context_.errors.failure());
 }
 
 void ProgressEngine::note_caller() {
@@ -157,7 +167,7 @@ void ProgressEngine::note_caller() {
 
 void ProgressEngine::refuse(const Op& op, std::string_view reason) {
   const bool takes_any = !is_send(op) && op.peer == kAnySource;
-  if (!takes_any && (op.peer < 0 || op.peer >= health_.identity().size())) return;
+  if (!takes_any && (op.peer < 0 || op.peer >= context_.identity().size())) return;
   update([&](Matcher& matcher) {
     matcher.refuse(op, reason);
     matcher.advance();
@@ -171,7 +181,7 @@ void ProgressEngine::cancel(const TransferPtr& receive) {
     withdrawn = matcher.withdraw(*receive);
     if (!withdrawn) return false;
     --in_flight_;
-    recorder_.end(*receive, CallRecord::Failed);
+    context_.recorder.end_message(receive->entry, CallRecord::Failed);
     return true;
   });
   if (withdrawn) return receive->finish(Failure{Failure::Aborted, "the receive was cancelled"});
@@ -184,15 +194,15 @@ void ProgressEngine::cancel(const TransferPtr& receive) {
 }
 
 void ProgressEngine::stalled(Transfer& transfer, backends::Stall& stall, std::uint64_t& progress,
-                        bool is_endless) {
-  const int me = health_.identity().rank;
+                             bool is_endless) {
+  const int me = context_.identity().rank;
   const Seconds waited = stall.since ? Seconds(Clock::now() - *stall.since) : Seconds{};
   std::vector<int> needed;
   bool is_held = false;
   std::vector<int> stuck;
   update([&](Matcher& matcher) {
     needed = needed_by(transfer);
-    recorder_.await(transfer);
+    context_.recorder.await_message(transfer.entry);
     std::uint64_t moved = transfer.moved;
     if (transfer.sends() && transfer.peer != me) {
       SendQueue& sends = matcher.sends_to(transfer.peer);
@@ -209,18 +219,20 @@ void ProgressEngine::stalled(Transfer& transfer, backends::Stall& stall, std::ui
     }
     return is_held && matcher.advance();
   });
-  if (transfer.done() || health_.failed()) return;
-  if (!stuck.empty()) health_.fail(report_overrun(health_, transfer, stuck)).raise();
+  if (transfer.done() || context_.errors.failed()) return;
+  if (!stuck.empty())
+    context_.errors.fail(report_overrun(context_.client, transfer, stuck)).raise();
 
-  health_.list_wait(stall, [&] {
-    return Wait{describe(transfer), store::RankRuns::of(health_.to_global(needed))};
+  context_.stalls.register_wait(stall, [&] {
+    return diagnostics::Wait{describe(transfer),
+                             coordinator::RankRuns::of(context_.identity().to_global(needed))};
   });
-  health_.watch_clock(stall, [&] {
-    const std::string whom = needed.empty() ? "itself" : health_.name(needed);
+  context_.stalls.check_timeout(stall, transfer.op.timeout, [&] {
+    const std::string whom = needed.empty() ? "itself" : context_.client.name(needed);
     return Failure{Failure::Timeout,
                    fmt::format("{} for {}{}", describe(transfer), whom,
                                is_held ? ". " + explain_window() : ""),
-                   health_.to_global(needed)};
+                   context_.identity().to_global(needed)};
   });
 }
 
@@ -231,12 +243,12 @@ void ProgressEngine::wait(Transfer& transfer, const Deadline& deadline) {
   const auto before_sleep = [&] {
     fail_orphaned();
     backend->p2p().prepare_to_sleep();
-    health_.check_interrupt();
+    context_.errors.check_interrupt();
     stalled(transfer, stall, progress, deadline.timeout() == Seconds::max());
   };
   try {
     const auto ready = [&] { return transfer.done() || advance() || deadline.passed(); };
-    while (backend && !transfer.done() && !health_.failed()) {
+    while (backend && !transfer.done() && !context_.errors.failed()) {
       backend->p2p().event_count().wait(oversubscribed_, ready, before_sleep, deadline);
       if (deadline.passed()) break;
     }
@@ -245,14 +257,14 @@ void ProgressEngine::wait(Transfer& transfer, const Deadline& deadline) {
     transfer.wait(Deadline::never(), [] {});
     throw;
   }
-  if (transfer.done() || !health_.failed()) return;
+  if (transfer.done() || !context_.errors.failed()) return;
   advance();
   transfer.wait(Deadline::never(), [] {});  // Another thread may be finishing it.
 }
 
 std::vector<int> ProgressEngine::needed_by(const Transfer& transfer) const {
   std::vector<int> ranks;
-  const Identity& group = health_.identity();
+  const Identity& group = context_.identity();
   for (int rank = 0; rank < group.size(); ++rank) {
     if (rank != group.rank && (transfer.peer == rank || transfer.peer == kAnySource)) {
       ranks.push_back(rank);
@@ -264,8 +276,8 @@ std::vector<int> ProgressEngine::needed_by(const Transfer& transfer) const {
 /// Ends the transfers whose peers have left. The group fails only when one is waited for, so that
 /// a receive that was posted just in case does no harm.
 void ProgressEngine::fail_orphaned() {
-  if (!health_.anyone_left()) return;
-  const Health::Departures left = health_.departures();
+  if (!context_.errors.anyone_left()) return;
+  const ErrorState::Departures left = context_.errors.departures();
   std::vector<TransferPtr> deserted;
   update([&](Matcher& matcher) {
     // What a rank sent before it left still counts.
@@ -274,11 +286,13 @@ void ProgressEngine::fail_orphaned() {
     for (const auto& [rank, cause] : left) ranks.push_back(rank);
     deserted = matcher.abandon(ranks);
     in_flight_ -= deserted.size();
-    for (const TransferPtr& transfer : deserted) recorder_.end(*transfer, CallRecord::Failed);
+    for (const TransferPtr& transfer : deserted)
+      context_.recorder.end_message(transfer->entry, CallRecord::Failed);
     return !deserted.empty();
   });
   for (const TransferPtr& transfer : deserted) {
-    transfer->finish(health_.deserted(left, needed_by(*transfer), describe(*transfer)));
+    transfer->finish(
+        context_.errors.peer_left_error(left, needed_by(*transfer), describe(*transfer)));
   }
   if (const auto backend = backend_.lock(); backend && !deserted.empty()) backend->wake();
 }
@@ -291,7 +305,7 @@ std::vector<int> ProgressEngine::awaited_receivers() {
     if (transfer->sends() && !transfer->blocking && !transfer->envelope.gpu)
       receivers.insert(transfer->peer);
   }
-  receivers.erase(health_.identity().rank);
+  receivers.erase(context_.identity().rank);
   return {receivers.begin(), receivers.end()};
 }
 
@@ -300,21 +314,22 @@ void ProgressEngine::flush() {
     std::vector<int> ranks;
     const std::lock_guard lock(mutex_);
     if (!matcher_ || !matcher_->has_backlog()) return ranks;
-    for (int rank = 0; rank < health_.identity().size(); ++rank) {
+    for (int rank = 0; rank < context_.identity().size(); ++rank) {
       if (matcher_->sends_to(rank).has_copies()) ranks.push_back(rank);
     }
     return ranks;
   };
   advance();
-  for (const int rank : behind()) health_.oob().write(rank, kFlushTopic, {});
+  for (const int rank : behind()) context_.oob.write(rank, kFlushTopic, {});
   // The background thread moves the backlog, and drops that of ranks that have left.
-  poll_until(Deadline(health_.timeout()), [&] { return health_.failed() || behind().empty(); });
+  poll_until(Deadline(context_.stalls.timeout()),
+             [&] { return context_.errors.failed() || behind().empty(); });
 }
 
 void ProgressEngine::wake_thread() {
   const std::lock_guard lock(thread_mutex_);
   if (stopping_) return;
-  if (!thread_.joinable()) thread_ = start_thread("rankwise-mail", [this] { run_in_background(); });
+  if (!thread_.joinable()) thread_ = start_thread("rankwise-p2p", [this] { run_in_background(); });
   wanted_ = true;
   wanted_changed_.notify_one();
 }
@@ -326,7 +341,7 @@ void ProgressEngine::on_flush_request(int sender) {
     lock.unlock();
     wake_thread();
   } catch (const std::exception&) {
-    health_.abort("could not receive a message: " + Failure::current().message);
+    context_.errors.abort("could not receive a message: " + Failure::current().message);
   }
 }
 
@@ -362,7 +377,7 @@ void ProgressEngine::run_in_background() {
 }
 
 void ProgressEngine::stop() {
-  health_.oob().listen(kFlushTopic, nullptr);
+  context_.oob.listen(kFlushTopic, nullptr);
   advance();
   std::unique_lock lock(thread_mutex_);
   stopping_ = true;

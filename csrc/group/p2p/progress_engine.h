@@ -8,8 +8,7 @@
 #include <vector>
 
 #include "backends/interface/backend.h"
-#include "group/error_state.h"
-#include "diagnostics/flight_recorder.h"
+#include "group/group_context.h"
 #include "group/p2p/matcher.h"
 
 namespace rankwise::group {
@@ -18,7 +17,7 @@ namespace rankwise::group {
 /// a transfer advances them all. For the times when nobody waits, there is one background thread.
 class ProgressEngine {
  public:
-  ProgressEngine(const std::shared_ptr<backends::Backend>& backend, Health& health, FlightRecorder& recorder);
+  ProgressEngine(const std::shared_ptr<backends::Backend>& backend, GroupContext& context);
   /// The group must have failed or closed.
   ~ProgressEngine();
 
@@ -67,16 +66,15 @@ class ProgressEngine {
   std::vector<int> needed_by(const Transfer& transfer) const;
 
   std::weak_ptr<backends::Backend> backend_;  ///< A waiter holds it, to keep the bell mapped.
-  Health& health_;
-  FlightRecorder& recorder_;  ///< Written under the lock.
+  GroupContext& context_;
   bool oversubscribed_;
 
   std::mutex mutex_;
   std::optional<Matcher> matcher_;  ///< Empty once the group has failed.
   std::size_t in_flight_ = 0;
-  bool unattended_ = false;  ///< Whether the background thread has transfers to advance.
-  bool thread_awake_ = false;    ///< Whether it knows of them, or of the backlog.
-  std::thread::id caller_;   ///< The first thread to make a call.
+  bool unattended_ = false;    ///< Whether the background thread has transfers to advance.
+  bool thread_awake_ = false;  ///< Whether it knows of them, or of the backlog.
+  std::thread::id caller_;     ///< The first thread to make a call.
   bool has_one_caller_ = true;
 
   /// The network thread takes this lock, so it is never held for long. It comes after the other.

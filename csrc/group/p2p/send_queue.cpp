@@ -103,8 +103,7 @@ bool SendQueue::push_fragments() {
     const ConstBytes rest = send->payload().subspan(send->moved);
     const std::size_t size =
         std::min(rest.size(), channel_.fragment_bytes(peer_, send->op.input.bytes()));
-    if (!channel_.try_send(peer_, {{.dtype = {}, .type = Envelope::Data}, rest.first(size)}))
-      break;
+    if (!channel_.try_send(peer_, {{.dtype = {}, .type = Envelope::Data}, rest.first(size)})) break;
     send->moved += size;
     if (size < rest.size()) continue;
     finished_.push_back(std::move(send));

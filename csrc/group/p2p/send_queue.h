@@ -23,9 +23,9 @@ inline std::size_t charge_for(std::size_t bytes) {
   return bytes + kPerMessage;
 }
 
-/// Everything that this rank is sending to one other. A short send that the P2PChannel has no room for is
-/// copied to a backlog, and is then finished. One that has no credit waits: for credit if it is
-/// blocking and the last, and otherwise for its receive, as a long one does.
+/// Everything that this rank is sending to one other. A short send that the P2PChannel has no room
+/// for is copied to a backlog, and is then finished. One that has no credit waits: for credit if it
+/// is blocking and the last, and otherwise for its receive, as a long one does.
 class SendQueue {
  public:
   /// Sends that have succeeded are added to `finished`.

@@ -40,8 +40,8 @@ using TransferPtr = std::shared_ptr<Transfer>;
 
 /// A send or a receive in flight.
 struct Transfer : Completion {
-  Transfer(std::weak_ptr<GroupImpl> core, const Op& call)
-      : Completion(std::move(core), true), op(call), envelope(envelope_of(call)), peer(call.peer) {}
+  explicit Transfer(const Op& call)
+      : Completion(true), op(call), envelope(envelope_of(call)), peer(call.peer) {}
 
   bool sends() const { return is_send(op); }
 
@@ -66,8 +66,6 @@ struct Transfer : Completion {
   std::shared_ptr<void> landing_owner;  ///< Set if the library owns that memory.
 };
 
-/// "send(float32[4], dst=1, tag=0)"
-std::string describe(bool sends, const backends::Envelope& envelope, int peer);
 inline std::string describe(const Transfer& transfer) {
   return describe(transfer.sends(), transfer.envelope, transfer.op.peer);
 }

@@ -42,8 +42,8 @@ struct PrivateAccess {
     (loop.*Turned).notify_all();
   }
 };
-template struct PrivateAccess<&tcp::Device::loop_, &tcp::Loop::fd_, &tcp::Loop::done_, &tcp::Loop::m_,
-                       &tcp::Loop::cv_>;
+template struct PrivateAccess<&tcp::Device::loop_, &tcp::Loop::fd_, &tcp::Loop::done_,
+                              &tcp::Loop::m_, &tcp::Loop::cv_>;
 
 }  // namespace
 
@@ -98,7 +98,8 @@ void Device::serve() {
       for (const epoll_event& event : std::span(ready).first(count)) dispatch(event);
       spin_budget.renew();
     } else if (polls) {
-      spin_budget.lasts() || busy_pollers_ == 0 ? spin_budget.yield() : std::this_thread::sleep_for(kShortTurn);
+      spin_budget.lasts() || busy_pollers_ == 0 ? spin_budget.yield()
+                                                : std::this_thread::sleep_for(kShortTurn);
     }
     if (Clock::now() < next_tick) continue;
     next_tick = Clock::now() + kTick - kIdleTurn;

@@ -24,7 +24,8 @@ class Request {
   /// Returns Pending after about 50 ms, or after Transport::wake, even if it has finished by then.
   virtual State wait() = 0;
 
-  /// On a watched wire: moves what can move without waiting. Call Transport::prepare_to_sleep before sleeping.
+  /// On a watched wire: moves what can move without waiting. Call Transport::prepare_to_sleep
+  /// before sleeping.
   virtual State poll() { return Pending; }
 
   /// For when nothing more can arrive: returns whether it has finished, and cuts the wire if not.
@@ -44,8 +45,8 @@ class Connection {
   /// Both ends call it. It may block until they have, or until abort(). Returns whether it worked.
   virtual bool connect(std::string_view peer) = 0;
 
-  /// Returns whether its requests can be polled. If so, `on_receive` runs whenever a receive that was
-  /// pending ends, on any thread. It must not block, or call the transport.
+  /// Returns whether its requests can be polled. If so, `on_receive` runs whenever a receive that
+  /// was pending ends, on any thread. It must not block, or call the transport.
   virtual bool watch(const std::function<void(int channel)>& /*on_receive*/) { return false; }
 
   /// These do not block. On a channel, messages meet receives in order. A message must not be

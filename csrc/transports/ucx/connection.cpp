@@ -102,7 +102,8 @@ class Connection::Posted final : public Request {
   std::atomic<State> state_{Pending};
 };
 
-Connection::Connection(std::shared_ptr<Transport> owner) : owner_(std::move(owner)), worker_(owner_->worker()) {
+Connection::Connection(std::shared_ptr<Transport> owner)
+    : owner_(std::move(owner)), worker_(owner_->worker()) {
   const Lock lock(worker_);
   place_ = owner_->listen();
   id_ = owner_->add(*this);
@@ -167,8 +168,8 @@ std::unique_ptr<Request> Connection::send(int channel, std::span<const std::byte
   const Lock lock(worker_);
   const ucp_request_param_t how = posted->parameters();
   posted->begin(shut_down_ ? UCS_STATUS_PTR(UCS_ERR_CANCELED)
-                         : ucp_tag_send_nbx(endpoint_, bytes.data(), bytes.size(),
-                                            tag_of(peer_, channel), &how));
+                           : ucp_tag_send_nbx(endpoint_, bytes.data(), bytes.size(),
+                                              tag_of(peer_, channel), &how));
   return posted;
 }
 

@@ -6,8 +6,9 @@
 
 namespace rankwise::transports::ucx {
 
-/// UCX prints its errors on stdout. While a LogCapture exists, those of this thread are kept for our own
-/// messages instead, unless UCX_LOG_LEVEL asks for them. An MPI that shares UCX is still heard.
+/// UCX prints its errors on stdout. While a LogCapture exists, those of this thread are kept for
+/// our own messages instead, unless UCX_LOG_LEVEL asks for them. An MPI that shares UCX is still
+/// heard.
 class LogCapture {
  public:
   LogCapture();

@@ -35,11 +35,11 @@ Transport::Transport(const std::string& address)
   const Worker::Lock lock(worker_);
   ucp_am_handler_param_t hello{};
   hello.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                        UCP_AM_HANDLER_PARAM_FIELD_ARG;
+                     UCP_AM_HANDLER_PARAM_FIELD_ARG;
   hello.id = kHelloMessage;
   hello.arg = this;
   hello.cb = [](void* self, const void* header, std::size_t size, void*, std::size_t,
-                   const ucp_am_recv_param_t* from) {
+                const ucp_am_recv_param_t* from) {
     std::uint64_t id = 0;
     if (size == sizeof id && (from->recv_attr & UCP_AM_RECV_ATTR_FIELD_REPLY_EP) != 0) {
       std::memcpy(&id, header, size);
@@ -127,7 +127,8 @@ ucs_status_t Transport::make_endpoint(ucp_ep_params_t params, ucp_ep_h& made) {
   return status;
 }
 
-ucs_status_t Transport::connect_endpoint(Connection& connection, const std::string& place, const std::uint64_t& id) {
+ucs_status_t Transport::connect_endpoint(Connection& connection, const std::string& place,
+                                         const std::uint64_t& id) {
   const std::size_t gap = place.find(kPort);
   const Resolved there = resolve(place.substr(0, gap), place.substr(gap + kPort.size()));
   if (!there) return UCS_ERR_INVALID_ADDR;
@@ -179,7 +180,8 @@ void Transport::run_deferred() {
     // What the peer had delivered before it hung up may still be in a device's queue.
     drain();
     const EndpointState state = endpoints_.at(failed_.back());
-    state.connection != nullptr ? state.connection->shut_down(state.error_text) : close_endpoint(failed_.back());
+    state.connection != nullptr ? state.connection->shut_down(state.error_text)
+                                : close_endpoint(failed_.back());
   }
 }
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "transports/interface/transport.h"
-#include "transports/ucx/context.h"
 #include "transports/ucx/async_thread_pause.h"
+#include "transports/ucx/context.h"
 #include "transports/ucx/worker.h"
 
 namespace rankwise::transports::ucx {
@@ -45,8 +45,10 @@ class Transport final : public transports::Transport,
   std::uint64_t add(Connection& connection);
   void forget(std::uint64_t id) { connections_.erase(id); }
 
-  /// Makes an endpoint for `connection`, and asks for the wire with that id there. Returns UCX's status.
-  ucs_status_t connect_endpoint(Connection& connection, const std::string& place, const std::uint64_t& id);
+  /// Makes an endpoint for `connection`, and asks for the wire with that id there. Returns UCX's
+  /// status.
+  ucs_status_t connect_endpoint(Connection& connection, const std::string& place,
+                                const std::uint64_t& id);
 
   /// Closes an endpoint, and returns once UCX has let go of what was in flight on it.
   void close_endpoint(ucp_ep_h endpoint);

@@ -25,7 +25,8 @@ void Worker::Wakeup::signal() {
   if (sleeping && !std::exchange(signalled, true)) eventfd_write(fd.get(), 1);
 }
 
-Worker::Worker(ucp_context_h context, std::function<void()> deferred) : deferred_(std::move(deferred)) {
+Worker::Worker(ucp_context_h context, std::function<void()> deferred)
+    : deferred_(std::move(deferred)) {
   ucp_worker_params_t params{};
   params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
   params.thread_mode = UCS_THREAD_MODE_SERIALIZED;

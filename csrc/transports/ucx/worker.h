@@ -87,7 +87,7 @@ class Worker {
   Wakeup progress_wakeup_;
   std::condition_variable needed_;
   bool caller_progressed_ = false;  ///< Whether a caller has driven since the stand-in last looked.
-  bool parked_ = false;   ///< Whether the stand-in sleeps until the waiters have gone.
+  bool parked_ = false;             ///< Whether the stand-in sleeps until the waiters have gone.
   bool stopping_ = false;
   std::thread thread_;
 };

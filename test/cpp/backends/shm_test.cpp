@@ -3,8 +3,7 @@
 
 #include <random>
 
-#include "backends/shm/copy_collectives.h"
-#include "backends/shm/reducer.h"
+#include "backends/shm/shm.h"
 #include "ranks.h"
 
 namespace rankwise::test {
@@ -12,8 +11,8 @@ namespace {
 
 using backends::Collective;
 using backends::Signature;
-using backends::shm::StepBarrier;
 using backends::shm::CombiningTree;
+using backends::shm::StepBarrier;
 using enum OpKind;
 
 class Patient final : public backends::Monitor {
@@ -40,7 +39,6 @@ std::byte expected(const Collective& call, int rank, int size, std::size_t at) {
 }
 
 void run_random_calls(StepBarrier& steps, std::uint32_t calls, std::size_t longest) {
-  backends::shm::Reducer reducer(steps);
   std::mt19937 random(11);
   const int size = steps.size();
   std::vector<std::byte> input(size * longest);
@@ -53,13 +51,7 @@ void run_random_calls(StepBarrier& steps, std::uint32_t calls, std::size_t longe
     const Signature signature{.count = bytes, .dtype = DType::UInt8, .sequence = number};
     const int root = static_cast<int>(random() % size);
     const Collective call{kind, signature, root, bytes, input.data(), output.data()};
-    if (kind == AllReduce || kind == Reduce) {
-      reducer.reduce(call);
-    } else if (kind == ReduceScatter) {
-      reducer.reduce_scatter(call);
-    } else {
-      call.has_part_per_receiver() ? scatter_or_all_to_all(steps, call) : broadcast_or_gather(steps, call);
-    }
+    run_collective(steps, call);
 
     const bool collects = kind == AllGather || kind == Gather || kind == AllToAll;
     const std::size_t length = call.is_receiver(steps.rank()) ? bytes * (collects ? size : 1) : 0;
@@ -75,7 +67,7 @@ struct Memory {
   StepBarrier steps(int rank, CombiningTree::Node* tree) {
     return {rank,           size, monitor,
             headers.data(), tree, {buffers.data(), 2 * StepBarrier::kBufferBytes, size},
-            event_count,           true};
+            event_count,    true};
   }
 
   int size;

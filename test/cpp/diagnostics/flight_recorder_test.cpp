@@ -27,10 +27,10 @@ TEST(History, AReaderNeverSeesAMixOfTwoCalls) {
 }
 
 TEST(History, InspectingSeesARankThatWaits) {
-  const Venue venue;
-  const int port = venue.options(0, 2).master_port.value();
+  const JobStore job_store;
+  const int port = job_store.options(0, 2).master_port.value();
   on_threads(2, [&](int rank) {
-    const Group group(venue.options(rank, 2));
+    const Group group(job_store.options(rank, 2));
     group.barrier();
     for (bool seen = rank == 0; !seen;) {
       const JobStatus job = inspect("127.0.0.1", port, {.history = true}).at(0);
@@ -44,15 +44,15 @@ TEST(History, InspectingSeesARankThatWaits) {
 }
 
 TEST(History, InspectingMeetsGroupsThatComeAndGo) {
-  const Venue venue;
-  const int port = venue.options(0, 2).master_port.value();
+  const JobStore job_store;
+  const int port = job_store.options(0, 2).master_port.value();
   std::atomic<int> running{2};
   on_threads(3, [&](int rank) {
     while (rank == 2 && running > 0) {
       for (const JobStatus& job : inspect("127.0.0.1", port)) EXPECT_EQ(job.size(), 2);
     }
     for (int cycle = 0; rank < 2 && cycle < 20; ++cycle) {
-      Group(venue.options(rank, 2)).split(0).value().shrink().barrier();
+      Group(job_store.options(rank, 2)).split(0).value().shrink().barrier();
     }
     --running;
   });

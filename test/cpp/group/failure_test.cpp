@@ -1,5 +1,7 @@
 // Failures that threads can stage, so that the sanitizers see them. The Python tests kill ranks.
 
+#include <fmt/core.h>
+
 #include <latch>
 #include <random>
 
@@ -34,6 +36,43 @@ TEST_P(Failures, AWaitThatTimesOutLeavesTheCallRunning) {
     }
     work.wait();
     EXPECT_EQ(one, 2);
+  });
+}
+
+TEST_P(Failures, ACallsOwnTimeoutLimitsThatCallAlone) {
+  int value = 0;
+  for (Op op : {Op::barrier(), Op::recv({&value, 1}, 1)}) {
+    std::latch timed_out(1);
+    on_ranks(2, GetParam(), [&](const Group& group) {
+      if (group.rank() == 1) return timed_out.wait();
+      op.timeout = kMoment;
+      const auto error = thrown<TimeoutError>([&] { group.run(op); });
+      timed_out.count_down();
+      EXPECT_TRUE(says(error.what(), {fmt::format("waited {:g} s", kMoment.count())}));
+      EXPECT_EQ(error.ranks(), std::vector{1});
+      EXPECT_EQ(group.timeout(), kPatience);
+    });
+  }
+}
+
+TEST_P(Failures, ACallsTimeoutDoesNotOutlastIt) {
+  on_ranks(2, GetParam(), [](const Group& group) {
+    Op op = Op::barrier();
+    op.timeout = Seconds{-1};
+    EXPECT_TRUE(fails<std::invalid_argument>([&] { group.run(op); }, {"the timeout is -1"}));
+    const std::array<int, 1> one{1};
+    std::array<int, 1> got{};
+    if (group.rank() == 0) {
+      group.send(one, 1);  // It connects the two ranks.
+      Op send = Op::send(one, 1);
+      send.timeout = kMoment;
+      group.run(send);
+    } else {
+      group.recv(got, 0);
+      group.recv(got, 0);
+      std::this_thread::sleep_for(2 * kMoment);
+    }
+    EXPECT_NO_THROW(group.barrier());
   });
 }
 
@@ -89,10 +128,10 @@ TEST_P(Failures, AnAbortAtAnyMomentOfASplitReachesTheNewGroups) {
 }
 
 TEST_P(Failures, DroppingTheLastHandleEndsWorkInFlight) {
-  const Venue venue;
+  const JobStore job_store;
   std::latch dropped(1);
   on_threads(2, [&](int rank) {
-    std::optional<Group> group(venue.options(rank, 2, GetParam()));
+    std::optional<Group> group(job_store.options(rank, 2, GetParam()));
     if (rank == 1) return dropped.wait();
     int never = 0;
     const std::array works = {group->irecv({&never, 1}, 1), group->start(Op::barrier())};

@@ -9,10 +9,10 @@ namespace {
 
 void beside(int rank, const std::function<void()>& own,
             const std::function<void(const Group&)>& other) {
-  const Venue venue;
+  const JobStore job_store;
   on_threads(2, [&](int index) {
-    if (index != rank) return other(Group(venue.options(index, 2)));
-    init_process_group(venue.options(rank, 2));
+    if (index != rank) return other(Group(job_store.options(index, 2)));
+    init_process_group(job_store.options(rank, 2));
     own();
     destroy_process_group();
   });

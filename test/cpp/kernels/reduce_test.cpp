@@ -11,8 +11,8 @@
 #include <numeric>
 #include <random>
 
-#include "kernels/reference.h"
 #include "kernels/isa_dispatch.h"
+#include "kernels/reference.h"
 #include "rankwise/runtime.h"
 
 #if defined(__x86_64__)

@@ -103,7 +103,9 @@ class Messaging : public testing::Test, public net::Service {
     peer.reject(id, {Failure::Timeout, "cancelled"});
   }
   void notification(net::Peer& /*peer*/, std::string_view /*payload*/) override { ++notices; }
-  void gone(net::Peer& /*peer*/, const net::CloseInfo& close_info) override { endings.push_back(close_info); }
+  void gone(net::Peer& /*peer*/, const net::CloseInfo& close_info) override {
+    endings.push_back(close_info);
+  }
 
   net::CloseInfo first_ending() {
     const auto any = [this] { return loop.call([this] { return !endings.empty(); }); };

@@ -4,6 +4,7 @@
 
 #include <future>
 
+#include "coordinator/protocol.h"
 #include "net/clients.h"
 #include "rankwise/store.h"
 #include "store/key_request.h"
@@ -11,8 +12,8 @@
 namespace rankwise::test {
 namespace {
 
+using coordinator::Topic;
 using store::KeyRequest;
-using store::Topic;
 
 constexpr const char* kHost = "127.0.0.1";
 
@@ -98,7 +99,7 @@ TEST(TCPStore, ClosingEndsWaitsHereAndElsewhere) {
   EXPECT_THROW(client.set("key", ""), PeerLostError);
 }
 
-Store::Strings ask(net::Client& client, const Request& request) {
+Store::Strings ask(net::Client& client, const KeyRequest& request) {
   return decode<Store::Strings>(client.call(encode(Topic::Keys, request), Deadline(kPatience)));
 }
 
@@ -108,7 +109,7 @@ TEST(TCPStore, TheServerLingersUntilOtherProcessesHaveLeft) {
   auto slow = connect_as(other_process(1), server.port());
   auto closed = std::async(std::launch::async, [&] { server.close(2 * kPatience); });
   ASSERT_EQ(closed.wait_for(4 * kMoment), std::future_status::timeout);
-  EXPECT_EQ(ask(*slow, {Request::Get, {"key"}}), Store::Strings{"value"});
+  EXPECT_EQ(ask(*slow, {KeyRequest::Get, {"key"}}), Store::Strings{"value"});
   slow.reset();
   EXPECT_EQ(closed.wait_for(kPatience), std::future_status::ready);
 }
@@ -123,27 +124,29 @@ TEST(TCPStore, LingeringIsBounded) {
 TEST(TCPStore, TheServerChecksRequestsItself) {
   TCPStore server = serve();
   const auto client = connect_as(other_process(1), server.port());
-  for (const Request& request : {Request{Request::Set, {"key"}}, Request{Request::Delete},
-                                 Request{Request::CompareSet, {"key"}, {"one"}},
-                                 Request{Request::Get, {std::string(Store::kMaxKeyBytes + 1, 'k')}},
-                                 Request{static_cast<Request::Verb>(99)}}) {
+  for (const KeyRequest& request :
+       {KeyRequest{KeyRequest::Set, {"key"}}, KeyRequest{KeyRequest::Delete},
+        KeyRequest{KeyRequest::CompareSet, {"key"}, {"one"}},
+        KeyRequest{KeyRequest::Get, {std::string(Store::kMaxKeyBytes + 1, 'k')}},
+        KeyRequest{static_cast<KeyRequest::Verb>(99)}}) {
     EXPECT_THROW(ask(*client, request), std::invalid_argument);
   }
   for (const std::string& bytes :
-       {std::string(), std::string("\x63"), encode(Topic::Keys, Request::Get, ~std::uint64_t{0}),
-        encode(Topic::Join, "1", 2, 2, "", ""), encode(Topic::Meet, "m", 0, 2, ""),
+       {std::string(), std::string("\x63"), encode(Topic::Keys, KeyRequest::Get, ~std::uint64_t{0}),
+        encode(Topic::Join, "1", 2, 2, "", ""), encode(Topic::Barrier, "m", 0, 2, ""),
         encode(Topic::Identify, std::vector{0})}) {
     EXPECT_THROW(client->call(bytes, Deadline(kPatience)), Error);
   }
-  EXPECT_EQ(ask(*client, {Request::Count}), Store::Strings{"0"});
+  EXPECT_EQ(ask(*client, {KeyRequest::Count}), Store::Strings{"0"});
 }
 
 TEST(TCPStore, AClientThatDiesWaitingIsForgotten) {
   TCPStore server = serve();
   const auto doomed = RawSocket::to(server.port());
   doomed.shake_hands(other_process(1));
-  doomed.send(framed(net::FrameKind::Request, encode(Topic::Keys, Request{Request::Get, {"key"}})) +
-              framed(net::FrameKind::Notification, "junk"));
+  doomed.send(
+      framed(net::FrameKind::Request, encode(Topic::Keys, KeyRequest{KeyRequest::Get, {"key"}})) +
+      framed(net::FrameKind::Notification, "junk"));
   ASSERT_FALSE(doomed.receive());
   server.set("key", "value");
   EXPECT_EQ(server.get("key"), "value");

@@ -4,16 +4,16 @@
 
 #include <cstring>
 
-#include "transports/interface/transport.h"
 #include "init/modules.h"
 #include "net/socket.h"
 #include "ranks.h"
+#include "transports/interface/transport.h"
 
 namespace rankwise::test {
 namespace {
 
-using transports::Request;
 using transports::Connection;
+using transports::Request;
 
 Request::State outcome(Request& request) {
   Request::State state{};

@@ -1,4 +1,4 @@
-#include "group/dispatch.h"
+#include "group/composite_collectives.h"
 
 #include <fmt/core.h>
 
@@ -22,28 +22,18 @@ ConstBytes bytes_of(ConstBuffer buffer) {
 }
 
 /// Runs a call whose parts are of one length.
-[[gnu::always_inline]] inline void run_even(Collective& call, backends::Backend& backend,
-                                            const Identity& group) {
-  if (!call.overlaps_badly(group.rank, group.size())) [[likely]]
-    return backend.run(call);
+void run_even(Collective& call, backends::Backend& backend, const Identity& group) {
+  if (!call.overlaps_badly(group.rank, group.size())) return backend.run(call);
   const std::vector<std::byte> copy(call.input, call.input + call.input_bytes(group.size()));
   call.input = copy.data();
   backend.run(call);
 }
 
-/// A Python integer travels as one int64, and its sums and products must not overflow. Every rank
-/// decides this by the signature, because another may give an array for the same call.
-bool gathers_terms(const Op& op, const Signature& signature) {
-  return signature.count == 1 && (op.kind == AllReduce || op.kind == Reduce) &&
-         (signature.dtype == DType::Int64 || signature.dtype == DType::Bool) &&
-         (op.reduce_op == ReduceOp::Sum || op.reduce_op == ReduceOp::Prod);
-}
-
-[[gnu::noinline]] void reduce_terms(const Op& op, const Signature& signature,
-                                    backends::Backend& backend, const Identity& group) {
+void reduce_terms(const Op& op, const Signature& signature, backends::Backend& backend,
+                  const Identity& group) {
   thread_local backends::Scratch scratch;
   thread_local std::vector<const std::byte*> sources;
-  const Collective call = as_collective(op, signature, group.size());
+  const Collective call = Collective::of(op, signature, group.size());
   const bool receives = call.is_receiver(group.rank);
   const std::size_t bytes = call.bytes * group.size();
   std::byte* const terms = receives && op.inbox != nullptr
@@ -57,18 +47,19 @@ bool gathers_terms(const Op& op, const Signature& signature) {
 }
 
 /// A call that takes several of the backend's.
-class Dispatch {
+class UnevenCollective {
  public:
-  Dispatch(const Op& op, const Signature& signature, backends::Backend& backend, Health& health)
+  UnevenCollective(const Op& op, const Signature& signature, backends::Backend& backend,
+                   GroupContext& context)
       : op_(op),
         signature_(signature),
         backend_(backend),
-        health_(health),
-        rank_(health.identity().rank),
-        size_(health.identity().size()),
+        context_(context),
+        rank_(context.identity().rank),
+        size_(context.identity().size()),
         root_(static_cast<int>(signature.root)) {}
 
-  [[gnu::noinline]] void run() const {
+  void run() const {
     switch (op_.kind) {
       case AllGatherV:
       case AllGatherObject:
@@ -102,12 +93,12 @@ class Dispatch {
   };
 
   void even(OpKind kind, const void* input, void* output, std::size_t bytes) const {
-    Collective call = as_collective(op_, signature_, size_);
+    Collective call = Collective::of(op_, signature_, size_);
     call.kind = kind;
     call.bytes = bytes;
     call.input = static_cast<const std::byte*>(input);
     call.output = static_cast<std::byte*>(output);
-    run_even(call, backend_, health_.identity());
+    run_even(call, backend_, context_.identity());
   }
 
   void uneven(OpKind kind, const ConstBytes* sends, const Bytes* receives,
@@ -119,13 +110,14 @@ class Dispatch {
     try {
       return {static_cast<std::byte*>(op_.inbox->allocate(index, bytes)), bytes};
     } catch (const MismatchError& error) {
-      const std::string message = fmt::format(
-          "in {} on group \"{}\", {} sends {} bytes to {}, {}", signature_.describe(),
-          health_.identity().id, health_.name({index}), bytes, health_.name({rank_}), error.what());
-      health_
-          .fail(
-              {Failure::Mismatch, message,
-               health_.to_global(index == rank_ ? std::vector{index} : std::vector{index, rank_})})
+      const std::string message =
+          fmt::format("in {} on group \"{}\", {} sends {} bytes to {}, {}", signature_.describe(),
+                      context_.identity().id, context_.client.name({index}), bytes,
+                      context_.client.name({rank_}), error.what());
+      context_.errors
+          .fail({Failure::Mismatch, message,
+                 context_.identity().to_global(index == rank_ ? std::vector{index}
+                                                              : std::vector{index, rank_})})
           .raise();
     }
   }
@@ -186,7 +178,7 @@ class Dispatch {
       calls[rank].dtype = expected.dtype;
       calls[rank].shape = 0;  // The first step has compared the shapes.
     }
-    health_.compare(calls);
+    context_.compare(calls);
 
     even(Broadcast, label.data(), allocate(0, source.label_bytes).data(), source.label_bytes);
     const std::size_t bytes = source.count * source.dtype.size();
@@ -196,7 +188,7 @@ class Dispatch {
   const Op& op_;
   const Signature& signature_;
   backends::Backend& backend_;
-  Health& health_;
+  GroupContext& context_;
   int rank_;
   int size_;
   int root_;
@@ -204,18 +196,16 @@ class Dispatch {
 
 }  // namespace
 
-void dispatch(const Op& op, const Signature& signature, backends::Backend& backend,
-              Health& health) {
+void run_composite(const Op& op, const Signature& signature, backends::Backend& backend,
+                   GroupContext& context) {
   if (op.staging != nullptr) op.staging->before();
-  if (op.kind == Barrier) {
-    backend.run({Barrier, signature});
-  } else if (gathers_terms(op, signature)) {
-    reduce_terms(op, signature, backend, health.identity());
+  if (gathers_terms(op, signature)) {
+    reduce_terms(op, signature, backend, context.identity());
   } else if (op.kind <= AllToAll) {
-    Collective call = as_collective(op, signature, health.identity().size());
-    run_even(call, backend, health.identity());
+    Collective call = Collective::of(op, signature, context.identity().size());
+    run_even(call, backend, context.identity());
   } else {
-    Dispatch(op, signature, backend, health).run();
+    UnevenCollective(op, signature, backend, context).run();
   }
   if (op.staging != nullptr) op.staging->after();
 }

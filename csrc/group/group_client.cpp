@@ -1,0 +1,50 @@
+#include "group/group_client.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "base/text.h"
+
+namespace rankwise::group {
+
+GroupClient::GroupClient(Identity identity,
+                         std::shared_ptr<coordinator::CoordinatorClient> coordinator)
+    : identity_(std::move(identity)), coordinator_(std::move(coordinator)) {
+  for (int rank = 0; rank < identity_.size(); ++rank) ranks_[identity_.global_ranks[rank]] = rank;
+}
+
+std::optional<int> GroupClient::rank_of(int global_rank) const {
+  const auto found = ranks_.find(global_rank);
+  return found != ranks_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+std::shared_ptr<coordinator::CoordinatorClient> GroupClient::coordinator() const {
+  const std::lock_guard lock(mutex_);
+  return coordinator_;
+}
+
+void GroupClient::disconnect() {
+  const std::lock_guard lock(mutex_);
+  coordinator_.reset();
+}
+
+void GroupClient::publish(coordinator::Event::Kind kind, std::optional<Failure> failure,
+                          std::string text) const {
+  if (const auto client = coordinator())
+    client->publish({kind, identity_.id, {}, std::move(failure), std::move(text)});
+}
+
+coordinator::Payloads GroupClient::query(coordinator::Query query) const {
+  const auto client = coordinator();
+  if (!client) return {};
+  return client->query(query, query == coordinator::Query::Progress ? identity_.id : "");
+}
+
+std::string GroupClient::name_global(const std::vector<int>& ranks) const {
+  constexpr std::size_t kMostInFull = 2;
+  const auto client = coordinator();
+  if (ranks.size() > kMostInFull || !client) return format_ranks(ranks);
+  return fmt::format("{}", fmt::join(client->describe(ranks), ", "));
+}
+
+}  // namespace rankwise::group

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <mutex>
+
+#include "coordinator/client.h"
+#include "group/identity.h"
+
+namespace rankwise::group {
+
+/// One group's use of the job's connection to the coordinator. Any thread may use it. After
+/// disconnect() it behaves as if the coordinator did not answer.
+class GroupClient {
+ public:
+  GroupClient(Identity identity, std::shared_ptr<coordinator::CoordinatorClient> coordinator);
+
+  const Identity& identity() const { return identity_; }
+  /// Returns the group's rank for a global one, if that is a member.
+  std::optional<int> rank_of(int global_rank) const;
+
+  /// Returns null after disconnect().
+  std::shared_ptr<coordinator::CoordinatorClient> coordinator() const;
+  void disconnect();
+
+  void publish(coordinator::Event::Kind kind, std::optional<Failure> failure,
+               std::string text = {}) const;
+  coordinator::Payloads query(coordinator::Query query) const;
+
+  /// Returns "rank 3 (node-b, pid 4121)", or "ranks 0-2, 4-7" for many, always in global ranks. It
+  /// may wait up to a second for the coordinator.
+  std::string name(const std::vector<int>& ranks) const {
+    return name_global(identity_.to_global(ranks));
+  }
+  std::string name_global(const std::vector<int>& ranks) const;
+  /// Names this rank in the same way, without waiting.
+  std::string own_name() const {
+    return coordinator::describe_rank(identity_.global_rank(), Process::self());
+  }
+
+ private:
+  const Identity identity_;
+  std::map<int, int> ranks_;  ///< By global rank.
+  mutable std::mutex mutex_;
+  std::shared_ptr<coordinator::CoordinatorClient> coordinator_;
+};
+
+}  // namespace rankwise::group

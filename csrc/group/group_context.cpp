@@ -1,0 +1,56 @@
+#include "group/group_context.h"
+
+#include <fmt/core.h>
+
+#include "diagnostics/status_codec.h"
+
+namespace rankwise::group {
+
+GroupContext::GroupContext(Identity identity, Seconds timeout,
+                           std::shared_ptr<coordinator::CoordinatorClient> coordinator,
+                           RecentFailure& recent, std::function<bool()> is_replaced)
+    : client(std::move(identity), coordinator),
+      errors(client, recent, [this] { stalls.keep_waits(); }),
+      stalls(client, errors, mismatches, timeout),
+      is_replaced_(std::move(is_replaced)),
+      job_size_(coordinator->job_info().view.member_hosts().size()),
+      subscribed_(std::move(coordinator)) {
+  subscribed_->subscribe(*this);
+}
+
+void GroupContext::unsubscribe() {
+  if (const auto coordinator = std::move(subscribed_)) coordinator->unsubscribe(*this);
+}
+
+GroupStatus GroupContext::status(bool brief) const {
+  return {identity().id, errors.failed() ? errors.failure().message : "", is_replaced_(),
+          recorder.read(identity().global_ranks, brief)};
+}
+
+void GroupContext::connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
+                                     std::string_view details) {
+  const Identity& group = identity();
+  errors.fail({kind,
+               fmt::format("{} {} {} in group \"{}\": {}", client.own_name(), trouble,
+                           client.name({rank}), group.id, details),
+               group.to_global({group.rank, rank})});
+}
+
+void GroupContext::on_event(const coordinator::Event& event) {
+  using enum coordinator::Event::Kind;
+  if (event.kind != RankLost && event.kind != CoordinatorLost && event.group != identity().id)
+    return;
+  if (event.kind == PeerMessage) return oob.on_message(event);
+  if (event.kind == Refused) return mismatches.on_refusal(event);
+  errors.on_event(event);
+}
+
+std::string GroupContext::answer(coordinator::Query query, const std::string& group) const {
+  using enum coordinator::Query;
+  if (query == Status || query == History)
+    return diagnostics::encode_status(status(query == Status), job_size_);
+  const bool has_left = client.coordinator() == nullptr;
+  return has_left || (query == Progress && group != identity().id) ? "" : stalls.answer(query);
+}
+
+}  // namespace rankwise::group

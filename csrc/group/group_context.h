@@ -1,0 +1,55 @@
+#pragma once
+
+#include "diagnostics/flight_recorder.h"
+#include "group/oob_router.h"
+#include "group/stall_detector.h"
+
+namespace rankwise::group {
+
+/// The parts of a group that all its calls use. It passes on to them what the backend reports, and
+/// what arrives from the coordinator. That happens on the network thread, so a rank answers queries
+/// whatever its program is doing.
+class GroupContext final : public backends::Monitor,
+                           private coordinator::CoordinatorClient::Listener {
+ public:
+  /// `is_replaced` says whether shrink() has been called on the group.
+  GroupContext(Identity identity, Seconds timeout,
+               std::shared_ptr<coordinator::CoordinatorClient> coordinator, RecentFailure& recent,
+               std::function<bool()> is_replaced);
+  ~GroupContext() override { unsubscribe(); }
+
+  const Identity& identity() const { return client.identity(); }
+  /// With `brief`, it has only the running calls and the last ones.
+  GroupStatus status(bool brief) const;
+  /// Lets go of the coordinator. One thread at a time may call it.
+  void unsubscribe();
+
+  void stalled(backends::Stall& stall, const backends::Signature& call,
+               const std::function<std::vector<backends::PendingRank>()>& pending) override {
+    stalls.check_collective(stall, call, collective_timeout, pending);
+  }
+  void compare(std::span<const backends::Signature> calls) override { mismatches.compare(calls); }
+  void entered(const backends::Signature& call) override { stalls.entered(call); }
+  bool gone(int rank) const override { return errors.gone(rank); }
+  void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
+                         std::string_view details) override;
+
+  GroupClient client;
+  ErrorState errors;
+  MismatchDetector mismatches{client, errors};
+  StallDetector stalls;
+  OobRouter oob{client};
+  diagnostics::FlightRecorder recorder;
+  /// The Op::timeout of the running collective. Only the thread that runs it uses this.
+  Seconds collective_timeout{};
+
+ private:
+  void on_event(const coordinator::Event& event) override;
+  std::string answer(coordinator::Query query, const std::string& group) const override;
+
+  std::function<bool()> is_replaced_;
+  std::size_t job_size_;
+  std::shared_ptr<coordinator::CoordinatorClient> subscribed_;
+};
+
+}  // namespace rankwise::group

@@ -1,0 +1,82 @@
+#include "rankwise/work.h"
+
+#include <fmt/core.h>
+
+#include "group/group_impl.h"
+
+namespace rankwise {
+namespace {
+
+/// Waits for a call until the deadline. After an exception the call is done, unless it is on a GPU.
+void await(group::GroupImpl& owner, group::Completion& call, const Deadline& deadline) {
+  if (call.is_message()) return owner.progress->wait(static_cast<group::Transfer&>(call), deadline);
+  if (!call.stream()) return owner.sequencer->await(static_cast<group::AsyncCall&>(call), deadline);
+  try {
+    call.wait(deadline, [&] { owner.context.errors.check_wait(); });
+  } catch (...) {
+    owner.context.errors.mark_reported();
+    throw;
+  }
+}
+
+}  // namespace
+
+int Work::wait(std::optional<Seconds> timeout) const {
+  return wait_on(state_->stream().value_or(nullptr), timeout);
+}
+
+int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
+  const Deadline deadline = timeout ? Deadline(checked_timeout(*timeout)) : Deadline::never();
+  const bool on_gpu = state_->stream().has_value();
+  if (on_gpu || !state_->done()) state_->fork_guard().require_same_process("Work");
+  if (!state_->done()) {
+    const auto owner = group_.lock();
+    if (owner && on_gpu && !timeout) {
+      owner->context.errors.report_if_failed();
+      state_->claim();
+      const int sender = state_->precede(stream);
+      // The watchdog may have given up just before the call was marked as returned.
+      owner->context.errors.report_if_failed();
+      return sender;
+    }
+    group::require_not_reentrant();
+    owner ? await(*owner, *state_, deadline) : state_->wait(deadline, [] {});
+    if (!state_->done()) {
+      throw TimeoutError(fmt::format("the call has not finished within {:g} s; it is still running",
+                                     deadline.timeout().count()));
+    }
+  }
+  if (!state_->claim() && !on_gpu) {
+    throw AbortedError("the receive was cancelled, and its message is left for the next receive");
+  }
+  if (const std::optional<Failure>& failure = state_->failure()) {
+    const auto owner = state_->fork_guard().forked() ? nullptr : group_.lock();
+    owner ? owner->context.errors.report(*failure) : failure->raise();
+  }
+  return state_->precede(stream);
+}
+
+bool Work::done() const { return state_->done(); }
+
+bool Work::cancel() const {
+  state_->fork_guard().require_same_process("Work");
+  const auto owner = group_.lock();
+  const auto transfer =
+      state_->is_message() ? std::static_pointer_cast<group::Transfer>(state_) : nullptr;
+  if (!owner || (transfer ? transfer->sends() : !state_->receives_on_gpu())) return false;
+  group::require_not_reentrant();
+  if (!state_->cancel()) return false;
+  if (transfer) {
+    owner->progress->cancel(transfer);
+  } else {
+    owner->context.errors.abort("cancelled a receive on a GPU, which NCCL cannot withdraw");
+  }
+  return true;
+}
+
+void Work::add_done_callback(std::function<void()> callback) const {
+  state_->fork_guard().require_same_process("Work");
+  state_->add_done_callback(std::move(callback));
+}
+
+}  // namespace rankwise
