@@ -25,7 +25,7 @@ class Deadline {
         end_(Clock::now() +
              std::chrono::duration_cast<Clock::duration>(std::min(timeout, Seconds{1e9}))) {}
 
-  /// One that never passes, and never reads the clock.
+  /// Returns a deadline that never passes, and never reads the clock.
   static Deadline never() { return {}; }
 
   bool passed() const { return end_ != Clock::time_point::max() && Clock::now() >= end_; }
@@ -43,11 +43,11 @@ class Deadline {
 /// Returns `timeout`, or throws std::invalid_argument if it is negative or not a number.
 Seconds checked_timeout(Seconds timeout);
 
-/// Runs the program's interrupt check, which may throw. Hold no lock.
+/// Runs the program's interrupt check, which may throw. The caller must hold no lock.
 void check_interrupt();
 
-/// While one exists, this thread is in the middle of a call (running a signal handler or a
-/// callback), so a wait for a group would be a wait for itself. Interrupts are not checked.
+/// While one exists, this thread does not check for interrupts, and may not wait for a call. It may
+/// be running a signal handler or a callback inside a call, and would then wait for itself.
 class NoInterruptScope {
  public:
   NoInterruptScope();
@@ -60,11 +60,12 @@ class NoInterruptScope {
  private:
   static bool here();
 
-  /// On all threads. In a shared library, it is several times cheaper to read than a thread's own.
+  /// It counts the scopes of all threads. In a shared library it is much cheaper to read than a
+  /// thread-local.
   static inline std::atomic<int> anywhere_{0};
 };
 
-/// An interruptible condition wait. Returns false if the deadline passed first.
+/// Waits on a condition, and can be interrupted. Returns false if the deadline passed first.
 template <class Ready>
 bool wait_on(std::condition_variable& changed, std::unique_lock<std::mutex>& lock,
              const Deadline& deadline, Ready ready) {
@@ -77,7 +78,7 @@ bool wait_on(std::condition_variable& changed, std::unique_lock<std::mutex>& loc
   return true;
 }
 
-/// Interruptible polling, for what gives no notice. Returns false if the deadline passed first.
+/// Polls with growing pauses, and can be interrupted. Returns false if the deadline passed first.
 template <class Ready>
 bool poll_until(const Deadline& deadline, Ready ready) {
   Clock::duration pause = std::chrono::microseconds(200);
@@ -90,8 +91,8 @@ bool poll_until(const Deadline& deadline, Ready ready) {
   return true;
 }
 
-/// Polling for what often takes microseconds, and has its time limit elsewhere. `stalled` runs
-/// before each sleep, and may throw.
+/// Polls for something that often takes microseconds and whose time limit is kept elsewhere.
+/// `stalled` runs before each sleep, and may throw.
 template <class Ready, class Stalled>
 void spin_until(Ready ready, Stalled stalled) {
   if (ready()) return;

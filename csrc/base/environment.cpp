@@ -92,8 +92,8 @@ std::optional<LauncherStore> launcher_store() {
 }
 
 std::string job_id() {
-  // The user's word comes first, then the innermost launcher's. torchrun says "none" for a job that
-  // was given no name.
+  // The user's id comes first, then the innermost launcher's. torchrun says "none" for a job
+  // without a name.
   for (const char* name : {"RANKWISE_JOB_ID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE",
                            "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"}) {
     const auto value = setting(name);

@@ -13,7 +13,7 @@ namespace rankwise::env {
 
 inline constexpr int kMaxWorldSize = 1 << 20;
 
-/// Unset if it is empty, since scripts commonly write `NAME=` to mean that.
+/// An empty value counts as unset, since scripts commonly write `NAME=` to mean that.
 std::optional<std::string> setting(const char* name);
 std::optional<int> integer(const char* name, int least, int most);
 
@@ -34,8 +34,8 @@ std::optional<std::string> mesh();             ///< RANKWISE_MESH
 /// Whether torchrun's agent has a store of its own on MASTER_PORT.
 bool torchrun_holds_port();
 
-/// `rankwise run` keeps MASTER_PORT free for torch.distributed, whose rank 0 must listen there. The
-/// store that it hosts in that port's name is on another.
+/// `rankwise run` keeps MASTER_PORT free for torch.distributed, whose rank 0 must listen there. It
+/// hosts the job's store on another port, to which this redirects.
 struct LauncherStore {
   std::string host;
   int master_port = 0;
@@ -47,8 +47,9 @@ std::optional<LauncherStore> launcher_store();  ///< RANKWISE_STORE
 /// empty.
 std::string job_id();
 
-/// While it exists, each "NAME=value" is in the environment, unless NAME was. Unlike setenv, it
-/// frees nothing that another thread may be reading. It leaks a copy of the table instead.
+/// While it exists, each "NAME=value" is in the environment, unless NAME was set already. Unlike
+/// setenv, it frees nothing that another thread may be reading, and leaks a copy of the table
+/// instead.
 class Defaults {
  public:
   explicit Defaults(const std::vector<std::string>& settings);

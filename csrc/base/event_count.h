@@ -10,22 +10,23 @@
 
 namespace rankwise {
 
-/// What waiters sleep on. All zeros is a valid EventCount, and it works between processes.
+/// Lets threads sleep until a condition may have changed. Zeroed memory is a valid EventCount, and
+/// it works between processes.
 ///
-/// notify() has no fence, to keep it off the fast path, so it can miss a waiter that announces
-/// itself while the ringer's store is still in flight. A waiter's first sleep is short for that
-/// reason.
+/// notify() has no fence, to keep the fast path fast. It can therefore miss a waiter that announces
+/// itself while the notifier's store is still in flight, so a waiter's first sleep is short.
 class EventCount {
  public:
-  /// Call after making a waiter's condition true. No system call unless someone sleeps.
+  /// Call it after making a waiter's condition true. It makes no system call unless a thread
+  /// sleeps.
   void notify() {
     std::atomic_signal_fence(std::memory_order_seq_cst);
     if (sleepers_.load(std::memory_order_relaxed) != 0) wake_all();
   }
 
   /// Spins for microseconds, then yields, then sleeps, until `ready()`. Before each sleep it calls
-  /// `stalled()`, which may throw. `oversubscribed` skips the spinning, for when the one who is
-  /// awaited may need this core. No sleep lasts past `wake_by`.
+  /// `stalled()`, which may throw. `oversubscribed` skips the spinning, because the awaited thread
+  /// may need this core. No sleep lasts past `wake_by`.
   template <class Ready, class Stalled>
   void wait(bool oversubscribed, Ready ready, Stalled stalled,
             const Deadline& wake_by = Deadline::never()) {

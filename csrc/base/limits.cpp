@@ -25,7 +25,7 @@ std::optional<rlim_t> limit_of(int resource) {
   return limit.rlim_cur;
 }
 
-/// It counts against both limits, and takes no pages.
+/// The mapping counts against both limits, and takes no pages.
 void* map(std::size_t bytes) {
   return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
               -1, 0);

@@ -22,7 +22,7 @@ namespace {
 
 class ForkWatch {
  public:
-  /// Never destroyed: descriptors may close during exit.
+  /// It is never destroyed, because descriptors may close during exit.
   static ForkWatch& get() {
     static auto* const watch = new ForkWatch();
     return *watch;
@@ -55,8 +55,9 @@ class ForkWatch {
   std::unordered_set<int> open_;
 };
 
-/// Has glibc allocate this thread's heap and thread-local data now, and says if there is room left.
-/// It would otherwise do so on first use, even for a throw, and end the process if it could not.
+/// Makes glibc allocate this thread's heap and thread-local data now, and returns whether there is
+/// room left. glibc would otherwise do so on first use, even in a throw, and end the process if it
+/// failed.
 bool prepare_thread() {
   if (!has_memory(memory_headroom())) return false;
   [[maybe_unused]] thread_local volatile int touched = 0;
@@ -81,7 +82,7 @@ std::size_t default_stack_bytes() {
 }
 
 std::thread start_if_room(std::function<void()> body) {
-  // Not a promise, which uses thread-local data itself.
+  // A std::promise would use thread-local data itself.
   enum Outcome : std::uint8_t { Starting, Running, Refused };
   std::atomic<Outcome> outcome{Starting};
   std::thread thread([&outcome, body = std::move(body)] {

@@ -20,7 +20,7 @@ struct Process {
 
   static Process self();
 
-  /// "node-b, pid 4121"
+  /// Returns a text such as "node-b, pid 4121".
   std::string describe() const;
 
   RANKWISE_FIELDS(host, pid, nonce)
@@ -34,7 +34,7 @@ class ForkGuard {
 
   bool forked() const { return generation_ != forks_.load(std::memory_order_relaxed); }
 
-  /// For the handler that runs in a new child.
+  /// The fork handler calls this in the new child.
   static void note_fork() { ++forks_; }
 
   /// Throws Error in a forked child.
@@ -74,7 +74,7 @@ class Fd {
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 
-  /// BlockLayout the descriptor to a new owner, who calls forget() just before closing it.
+  /// Gives the descriptor to a new owner, which calls forget() just before closing it.
   int lend() { return std::exchange(fd_, -1); }
   static void forget(int fd);
 

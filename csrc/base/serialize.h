@@ -68,7 +68,8 @@ std::string encode(const Values&... values) {
   return Writer().put(values...).take();
 }
 
-/// Throws Error rather than read past the end, and never allocates on the word of a length.
+/// It throws Error rather than read past the end, and never allocates more than the bytes that it
+/// has.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : rest_(bytes) {}

@@ -11,7 +11,7 @@ namespace rankwise {
 
 std::string_view trim(std::string_view text);
 
-/// Trimmed and in lower case, for comparing a name that a user typed.
+/// Trims the text and makes it lower case, for comparing a name that a user typed.
 std::string fold(std::string_view text);
 
 /// The number that all of `text` spells, if there is one.
@@ -23,10 +23,10 @@ std::optional<Number> parse_number(std::string_view text) {
   return value;
 }
 
-/// "rank 3", or "ranks 0-2, 4, 5". The ranks must ascend.
+/// Returns "rank 3", or "ranks 0-2, 4, 5". The ranks must ascend.
 std::string format_ranks(std::span<const int> ranks);
 
-/// 64-bit FNV-1a. For telling honest values apart, not for secrets. It is the checksum of
+/// Computes 64-bit FNV-1a, which is not secure against an attacker. It is the checksum of
 /// FileStore's files, so it must not change.
 std::uint64_t fingerprint(std::string_view bytes);
 

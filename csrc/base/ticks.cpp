@@ -15,7 +15,7 @@ struct Reading {
   std::uint64_t after = ticks();
 };
 
-/// The quickest of a few, since the thread may be descheduled within one.
+/// Takes the quickest of a few readings, since the thread may be descheduled within one.
 Reading read_clocks() noexcept {
   const std::array<Reading, 3> readings{};
   return std::ranges::min(readings, {}, [](const Reading& one) { return one.after - one.before; });

@@ -18,13 +18,14 @@ inline std::uint64_t ticks() {
 #endif
 }
 
-/// Turns ticks into times, counting back from its making at the rate seen since the library loaded.
+/// Turns ticks into times, counting back from its construction at the rate seen since the library
+/// loaded.
 class TickScale {
  public:
   TickScale();
 
   std::uint64_t now() const { return now_; }
-  /// Zero if `to` is the earlier.
+  /// Returns zero if `to` is the earlier.
   Seconds between(std::uint64_t from, std::uint64_t to) const {
     return to > from ? tick_ * static_cast<double>(to - from) : Seconds{};
   }

@@ -14,7 +14,7 @@ namespace {
 struct Range {
   std::uint32_t first;
   std::uint32_t last;
-  std::size_t width;  ///< That of the first number as it was written, zeros included.
+  std::size_t width;  ///< The digits of the first number, including leading zeros.
 };
 
 /// Some text, and the bracket after it if there is one.
@@ -62,7 +62,7 @@ Pattern read_pattern(std::string_view& rest) {
   }
 }
 
-/// In floating point, which cannot overflow.
+/// It counts in floating point, which cannot overflow.
 double count(const Pattern& pattern) {
   double names = 1;
   for (const Piece& piece : pattern) {

@@ -66,7 +66,7 @@ std::optional<LauncherInfo> open_mpi() {
   if (!launch) return launch;
   launch->one_host = count("OMPI_COMM_WORLD_LOCAL_SIZE") == launch->size;
   launch->job = env::setting("PMIX_NAMESPACE").value_or("");
-  // The name comes from mpirun's pid, which containers repeat. Its port they cannot share.
+  // The name comes from mpirun's pid, which containers repeat, so its port is added.
   if (launch->one_host) launch->job += env::setting("PMIX_SERVER_URI2").value_or("");
   return launch;
 }
@@ -125,7 +125,8 @@ bool is_interactive(int pid) {
   return true;
 }
 
-/// A variable of a launcher that we do not know, and the most that it says in a job of one rank.
+/// A variable of a launcher that rankwise does not know, and its largest value in a job of one
+/// rank.
 struct Indicator {
   const char* variable;
   int alone;
@@ -151,7 +152,8 @@ constexpr std::array<Indicator, 19> kIndicators{{{"PMI_SIZE", 1},
                                                  {"SM_HOSTS", 1},
                                                  {"AWS_BATCH_JOB_NUM_NODES", 1}}};
 
-/// A number, the most of a range such as "1:4", or the length of a list such as ["a","b"].
+/// Parses a number, the upper end of a range such as "1:4", or the length of a list such as
+/// ["a","b"].
 int amount_in(std::string_view text) {
   if (text.starts_with('[')) return static_cast<int>(std::ranges::count(text, ',')) + 1;
   return parse_number<int>(trim(text.substr(text.find(':') + 1))).value_or(0);  // npos + 1 is 0.

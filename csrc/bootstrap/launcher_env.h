@@ -1,7 +1,7 @@
 #pragma once
 
-// What Open MPI, MPICH and Slurm tell a process that they started. torchrun and `rankwise run` use
-// RANK and WORLD_SIZE themselves.
+// Reads the variables that Slurm, Open MPI and MPICH give the processes that they start. torchrun
+// and `rankwise run` set RANK and WORLD_SIZE themselves.
 
 #include <optional>
 #include <string>
@@ -16,13 +16,14 @@ struct LauncherInfo {
   int size = 1;
   int local_rank = 0;
   bool one_host = false;
-  /// The same for the job's ranks and for no other job's. Empty if there is nothing to go by.
+  /// It is equal for this job's ranks and differs for any other job's, or is empty if that is
+  /// unknown.
   std::string job{};
   /// The first of several hosts, if the launcher names it, and whether this process is on it.
   std::optional<std::string> first_host{};
   bool on_first_host = false;
 
-  /// That of the innermost launcher. A bad variable throws std::invalid_argument.
+  /// Reads the innermost launcher's variables. A bad one throws std::invalid_argument.
   static std::optional<LauncherInfo> find();
 
   /// Whether it describes a process with that rank and size, where they are known. One launched
@@ -36,16 +37,15 @@ struct LauncherInfo {
 /// is empty. RANKWISE_JOB_ID takes its place, whatever the size.
 std::string launch_id(int world_size);
 
-/// For a process that was given no rank, and would take `launch` or be alone. Throws
-/// std::invalid_argument if the variables of a launcher that we do not know say that it is one of
-/// several.
+/// Call it for a process that was given no rank. It throws std::invalid_argument if the variables
+/// of an unknown launcher say that the process is one of several.
 void refuse_unknown_launcher(const std::optional<LauncherInfo>& launch);
 
 /// Throws std::invalid_argument in the shell of `srun --pty`, whose other tasks run no program.
 void refuse_interactive_step(const LauncherInfo& launch);
 
-/// LOCAL_RANK, or else the launcher's word for it if it started that rank of a job of that size. It
-/// need not follow the order of the ranks.
+/// Returns LOCAL_RANK, or else the launcher's local rank if it started that rank of a job of that
+/// size.
 std::optional<int> given_local_rank(std::optional<int> rank, std::optional<int> size);
 
 }  // namespace rankwise::bootstrap

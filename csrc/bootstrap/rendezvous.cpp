@@ -19,13 +19,13 @@ namespace {
 /// How long a port's previous user gets to let go of it, or to answer as a store.
 constexpr Seconds kPortTimeout{2};
 
-/// How long rank 0 stays after a failed attempt, so that late ranks hear why it failed.
+/// How long rank 0 stays after a failed attempt, so that late ranks learn why it failed.
 constexpr Seconds kFailureLinger{3};
 
 constexpr const char* kAddressKey = "rankwise/invitation";
 
-/// Equal for processes that can pass memory to each other: those of one running kernel and one
-/// network namespace, which is the scope of abstract sockets. Host names would mislead.
+/// The key is equal for processes that can pass memory to each other: those of one running kernel
+/// and one network namespace, which is the scope of abstract sockets. Host names would mislead.
 std::string host_key(const std::string& host_id) {
   std::string boot;
   std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
@@ -34,7 +34,7 @@ std::string host_key(const std::string& host_id) {
   return encode(boot, network.st_ino, host_id);
 }
 
-/// Ports that every rank of a job arrives at alone. They lie below those that the kernel hands out.
+/// Every rank of a job computes the same ports. They lie below those that the kernel hands out.
 std::vector<int> ports_of(const std::string& job) {
   constexpr int kFirst = 20000;
   constexpr int kSpan = 9000;
@@ -79,7 +79,7 @@ class Rendezvous {
   }
 
  private:
-  /// What rank 0 leaves on a board: where the job's own store is.
+  /// What rank 0 leaves in a RendezvousStore, to say where the job's own store is.
   struct StoreAddress {
     net::Endpoint endpoint;
     std::string secret;
@@ -187,7 +187,7 @@ class Rendezvous {
       const std::string own = host ? *host : rendezvous_store.local_address();
       return publish_address(rendezvous_store, own.empty() ? "127.0.0.1" : own);
     }
-    // The note may be left from a rank 0 that died, until the new one replaces it.
+    // The address may be that of a rank 0 that died, until the new one replaces it.
     const auto attempt = [&] {
       std::string value;
       try {
@@ -235,7 +235,7 @@ class Rendezvous {
     return answers(address.endpoint, token, why_) && join(address.endpoint, token);
   }
 
-  /// Anyone can read torchrun's store, so there the note alone must not let a stranger in.
+  /// If anyone can read the rendezvous store, its contents alone must not let a stranger in.
   std::string token_for(const StoreAddress& address) const {
     if (is_private_) return address.secret;
     return net::sign(settings_.token, address.secret);

@@ -8,12 +8,12 @@
 
 namespace rankwise::bootstrap {
 
-/// A rank's place in a job that has formed.
+/// A rank's connection to a job that has formed.
 struct JobConnection {
   net::Endpoint master;
-  /// Set if this process hosts the store. Its jobs on one port share it.
+  /// It is set if this process hosts the store, which its jobs on one port share.
   std::shared_ptr<store::Server> server;
-  std::shared_ptr<coordinator::CoordinatorClient> coordinator;
+  coordinator::ClientPtr coordinator;
   Fd discovery_fd{};
 
   /// Says goodbye. The last user of a hosted store then keeps it up, for at most `linger`.

@@ -152,7 +152,7 @@ Settings Settings::resolve(const GroupOptions& options) {
   settings.timeout = options.timeout ? checked_timeout(*options.timeout) : env::timeout();
   if (settings.timeout.count() == 0) throw std::invalid_argument("timeout must be above 0 seconds");
 
-  // A group of one that is asked for in so many words has nothing to do with the launcher's job.
+  // A group that is explicitly given one rank has nothing to do with the launcher's job.
   const bool alone = options.world_size == 1;
   const bool addressed = !alone && !options.store;
   settings.master_addr =

@@ -13,21 +13,21 @@ namespace rankwise::bootstrap {
 struct Settings {
   std::string backend;
   bool cpu_only = false;
-  std::optional<int> gpu;  ///< If one was named.
+  std::optional<int> gpu;  ///< It is set if the caller named one.
   std::string nccl_library;
   int rank = 0;
   int world_size = 1;
 
   enum InitMethod : std::uint8_t {
     AtMaster,         ///< At the address and the port. Both are set, unless there is only one rank.
-    ThroughStore,     ///< The caller's.
+    ThroughStore,     ///< Through the caller's RendezvousStore.
     ThroughTorchrun,  ///< torchrun's agent has the address and the port.
-    OnThisHost,       ///< By the job's name alone.
+    OnThisHost,       ///< Through a Unix socket that is named after the job.
     AtJobPort,        ///< At the address, on a port that follows from the job's name.
   };
   InitMethod init_method = AtMaster;
-  std::optional<LauncherInfo> launch;  ///< If it supplied anything.
-  bool one_host = false;               ///< If the launcher says so.
+  std::optional<LauncherInfo> launch;  ///< It is set if the launcher supplied anything.
+  bool one_host = false;               ///< Whether the launcher says that all ranks share a host.
   std::optional<std::string> master_addr;
   std::optional<int> master_port;
   std::shared_ptr<RendezvousStore> store;

@@ -14,9 +14,9 @@ struct Entry {
 
 std::mutex mutex;
 
-/// By port. Hold the mutex.
+/// Returns the stores by port. The caller holds the mutex.
 std::map<int, Entry>& living_stores() {
-  static auto& stores = *new std::map<int, Entry>();  // Never destroyed: groups may end after it.
+  static auto& stores = *new std::map<int, Entry>();  // Groups may outlive the statics.
   std::erase_if(stores, [](const auto& entry) {
     return entry.second.fork_guard.forked() || entry.second.server.expired();
   });

@@ -15,8 +15,8 @@ struct HostedStore {
   net::Endpoint own;  ///< Where this host reaches it.
 };
 
-/// The store on that endpoint, which jobs on one port share. It has no server if something else has
-/// the port. `request` is this process's.
+/// Returns the store on that endpoint, which jobs on one port share. It has no server if something
+/// else has the port. `request` is this process's request to join.
 HostedStore host_store(const net::Endpoint& endpoint, const std::string& token,
                        const coordinator::JoinRequest& request);
 

@@ -23,7 +23,7 @@ class TorchrunStore final : public RendezvousStore {
   TorchrunStore(net::Endpoint agent, Fd socket, const Deadline& deadline)
       : agent_(std::move(agent)), socket_(std::move(socket)), deadline_(deadline) {}
 
-  /// Whether the other end is torch's store, for which a counter that nobody raises is 0.
+  /// Returns whether the other end is torch's store, in which an unused counter is 0.
   bool validate() {
     send(Opcode::Validate, kMagic, Opcode::Add, "/rankwise/zero", std::int64_t{0});
     return net::receive(socket_, sizeof(std::int64_t), deadline_) == encode(std::int64_t{0});
@@ -77,8 +77,8 @@ class TorchrunStore final : public RendezvousStore {
   net::Endpoint agent_;
   Fd socket_;
   Deadline deadline_;
-  // Not by restart: the agents of one job may count those differently. A note that is left from an
-  // earlier attempt leads to a store that no longer answers.
+  // The key ignores the restart count, since a job's agents may count restarts differently. An
+  // address left from an earlier attempt leads to a store that no longer answers.
   std::string key_ = "/rankwise/" + env::setting("TORCHELASTIC_RUN_ID").value_or("");
   std::string value_;
 };

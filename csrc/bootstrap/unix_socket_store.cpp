@@ -1,5 +1,5 @@
-// Rank 0 listens on a socket that is named after the job, and writes the note to whoever connects.
-// Anyone may use an abstract name, so each end asks the kernel whose process the other is.
+// Rank 0 listens on a socket that is named after the job, and writes the value to whoever connects.
+// Anyone may use an abstract name, so each end asks the kernel which user the other belongs to.
 
 #include <fmt/core.h>
 #include <poll.h>
@@ -50,7 +50,7 @@ class UnixSocketStore final : public RendezvousStore {
     return net::receive(socket, kMaxAddressBytes, deadline);
   }
 
-  /// A note ends with its process, so one that is up is never replaced.
+  /// A value disappears with its process, so one that exists is never replaced.
   std::string compare_set(const std::string& /*key*/, const std::string& /*expected*/,
                           const std::string& value) override {
     Fd socket = open_socket();

@@ -11,7 +11,7 @@ CoordinatorClient::CoordinatorClient()
     : job_info_{net::make_secret(), {0, {{0, 0}}, {{0, 1}}}, false, Process::self()} {}
 
 CoordinatorClient::~CoordinatorClient() {
-  if (client_) client_->close();  // Until then, its thread may use the members.
+  if (client_) client_->close();  // Until it is closed, its thread may use the members.
 }
 
 std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& store,
@@ -135,7 +135,7 @@ MembershipResult CoordinatorClient::next_view(const MembershipRequest& request,
                                               const std::function<void()>& check) {
   if (!client_) return {{request.epoch + 1, request.members, {{0, 1}}}, {}, request.error};
   try {
-    // The server keeps the time, and the heartbeats watch the server.
+    // The coordinator enforces the timeout, and the heartbeats detect its loss.
     return decode<MembershipResult>(
         client_->call(encode(Topic::Membership, request), Deadline::never(), check));
   } catch (const net::Client::Disconnected& gone) {
@@ -167,7 +167,8 @@ std::pair<JobSnapshot, Payloads> CoordinatorClient::histories() {
 
 std::string CoordinatorClient::ask_briefly(std::string request, Seconds limit) {
   const NoInterruptScope uninterrupted;  // This is part of reporting an error, and may hold locks.
-  // With the deadline itself, the client would go on to wait for the store to confirm it.
+  // Given the deadline itself, the client would go on to wait for the server to confirm its
+  // cancellation.
   return client_->call(std::move(request), Deadline::never(), [deadline = Deadline(limit)] {
     if (deadline.passed()) throw TimeoutError("the store did not answer");
   });
@@ -187,7 +188,7 @@ Payloads CoordinatorClient::query(Query query, const std::string& group) {
 
 bool CoordinatorClient::await_delivery() {
   try {
-    // The first may join a roll call that began before the notices were passed on.
+    // The first query may share a round that began before the events were relayed.
     for (int round = 0; client_ && round < 2; ++round) ask_ranks(Query::Waits, {});
   } catch (const TimeoutError&) {
     return false;

@@ -91,4 +91,6 @@ class CoordinatorClient {
   std::unique_ptr<net::Client> client_;
 };
 
+using ClientPtr = std::shared_ptr<CoordinatorClient>;
+
 }  // namespace rankwise::coordinator

@@ -80,7 +80,7 @@ void Coordinator::refuse_other_job(const net::Peer& peer, const JoinRequest& req
 }
 
 /// A process that comes too late for a running job would otherwise wait out its timeout for the
-/// next one. A member that forms another group is no intruder, nor is the successor of one who
+/// next one. A member that forms another group is let in, and so is the successor of a rank that
 /// left.
 void Coordinator::refuse_stray(const net::Peer& peer, const JoinRequest& request) const {
   if (jobs_.empty()) return;

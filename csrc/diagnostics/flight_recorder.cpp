@@ -5,7 +5,7 @@
 namespace rankwise::diagnostics {
 namespace {
 
-/// A message's words are its tag, its count, its dtype, and its peer above these bits.
+/// A message's entry holds its tag, its count, its dtype, and its peer together with these flags.
 enum Flag : std::uint8_t { kSends = 1, kObject = 2, kGpu = 4 };
 
 bool has_ended(std::uint64_t state) {
@@ -41,7 +41,7 @@ std::vector<FlightRecorder::Entry> FlightRecorder::Ring::read() const {
 
 std::uint64_t FlightRecorder::begin_message(bool sends, const backends::Envelope& about, int peer,
                                             std::uint64_t when) {
-  // A message that hangs is the one to keep, however many pass it.
+  // A message that hangs is not overwritten, however many later ones finish.
   constexpr int kMostSkipped = 16;
   ++last_message_;
   for (int left = kMostSkipped; left > 0 && messages_.is_busy(last_message_); --left) {

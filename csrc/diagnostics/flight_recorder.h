@@ -15,11 +15,11 @@
 
 namespace rankwise::diagnostics {
 
-/// A group's latest calls. Collectives have one writer at a time, and so have messages. Any thread
-/// may read, and neither side waits for the other.
+/// Records a group's latest calls. One thread at a time writes collectives, and one writes
+/// messages. Any thread may read, and readers and writers never wait for each other.
 class FlightRecorder {
  public:
-  /// Of collectives, and as many of messages.
+  /// It keeps this many collectives, and as many messages.
   static constexpr std::size_t kCapacity = 1024;
 
   void begin(std::uint64_t number, const backends::Signature& call, std::uint64_t when) {
@@ -38,14 +38,15 @@ class FlightRecorder {
     messages_.end(entry, state, when);
   }
 
-  /// Oldest first. With `brief`, only the running calls and the last of each sort.
+  /// Returns the calls, oldest first. With `brief` it returns only the running ones and the last of
+  /// each kind.
   std::vector<CallRecord> read(std::span<const int> global_ranks, bool brief) const;
 
  private:
   using Word = std::atomic<std::uint64_t>;
   using Words = std::array<std::uint64_t, 4>;
 
-  /// One more state than a CallRecord has: running, and waited for.
+  /// An extra state for a message that is running and that a thread waits for.
   static constexpr std::uint64_t kAwaited = 3;
 
   struct Entry {
@@ -76,7 +77,7 @@ class FlightRecorder {
 
     /// Whether the slot for `id` holds a call that has not ended.
     bool is_busy(std::uint64_t id) const;
-    /// By id.
+    /// Returns the entries in the order of their ids.
     std::vector<Entry> read() const;
 
    private:
@@ -84,7 +85,7 @@ class FlightRecorder {
       Word id;
       std::array<Word, 4> words;
       Word start, end;
-      Word outcome;  ///< It names its entry, so that a new one need not reset it.
+      Word outcome;  ///< It includes the entry's id, so a new entry need not reset it.
 
       std::uint64_t state(std::uint64_t of) const;
     };

@@ -1,4 +1,4 @@
-// Asks a store, as a client that is no rank, what its jobs are doing.
+// Asks a store's coordinator what its jobs are doing, as a client that is not a rank.
 
 #include <map>
 
@@ -30,7 +30,7 @@ std::vector<JobStatus> inspect(const std::string& host, int port, const InspectO
     answers[snapshot.job] =
         coordinator::decode_payloads(ask(coordinator::Topic::QueryJob, snapshot.job, query));
   }
-  // Again, so that a rank that has left meanwhile is not taken for a silent one.
+  // A second snapshot keeps a rank that has left meanwhile from being taken for a silent one.
   std::vector<JobStatus> jobs;
   for (const JobSnapshot& snapshot :
        decode<std::vector<JobSnapshot>>(ask(coordinator::Topic::Snapshot))) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// How the types of rankwise/status.h travel, from the ranks by way of the server to whoever asks.
+// The encoding of the types in rankwise/status.h, which ranks send through the coordinator.
 
 #include <map>
 #include <string>

@@ -80,7 +80,7 @@ class Trace {
 }  // namespace
 
 std::string to_trace(std::span<const RankStatus> ranks) {
-  // Viewers keep times as doubles, which would round those counted from 1970.
+  // Viewers keep times as doubles, which would round times that are counted from 1970.
   Time origin = Time::max();
   for (const RankStatus& rank : ranks) {
     for (const GroupStatus& group : rank.groups) {

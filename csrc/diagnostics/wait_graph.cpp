@@ -15,7 +15,7 @@ constexpr int kMostRanks = 1 << 20;
 
 using Edges = std::map<int, std::vector<int>>;
 
-/// Leaves out the ranks that only lead into a circle.
+/// Returns the ranks of a cycle, without those that only lead into it.
 std::vector<int> cycle_of(const Edges& edges) {
   std::map<int, int> waiters;
   for (const auto& [rank, needed] : edges) {

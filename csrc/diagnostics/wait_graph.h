@@ -12,7 +12,7 @@ namespace rankwise::diagnostics {
 
 /// One wait of a rank. Ranks are global here.
 struct Wait {
-  std::string call;  ///< "recv(float32[4], src=1, tag=0)"
+  std::string call;  ///< Such as "recv(float32[4], src=1, tag=0)".
   coordinator::RankRuns ranks;
   /// If set, it needs only those of the ranks that have not entered the collective of this number.
   std::optional<std::uint32_t> sequence{};
@@ -35,7 +35,7 @@ class WaitGraph {
   /// Where the waits of one rank lead.
   struct Chain {
     std::vector<int> ends;   ///< The ranks that wait for nobody, ascending.
-    std::vector<int> cycle;  ///< If there are none: those that wait for each other, ascending.
+    std::vector<int> cycle;  ///< If there are no ends, the ranks that wait for each other.
     std::vector<std::pair<int, std::string>> steps;  ///< Each rank on the way, and its wait.
   };
 

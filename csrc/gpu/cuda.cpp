@@ -118,7 +118,7 @@ class Cuda final : public Device {
     return {handle, {this, give_back, bytes}};
   }
 
-  /// For a destructor, which may run outside a Scope, and after the driver has shut down.
+  /// Destructors use it, since they may run outside a Scope or after the driver has shut down.
   template <class Action>
   void if_still_possible(Action action) {
     try {
@@ -173,7 +173,7 @@ int count_devices() {
 
 Device& device(int index) {
   static std::mutex mutex;
-  static auto& devices = *new std::map<int, Cuda>();  // Never destroyed: groups may end after it.
+  static auto& devices = *new std::map<int, Cuda>();  // Groups may outlive the statics.
   if (const int count = count_devices(); index >= count) {
     throw Error(fmt::format("there is no cuda:{}; this process sees {} GPU{}", index, count,
                             count == 1 ? "" : "s"));

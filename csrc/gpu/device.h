@@ -49,11 +49,11 @@ class Device {
   virtual bool is_capturing(Stream stream) = 0;
   virtual void synchronize(Stream stream) = 0;
 
-  /// An event that passes when the stream has done all that it has now.
+  /// Records an event that passes when the stream has done all that it has now.
   virtual Owned mark(Stream stream) = 0;
-  /// Not for an event that was made in a capture.
+  /// The event must not have been recorded in a graph capture.
   virtual bool passed(const Owned& event) = 0;
-  /// What the stream gets from now on waits for the event.
+  /// Makes the stream's later work wait for the event.
   virtual void follow(Stream stream, const Owned& event) = 0;
 
   /// These take effect in the stream's order. Either end of a copy may be pinned memory.

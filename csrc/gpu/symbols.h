@@ -23,8 +23,8 @@ struct Symbol {
 
 }  // namespace rankwise::gpu
 
-/// A member of a function table that has a `library`. The detour expands the macros by which a
-/// header picks a version, as from cuMemAlloc to cuMemAlloc_v2.
+/// Declares a member of a function table that has a `library`. The second macro expands those by
+/// which a header picks a version, as from cuMemAlloc to cuMemAlloc_v2.
 #define RANKWISE_FUNCTION(name) RANKWISE_EXPANDED_FUNCTION(name)
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define RANKWISE_EXPANDED_FUNCTION(name) \

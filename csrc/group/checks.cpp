@@ -20,7 +20,7 @@ namespace {
   if (buffer.data == nullptr && bytes > 0) refuse(op, "a buffer of {} bytes is null", bytes);
 }
 
-/// The call must have `whole` made of `parts` times `part`.
+/// Requires `whole` to have `parts` times the elements of `part`.
 [[gnu::always_inline]] inline void check_pair(const Op& op, const auto& whole, const auto& part,
                                               std::size_t parts) {
   check_buffer(op, whole);

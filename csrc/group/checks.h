@@ -29,7 +29,8 @@ inline bool is_on_gpu(const Op& op) {
   return on_gpu(op.input) || on_gpu(op.output) || std::ranges::any_of(op.parts, on_gpu);
 }
 
-/// For a call that is_on_gpu. Throws std::invalid_argument unless all its buffers lie in one place.
+/// Returns where a GPU call's buffers lie. Throws std::invalid_argument unless they all lie in one
+/// place.
 Gpu check_placement(const Op& op);
 
 /// Throws std::invalid_argument unless this rank may make the call. Returns what the ranks must

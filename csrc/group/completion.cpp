@@ -5,7 +5,7 @@
 namespace rankwise::group {
 namespace {
 
-/// It takes the callback, so that what it captured is also destroyed as a reentry.
+/// It takes the callback over, so that its captures are destroyed inside the scope too.
 void run_callback(std::function<void()>& callback) {
   const NoInterruptScope no_interrupts;
   try {

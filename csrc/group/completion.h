@@ -14,7 +14,7 @@
 
 namespace rankwise::group {
 
-/// How a call ends: the state behind a Work.
+/// The outcome of a call, which is the state behind a Work.
 class Completion {
  public:
   explicit Completion(bool message = false) : message_(message) {}
@@ -23,7 +23,7 @@ class Completion {
   const ForkGuard& fork_guard() const { return fork_guard_; }
   bool is_message() const { return message_; }
 
-  /// Set for a call that a GPU carries out: the stream of its buffers.
+  /// Returns the stream of the buffers, if a GPU carries out the call.
   virtual std::optional<void*> stream() const { return std::nullopt; }
   /// Makes a stream wait for such a call. Returns what sender() will.
   virtual int precede(void* /*stream*/) { return sender_; }
@@ -38,7 +38,7 @@ class Completion {
 
   bool done() const { return done_.load(std::memory_order_acquire); }
 
-  /// Only once done().
+  /// Call these only once done() is true.
   const std::optional<Failure>& failure() const { return failure_; }
   int sender() const { return sender_; }
 
@@ -53,7 +53,7 @@ class Completion {
  private:
   enum Outcome : std::uint8_t { Open, Claimed, Cancelled };
 
-  /// Returns what it was before.
+  /// Returns the earlier outcome.
   Outcome settle_as(Outcome outcome) {
     Outcome before = Open;
     outcome_.compare_exchange_strong(before, outcome);
@@ -72,7 +72,6 @@ class Completion {
   std::vector<std::function<void()>> callbacks_;
 };
 
-/// What require_not_reentrant() throws.
 class ReentrantCallError : public Error {
  public:
   using Error::Error;

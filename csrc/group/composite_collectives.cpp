@@ -46,7 +46,7 @@ void reduce_terms(const Op& op, const Signature& signature, backends::Backend& b
   call.arithmetic.apply(sources, {call.output, call.bytes});
 }
 
-/// A call that takes several of the backend's.
+/// A collective whose ranks must first learn the sizes of each other's parts.
 class UnevenCollective {
  public:
   UnevenCollective(const Op& op, const Signature& signature, backends::Backend& backend,

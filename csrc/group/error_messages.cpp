@@ -9,7 +9,7 @@ namespace {
 
 constexpr std::size_t kMostRows = 8;
 
-/// Ranks that have the same to say, in order of their first rank.
+/// Collects the ranks that have the same text, in the order of their first rank.
 class RankGroups {
  public:
   void add(int rank, std::string text) {

@@ -14,14 +14,14 @@
 
 namespace rankwise::group {
 
-/// "call #212, barrier(),"
+/// Returns a text such as "call #212, barrier(),".
 std::string numbered(const backends::Signature& call);
 
 /// Rows of a rank's name and its call, in two indented columns. Each row starts a line.
 std::string table(const std::vector<std::pair<std::string, std::string>>& rows);
 
-/// It blames all but the largest set of ranks that agree; on a tie, the one with the lowest rank.
-/// A flat array agrees with any shape.
+/// It blames all but the largest set of ranks that agree, and a tie goes to the set with the lowest
+/// rank. A flat array agrees with any shape.
 Failure report_mismatch(const GroupClient& client, std::span<const backends::Signature> calls);
 
 /// For a message and its receive on this rank.
@@ -38,8 +38,8 @@ Failure report_overrun(const GroupClient& client, const Transfer& transfer,
 Failure report_refusal(const GroupClient& client, const backends::Signature& call,
                        const MismatchDetector::Refusals& refusals);
 
-/// What follows the text of a timeout, if the ranks that it names were waiting too. `culprits`
-/// names the chain's ends, or its circle.
+/// Returns what follows the text of a timeout if the ranks that it names were waiting too.
+/// `culprits` names the chain's ends, or its cycle.
 std::string report_chain(const diagnostics::WaitGraph::Chain& chain, std::string_view culprits);
 
 /// The message continues "has waited 60 s in ".

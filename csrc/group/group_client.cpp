@@ -7,8 +7,7 @@
 
 namespace rankwise::group {
 
-GroupClient::GroupClient(Identity identity,
-                         std::shared_ptr<coordinator::CoordinatorClient> coordinator)
+GroupClient::GroupClient(Identity identity, coordinator::ClientPtr coordinator)
     : identity_(std::move(identity)), coordinator_(std::move(coordinator)) {
   for (int rank = 0; rank < identity_.size(); ++rank) ranks_[identity_.global_ranks[rank]] = rank;
 }
@@ -18,7 +17,7 @@ std::optional<int> GroupClient::rank_of(int global_rank) const {
   return found != ranks_.end() ? std::optional(found->second) : std::nullopt;
 }
 
-std::shared_ptr<coordinator::CoordinatorClient> GroupClient::coordinator() const {
+coordinator::ClientPtr GroupClient::coordinator() const {
   const std::lock_guard lock(mutex_);
   return coordinator_;
 }

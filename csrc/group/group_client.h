@@ -11,14 +11,14 @@ namespace rankwise::group {
 /// disconnect() it behaves as if the coordinator did not answer.
 class GroupClient {
  public:
-  GroupClient(Identity identity, std::shared_ptr<coordinator::CoordinatorClient> coordinator);
+  GroupClient(Identity identity, coordinator::ClientPtr coordinator);
 
   const Identity& identity() const { return identity_; }
   /// Returns the group's rank for a global one, if that is a member.
   std::optional<int> rank_of(int global_rank) const;
 
   /// Returns null after disconnect().
-  std::shared_ptr<coordinator::CoordinatorClient> coordinator() const;
+  coordinator::ClientPtr coordinator() const;
   void disconnect();
 
   void publish(coordinator::Event::Kind kind, std::optional<Failure> failure,
@@ -40,7 +40,7 @@ class GroupClient {
   const Identity identity_;
   std::map<int, int> ranks_;  ///< By global rank.
   mutable std::mutex mutex_;
-  std::shared_ptr<coordinator::CoordinatorClient> coordinator_;
+  coordinator::ClientPtr coordinator_;
 };
 
 }  // namespace rankwise::group

@@ -6,8 +6,7 @@
 
 namespace rankwise::group {
 
-GroupContext::GroupContext(Identity identity, Seconds timeout,
-                           std::shared_ptr<coordinator::CoordinatorClient> coordinator,
+GroupContext::GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator,
                            RecentFailure& recent, std::function<bool()> is_replaced)
     : client(std::move(identity), coordinator),
       errors(client, recent, [this] { stalls.keep_waits(); }),

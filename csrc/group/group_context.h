@@ -13,9 +13,8 @@ class GroupContext final : public backends::Monitor,
                            private coordinator::CoordinatorClient::Listener {
  public:
   /// `is_replaced` says whether shrink() has been called on the group.
-  GroupContext(Identity identity, Seconds timeout,
-               std::shared_ptr<coordinator::CoordinatorClient> coordinator, RecentFailure& recent,
-               std::function<bool()> is_replaced);
+  GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator,
+               RecentFailure& recent, std::function<bool()> is_replaced);
   ~GroupContext() override { unsubscribe(); }
 
   const Identity& identity() const { return client.identity(); }
@@ -49,7 +48,7 @@ class GroupContext final : public backends::Monitor,
 
   std::function<bool()> is_replaced_;
   std::size_t job_size_;
-  std::shared_ptr<coordinator::CoordinatorClient> subscribed_;
+  coordinator::ClientPtr subscribed_;
 };
 
 }  // namespace rankwise::group

@@ -8,7 +8,7 @@
 namespace rankwise::group {
 
 GroupImpl::GroupImpl(const std::shared_ptr<JobContext>& owner, Identity identity,
-                     std::shared_ptr<coordinator::CoordinatorClient> coordinator)
+                     coordinator::ClientPtr coordinator)
     : job(owner),
       context(std::move(identity), job->timeout, std::move(coordinator), job->recent_failure,
               [this] { return state_ == State::Replaced || state_ == State::ShrinkFailed; }) {}

@@ -51,7 +51,7 @@ class GroupImpl : public std::enable_shared_from_this<GroupImpl> {
   };
 
   GroupImpl(const std::shared_ptr<JobContext>& owner, Identity identity,
-            std::shared_ptr<coordinator::CoordinatorClient> coordinator);
+            coordinator::ClientPtr coordinator);
   ~GroupImpl() = default;
   static void destroy(GroupImpl* group);
 

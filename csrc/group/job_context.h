@@ -16,12 +16,12 @@ class JobContext {
   virtual ~JobContext() = default;
 
   /// Returns null once the job's last group here has closed.
-  virtual std::shared_ptr<coordinator::CoordinatorClient> coordinator() const = 0;
+  virtual coordinator::ClientPtr coordinator() const = 0;
   /// The IP address on which this rank listens. Throws AbortedError once the job is closed.
   virtual std::string address() const = 0;
 
   /// Counts a group as open, and returns the coordinator. Throws AbortedError if the job is closed.
-  virtual std::shared_ptr<coordinator::CoordinatorClient> add_group() = 0;
+  virtual coordinator::ClientPtr add_group() = 0;
   /// After the last group, this process leaves the job. A store that it hosts then stays up for the
   /// other ranks, though only briefly if any group `failed`. An interrupt ends that wait.
   virtual void remove_group(bool failed) = 0;

@@ -65,7 +65,7 @@ void Sequencer::await(AsyncCall& call, const Deadline& deadline) {
   try {
     call.wait(deadline, [this] { context_.errors.check_interrupt(); });
   } catch (...) {
-    call.wait(Deadline::never(), [] {});  // The caller may free the buffers next.
+    call.wait(Deadline::never(), [] {});  // The caller may free the buffers after the throw.
     throw;
   }
   std::uint64_t mine = call.ticket;
@@ -117,7 +117,7 @@ std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, backends::Signatur
   } catch (...) {
     if (hooked) timestamp_hook_->stop();
     context_.recorder.end(calls_, CallRecord::Failed, ticks());
-    // Whatever it was, this rank is now out of step.
+    // Whatever the exception was, this rank is now out of step with the others.
     if (!context_.errors.failed()) {
       context_.errors.abort(
           fmt::format("failed in {}: {}", signature.describe(), Failure::current().message));
@@ -130,7 +130,7 @@ std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, backends::Signatur
 
 void Sequencer::await_gpu() {
   const auto last = std::move(last_on_gpu_);
-  // The watchdog keeps the time.
+  // The watchdog enforces the timeout.
   last->wait(Deadline::never(), [this] { context_.errors.check_wait(); });
   if (last->failure()) last->failure()->raise();
 }

@@ -51,8 +51,8 @@ class Sequencer final : private backends::TimestampHook::Listener {
   /// Whether the worker has calls to finish.
   bool has_started_calls() const { return unfinished_ > 0; }
 
-  /// Has the worker compare a GPU call. While such calls keep coming it looks for them every
-  /// millisecond, so that the caller makes no system call. wake_worker() makes it look now.
+  /// Has the worker compare a GPU call. While such calls keep coming the worker polls for them
+  /// every millisecond, so that the caller makes no system call. wake_worker() makes it poll now.
   void compare(DeferredCheckPtr call);
   void wake_worker() { queued_.notify_one(); }
 
@@ -98,7 +98,8 @@ class Sequencer final : private backends::TimestampHook::Listener {
     Ticket ticket_;
   };
 
-  /// Sequentially consistent, so that of a blocking call and a wait, one sees the other.
+  /// This is sequentially consistent, so that a blocking call and a wait cannot both miss the
+  /// other.
   Ticket take_ticket(std::uint64_t count = 1) { return {next_.fetch_add(count), count}; }
   bool is_serving(Ticket ticket) const {
     return serving_.load(std::memory_order_acquire) == ticket.first;
@@ -130,7 +131,7 @@ class Sequencer final : private backends::TimestampHook::Listener {
   std::atomic<std::uint64_t> awaited_{kNoTicket};  ///< A call that its starter is waiting for.
   std::atomic<std::size_t> unfinished_{0};
   EventCount turns_;
-  std::uint64_t calls_ = 0;  ///< Guarded by the turn, as are the next four.
+  std::uint64_t calls_ = 0;  ///< The holder of the turn owns this and the next four.
   std::thread::id last_caller_ = std::this_thread::get_id();
   int watches_left_ = 4;
   const backends::Signature* running_ = nullptr;

@@ -44,7 +44,7 @@ class Squeezed {
   Dimensions rest() const { return all().subspan(1); }
 
  private:
-  std::array<std::int64_t, 64> dimensions_;  ///< Any more would overflow the buffer's count.
+  std::array<std::int64_t, 64> dimensions_;  ///< More would overflow the buffer's count.
   std::size_t size_ = 0;
 };
 

@@ -9,7 +9,7 @@
 
 namespace rankwise::group {
 
-/// False for flat buffers, and for flat inputs that are gathered into a row each.
+/// Returns false for flat buffers, and for flat inputs that are gathered into a row each.
 inline bool needs_shape_check(const Op& op, int size) {
   if (op.input.shape.size() > 1 || !op.parts.empty()) return true;
   const auto output = op.output.shape;
@@ -18,9 +18,9 @@ inline bool needs_shape_check(const Op& op, int size) {
          std::cmp_not_equal(output[1], op.input.count);
 }
 
-/// For a collective whose counts are valid. Throws std::invalid_argument if its output is shaped so
-/// that the result would be scrambled. Returns the code of the shape that ranks compare; in a
-/// scatter that is the shape of one part.
+/// Call it once a collective's counts are checked. It throws std::invalid_argument if the output's
+/// shape would scramble the result. Returns the code of the shape that ranks compare, which in a
+/// scatter is that of one part.
 std::uint64_t check_shapes(const Op& op, int size, bool is_root);
 
 /// Throws std::invalid_argument unless the buffer's shape, if it has one, fits its count.

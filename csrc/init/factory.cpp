@@ -42,7 +42,7 @@ class Factory final : public group::JobContext {
 
   const group::Identity& world() const { return world_; }
 
-  std::shared_ptr<coordinator::CoordinatorClient> coordinator() const override {
+  coordinator::ClientPtr coordinator() const override {
     const std::lock_guard lock(mutex_);
     return connection_.coordinator;
   }
@@ -55,7 +55,7 @@ class Factory final : public group::JobContext {
     return names.empty() ? address : net::interface_address(names, address);
   }
 
-  std::shared_ptr<coordinator::CoordinatorClient> add_group() override {
+  coordinator::ClientPtr add_group() override {
     const std::lock_guard lock(mutex_);
     if (!connection_.coordinator)
       throw AbortedError("the group was closed while it was being split");
@@ -104,7 +104,8 @@ class Factory final : public group::JobContext {
     bootstrap::JobConnection connection = std::move(connection_);
     const auto transport = std::move(transport_);
     lock.unlock();
-    // After a failure the other ranks have been told, and may be the reason for it.
+    // After a failure the store stays up only briefly, since the other ranks have been told and may
+    // be stuck.
     connection.leave(failed_ ? Seconds{1} : store::kLinger);
   }
 

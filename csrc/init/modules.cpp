@@ -16,7 +16,7 @@
 namespace rankwise::init {
 namespace {
 
-/// Found as the library is loaded, since its path may be relative to that moment's directory.
+/// It is found as the library is loaded, since the path may be relative to that moment's directory.
 const std::filesystem::path kDirectory = [] {
   Dl_info library{};
   dladdr(&kDirectory, &library);
@@ -27,7 +27,7 @@ const std::filesystem::path kDirectory = [] {
 struct Module {
   const char* name;
   const char* option;
-  const char* package;  ///< Debian's, without "0" or "-dev".
+  const char* package;  ///< The Debian package, without "0" or "-dev".
 };
 
 transports::MakeTransport* load(const Module& module, int flags) {
@@ -74,7 +74,7 @@ transports::MakeTransport* load_ucx() {
 
 std::shared_ptr<transports::Transport> start_transport(const std::string& name,
                                                        const std::string& address) {
-  // UCX aborts on some of the paths that it takes when it runs short of either.
+  // UCX can abort when it runs short of descriptors or memory.
   const bool is_ucx = name == "ucx";
   const std::string action = fmt::format("start the {} backend", name);
   require_descriptors(is_ucx ? 32 : 4, action);

@@ -21,7 +21,7 @@ inline WriteMode write_mode_for(std::size_t bytes, int ranks) {
   return fit ? WriteMode::Cached : WriteMode::Streamed;
 }
 
-/// Below this, the C library's short cases win.
+/// Below this size, the C library's memcpy is faster.
 inline constexpr std::size_t kMinLoopBytes = 512;
 
 /// `consumed` is `from` or null.
@@ -39,8 +39,8 @@ inline void copy(std::byte* to, const std::byte* from, std::size_t size,
 inline void copy_and_demote(std::byte* to, const std::byte* from, std::size_t size) {
   kernels::copy(to, from, size);
 #if defined(__x86_64__)
-  // The reader finds these lines sooner in the shared cache. Fewer may share a flag's line, and
-  // more take too long to move. A processor without the instruction ignores it.
+  // The reader finds these lines sooner in the shared cache. A smaller payload may share its flag's
+  // line, and a larger one takes too long to move. A processor without the instruction ignores it.
   if (size < 256 || size > 1024) return;
   for (std::size_t at = 0; at < size; at += kCacheLine) asm volatile("cldemote %0" ::"m"(to[at]));
 #endif
@@ -50,15 +50,15 @@ inline void copy_and_demote(std::byte* to, const std::byte* from, std::size_t si
 /// modified. It is several times slower on an EPYC, and faster on a Xeon.
 bool shared_lines_are_slow();
 
-/// As copy and then disown, in one pass.
+/// As copy() followed by take_ownership(), in one pass.
 inline void copy_and_take_ownership(std::byte* to, std::byte* from, std::size_t size,
                                     WriteMode mode = WriteMode::Cached) {
   if (size < kMinLoopBytes) return kernels::copy(to, from, size);
   copy_long(to, from, size, mode, shared_lines_are_slow() ? from : nullptr);
 }
 
-/// For the only reader of bytes that another core wrote and will write again: may spoil them, with
-/// a store to each line, so that the lines are no longer shared.
+/// Stores a byte into each line, so that the line is no longer shared when its writer writes it
+/// again. This destroys the data, so only its sole reader may call it.
 inline void take_ownership(std::byte* data, std::size_t size) {
   if (!shared_lines_are_slow()) return;
   for (std::size_t at = 0; at < size; at += kCacheLine) data[at] = {};

@@ -21,7 +21,7 @@ struct InstructionSet {
                   std::size_t count);
 };
 
-/// Those that this processor can run, best first.
+/// Returns the sets that this processor can run, best first.
 std::span<const InstructionSet> instruction_sets();
 
 // The build compiles the files named *_loops.cpp once for each of these namespaces, which

@@ -66,7 +66,8 @@ using Table = std::array<std::array<Kernel, kOps>, DType::Opaque + 1>;
   return index < kOps ? table[dtype.code()][index] : nullptr;
 }
 
-/// What comes before the first whole line is cached, and so is all if no element starts that line.
+/// The bytes before the first whole line are written through the cache, and so are all the bytes if
+/// no element starts at that line.
 [[gnu::noinline]] void reduce_streamed(Kernel kernel, std::size_t element, Reduction rest) {
   const std::size_t to_line = -reinterpret_cast<std::uintptr_t>(rest.copy) % kCacheLine;
   Reduction head = rest;

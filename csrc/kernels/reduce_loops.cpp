@@ -69,7 +69,8 @@ template <class Stored>
   std::memcpy(to, &stored, size);
 }
 
-/// Reduces `Count` vectors of `size` bytes each, starting at byte `at`. Several are whole ones.
+/// Reduces `Count` vectors of `size` bytes each, starting at byte `at`. If there are several, they
+/// are full.
 template <class Lanes, ReduceOp Op, std::size_t Count>
 [[gnu::always_inline]] inline void reduce_block(const Reduction& job, std::size_t at,
                                                 std::size_t size) {
@@ -84,7 +85,7 @@ template <class Lanes, ReduceOp Op, std::size_t Count>
       total[v] = combine<Op>(total[v], Lanes::widen(load<Stored>(from + v * size, size)));
     }
   }
-  // Rolled, this would keep the totals in memory.
+  // Without unrolling, the totals would be kept in memory.
 #pragma GCC unroll 4
   for (std::size_t v = 0; v < Count; ++v) {
     if constexpr (Op == ReduceOp::Avg) total[v] = divide(total[v], job.divisor);
@@ -125,7 +126,7 @@ Kernel one_of(ReduceOp op) {
 
 using enum ReduceOp;
 
-/// Only order depends on the sign. The rest is done unsigned, where overflow wraps.
+/// Only Min and Max depend on the sign. The rest is done unsigned, where overflow wraps.
 template <class T>
 Kernel for_integer(ReduceOp op) {
   if (op == Min || op == Max) return one_of<Plain<T>, Min, Max>(op);

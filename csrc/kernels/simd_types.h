@@ -56,7 +56,8 @@ struct Boolean : Plain<std::uint8_t> {
   static Wide widen(Stored stored) { return bits<Wide>(stored != 0) & 1; }
 };
 
-/// Two to a word. Keeping the even and odd elements apart needs shifts and masks but no shuffle.
+/// Each word holds two elements. Keeping the even and odd ones apart needs shifts and masks but no
+/// shuffle.
 struct BFloat16 {
   using Element = std::uint16_t;
   using Stored = Words;
@@ -72,8 +73,8 @@ struct BFloat16 {
     return round(wide.even) >> 16 | (round(wide.odd) & 0xffff0000U);
   }
 
-  /// To nearest even, in the upper half. A NaN needs no care: it came from a bfloat16 or is the
-  /// default NaN, so its lower half is zero and nothing carries.
+  /// Rounds to nearest even, in the upper half. A NaN needs no care: it came from a bfloat16 or is
+  /// the default NaN, so its lower half is zero and nothing carries.
   static Words round(Floats value) {
     const auto word = bits<Words>(value);
     return word + 0x7fff + (word >> 16 & 1);
@@ -122,7 +123,8 @@ struct Float16 {
 #endif
 };
 
-/// One number at a time. Only the product needs this: sums treat the parts as plain floats.
+/// It handles one number at a time. Only the product needs it, since sums treat the parts as plain
+/// floats.
 template <class T>
 struct Complex {
   struct Element {

@@ -1,6 +1,6 @@
 #pragma once
 
-// How the loops store. As in lanes.h, everything has internal linkage.
+// How the loops write to memory. As in simd_types.h, everything has internal linkage.
 
 #include "kernels/copy.h"
 #include "kernels/simd_types.h"

@@ -14,7 +14,7 @@
 namespace rankwise::net {
 namespace {
 
-/// Empty unless it is an IP address that means the same on other hosts' links.
+/// Returns nothing unless it is an IP address that is not link-local.
 std::string text_of(const sockaddr* address) {
   std::array<char, INET6_ADDRSTRLEN> text{};
   const auto write = [&](int family, const void* bytes) {
@@ -31,7 +31,7 @@ std::string text_of(const sockaddr* address) {
 
 bool is_ipv6(std::string_view address) { return address.find(':') != std::string_view::npos; }
 
-/// An address of each, in the family of `like` if it has one.
+/// Returns one address for each interface, in the family of `like` if it has one.
 std::map<std::string, std::string> usable_interfaces(std::string_view like) {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throw_errno("list the network interfaces");

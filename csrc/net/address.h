@@ -8,7 +8,7 @@
 
 namespace rankwise::net {
 
-/// The socket's own address. An IPv4 one is plain, also on a socket that takes both families.
+/// Returns the socket's own address. An IPv4 address is not mapped, even on a dual-stack socket.
 std::string bound_address(int socket);
 
 bool is_loopback(std::string_view address);

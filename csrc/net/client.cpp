@@ -86,7 +86,7 @@ void Client::ended(const CloseInfo& close_info) {
   std::unique_lock lock(mutex_);
   const bool unexpected = established_ && !closing_;
   lock.unlock();
-  // The owner hears first, so a request that fails next finds the cause already recorded.
+  // The owner is told first, so a request that fails next finds the cause already recorded.
   if (unexpected && options_.ended) options_.ended(close_info);
   lock.lock();
   close_info_ = close_info;
@@ -145,7 +145,7 @@ void Client::close() {
   if (!established_) return;
   loop_->post([this] { connection_->leave(); });
   changed_.wait(lock,
-                [this] { return close_info_.has_value(); });  // Connection::leave bounds this.
+                [this] { return close_info_.has_value(); });  // Connection::leave limits this wait.
 }
 
 }  // namespace rankwise::net

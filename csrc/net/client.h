@@ -15,8 +15,8 @@
 
 namespace rankwise::net {
 
-/// Requests and notices to one Server. Any thread may use it, though the loop's only to notify, and
-/// a request that waits holds up no other.
+/// Sends requests and notifications to one Server. Any thread may use it, though the loop's thread
+/// may only notify. A request that waits holds up no other.
 class Client {
  public:
   struct Options {
@@ -27,7 +27,7 @@ class Client {
     std::function<void(std::string_view)> notification{};
     std::function<void(const CloseInfo&)> ended{};
     std::function<void(detail::Block)> part{};
-    std::string server_name = "the store";  ///< For errors.
+    std::string server_name = "the store";  ///< Errors use this name.
   };
 
   /// Thrown by a request when the connection has ended.
@@ -52,9 +52,9 @@ class Client {
 
   void notify(std::string notification);
 
-  /// On the loop's thread only.
+  /// Call it on the loop's thread.
   void send_frames(std::shared_ptr<const Frames> frames) { connection_->send(std::move(frames)); }
-  /// On the loop's thread only. It begins what close() waits for.
+  /// Begins what close() waits for. Call it on the loop's thread.
   void leave() { connection_->leave(); }
 
   /// Delivers what was sent, and says goodbye.
@@ -74,7 +74,7 @@ class Client {
   std::shared_ptr<Loop> loop_;
   Options options_;
   std::string local_address_;
-  // On the loop's thread only.
+  // Only the loop's thread uses these two.
   std::shared_ptr<Connection> connection_;
   std::optional<Handshake> handshake_;
 

@@ -89,7 +89,7 @@ void Connection::receive(std::string_view bytes) {
       }
       auto frame = decoder_.feed(bytes);
       if (!frame || frame->kind == FrameKind::Ping) continue;
-      // Also while leaving, or two ends that leave together would each wait for the other to close.
+      // This applies while leaving too, or two ends that leave together would wait for each other.
       if (frame->kind == FrameKind::Goodbye) return end({true, "it shut down"});
       if (frame->kind == FrameKind::Eviction && heartbeat_timeout_) return end(eviction());
       if (!leaving_) events_.frame(std::move(*frame));
@@ -159,7 +159,8 @@ void Connection::tick() {
   if (leaving_) return end({true, "it was closed here"});
   if (!heartbeat_timeout_) return end({false, "it did not finish the rankwise handshake"});
   note_pause();
-  // While reading is stopped its heartbeats go unheard, so taking our output is its sign of life.
+  // While reading is stopped the peer's heartbeats are not seen, so reading our output counts as
+  // one.
   if (held_ && unsent() < unsent_at_tick_) silent_ticks_ = 0;
   if (++silent_ticks_ > kTicksPerTimeout) {
     send(FrameKind::Eviction);  // A stopped process finds it when it wakes.
@@ -181,7 +182,7 @@ void Connection::note_pause() {
 CloseInfo Connection::eviction() {
   const double limit = heartbeat_timeout_->count();
   note_pause();
-  // A server that has kept running has the last word on who is lost.
+  // A server that has kept running decides who is lost, and so blames the client.
   if (throttle_ && just_woke_.passed()) {
     return {false, fmt::format("no heartbeat reached it for {:g} s", limit)};
   }

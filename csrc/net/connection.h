@@ -21,14 +21,15 @@ struct CloseInfo {
   bool evicted = false;  ///< It was this end that fell silent, and the other declared it lost.
 };
 
-/// Eager frames that lie in pieces. It is dropped once they are written, or never will be.
+/// Complete frames whose bytes lie in several pieces. It is dropped once they are written, or never
+/// will be.
 struct Frames {
   virtual ~Frames() = default;
 
   std::vector<std::string_view> pieces;
 };
 
-/// Frames over one socket, with heartbeats. It lives on its loop's thread.
+/// Sends and receives frames over one socket, with heartbeats. It lives on its loop's thread.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   using Payload = std::shared_ptr<const std::string>;

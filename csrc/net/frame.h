@@ -27,7 +27,7 @@ enum class FrameKind : std::uint32_t {
 };
 
 struct FrameHeader {
-  std::uint64_t size = 0;  ///< Of the payload that follows.
+  std::uint64_t size = 0;  ///< The size of the payload that follows.
   FrameKind kind{};
   std::uint32_t id = 0;  ///< Pairs a reply or a cancellation with its request.
 };
@@ -36,7 +36,7 @@ struct Frame {
   FrameKind kind{};
   std::uint32_t id = 0;
   std::string payload;
-  detail::Block block{};  ///< A Part's, in place of `payload`.
+  detail::Block block{};  ///< A Part uses this in place of `payload`.
 };
 
 /// Cuts a byte stream into frames. Memory in use grows with the bytes that have arrived, never with
@@ -51,7 +51,8 @@ class FrameDecoder {
   /// Throws Error if the stream is not ours, or the frame is over the limit.
   std::optional<Frame> feed(std::string_view& bytes);
 
-  /// What a Part still lacks. Bytes that are read straight into it are fed without a copy.
+  /// Returns the rest of a Part's memory. Bytes that are read straight into it are fed without a
+  /// copy.
   std::span<char> room() const { return {block_.data() + filled_, block_.size() - filled_}; }
 
  private:

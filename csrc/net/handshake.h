@@ -4,7 +4,7 @@
 // token, so an end with one and an end without refuse each other too.
 //
 //   server: Challenge(protocol, nonce)
-//   client: Hello(nonce, proof, introduction)
+//   client: Hello(nonce, proof, client info)
 //   server: Welcome(proof) or Refusal(reason)
 
 #include <cstddef>
@@ -20,10 +20,10 @@ namespace rankwise::net {
 inline constexpr std::size_t kMaxHandshakeBytes = 1024;
 inline constexpr Seconds kHandshakeTimeout{10};
 
-/// 32 random bytes.
+/// Returns 32 random bytes.
 std::string make_secret();
 
-/// HMAC-SHA256, as hexadecimal text.
+/// Returns the HMAC-SHA256 as hexadecimal text.
 std::string sign(std::string_view secret, std::string_view message);
 
 /// Compares in constant time.

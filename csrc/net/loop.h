@@ -29,7 +29,7 @@ class Loop {
   /// memory.
   void post(std::function<void()> task);
 
-  /// Runs `task` on the loop's thread, and returns its result. Not from that thread.
+  /// Runs `task` on the loop's thread, and returns its result. That thread must not call it.
   template <class Task>
   auto call(Task task) {
     auto packaged = std::make_shared<std::packaged_task<decltype(task())()>>(std::move(task));
@@ -41,7 +41,7 @@ class Loop {
   uv_loop_t* get() { return &loop_; }
   static Loop& of(uv_loop_t* loop) { return *static_cast<Loop*>(loop->data); }
 
-  /// One buffer for all the loop's connections, as each read is consumed before the next.
+  /// All the loop's connections share one buffer, since each read is consumed before the next.
   static constexpr std::size_t kScratchBytes = std::size_t{64} << 10;
   std::span<char> scratch() { return {scratch_.data(), scratch_.size()}; }
 
@@ -56,7 +56,7 @@ class Loop {
     }
   }
 
-  /// For when memory has run out, so that connections can still end and say why.
+  /// Call it when memory has run out, so that connections can still end and say why.
   void release_reserve() { reserve_.release(); }
 
  private:

@@ -49,7 +49,7 @@ class Service {
 
   virtual void arrived(Peer& peer) = 0;
   virtual void request(Peer& peer, std::uint32_t id, std::string_view payload) = 0;
-  /// The client has tired of waiting. The request must now be answered, if it has not been.
+  /// The client has stopped waiting. The request must now be answered, if it has not been.
   virtual void cancel(Peer& peer, std::uint32_t id) = 0;
   virtual void notification(Peer& peer, std::string_view payload) = 0;
   virtual void part(Peer& peer, detail::Block block);
@@ -79,11 +79,11 @@ class Server {
   std::string token_;
   std::size_t max_frame_;
   Service& service_;
-  Fd spare_;  ///< Closed for a moment when there is no other descriptor, to tell a client so.
+  Fd spare_;  ///< It is closed for a moment when descriptors run out, to tell a client so.
   Fd listener_;
   std::optional<Handle<uv_poll_t>> poll_;
   Timer retry_accept_;
-  std::optional<Deadline> shortage_;  ///< While descriptors are short: when clients stop waiting.
+  std::optional<Deadline> shortage_;  ///< When clients stop waiting for a descriptor.
   bool warned_ = false;
   std::unordered_map<Peer*, std::unique_ptr<Peer>> peers_;
 };

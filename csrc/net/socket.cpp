@@ -115,7 +115,7 @@ Addresses resolve_peer(const Endpoint& endpoint, std::string& why) {
 
 Endpoint Endpoint::checked(std::string_view host, int port) {
   host = trim(host);
-  // No name has these. Some tools, such as `docker run --env-file`, keep a value's quotes.
+  // Some tools, such as `docker run --env-file`, keep the quotes around a value.
   if (host.find_first_of("\"'`") != std::string_view::npos) {
     throw std::invalid_argument(
         fmt::format("{} is not a host name or an IP address: remove the quotes", host));

@@ -17,10 +17,10 @@ struct Endpoint {
   /// Drops spaces and IPv6 brackets. Throws std::invalid_argument for an empty host or a bad port.
   static Endpoint checked(std::string_view host, int port);
 
-  /// Whether it is this host by a name that no other host could use for it.
+  /// Whether the host is a loopback address or "localhost".
   bool is_loopback() const;
 
-  /// "node:29500" or "[::1]:29500"
+  /// Returns "node:29500" or "[::1]:29500".
   std::string describe() const;
 };
 

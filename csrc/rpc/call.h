@@ -12,11 +12,11 @@
 
 namespace rankwise::rpc {
 
-/// Behind a detail::Call.
+/// The state behind a detail::Call.
 struct CallState {
   using Outcome = std::variant<detail::Reply, Failure>;
 
-  /// The first outcome stands.
+  /// Only the first outcome counts.
   void finish(Outcome result);
 
   ForkGuard fork_guard;

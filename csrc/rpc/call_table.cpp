@@ -18,7 +18,7 @@ constexpr std::size_t kMostBytes = std::size_t{256} << 20;
 /// Each level holds a thread, so runaway recursion must end.
 constexpr int kMostDepth = 256;
 
-/// Whose request this thread took last, and the depth of the calls that it makes there.
+/// The table whose request this thread took last, and the depth of the calls that it makes there.
 thread_local const CallTable* serving = nullptr;
 thread_local int nested_depth = 0;
 

@@ -15,7 +15,7 @@
 
 namespace rankwise::rpc {
 
-/// Behind a detail::Node, whose methods it has: it pairs calls with replies, and counts both.
+/// Implements the methods of detail::Node. It pairs calls with their replies, and counts both.
 class CallTable final : ConnectionManager::Listener {
  public:
   explicit CallTable(const detail::NodeOptions& options);
@@ -30,7 +30,7 @@ class CallTable final : ConnectionManager::Listener {
   std::optional<detail::Request> take();
   void reply(const detail::Request& request, detail::Message message, bool raised);
 
-  /// Adds to what keeps it from being idle, or takes from it.
+  /// Changes the number of things that keep the node from being idle.
   void count(int change);
   std::optional<std::uint64_t> wait_until_idle(const Deadline& deadline);
   bool serves_here() const;
@@ -58,12 +58,12 @@ class CallTable final : ConnectionManager::Listener {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::optional<std::string> closed_;  ///< Why.
+  std::optional<std::string> closed_;  ///< The reason for closing.
   std::uint64_t next_id_ = 0;
   std::int64_t unfinished_ = 0;
   std::uint64_t begun_ = 0;
 
-  ConnectionManager connections_;  ///< Last, since its thread uses the rest.
+  ConnectionManager connections_;  ///< It comes last, since its thread uses the rest.
 };
 
 }  // namespace rankwise::rpc

@@ -78,7 +78,7 @@ void ConnectionManager::close() {
     for (const auto& client : clients_) client->leave();
   });
   clients_.clear();
-  const NoInterruptScope uninterrupted;  // Connection::leave bounds the wait.
+  const NoInterruptScope uninterrupted;  // Connection::leave limits this wait.
   poll_until(Deadline::never(), [this] {
     return loop_->call([this] { return !server_ || !server_->has_clients(); });
   });

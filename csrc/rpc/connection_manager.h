@@ -32,12 +32,11 @@ class ConnectionManager final : net::Service {
 
   net::Loop& loop() { return *loop_; }
 
-  /// As Node's.
   int listen(const net::Endpoint& endpoint);
   detail::Link connect(const net::Endpoint& endpoint, const std::string& name,
                        std::vector<int> ranks, const Deadline& deadline);
 
-  /// Those that have not ended.
+  /// Returns the links that have not ended.
   std::vector<detail::Link> links();
 
   /// Delivers what was sent, and ends every link. It must come before the destructor.
@@ -60,7 +59,7 @@ class ConnectionManager final : net::Service {
   const std::size_t limit_;
   Listener& listener_;
 
-  // On the loop's thread only.
+  // Only the loop's thread uses these.
   std::optional<net::Server> server_;
   std::unordered_map<net::Peer*, detail::Link> accepted_;
   std::vector<detail::Link> links_;

@@ -15,7 +15,7 @@
 
 namespace rankwise::rpc {
 
-/// Behind a detail::Link.
+/// The state behind a detail::Link.
 struct LinkState {
   /// A call that the other end has not answered, even if it has timed out here.
   struct Unanswered {
@@ -33,9 +33,9 @@ struct LinkState {
   std::string name;
   std::vector<int> ranks;
 
-  // On the loop's thread only.
+  // Only the loop's thread uses these.
   std::function<void(std::shared_ptr<const OutgoingMessage>)> write;  ///< Empty once it has ended.
-  std::vector<detail::Block> parts;  ///< Of the message that is arriving.
+  std::vector<detail::Block> parts;  ///< Those of the arriving message.
   std::size_t part_bytes = 0;
   std::unordered_map<std::uint64_t, net::Timer> timers;
 

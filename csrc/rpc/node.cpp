@@ -1,4 +1,4 @@
-// The Node, which is a handle.
+// A Node is a handle to a CallTable.
 
 #include "rankwise/detail/node.h"
 

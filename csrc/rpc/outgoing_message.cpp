@@ -38,7 +38,7 @@ OutgoingMessage::OutgoingMessage(const MessageHeader& header, detail::Message me
 
 void OutgoingMessage::abandon() {
   if (!released_) return;
-  // In place, because the connection has the address. The kind is the envelope's first field.
+  // It is changed in place, because the connection has its address. The kind is the first field.
   const std::string kind = encode(MessageHeader::AbandonedCall);
   kind.copy(bytes_.data(), kind.size());
 }

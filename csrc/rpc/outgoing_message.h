@@ -1,7 +1,7 @@
 #pragma once
 
-// On the wire a message is a Part frame for each of its parts, and then a Notice with its
-// MessageHeader.
+// On the wire a message is a Part frame for each of its parts, and then a Notification with its
+// header.
 
 #include <cstdint>
 #include <future>
@@ -34,11 +34,12 @@ class OutgoingMessage final : public net::Frames {
   OutgoingMessage(const MessageHeader& header, detail::Message message);
   ~OutgoingMessage() override;
 
-  /// Ready once the message's memory is free again. Not valid if it was copied.
+  /// The future is ready once the message's memory is free again, and is not valid if it was
+  /// copied.
   std::future<void> released() { return released_ ? released_->get_future() : std::future<void>(); }
 
-  /// Marks a call as abandoned, unless all its parts have been sent. The envelope goes last, so the
-  /// mark reaches the callee if any part can still change. Only on the loop's thread.
+  /// Marks a call as abandoned, unless all its parts have been sent. The header goes last, so the
+  /// mark reaches the callee if any part can still change. Call it on the loop's thread.
   void abandon();
 
  private:

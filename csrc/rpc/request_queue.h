@@ -30,7 +30,7 @@ class RequestQueue {
     int running = 0;
   };
 
-  /// The deepest that has a request and room for it, or null.
+  /// Returns the deepest level that has a request and room for it, or null.
   Level* ready();
 
   const int most_running_;

@@ -17,7 +17,7 @@ namespace {
 using detail::Agent;
 
 struct HandlerRegistry {
-  /// Never destroyed: handlers may still run during exit.
+  /// It is never destroyed, because handlers may still run during exit.
   static HandlerRegistry& get() {
     static auto* const registry = new HandlerRegistry();
     return *registry;
@@ -73,7 +73,7 @@ void serve(const std::shared_ptr<Agent>& agent) {
   }
 }
 
-/// Detached, since nothing can end a handler that is stuck.
+/// The thread is detached, since nothing can end a handler that is stuck.
 void start_taker(const std::shared_ptr<Agent>& agent) {
   start_thread("rankwise-rpc", [agent] { serve(agent); }).detach();
 }
@@ -89,7 +89,7 @@ detail::Call start(std::string_view to, std::string_view handler, std::string_vi
                    std::optional<Seconds> timeout) {
   if (handler.empty()) throw std::invalid_argument("a handler's name must not be empty");
   const auto agent = current();
-  // A copy, because after a timeout the argument may still be on its way.
+  // The argument is copied, because after a timeout it may still be on its way.
   return agent->call(agent->rank_of(to), handler, owning(std::string(argument)), timeout);
 }
 

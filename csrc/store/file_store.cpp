@@ -1,4 +1,4 @@
-// FileStore. Every process replays the file's new records under a lock, before each call.
+// Before each call on a FileStore, the process locks the file and replays its new records.
 
 #include <fmt/core.h>
 
@@ -48,7 +48,7 @@ class FileStore::Log {
     ~Unlock() { file.unlock(); }
   };
 
-  /// For when the table may differ from the records that were read and written.
+  /// Call it when the table may differ from the records that were read and written.
   void start_over() {
     table_ = {};
     file_.rewind();
@@ -72,8 +72,8 @@ class FileStore::Log {
     return std::nullopt;
   }
 
-  /// Records each key once, which keeps a record within the size that readers believe, and only if
-  /// it changed, so that polling with compare_set or add does not grow the file.
+  /// Records each key once, which keeps a record within the size that readers accept. It records
+  /// only keys that changed, so that polling with compare_set or add does not grow the file.
   Strings change(const KeyRequest& request) try {
     std::map<std::string, std::optional<std::string>> before;
     for (const std::string& key : request.keys) before.try_emplace(key, value_of(key));

@@ -56,7 +56,7 @@ void KeyService::release(const std::string& key) {
 }
 
 void KeyService::advance(Caller caller, Waiter waiter) {
-  // A full circle, because a key that was there earlier may have been deleted since.
+  // All keys are checked again, because one that was there earlier may have been deleted since.
   const Store::Strings& keys = waiter.request.keys;
   for (std::size_t seen = 0; seen < keys.size(); ++seen) {
     if (table_.find(keys[waiter.watched]) == nullptr) {

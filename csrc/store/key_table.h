@@ -8,13 +8,13 @@
 
 namespace rankwise::store {
 
-/// What the store's calls mean, for the server and the file alike.
+/// Implements the store's calls, for the server and the file alike.
 class KeyTable {
  public:
   /// Carries out a valid request. One that waits must have all its keys present.
   Store::Strings apply(const KeyRequest& request);
 
-  /// Null if the key is not set.
+  /// Returns null if the key is not set.
   const std::string* find(const std::string& key) const;
 
   bool has_all(const Store::Strings& keys) const;

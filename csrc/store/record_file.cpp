@@ -47,7 +47,7 @@ std::optional<Change> read_change(Reader& in) try {
   return {};
 }
 
-/// Nothing if it is malformed.
+/// Returns nothing if the body is malformed.
 std::optional<std::vector<Change>> read_changes(std::string_view body) {
   std::vector<Change> changes;
   Reader in(body);

@@ -38,7 +38,8 @@ class RecordFile {
   /// The next record as of refresh(), or nothing at the end. Its values last until the next call.
   std::optional<std::vector<Change>> next();
 
-  /// Only after next() has reached the end. It replaces a torn last record, and syncs the file.
+  /// Call it only after next() has reached the end. It replaces a torn last record, and syncs the
+  /// file.
   void append(const std::vector<Change>& changes);
 
   /// Makes next() start over, after a refresh().

@@ -1,4 +1,4 @@
-// Owns the backends of both levels, and sends each call and each record on its way.
+// Owns the backends inside and between hosts, and routes each call and each packet to them.
 
 #include "backends/hierarchical/hierarchical.h"
 
@@ -67,7 +67,7 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
     stages_.intra_host({Barrier, call});
   }
 
-  /// In Gather, Scatter and AllToAll a part has one receiver, so a leader could save nothing.
+  /// In these calls each part has one receiver, so going through a leader would save nothing.
   void go_direct(const Collective& call) {
     const int me = layout_.rank();
     const auto run_among = [&](Backend& backend, int count, int root, auto rank_at) {
@@ -114,8 +114,8 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
   SubgroupAdapter host_;
   SubgroupAdapter leaders_;
   std::unique_ptr<Backend> intra_host_;
-  std::unique_ptr<Backend> direct_;      ///< Among all ranks.
-  std::unique_ptr<Backend> inter_host_;  ///< Among the leaders. Null on other ranks.
+  std::unique_ptr<Backend> direct_;      ///< It connects all ranks.
+  std::unique_ptr<Backend> inter_host_;  ///< It connects the leaders, and is null elsewhere.
   Stages stages_;
   LeaderCollectives leader_collectives_;
   std::vector<ConstBytes> sends_;

@@ -9,14 +9,13 @@
 namespace rankwise::backends::hierarchical {
 
 struct Factories {
-  /// Every host makes one, so all must hold the same meetings.
+  /// Every host makes one, so all of them must use the same barriers.
   std::function<std::unique_ptr<Backend>(const Setup&)> intra_host;
-  /// It holds no meeting. Given a bell, it rings that for mail, and connects only when used.
+  /// It uses no barrier. Given an event count, it notifies that of packets and connects lazily.
   std::function<std::unique_ptr<Backend>(const Setup&, EventCount*)> inter_host;
 };
 
-/// Collective, among ranks of several hosts. `hosts` has a number for each rank, equal for those
-/// that share one.
+/// All ranks must call it. `hosts` has a number for each rank, equal for those that share a host.
 std::unique_ptr<Backend> make_backend(const Setup& setup, std::span<const int> hosts,
                                       const Factories& factories);
 

@@ -6,8 +6,8 @@
 
 namespace rankwise::backends::hierarchical {
 
-/// Which ranks of a group share a host. Hosts are numbered in order of their first rank, the
-/// leader, which speaks for the host on the network.
+/// Says which ranks of a group share a host. Hosts are numbered in the order of their first rank,
+/// which is their leader and does their network traffic.
 class HostLayout {
  public:
   /// `keys` has a number for each rank, equal for those of one host.
@@ -26,7 +26,7 @@ class HostLayout {
   int hosts() const { return static_cast<int>(members_.size()); }
 
   int host_of(int rank) const { return places_[rank].host; }
-  /// Its number among the ranks of its host.
+  /// The rank's number among those of its host.
   int index_of(int rank) const { return places_[rank].index; }
   const std::vector<int>& members(int host) const { return members_[host]; }
 

@@ -7,7 +7,7 @@ using enum OpKind;
 
 constexpr std::size_t kChunkBytes = std::size_t{8} << 20;
 
-/// From this size, a step for each rank's part costs less than unpacking them from one.
+/// From this size on, one step for each rank's part costs less than unpacking all from one step.
 constexpr std::size_t kMinDirectBytes = std::size_t{64} << 10;
 
 /// Calls `body(at, size)` for each chunk, and once if there are no bytes.
@@ -27,7 +27,7 @@ std::size_t chunk_per_rank(const HostLayout& layout) {
          kernels::kCacheLine;
 }
 
-/// A host's partial result of 16-bit floats stays in float32, so that they are rounded only once.
+/// A host's partial result of 16-bit floats stays in float32, so that it is rounded only once.
 Arithmetic widened(Arithmetic arithmetic) {
   if (arithmetic.loses_bits()) arithmetic.dtype = DType::Float32;
   return arithmetic;
@@ -52,11 +52,12 @@ void LeaderCollectives::broadcast(const Collective& call) {
   in_chunks(call.bytes, kChunkBytes, [&](std::size_t at, std::size_t size) {
     const ConstBytes input = is_root ? window(call.to(0), at, size) : ConstBytes{};
     Bytes output = window(call.from(call.root), at, size);
-    const Bytes stage = handed_up && layout_.is_leader() ? Bytes{stage_.hold(size), size} : Bytes{};
-    pass(call.signature, handed_up ? root_index : 0, 0, handed_up ? input : ConstBytes{}, stage,
+    const Bytes staging =
+        handed_up && layout_.is_leader() ? Bytes{staging_.hold(size), size} : Bytes{};
+    pass(call.signature, handed_up ? root_index : 0, 0, handed_up ? input : ConstBytes{}, staging,
          handed_up ? size : 0);
     stages_.inter_host({Broadcast, call.signature, layout_.host_of(call.root), size,
-                        is_root ? input.data() : stage.data(), output.data()});
+                        is_root ? input.data() : staging.data(), output.data()});
     const ConstBytes result = output;
     if (is_root && input.data() == output.data()) output = {};  // It may be read-only.
     stages_.intra_host({Broadcast, call.signature, 0, size, nullptr, nullptr, &result, &output});
@@ -68,12 +69,12 @@ void LeaderCollectives::all_gather(const Collective& call) {
             [&](std::size_t at, std::size_t size) { gather_chunk(call, at, size); });
 }
 
-/// The stage has the parts host by host, without gaps.
+/// The staging buffer holds the parts host by host, without gaps.
 void LeaderCollectives::gather_chunk(const Collective& call, std::size_t at, std::size_t size) {
   const auto output = [&](int rank) { return window(call.from(rank), at, size); };
   const bool direct = size >= kMinDirectBytes;
-  std::byte* const stage = stage_.hold(size * layout_.size());
-  std::byte* end = stage;
+  std::byte* const staging = staging_.hold(size * layout_.size());
+  std::byte* end = staging;
   std::size_t longest = 0;
   std::vector<Bytes>& blocks = receives_;
   blocks.clear();
@@ -97,7 +98,7 @@ void LeaderCollectives::gather_chunk(const Collective& call, std::size_t at, std
 
   if (!direct) {
     stages_.intra_host(
-        {Broadcast, call.signature, 0, static_cast<std::size_t>(end - stage), stage, stage});
+        {Broadcast, call.signature, 0, static_cast<std::size_t>(end - staging), staging, staging});
   }
   for (int rank = 0; rank < layout_.size(); ++rank) {
     const Bytes to = output(rank);
@@ -130,21 +131,21 @@ void LeaderCollectives::reduce(const Collective& call) {
 void LeaderCollectives::reduce_chunk(const Collective& call) {
   const std::size_t size = call.bytes;
   const bool alone = layout_.local_ranks().size() == 1;
-  std::byte* const stage = layout_.is_leader() && !alone ? stage_.hold(size) : nullptr;
+  std::byte* const staging = layout_.is_leader() && !alone ? staging_.hold(size) : nullptr;
   if (!alone) {
-    stages_.intra_host({Reduce, call.signature, 0, size, call.input, stage, nullptr, nullptr,
+    stages_.intra_host({Reduce, call.signature, 0, size, call.input, staging, nullptr, nullptr,
                         call.arithmetic.partial()});
   }
   const bool keeps = call.is_receiver(layout_.rank());
   stages_.inter_host({call.kind, call.signature, layout_.host_of(call.root), size,
-                      alone ? call.input : stage, keeps ? call.output : stage, nullptr, nullptr,
+                      alone ? call.input : staging, keeps ? call.output : staging, nullptr, nullptr,
                       call.arithmetic});
   if (call.kind == AllReduce) {
     return stages_.intra_host({Broadcast, call.signature, 0, size, call.output, call.output});
   }
   const int root_index = layout_.index_of(call.root);
   if (!layout_.is_local(call.root) || root_index == 0) return pass(call.signature, 0, 0, {}, {}, 0);
-  pass(call.signature, 0, root_index, {stage, stage != nullptr ? size : 0},
+  pass(call.signature, 0, root_index, {staging, staging != nullptr ? size : 0},
        {call.output, keeps ? size : 0}, size);
 }
 
@@ -159,8 +160,8 @@ void LeaderCollectives::scatter_chunk(const Collective& call, std::size_t at, st
   const bool widens = call.arithmetic.loses_bits();
   const Arithmetic arithmetic = widened(call.arithmetic);
   const std::size_t each = widens ? 2 * size : size;
-  std::byte* const stage = stage_.hold(each * layout_.size());
-  std::byte* end = stage;
+  std::byte* const staging = staging_.hold(each * layout_.size());
+  std::byte* end = staging;
   std::byte* ours = nullptr;
   std::size_t longest = 0;
   sends_.clear();
@@ -174,7 +175,7 @@ void LeaderCollectives::scatter_chunk(const Collective& call, std::size_t at, st
       end += each;
     }
   }
-  stages_.intra_host({Reduce, call.signature, 0, each * layout_.size(), stage, stage, nullptr,
+  stages_.intra_host({Reduce, call.signature, 0, each * layout_.size(), staging, staging, nullptr,
                       nullptr, arithmetic.partial()});
   stages_.inter_host({ReduceScatter, call.signature, 0, longest, nullptr, ours, sends_.data(),
                       nullptr, arithmetic});

@@ -11,7 +11,7 @@ void Stages::intra_host(const Collective& step) {
       // The leader never comes to this step. It fails the group instead.
       for (;;) intra_host_.run({OpKind::Barrier, step.signature});
     }
-    // No other leader has this signature, so they all go on to the report.
+    // No other leader has this signature, so all of them go on to report the mismatch.
     Signature unique = step.signature;
     unique.dtype = DType::named("a mismatch", layout_.host() + 1);
     try {

@@ -6,14 +6,14 @@
 
 namespace rankwise::backends::hierarchical {
 
-/// The two levels that a call passes through: inside the host, and between the leaders.
+/// The two stages that a call passes through: inside the host, and between the leaders.
 ///
-/// Every call begins with exactly one step inside, one between, and one inside again, whatever its
-/// arguments. So a rank has heard that all agree when its third step begins to write, and a leader
-/// when its second does. The first must write no output.
+/// Whatever its arguments, every call begins with one step inside the host, one between hosts, and
+/// one inside again. A leader therefore knows that all ranks agree before its second step writes,
+/// and any other rank before its third does. The first step must write no output.
 class Stages {
  public:
-  /// `inter_host` is null unless this rank leads.
+  /// `inter_host` is null unless this rank is a leader.
   Stages(const HostLayout& layout, Monitor& monitor, SubgroupAdapter& host, Backend& intra_host,
          Backend* inter_host)
       : layout_(layout),
@@ -25,7 +25,7 @@ class Stages {
   const HostLayout& layout() const { return layout_; }
 
   void intra_host(const Collective& step);
-  /// Does nothing unless this rank leads.
+  /// It does nothing unless this rank is a leader.
   void inter_host(const Collective& step);
 
  private:

@@ -8,7 +8,7 @@
 
 namespace rankwise::backends::hierarchical {
 
-/// Lets a backend take some of a group's ranks for a whole group.
+/// Presents some of a group's ranks to a backend as if they were the whole group.
 class SubgroupAdapter final : private Monitor, private OobChannel {
  public:
   /// Thrown when the members differ. The group has not failed yet, as only a report that covers all
@@ -17,14 +17,14 @@ class SubgroupAdapter final : private Monitor, private OobChannel {
     std::vector<Signature> calls;
   };
 
-  /// `members` is ascending. `name` sets it apart from the group's other subsets.
+  /// `members` is ascending, and `name` differs from that of the group's other adapters.
   SubgroupAdapter(const Setup& group, std::string name, std::vector<int> members);
 
-  /// It lasts as long as the group's. Its meetings are of the whole group, so every rank must take
-  /// part in the same ones.
+  /// The result refers to `group`. Its barriers span the whole group, so every rank must use the
+  /// same ones.
   Setup setup(const Setup& group);
 
-  /// The members' calls, if since the last time they have been compatible without being equal.
+  /// Returns the members' calls if they were compatible but not equal, and forgets them.
   std::vector<Signature> take_unequal() { return std::exchange(unequal_, {}); }
 
  private:

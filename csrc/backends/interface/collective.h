@@ -27,10 +27,10 @@ Span window(Span part, std::size_t at, std::size_t size) {
 /// A valid collective, as a backend gets it. Input and output do not overlap, unless this rank's
 /// own part is at the same address in both; in AllToAll they never do.
 struct Collective {
-  OpKind kind;  ///< From Barrier to AllToAll.
+  OpKind kind;  ///< It is one of Barrier to AllToAll.
   const Signature& signature;
   int root = 0;
-  std::size_t bytes = 0;  ///< Of one rank's part; if they differ, of the longest on any rank.
+  std::size_t bytes = 0;  ///< The size of one rank's part, or of the longest if they differ.
   const std::byte* input = nullptr;
   std::byte* output = nullptr;
   /// For parts that differ in length, these stand in for `input` and `output`. Of the reductions,
@@ -64,13 +64,13 @@ struct Collective {
     return kind == OpKind::AllReduce || kind == OpKind::Reduce || kind == OpKind::ReduceScatter;
   }
 
-  /// What this rank, a sender, has for `rank`.
+  /// The part that this rank sends to `rank`.
   ConstBytes to(int rank) const {
     const std::size_t index = has_part_per_receiver() ? rank : 0;
     return sends != nullptr ? sends[index] : ConstBytes{input + index * bytes, bytes};
   }
 
-  /// Where this rank, a receiver, puts the part from `rank`. Not for reductions.
+  /// Where this rank puts the part from `rank`, in a call that does not reduce.
   Bytes from(int rank) const {
     const std::size_t index = one_sender() ? 0 : rank;
     return receives != nullptr ? receives[index] : Bytes{output + index * bytes, bytes};
@@ -78,7 +78,8 @@ struct Collective {
 
   std::size_t input_bytes(int size) const { return has_part_per_receiver() ? bytes * size : bytes; }
 
-  /// Whether input and output overlap in a way that a backend does not take. For even parts.
+  /// Whether the input and the output overlap in a way that backends do not allow. The parts must
+  /// be even.
   bool overlaps_badly(int rank, int size) const {
     using enum OpKind;
     if (bytes == 0 || !passes(rank, rank)) return false;

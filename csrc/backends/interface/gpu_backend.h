@@ -29,7 +29,7 @@ class GpuBackend {
   /// Throws DTypeError if it cannot do this reduction.
   virtual void require(OpKind kind, const Arithmetic& arithmetic) const = 0;
 
-  /// Rank 0 makes what all ranks need to join.
+  /// Rank 0 calls it, and all ranks pass the result to join().
   virtual std::string make_unique_id() = 0;
   virtual void join(int rank, int size, std::string_view unique_id) = 0;
 

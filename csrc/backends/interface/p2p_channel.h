@@ -9,7 +9,7 @@
 
 namespace rankwise::backends {
 
-/// The head of a point-to-point record. Backends carry it without looking inside.
+/// The header of a point-to-point packet. Backends carry it without looking inside.
 struct Envelope {
   enum Type : std::uint8_t {
     Eager,
@@ -25,10 +25,10 @@ struct Envelope {
   std::uint64_t count = 0;
   DType dtype;
   std::uint64_t shape = 0;     ///< As by shape_code().
-  std::uint32_t transfer = 0;  ///< Ties an ClearToSend and the Fragments to their ReadyToSend.
+  std::uint32_t transfer = 0;  ///< It ties a ClearToSend to its ReadyToSend.
   Type type = Eager;
   bool object = false;
-  bool gpu = false;  ///< The payload passes from GPU to GPU, and the records carry none.
+  bool gpu = false;  ///< The payload passes from GPU to GPU, and the packets carry none.
 };
 
 /// Returns a text such as "send(float32[4], dst=1, tag=0)".
@@ -39,7 +39,7 @@ struct Packet {
   ConstBytes payload;
   bool shared = false;  ///< Whether the payload lies where another core will write again.
 
-  /// Call it only once: it may spoil the payload.
+  /// Copies the payload out. Call it only once, because it may overwrite the payload.
   void take(std::byte* to, kernels::WriteMode mode = kernels::WriteMode::Cached) const {
     if (!shared) return kernels::copy(to, payload.data(), payload.size(), mode);
     kernels::copy_and_take_ownership(to, const_cast<std::byte*>(payload.data()), payload.size(),
@@ -47,29 +47,29 @@ struct Packet {
   }
 };
 
-/// Carries records between any two different ranks, in order. No method blocks, and one thread
-/// calls at a time, though not the one that runs collectives. Matching is the group's job.
+/// Carries packets between any two different ranks, in order. No method blocks. One thread calls it
+/// at a time, and another may run a collective meanwhile. Matching is the group's job.
 class P2PChannel {
  public:
-  /// Any record may carry this much.
+  /// Any packet may carry this much.
   static constexpr std::size_t kMinPayload = std::size_t{8} << 10;
 
   virtual ~P2PChannel() = default;
 
-  /// What each record should carry of a message of that length.
+  /// How much each packet should carry of a message of that length.
   virtual std::size_t fragment_bytes(int peer, std::size_t message) const = 0;
 
-  /// Copies the record, or returns false if there is no room until the peer has popped some.
+  /// Copies the packet, or returns false if there is no room until the peer has popped some.
   virtual bool try_send(int peer, const Packet& packet) = 0;
 
-  /// The peer's oldest record. Its payload stays valid until pop().
+  /// Returns the peer's oldest packet. Its payload stays valid until pop().
   virtual std::optional<Packet> peek(int peer) = 0;
   virtual void pop(int peer) = 0;
 
-  /// Rung when a record arrives or room is made. Any thread may use it.
+  /// It is notified when a packet arrives or room is made. Any thread may use it.
   virtual EventCount& event_count() = 0;
 
-  /// Call it before sleeping on the bell. Any thread may.
+  /// Any thread calls this before it sleeps on the event count.
   virtual void prepare_to_sleep() {}
 };
 

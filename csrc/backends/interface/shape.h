@@ -1,7 +1,8 @@
 #pragma once
 
-// An array's shape in 60 bits, for ranks to compare. Only the dimensions longer than 1 count. The
-// code is 0 for a flat array, which has at most one of those or no elements, and meets any shape.
+// Ranks compare an array's shape as a code of 60 bits, in which only dimensions longer than 1
+// count. A flat array has at most one of those, or no elements. Its code is 0, which matches any
+// shape.
 
 #include <cstdint>
 #include <span>
@@ -22,7 +23,7 @@ inline std::uint64_t shape_code(Dimensions dimensions) {
 
 inline bool shapes_meet(std::uint64_t a, std::uint64_t b) { return a == b || a == 0 || b == 0; }
 
-/// " of shape (2, 3)", or nothing for a flat array. It leaves out the first `skipped` dimensions.
+/// Returns " of shape (2, 3)", without the first `skipped` dimensions, or nothing for a flat array.
 std::string describe_shape(std::uint64_t code, int skipped = 0);
 
 }  // namespace rankwise::backends

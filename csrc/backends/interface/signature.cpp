@@ -60,7 +60,7 @@ std::string Signature::describe() const {
   const std::string part = fmt::format("{}[{}]", dtype.name(), count);
   const std::string data = part + describe_shape(shape);
   // In these calls the shape is that of the whole input.
-  const std::string dealt =
+  const std::string divided =
       part + " per rank" + (shape != 0 ? " from an array" : "") + describe_shape(shape);
   const int peer = static_cast<int>(root);
   switch (call) {
@@ -77,9 +77,9 @@ std::string Signature::describe() const {
     case OpKind::Scatter:
       return fmt::format("{}({} per rank, src={})", name, data, peer);
     case OpKind::ReduceScatter:
-      return fmt::format("{}({}, {})", name, dealt, reducer);
+      return fmt::format("{}({}, {})", name, divided, reducer);
     case OpKind::AllToAll:
-      return fmt::format("{}({})", name, dealt);
+      return fmt::format("{}({})", name, divided);
     case OpKind::AllGatherV:
     case OpKind::AllToAllV:
       if (shape == 0) return fmt::format("{}(rows of {})", name, part);

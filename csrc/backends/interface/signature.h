@@ -17,7 +17,7 @@ namespace rankwise::backends {
 struct Signature {
   using Words = std::array<std::uint64_t, 4>;
 
-  /// Collective calls that are no OpKind.
+  /// These are the kinds of collective call that have no OpKind.
   static constexpr std::uint8_t kRefused = 60;
   static constexpr std::uint8_t kSetUp = 61;
   static constexpr std::uint8_t kSplit = 62;
@@ -33,11 +33,11 @@ struct Signature {
   std::uint64_t shape : kShapeBits = 0;
   std::uint64_t variant : 4 = 0;
 
-  /// Returns whether the two calls may meet: they are equal, but for a flat array on one side. If
-  /// so, this one takes on the other's shape, so that it stands for both.
+  /// Returns whether two calls are compatible, which means equal except that one array may be flat.
+  /// If they are, this signature takes on the other's shape, so that it stands for both.
   bool merge(const Signature& other);
 
-  /// "all_reduce(float32[1024], sum)"
+  /// Returns a text such as "all_reduce(float32[1024], sum)".
   std::string describe() const;
 
   void write(Writer& out) const;
@@ -51,7 +51,7 @@ struct Signature {
 static_assert(sizeof(Signature) == sizeof(Signature::Words) &&
               std::has_unique_object_representations_v<Signature>);
 
-/// Whether all the calls may meet.
+/// The comparison that decides whether the ranks made the same call.
 bool are_compatible(std::span<const Signature> calls);
 
 }  // namespace rankwise::backends

@@ -6,11 +6,12 @@
 
 namespace rankwise::backends {
 
-/// Lets a small call be recorded while its flag is on its way to a peer. Doing that before and
-/// after would add a tenth to its time.
+/// Lets the backend call back into the group while it waits for a peer, so that a small call is
+/// recorded during that idle time. Recording before and after the call would add a tenth to its
+/// time.
 class TimestampHook {
  public:
-  /// Hears of the first lap.
+  /// It is told of the first stamp.
   struct Listener {
     virtual void began(std::uint64_t when) = 0;
 
@@ -23,7 +24,7 @@ class TimestampHook {
     last_ = 0;
   }
 
-  /// Does nothing unless armed.
+  /// Reads the clock, if the hook is armed.
   void stamp() {
     if (listener_ == nullptr) return;
     const std::uint64_t now = ticks();
@@ -31,7 +32,7 @@ class TimestampHook {
     last_ = now;
   }
 
-  /// Returns the last lap.
+  /// Returns the time of the last stamp.
   std::uint64_t stop() {
     if (last_ == 0) stamp();
     listener_ = nullptr;

@@ -6,7 +6,7 @@
 namespace rankwise::backends::nccl {
 
 std::unique_ptr<GpuBackend> make_backend(const std::string& /*path*/) {
-  gpu::count_devices();  // It throws, being absent too.
+  gpu::count_devices();  // This build's version of it always throws.
   return nullptr;
 }
 

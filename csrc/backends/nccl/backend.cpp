@@ -18,7 +18,7 @@ namespace {
 
 using enum OpKind;
 
-/// Finalizing may wait for the other ranks of the host, who need not close when this one does.
+/// Finalizing may wait for the host's other ranks, which need not close when this one does.
 constexpr Seconds kFinalizeTime{2};
 
 class Nccl final : public GpuBackend {
@@ -66,7 +66,7 @@ class Nccl final : public GpuBackend {
     auto* const on = static_cast<cudaStream_t>(stream);
     const auto lock = use();
     nccl_.check(nccl_.ncclGroupStart());
-    // The group belongs to the thread, and must be ended whatever happens.
+    // An NCCL group belongs to the thread, so it must be ended whatever happens.
     ncclResult_t refused = ncclSuccess;
     for (const auto& [sends, peer, data, bytes] : messages) {
       const ncclResult_t result =

@@ -7,8 +7,8 @@
 
 namespace rankwise::backends::nccl {
 
-/// Loads NCCL: a copy that the process has already, or else `path` if that is not empty, or else
-/// the system's. Throws Error, saying what is missing, if NCCL or a GPU is.
+/// Uses the NCCL that the process has loaded, or else `path` if that is not empty, or else the
+/// system's. Throws an Error that says what is missing if there is no NCCL or no GPU.
 std::unique_ptr<GpuBackend> make_backend(const std::string& path);
 
 /// Such as "NCCL 2.28.9 (/usr/lib/libnccl.so.2)". It loads NCCL, and throws, as make_backend does.

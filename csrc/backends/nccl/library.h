@@ -8,12 +8,11 @@
 
 namespace rankwise::backends::nccl {
 
-/// NCCL's functions.
 struct Library {
   /// Loads it once, from where make_backend says. Throws Error if it is missing or too old.
   static const Library& get(const std::string& path);
 
-  /// "NCCL 2.28.9 (/usr/lib/libnccl.so.2)"
+  /// Returns a text such as "NCCL 2.28.9 (/usr/lib/libnccl.so.2)".
   std::string describe() const;
 
   /// Returns whether the result is a success, and not still in progress. Throws Error for the rest.

@@ -62,7 +62,7 @@ std::optional<Reduction> translate(const Arithmetic& arithmetic) {
   const DType dtype = arithmetic.dtype;
   const auto type = type_of(dtype);
   const auto op = operator_of(dtype, arithmetic.op);
-  // Complex numbers add as pairs of reals, but do not multiply so.
+  // Complex numbers can be added as pairs of reals, but not multiplied.
   const bool complex = dtype == DType::Complex64 || dtype == DType::Complex128;
   if (!type || !op || (complex && arithmetic.op == Prod)) return std::nullopt;
   return Reduction{*type, dtype.size() / (complex ? 2 : 1), *op};

@@ -15,7 +15,7 @@ struct Reduction {
   ncclRedOp_t op;
 };
 
-/// Nothing if NCCL cannot compute it.
+/// Returns nothing if NCCL cannot compute it.
 std::optional<Reduction> translate(const Arithmetic& arithmetic);
 
 }  // namespace rankwise::backends::nccl

@@ -70,7 +70,7 @@ void Connector::listen(std::function<void(int)> on_request) {
 
 std::unique_ptr<Connection> Connector::open(int peer, const Idle& idle) {
   try {
-    // A transport that runs short later, as it accepts, would only reset the peer's connection.
+    // If the transport ran short later, while accepting, the peer would see only a reset.
     require_descriptors(4, "open a connection");
     return transport_->open();
   } catch (const std::exception& error) {

@@ -18,14 +18,14 @@ using transports::Connection;
 using transports::Request;
 using transports::Transport;
 
-/// How long a broken connection goes unreported, so that the store can give the real cause.
+/// How long a broken connection goes unreported, so that the coordinator can give the real cause.
 inline constexpr Seconds kGracePeriod{2};
 
 /// The longest that a leaving rank waits for its peers to take what it has sent.
 inline constexpr Seconds kFlushTimeout{30};
 
-/// Connects pairs of ranks when they first need it. Each end sends the other its address through
-/// the store, so a rank learns only of the peers that it talks to.
+/// Connects pairs of ranks when they first need it. Each end sends the other its address out of
+/// band, so a rank learns only of the peers that it talks to.
 class Connector {
  public:
   /// Runs while a peer is awaited, and throws to end the wait.
@@ -34,13 +34,13 @@ class Connector {
   Connector(const Setup& setup, std::shared_ptr<Transport> transport, std::string topic);
   ~Connector() { stop_listening(); }
 
-  /// Call it before dialling. `on_request(peer)` says that a peer has dialled this rank, under the
-  /// OobChannel's rules for a reader.
+  /// Call it before connect(). `on_request` runs when a peer wants to connect with this rank, under
+  /// the rules for an OobChannel's reader.
   void listen(std::function<void(int)> on_request = {});
   void stop_listening() { oob_.listen(topic_, nullptr); }
 
-  /// Returns a wire to each peer, once those have dialled this rank too. Dial a peer only once. If
-  /// it cannot be reached the group fails, which `idle` must notice.
+  /// Returns a connection to each peer, once those have asked for this rank too. Ask for a peer
+  /// only once. If one cannot be reached the group fails, which `idle` must notice.
   std::vector<std::unique_ptr<Connection>> connect(std::span<const int> peers, const Idle& idle);
 
  private:

@@ -7,13 +7,13 @@ namespace {
 
 /// The longest message. A timeout counts from the last one that arrived.
 constexpr std::size_t kMaxPieceBytes = std::size_t{8} << 20;
-/// What a rank that passes a broadcast on receives before it does.
+/// A rank that relays a broadcast receives this much before it passes it on.
 constexpr std::size_t kRelayBytes = std::size_t{256} << 10;
 /// A reduction has two rounds in flight, each of about this much from all peers together.
 constexpr std::size_t kRoundBytes = std::size_t{1} << 20;
 constexpr std::size_t kMinSliceBytes = std::size_t{16} << 10;
 
-/// A multiple of every element that can be reduced.
+/// Rounds up to a multiple of every element that can be reduced.
 std::size_t whole_lines(std::size_t bytes) {
   return (bytes + kernels::kCacheLine - 1) / kernels::kCacheLine * kernels::kCacheLine;
 }
@@ -36,7 +36,7 @@ void LargeCollectives::run(const Collective& call) {
   call.kind == OpKind::Broadcast ? broadcast(call) : exchange(call);
 }
 
-/// Down a binomial tree, or along a chain once there are pieces enough to keep every link busy.
+/// Sends down a binomial tree, or along a chain if there are enough pieces to keep every link busy.
 void LargeCollectives::broadcast(const Collective& call) {
   const int ranks = peer_table_.size();
   const int place = (peer_table_.rank() - call.root + ranks) % ranks;
@@ -121,7 +121,7 @@ void LargeCollectives::reduce(const Collective& call) {
   const bool owns = !input(me, 0).empty();
   std::erase_if(peers, [&](int peer) { return !owns && input(peer, 0).empty(); });
   peer_table_.connect(peers);
-  // This rank's own place holds a result that it is not to keep.
+  // This rank's own place in the scratch memory holds a result that it only passes on.
   std::byte* scratch = owns ? scratch_.hold(2 * slice * ranks) : nullptr;
   const auto place = [&](int rank, std::size_t at) {
     const std::size_t size = input(me, at).size();

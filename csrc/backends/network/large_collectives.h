@@ -7,8 +7,9 @@
 
 namespace rankwise::backends::network {
 
-/// The schedules for calls too large to ride with their signatures, once the ranks have agreed.
-/// Bytes travel straight from and to the caller's buffers, and no rank sends or receives any twice.
+/// The algorithms for calls that are too large to travel with their signatures. They run once the
+/// ranks have agreed. Bytes go straight from and to the caller's buffers, and no rank sends or
+/// receives any twice.
 class LargeCollectives {
  public:
   explicit LargeCollectives(PeerTable& peer_table) : peer_table_(peer_table) {}

@@ -36,7 +36,7 @@ class NetworkBackend final : public Backend {
       if (!first_step_) first_step_.emplace(peer_table_, monitor_);
       if (!first_step_->run(call)) large_.run(call);
     } catch (...) {
-      // Only cutting the wires makes the transport let go of the caller's buffers.
+      // Only aborting the connections makes the transport let go of the caller's buffers.
       const NoInterruptScope uninterrupted;
       if (peer_table_.busy()) peer_table_.close();
       throw;

@@ -11,12 +11,12 @@ namespace rankwise::backends::network {
 struct Options {
   std::string name;
   std::shared_ptr<transports::Transport> transport;
-  /// For a backend that is part of another: that one's mail bell, which must outlive this. It then
-  /// connects nothing until it is used.
+  /// A backend that is part of another gets that one's event count, which must outlive it. It then
+  /// connects only when it is first used.
   EventCount* event_count = nullptr;
 };
 
-/// Collective, among any ranks that can reach each other.
+/// All the group's ranks must call it.
 std::unique_ptr<Backend> make_backend(const Setup& setup, Options options);
 
 }  // namespace rankwise::backends::network

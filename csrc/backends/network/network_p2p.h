@@ -9,7 +9,7 @@
 
 namespace rankwise::backends::network {
 
-/// P2PChannel over the network. Two ranks connect when one of them first sends to the other.
+/// The P2PChannel over the network. Two ranks connect when one of them first sends to the other.
 class NetworkP2P final : public P2PChannel {
  public:
   NetworkP2P(const Setup& setup, std::shared_ptr<Transport> transport, EventCount& event_count);

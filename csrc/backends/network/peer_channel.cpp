@@ -80,7 +80,7 @@ void PeerChannel::on_receive(int channel) {
   signalled_.notify_one();
 }
 
-/// Returns when the peer has knocked, or the wire has broken.
+/// Returns when the peer has signalled that it is closing, or the connection has broken.
 void PeerChannel::leave_to_callers(Connection& connection) {
   const auto allow_polling = [this](bool allowed) {
     const std::lock_guard lock(receiving_);
@@ -97,7 +97,8 @@ void PeerChannel::leave_to_callers(Connection& connection) {
   allow_polling(false);
 }
 
-/// Returns whether `enough()`, which runs under the lock, after taking in what that needs.
+/// Receives packets until `enough()`, which runs under the lock. Returns false if too few have
+/// come.
 template <class Enough>
 bool PeerChannel::poll_until(Enough enough) {
   const auto has_enough = [&] {
@@ -152,7 +153,7 @@ bool PeerChannel::try_send(const Packet& packet) {
   std::memcpy(data, &header, sizeof header);
   kernels::copy(data + kHeaderBytes, packet.payload.data(), header.size);
   buffer.request = connection_->send(kChannel, {data, kHeaderBytes + header.size});
-  buffer.request->poll();  // If it has not all gone, that leaves the rest to the transport.
+  buffer.request->poll();  // This hands whatever has not gone yet to the transport.
   return true;
 }
 
@@ -170,7 +171,7 @@ void PeerChannel::pop() {
   received_.pop_front();
   lock.unlock();
   if (++popped_ % (kWindow / 2) != 0) return;
-  // The peer could not have sent this many without the receipt before the last.
+  // The peer could not have sent this many without the credit before the last.
   std::unique_ptr<Request>& credit = credits_[popped_ / (kWindow / 2) % 2];
   reap(credit);
   static const Header kCredit{.kind = Header::Credit};

@@ -11,28 +11,28 @@
 
 namespace rankwise::backends::network {
 
-/// The records to and from one peer, on a wire of their own. A thread connects it, and then takes
-/// in whatever comes, so a send never waits for the peer's program. If the wire can be polled,
-/// those who look for records take them in themselves, and the thread sleeps until the peer knocks
-/// to say that a goodbye is coming.
+/// The packets to and from one peer, on a connection of their own. A thread connects it and then
+/// receives whatever comes, so a send never waits for the peer's program. If the connection can be
+/// polled, the callers receive instead, and the thread wakes only to drain the connection when the
+/// peer closes it.
 ///
-/// At most kWindow records are sent and not yet popped, which bounds the memory at both ends. A
-/// receipt reports that half of them have been. It also proves that their sends are done, which a
-/// transport cannot say without waiting.
+/// At most kWindow packets are sent and not yet popped, which bounds the memory at both ends. A
+/// credit reports that half of them have been popped. It also proves that their sends are done,
+/// which a transport cannot say without waiting.
 class PeerChannel {
  public:
   static constexpr std::size_t kMaxPayload = std::size_t{128} << 10;
 
-  /// It rings the bell when a record arrives or room is made.
+  /// It notifies the event count when a packet arrives or room is made.
   PeerChannel(int peer, Connector& connector, Monitor& monitor, EventCount& event_count);
   ~PeerChannel();
 
-  /// As those of P2PChannel.
+  /// These do what the methods of P2PChannel describe.
   bool try_send(const Packet& packet);
   std::optional<Packet> peek();
   void pop();
 
-  /// Follows the last record. The peer answers by cutting the wire, once it has taken them all in.
+  /// Call it after the last packet. The peer closes the connection once it has received them all.
   void say_goodbye();
   bool is_delivering() const;
 
@@ -68,15 +68,16 @@ class PeerChannel {
   Monitor& monitor_;
   EventCount& event_count_;
 
-  /// The transport reports news while it holds its own lock, so this is never held around a call.
+  /// The transport calls back while it holds its own lock, so this one is never held around a call
+  /// to it.
   mutable std::mutex mutex_;
   std::condition_variable signalled_;
   bool close_signalled_ = false;
   bool stopping_ = false;
-  bool ended_ = false;                      ///< Whether the wire has.
-  std::unique_ptr<Connection> connection_;  ///< Null until it is connected.
+  bool ended_ = false;                      ///< Whether the connection has ended.
+  std::unique_ptr<Connection> connection_;  ///< It is null until it is connected.
 
-  std::mutex receiving_;  ///< Guards the next three, and comes before the other lock.
+  std::mutex receiving_;  ///< It guards the next three, and is taken before `mutex_`.
   bool polled_ = false;
   ReceiveResult last_ = Nothing;
   std::deque<PacketBuffer> posted_;

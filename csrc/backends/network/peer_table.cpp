@@ -46,7 +46,7 @@ void PeerTable::wait_until(std::uint64_t mark) {
 void PeerTable::await(int peer, Request& request) {
   Stall stall;
   std::optional<Deadline> unexplained;
-  // A peer that leaves delivers what it has sent before the group hears that it is gone.
+  // A peer that leaves delivers what it has sent before the group learns that it is gone.
   const auto absent = [&] {
     return monitor_.gone(peer) && request.settle() ? std::vector<PendingRank>{} : indirectly(peer);
   };

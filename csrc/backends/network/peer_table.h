@@ -8,7 +8,8 @@
 
 namespace rankwise::backends::network {
 
-/// The wires that carry a group's collectives, and the waits on them. One thread uses it at a time.
+/// The connections that carry a group's collectives, and the waits on them. One thread uses it at a
+/// time.
 class PeerTable {
  public:
   /// Messages between two ranks meet their receives in order on each of these.
@@ -19,13 +20,13 @@ class PeerTable {
   int rank() const { return rank_; }
   int size() const { return size_; }
 
-  /// The rank that many places on, in a ring.
+  /// The rank that is `distance` places further in a ring.
   int after(int distance) const { return (rank_ + size_ + distance) % size_; }
 
   /// Says what the waits that follow are for.
   void begin(const Signature& call) { call_ = call; }
 
-  /// Makes the wires to these peers that are missing. Each must be asking for this rank too.
+  /// Makes the missing connections to these peers. Each of them must be asking for this rank too.
   void connect(std::vector<int> peers);
   Connection& connection(int peer) { return *connections_.at(peer); }
 
@@ -43,8 +44,8 @@ class PeerTable {
   /// Waits for a request that the caller keeps.
   void await(int peer, Request& request);
 
-  /// Lets the peers have what was sent, then cuts all wires. Cutting at once could reset a socket,
-  /// and destroy bytes that a finished call had written. An interrupt throws after the cutting.
+  /// Delivers what was sent, and then aborts all connections, also if an interrupt throws. Aborting
+  /// at once could reset a socket, and destroy bytes that a finished call had written.
   void close();
 
  private:

@@ -11,12 +11,12 @@ namespace {
 /// Up to this size, copying a payload costs less than the round trip that it saves.
 constexpr std::size_t kMaxInlineBytes = std::size_t{256} << 10;
 
-/// Up to this many ranks, sending slices to their owners takes no more rounds than folding does.
-/// It also keeps the order of the sum.
+/// Up to this many ranks, sending slices to their owners takes no more rounds than reducing on the
+/// way does. It also keeps the order of the sum.
 constexpr int kMaxRanksWithoutReduction = 8;
 
 struct alignas(kernels::kCacheLine) Header {
-  Signature signature;  ///< Merged from all that the sender has heard of.
+  Signature signature;  ///< It is merged from all the signatures that the sender has seen.
   bool agreed;          ///< Whether those are compatible.
 };
 
@@ -80,7 +80,7 @@ Bytes RecursiveDoubling::blocks(const InlinePayload& inlined, Run about) {
 void RecursiveDoubling::send_to(const Partner& partner, const InlinePayload& inlined, Run about) {
   const Header header{merged_, agreed_};
   const Bytes payload = agreed_ ? blocks(inlined, about) : Bytes{table_, table_};
-  // The header borrows the bytes before the payload, which saves copying that.
+  // The header temporarily overwrites the bytes before the payload, so the payload needs no copy.
   std::byte* start = payload.data() - sizeof header;
   std::array<std::byte, sizeof header> borrowed;
   std::memcpy(borrowed.data(), start, sizeof header);

@@ -11,13 +11,14 @@ namespace rankwise::backends::network {
 
 /// The first step of every collective, in which ranks compare signatures by recursive doubling. Its
 /// pattern does not depend on the call, and each message fits a receive that is already posted, so
-/// ranks that disagree find out. A small call's payload rides along, and then that is all.
+/// ranks that disagree find out. A small call's payload travels inline, and then the call ends
+/// here.
 ///
-/// With a rank count that is no power of two, some even ranks leave their part to the next rank,
-/// and get the outcome from it. So what a rank has heard is always about a run of ranks.
+/// If the number of ranks is not a power of two, some even ranks hand their part to the next rank,
+/// and get the outcome from it. So what a rank knows always covers a run of consecutive ranks.
 class RecursiveDoubling {
  public:
-  /// Collective.
+  /// All ranks must call it.
   RecursiveDoubling(PeerTable& peer_table, Monitor& monitor);
 
   /// Returns whether that has completed the call.
@@ -35,14 +36,14 @@ class RecursiveDoubling {
     std::unique_ptr<Request> request;
   };
 
-  /// One round. There are two inlets, since the partner may be one call ahead.
+  /// The partner of one round. It has two receives posted, since it may be one call ahead.
   struct Partner {
     int rank;
     std::array<PostedReceive, 2> receives{};
     int next = 0;
   };
 
-  /// What rides with the signatures. Each sender has a block, all in a table by rank.
+  /// The payload that travels with the signatures. It is a table with one block for each sender.
   struct InlinePayload {
     std::size_t block = 0;
     int only_sender = -1;
@@ -62,7 +63,7 @@ class RecursiveDoubling {
   Bytes blocks(const InlinePayload& inlined, Run about);
   [[noreturn]] void report(const Signature& call);
 
-  /// The first rank that a member of the power-of-two core speaks for.
+  /// The first rank that a member of the power-of-two core stands for.
   int first_of(int member) const { return member + std::min(member, extra_); }
 
   PeerTable& peer_table_;
@@ -73,7 +74,7 @@ class RecursiveDoubling {
   std::optional<Partner> neighbour_;
   std::vector<Partner> rounds_;
   Scratch memory_;
-  std::byte* table_;  ///< In memory_, after room for a header.
+  std::byte* table_;  ///< It lies in `memory_`, after room for a header.
   std::vector<const std::byte*> sources_;
   Signature merged_;
   bool agreed_ = true;

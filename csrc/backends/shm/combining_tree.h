@@ -9,23 +9,23 @@
 
 namespace rankwise::backends::shm {
 
-/// Finds out when all of many ranks have taken a step, and whether they agree, without each reading
-/// the flags of all the others.
+/// A barrier for many ranks that also finds out whether they agree, without each rank reading the
+/// flags of all the others.
 ///
-/// A rank counts itself at its leaf. The last to be counted at a node compares itself with one rank
-/// under each of the node's children, and goes on to the parent. The last at the root gives the
-/// verdict. So nobody waits on the way, and a rank needs its core only once in a step.
+/// A rank increments the counter of its leaf. The last to arrive at a node compares its signature
+/// with that of one rank under each child, and goes on to the parent. The last at the root
+/// publishes the result. No rank waits on the way up, so each needs its core only once in a step.
 class CombiningTree {
  public:
   static constexpr int kFanIn = 8;
 
-  /// A rank may be counted for one step while another is still on its way in the step before, so
-  /// odd and even steps have a word each.
+  /// One rank may arrive for a step while another is still climbing in the step before, so odd and
+  /// even steps have a word each.
   struct alignas(kLine) Node {
     std::array<std::atomic<std::uint64_t>, 2> words;
   };
 
-  /// More than are needed: n/8 + n/64 + ..., each rounded up, and two for the verdict.
+  /// An upper bound of n/8 + n/64 + ..., each rounded up, and two nodes for the result.
   static constexpr int nodes_for(int size) { return size / (kFanIn - 1) + 8; }
 
   /// `nodes` is zeroed.
@@ -56,7 +56,7 @@ class CombiningTree {
     return word(kEnded, step).load(std::memory_order_acquire) == step;
   }
 
-  /// Only once ended().
+  /// Call it only once ended() is true.
   bool agreed(std::uint64_t step) const {
     return word(kDiffered, step).load(std::memory_order_relaxed) != step;
   }

@@ -65,7 +65,7 @@ std::optional<Packet> P2PRings::peek(int peer) {
   const std::uint64_t received = cursors_[peer].received;
   Channel& in = channel(peer, rank_);
   const Slot& slot = in.slots[received % kSlots];
-  __builtin_prefetch(&slot.payload.back());  // So that the misses of its two lines overlap.
+  __builtin_prefetch(&slot.payload.back());  // This lets the misses of its two lines overlap.
   if (slot.number.load(std::memory_order_acquire) != received + 1) return std::nullopt;
   const bool in_ring = slot.size > sizeof slot.payload;
   return Packet{

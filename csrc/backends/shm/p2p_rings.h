@@ -10,11 +10,11 @@
 
 namespace rankwise::backends::shm {
 
-/// Records between the ranks of a host. Each ordered pair has a channel with one writer and one
+/// The P2PChannel inside a host. Each ordered pair of ranks has a channel with one writer and one
 /// reader: a ring of slots for the envelopes, and a ring of bytes for payloads too long for a slot.
 class P2PRings final : public P2PChannel {
  public:
-  /// The memory that one rank needs for its bell and for the channels towards it.
+  /// The memory that one rank needs for its event count and for the channels towards it.
   static std::size_t bytes_per_rank(int size);
 
   P2PRings(int rank, int size, Slots memory);
@@ -32,10 +32,10 @@ class P2PRings final : public P2PChannel {
   static constexpr std::size_t kSlots = 32;
 
   struct alignas(kLine) Slot {
-    std::atomic<std::uint64_t> number;  ///< Of the record that it holds, from 1.
+    std::atomic<std::uint64_t> number;  ///< The number of the packet in it, from 1.
     Envelope envelope;
     std::uint32_t size;
-    std::uint32_t offset;  ///< In the byte ring.
+    std::uint32_t offset;  ///< Where the payload lies in the byte ring.
     std::array<std::byte, 72> payload;
   };
 
@@ -51,7 +51,7 @@ class P2PRings final : public P2PChannel {
   struct Cursor {
     std::uint64_t received = 0;
     std::uint64_t sent = 0;
-    std::uint64_t popped = 0;  ///< When last read; reading it costs a cache miss.
+    std::uint64_t popped = 0;  ///< A cached copy, since reading the real one costs a miss.
     std::uint64_t ring_end = 0;
     std::array<std::uint64_t, kSlots> ring_starts{};
   };

@@ -1,6 +1,6 @@
 // Rank 0 makes a memfd and sends it to each other rank's datagram socket. The sockets have abstract
 // names that only the group can compute, and are bound before anything is sent, so no stranger can
-// receive the memory. A stranger can send, so the datagram carries a proof.
+// receive the memory. A stranger could send to them, so the datagram carries a proof.
 
 #include "backends/shm/segment.h"
 

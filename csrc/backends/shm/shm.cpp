@@ -14,8 +14,8 @@ constexpr std::size_t kMinChunkBytes = std::size_t{16} << 10;
 
 void put(std::byte* to, ConstBytes from) { kernels::copy_and_demote(to, from.data(), from.size()); }
 
-/// Ends a step whose bytes this rank has put in place, and takes its share from every sender.
-/// `source(peer)` says where that lies, and `alone` that nobody else reads it.
+/// Finishes a step for which this rank has published its bytes, and copies its part from every
+/// sender. `source(peer)` says where that part lies, and `alone` says that no other rank reads it.
 template <class Source>
 void exchange(StepBarrier& steps, const Collective& call, std::size_t at, std::size_t size,
               bool alone, Source source) {
@@ -37,7 +37,7 @@ void exchange(StepBarrier& steps, const Collective& call, std::size_t at, std::s
   }
   if (at > 0) steps.await(call.signature);
 
-  // When two ranks swap, each writes next where it has read, and so takes the lines over anyway.
+  // When two ranks swap, each next writes where it has just read, which takes ownership anyway.
   const bool consumes = alone && (ranks > 2 || call.one_sender() || call.one_receiver());
   for (int distance = 1; distance < ranks; ++distance) {
     const int peer = me + distance < ranks ? me + distance : me + distance - ranks;
@@ -51,8 +51,8 @@ void exchange(StepBarrier& steps, const Collective& call, std::size_t at, std::s
   }
 }
 
-/// With one sender or receiver, the two copies overlap only if there are several chunks, and
-/// a core for each rank.
+/// With one sender or one receiver, the copy in and the copy out overlap in time only if there are
+/// several chunks and each rank has a core.
 std::size_t chunk_bytes(const Collective& call, bool oversubscribed) {
   if (oversubscribed || call.kind == OpKind::AllGather) return kMaxChunkBytes;
   return std::clamp(call.bytes / 4 / kLine * kLine, kMinChunkBytes, kMaxChunkBytes);
@@ -139,7 +139,7 @@ void combine(StepBarrier& steps, const Collective& call, Source source, const st
   call.arithmetic.apply(sources, {out, size}, copy, copy_mode);
 }
 
-/// All publish everything, and each receiver reduces everything.
+/// Every rank publishes its whole input, and each receiver reduces all of them.
 void reduce_whole(StepBarrier& steps, const Collective& call) {
   const Slots slots = steps.claim(call.bytes);
   kernels::copy_and_demote(slots.of(steps.rank()), call.input, call.bytes);
@@ -200,7 +200,8 @@ void reduce_scatter(StepBarrier& steps, const Collective& call) {
     const auto source = [&](int rank) { return blocks.at(slots, rank, me); };
     const std::byte* mine = call.to(me).data() + at;
     if (mode == kernels::WriteMode::Streamed && ranks > 1) {
-      // Only a kernel's second output can be streamed. The first goes over a hand that is spent.
+      // Only a kernel's second output can be streamed, so the first overwrites an input block that
+      // is no longer needed.
       combine(steps, call, source, mine, size, source(me == 0 ? 1 : 0), call.output + at, mode);
     } else {
       combine(steps, call, source, mine, size, call.output + at);

@@ -6,8 +6,8 @@
 
 namespace rankwise::backends::shm {
 
-/// Collective, among ranks of one host. `oversubscribed` says that the host is already known to
-/// have more ranks than cores, which a subgroup could not tell from its own ranks.
+/// All ranks of the host must call it. `oversubscribed` says that the host is known to have more
+/// ranks than cores, which a subgroup could not tell from its own ranks.
 std::unique_ptr<Backend> make_backend(const Setup& setup, bool oversubscribed);
 
 /// What that backend's run() does.

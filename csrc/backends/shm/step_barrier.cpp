@@ -3,7 +3,8 @@
 namespace rankwise::backends::shm {
 
 void StepBarrier::wait_for(int peer, const Signature& call) {
-  int quick_polls = oversubscribed_ ? 1 : 16;  // A lap would delay these.
+  // Poll a few times before reading the clock, which adds latency.
+  int quick_polls = oversubscribed_ ? 1 : 16;
   // It waits for the later ranks too, so that the timeout covers the whole step.
   const auto all_arrived = [&] {
     if (--quick_polls < 0) timestamp_hook_.stamp();
@@ -20,8 +21,9 @@ bool StepBarrier::climb(const Signature& call) {
 }
 
 bool StepBarrier::await_tree(const Signature& call) {
-  // A rank may die or stop between raising its flag and doing its part in the tree. It is not
-  // absent, so nobody would be blamed. A wait that has stalled goes by the flags too.
+  // A rank may die or stop between raising its flag and doing its part in the tree. It would not
+  // count as pending, so nobody would be blamed. A wait that has stalled therefore reads the flags
+  // too.
   int peer = 0;
   bool stalled = false;
   const auto ended = [&] {
@@ -41,7 +43,8 @@ bool StepBarrier::await_tree(const Signature& call) {
 std::vector<PendingRank> StepBarrier::pending_ranks() const {
   std::vector<PendingRank> absent;
   for (int rank = 0; rank < size_; ++rank) {
-    // Read first: if the rank has still not arrived afterwards, it was not writing this header.
+    // This is read first. If the rank has still not arrived afterwards, it was not writing this
+    // header.
     const Signature last = header(rank, step_ - 1).signature;
     if (arrived(rank)) continue;
     absent.push_back({rank});

@@ -12,12 +12,12 @@
 namespace rankwise::backends::shm {
 
 /// Moves all ranks through a common sequence of steps. In a step each rank publishes its flag and
-/// its call's signature, then waits for everyone else's. That is the same whatever the call, so
-/// ranks that disagree find out instead of hanging.
+/// its call's signature, then waits for everyone else's. That is the same for every call, so ranks
+/// that disagree find out instead of hanging.
 ///
-/// Headers and buffers come in pairs, used alternately. A rank may use an area until it takes the
-/// step of the next claim. Nobody writes it again before the claim after that, having seen that
-/// step from everyone. So a place may change hands from one use to the next.
+/// Headers and buffers are double-buffered. Slots are valid until this rank enters the step that
+/// follows its next claim(). No rank writes them again before it has seen that step from everyone,
+/// so a slot may have another writer each time.
 class StepBarrier {
  public:
   static constexpr std::size_t kBufferBytes = std::size_t{512} << 10;
@@ -29,7 +29,7 @@ class StepBarrier {
     std::array<std::byte, 2 * kLine - sizeof step - sizeof signature> payload;
   };
 
-  /// `headers` has two per rank, and each of `buffers` twice kBufferBytes.
+  /// `headers` has two for each rank, and each slot of `buffers` has twice kBufferBytes.
   StepBarrier(int rank, int size, Monitor& monitor, Header* headers, CombiningTree::Node* nodes,
               Slots buffers, EventCount& event_count, bool oversubscribed)
       : rank_(rank),
@@ -49,10 +49,11 @@ class StepBarrier {
   /// Room for one pointer for each rank, so that a reduction need not allocate.
   std::span<const std::byte*> scratch() { return scratch_; }
 
-  /// Room for `bytes` on each rank, to fill before the next step. All ranks must claim alike.
+  /// Returns room for `bytes` on each rank, to fill before the next step. All ranks must claim the
+  /// same.
   ///
-  /// Each place then passes to the rank before its writer. If that rank has read it, the lines are
-  /// already in its cache, and writing them is several times faster than for their last writer.
+  /// Each slot then passes to the rank before its writer. If that rank has read it, the lines are
+  /// already in its cache, and it writes them several times faster than their last writer would.
   Slots claim(std::size_t bytes) {
     if (bytes <= sizeof(Header::payload)) {
       header_bytes_ = offsetof(Header, payload) + bytes;
@@ -64,7 +65,7 @@ class StepBarrier {
     return slots;
   }
 
-  /// As claim, but the area lasts for any number of steps, and each rank keeps its place.
+  /// As claim(), but the slots last for any number of steps, and they do not pass to other ranks.
   Slots claim_buffer() { return buffers_[claims_++ & 1]; }
 
   void step(const Signature& call) {
@@ -81,15 +82,15 @@ class StepBarrier {
   }
 
   void await(const Signature& call) {
-    // A first look is under way during the lap.
+    // The first flag is fetched while the clock is read.
     if (size_ <= kMostFlat) __builtin_prefetch(&header(rank_ == 0 ? size_ - 1 : 0, step_));
     timestamp_hook_.stamp();
     if (!(size_ <= kMostFlat ? read_all(call) : await_tree(call))) compare_all();
   }
 
  private:
-  /// Up to this many ranks, each reads the flags of all the others. Those misses overlap, whereas
-  /// the CombiningTree's follow each other.
+  /// Up to this many ranks, each reads the flags of all the others. Those cache misses overlap,
+  /// whereas the tree's come one after another.
   static constexpr int kMostFlat = 16;
 
   /// These wait for the step to end, and return whether the signatures are equal.
@@ -114,7 +115,7 @@ class StepBarrier {
     return header(rank, step_).step.load(std::memory_order_acquire) == step_;
   }
 
-  /// As arrived. It asks for the payload's lines too, so that their misses overlap the flag's.
+  /// As arrived(), but it prefetches the payload's lines, so that their misses overlap the flag's.
   bool poll(int peer) const {
     const auto* lines = reinterpret_cast<const std::byte*>(&header(peer, step_));
     for (std::size_t at = kernels::kCacheLine; at < header_bytes_; at += kernels::kCacheLine) {
@@ -132,7 +133,7 @@ class StepBarrier {
   bool oversubscribed_;
   std::uint64_t step_ = 0;
   std::uint64_t claims_ = 0;
-  std::size_t header_bytes_ = 0;  ///< In use in this step, if it has a payload.
+  std::size_t header_bytes_ = 0;  ///< How much of the header this step uses, if it has a payload.
   Header* headers_;
   CombiningTree tree_;
   std::array<Slots, 2> buffers_;

@@ -21,7 +21,7 @@ namespace {
 
 using bootstrap::Settings;
 
-/// Two threads form a group and add, which takes all that ranks need of the host.
+/// Two threads form a group and add two numbers, which needs everything that real ranks need.
 std::string try_backend(const std::string& backend) {
   const auto store = std::make_shared<TCPStore>("127.0.0.1", 0, TCPStoreOptions{.is_server = true});
   std::array<std::string, 2> problems;
@@ -40,7 +40,8 @@ std::string try_backend(const std::string& backend) {
       problems[rank] = error.what();
     }
   };
-  // Neither is the caller, whom an interrupt would take away before the other had ended.
+  // Both are new threads, because an interrupt could take the caller away before the other had
+  // ended.
   std::thread first = start_thread("rankwise-trial", [&] { take_part(0); });
   try {
     start_thread("rankwise-trial", [&] { take_part(1); }).join();

@@ -45,7 +45,7 @@ std::size_t count_agreed(std::span<const DeferredCheckPtr> calls, backends::Back
   const std::uint64_t digest = fingerprint(signatures.take());
   std::array least{digest, ~digest};
   take_least(least, first.signature, backend);
-  // If any differ, the calls go one by one until the odd one is the first.
+  // If any differ, the calls are compared one by one until the differing one comes first.
   return least[0] == ~least[1] ? count : 1;
 }
 

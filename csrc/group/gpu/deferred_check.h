@@ -12,17 +12,17 @@
 
 namespace rankwise::group {
 
-/// A collective that is already on its way to a GPU. At its place in the group's order, the ranks
-/// compare it on the CPU.
+/// The signature check of a collective that is already on its way to a GPU. The ranks compare it on
+/// the CPU, at its place in the group's order.
 struct DeferredCheck : Completion {
   static constexpr std::size_t kMaxBatch = 256;
 
   backends::Signature signature;         ///< It gets its sequence number before `agreed` is set.
-  std::atomic<std::uint64_t> number{0};  ///< In the FlightRecorder.
+  std::atomic<std::uint64_t> number{0};  ///< Its number in the FlightRecorder.
   const std::uint64_t made = ticks();
   Seconds timeout{};  ///< As in Op.
-  /// For an uneven call: the bytes that this rank has for each rank, and those that each has for
-  /// it.
+  /// In an uneven call, these are the bytes that this rank sends to each rank and receives from
+  /// each.
   std::vector<std::uint64_t> outgoing;
   std::vector<std::uint64_t> incoming;
   std::atomic<bool> agreed{false};

@@ -11,7 +11,7 @@ namespace rankwise::group {
 namespace {
 
 struct ExitCheck {
-  /// Never destroyed: it is used during exit.
+  /// It is never destroyed, because it is used during exit.
   static ExitCheck& get() {
     static auto* const check = new ExitCheck();
     return *check;

@@ -9,7 +9,7 @@
 
 namespace rankwise::group {
 
-/// Has the queue asked for its unreported_failure() at exit. Call it once the GPU's driver is
+/// Arranges to ask the queue for its unreported_failure() at exit. Call it once the GPU's driver is
 /// loaded, so that the question comes before the driver shuts down.
 void check_at_exit(std::weak_ptr<GpuQueue> queue);
 

@@ -15,8 +15,8 @@ using backends::Bytes;
 using backends::ConstBytes;
 using enum OpKind;
 
-/// How long a rank that exits waits for the calls that its program takes for finished.
-constexpr Seconds kExitPatience{5};
+/// How long an exiting rank waits for the calls that have already returned to its program.
+constexpr Seconds kExitTimeout{5};
 
 void check_messages(std::span<const Op> ops, int rank) {
   int unanswered = 0;
@@ -170,7 +170,7 @@ void GpuQueue::submit(const GpuWorkPtr& work, const std::function<void()>& start
       watchdog_->fail_for_gpu().raise();
     }
   } catch (...) {
-    // Whatever it was, this rank is now out of step.
+    // Whatever the exception was, this rank is now out of step with the others.
     if (!context_.errors.failed())
       context_.errors.abort("failed in a GPU call: " + Failure::current().message);
     work->state = GpuWork::Untracked;
@@ -178,7 +178,7 @@ void GpuQueue::submit(const GpuWorkPtr& work, const std::function<void()>& start
     throw;
   }
   if (!context_.errors.failed()) return;
-  // The watchdog may have looked before the promise was made.
+  // The watchdog may have given up just before the call was marked as returned.
   watchdog_->await_end();
   context_.errors.failure().raise();
 }
@@ -205,7 +205,7 @@ std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signatu
   submit(
       work,
       [&] {
-        // Before joining, so that a rank that makes a CPU call instead is found out.
+        // This comes before join(), so that a rank that makes a CPU call instead is found out.
         sequencer_.compare(work);
         join(op.timeout);
         if (uneven) outputs = allocate_outputs(op, *work);
@@ -282,15 +282,15 @@ std::vector<std::shared_ptr<Completion>> GpuQueue::messages(std::span<const Op> 
   return gpu_calls;
 }
 
-void GpuQueue::drain(bool patient) {
+void GpuQueue::drain(bool unlimited) {
   const auto watching = watchdog();
   if (!watching) return;
-  const Deadline deadline = patient ? Deadline::never() : Deadline(kExitPatience);
+  const Deadline deadline = unlimited ? Deadline::never() : Deadline(kExitTimeout);
   for (const GpuWorkPtr& work : watching->in_flight()) {
-    if (!work->returned && !(patient && work->envelopes.empty())) continue;
+    if (!work->returned && !(unlimited && work->envelopes.empty())) continue;
     spin_until([&] { return work->done() || context_.errors.failed() || deadline.passed(); },
                [&] {
-                 if (patient) context_.errors.check_interrupt();
+                 if (unlimited) context_.errors.check_interrupt();
                });
   }
   if (!context_.errors.failed()) watching->expect_close();

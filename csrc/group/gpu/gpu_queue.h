@@ -27,7 +27,7 @@ class GpuQueue {
         sequencer_(sequencer),
         progress_(progress) {}
 
-  /// Collective. Otherwise the first call does it.
+  /// Sets up the backend with all ranks now. Otherwise the first call does that.
   void connect();
 
   /// The GPU, once a call or connect() has needed it.
@@ -38,9 +38,9 @@ class GpuQueue {
   std::vector<std::shared_ptr<Completion>> messages(std::span<const Op> ops, Gpu where,
                                                     bool on_side_stream);
 
-  /// Before closing: waits for the calls that have returned, and with `patient` for all
-  /// collectives. Without it, it waits only a few seconds.
-  void drain(bool patient);
+  /// Before the group closes, it waits a few seconds for the calls that have returned. With
+  /// `unlimited` it waits without a limit, and for all collectives too.
+  void drain(bool unlimited);
 
   /// Waits for the watchdog to end the calls. The group must have failed or closed.
   void stop();
@@ -52,7 +52,7 @@ class GpuQueue {
   std::optional<Failure> unreported_failure();
 
  private:
-  /// Takes the queue, and loads the backend.
+  /// Locks the queue, and loads the backend if this is the first call.
   std::unique_lock<std::mutex> enter();
   void require_usable(const Op& op, Gpu where);
   void join(Seconds timeout);
@@ -72,12 +72,12 @@ class GpuQueue {
   Sequencer& sequencer_;
   ProgressEngine& progress_;
 
-  std::mutex queue_;  ///< Held through a call. It guards these three.
+  std::mutex queue_;  ///< It is held throughout a call, and guards the next three.
   gpu::Device* device_ = nullptr;
   std::shared_ptr<backends::GpuBackend> backend_;
   gpu::Owned side_;
 
-  mutable std::mutex mutex_;  ///< Writing these takes both locks.
+  mutable std::mutex mutex_;  ///< Writing the next two takes both locks.
   std::shared_ptr<Watchdog> watchdog_;
   std::optional<int> index_;
 };

@@ -36,12 +36,12 @@ struct GpuWork final : DeferredCheck {
   gpu::Device& device;
   const gpu::Stream callers;
   const bool on_side_stream;  ///< Whether the caller's stream goes on without waiting for it.
-  /// For messages: what their two ends compare, in place of a signature.
+  /// For a batch of messages, these are what their two ends compare in place of a signature.
   std::vector<TransferPtr> envelopes;
   std::atomic<State> state{Launching};
   gpu::Owned reached;
   gpu::Owned finished;
-  /// The caller has gone on as if it had succeeded, and will not ask again.
+  /// Whether the caller has gone on as if the call had succeeded, and will not ask again.
   std::atomic<bool> returned{false};
 };
 

@@ -8,8 +8,8 @@
 
 namespace rankwise::group {
 
-/// A valid call on GPU buffers, as a call on pinned host memory. The copies wait for what the
-/// caller's stream had when this was made.
+/// Turns a valid call on GPU buffers into a call on pinned host memory. Its copies wait for the
+/// work that the caller's stream had when it was made.
 class HostStaging final : Staging, Inbox {
  public:
   HostStaging(const Op& op, Gpu where, GroupContext& context);
@@ -17,7 +17,7 @@ class HostStaging final : Staging, Inbox {
   HostStaging& operator=(const HostStaging&) = delete;
   ~HostStaging() override = default;
 
-  /// With an Inbox, it must run on the caller's thread.
+  /// If the call has an Inbox, it must run on the caller's thread.
   const Op& op() const { return op_; }
 
  private:

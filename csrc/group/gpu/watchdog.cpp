@@ -13,17 +13,18 @@ namespace {
 
 using namespace std::chrono_literals;  // NOLINT(google-build-using-namespace)
 
-/// The pause between two looks grows from the first while nothing happens.
+/// The pause between two polls grows from this while nothing happens.
 constexpr Clock::duration kShortestPause = 100us;
 constexpr Clock::duration kLongestBusyPause = 5ms;
 
-/// A peer's death shows in the backend as an error without a name. The store names it in this time.
+/// The backend reports a peer's death without naming the peer. The coordinator names it within this
+/// time.
 constexpr Seconds kGracePeriod{0.5};
 
 /// If the store is lost, the peers find that out for themselves within about this time.
 constexpr Clock::duration kHeadStart = 50ms;
 
-/// After a longer gap between two looks, the process may have been stopped and have missed news.
+/// After a longer gap between two polls, the process may have been stopped and have missed events.
 constexpr Clock::duration kLongestGap = 400ms;
 
 constexpr Seconds kTimeToEnd{5};
@@ -55,7 +56,7 @@ void Watchdog::add(GpuWorkPtr work) {
   const std::lock_guard lock(mutex_);
   context_.errors.require_healthy();
   in_flight_.push_back(std::move(work));
-  // While calls keep coming it looks often enough, and the caller makes no system call.
+  // While calls keep coming the thread polls often enough, so the caller makes no system call.
   if (std::exchange(idle_, false)) changed_.notify_all();
 }
 
@@ -125,7 +126,7 @@ bool Watchdog::advance() {
   GpuWorkPtr oldest;
   while ((oldest = at(ended)) && is_agreed(*oldest) && has_left_gpu(*oldest)) ++ended;
 
-  // An error also lets a kernel finish, so it is looked for afterwards.
+  // An error also lets a kernel finish, so errors are checked after the events.
   backend_->idle();
   if (Clock::now() - last_poll_ > kLongestGap) {
     if (const auto store = context_.client.coordinator()) store->synchronize();
@@ -145,7 +146,7 @@ bool Watchdog::advance() {
 
   check_envelopes(*oldest);
   context_.errors.require_healthy();
-  // Until the ranks agree about a collective, the comparison keeps the time.
+  // Until the ranks agree about a collective, its signature check enforces the timeout.
   if (oldest->agreed && oldest->state == GpuWork::Launched && device_.passed(oldest->reached)) {
     context_.stalls.reached_on_gpu(oldest->signature);
   }
@@ -198,8 +199,8 @@ std::deque<GpuWorkPtr> Watchdog::give_up() {
   return dropped;
 }
 
-/// An abort lets the peers' kernels finish with undefined outputs and no error, so they must hear
-/// of the failure first. A store that stays silent is declared lost by its heartbeats.
+/// An abort lets the peers' kernels finish with undefined outputs and no error, so the peers must
+/// learn of the failure first. If the coordinator stays silent, the heartbeats declare it lost.
 void Watchdog::await_peer_notification() {
   const auto soonest = Clock::now() + kHeadStart;
   for (bool heard = false; !heard;) {
@@ -212,7 +213,8 @@ void Watchdog::await_peer_notification() {
 void Watchdog::end(const std::deque<GpuWorkPtr>& dropped, const Failure& failure) {
   const bool orderly = orderly_ && dropped.empty();
   if (!orderly) await_peer_notification();
-  // On a thread of its own, because it can block for longer than the calls take to end.
+  // Ending the backend gets a thread of its own, because it can block for longer than the calls
+  // take.
   start_thread("rankwise-end", [self = shared_from_this(), orderly] {
     try {
       const gpu::Device::Scope scope(self->device_);

@@ -16,7 +16,7 @@ namespace rankwise::group {
 /// backend.
 ///
 /// A GPU can stay busy for ever, so the thread may outlive its group. After await_end() it no
-/// longer uses the Health or the FlightRecorder.
+/// longer uses the GroupContext.
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
  public:
   static std::shared_ptr<Watchdog> start(GroupContext& context, gpu::Device& device,
@@ -39,8 +39,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   /// Whether a call has failed whose output the program may have used.
   bool failed_after_return() const { return failed_after_return_; }
 
-  /// Whether the ranks have connected their GPUs. Until then it is their set-up that keeps the
-  /// time, since that knows who is missing.
+  /// Whether the ranks have connected their GPUs. Until then the set-up enforces the timeout, since
+  /// it knows which ranks are missing.
   bool joined() const { return joined_; }
   void note_joined() { joined_ = true; }
 
@@ -73,7 +73,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   std::shared_ptr<backends::GpuBackend> backend_;
   std::weak_ptr<coordinator::CoordinatorClient> coordinator_ = context_.client.coordinator();
   Clock::time_point last_poll_ = Clock::now();
-  backends::Stall stall_;  ///< Of the oldest call.
+  backends::Stall stall_;  ///< The wait for the oldest call.
   std::atomic<bool> joined_{false};
   std::atomic<bool> orderly_{false};
   std::atomic<bool> captured_{false};
@@ -82,9 +82,9 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<GpuWorkPtr> in_flight_;
-  bool idle_ = false;  ///< Whether its next look is too far off for a new call.
+  bool idle_ = false;  ///< Whether a new call must wake the thread.
   bool given_up_ = false;
-  int running_ = 2;  ///< This thread, and the one that ends the backend.
+  int running_ = 2;  ///< It counts this thread and the one that ends the backend.
 };
 
 }  // namespace rankwise::group

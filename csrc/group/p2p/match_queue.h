@@ -26,7 +26,7 @@ class MatchQueue {
  public:
   struct Entry {
     MatchKey key;
-    std::uint64_t serial;  ///< Older entries have lower ones.
+    std::uint64_t serial;  ///< It grows from one entry to the next.
     Item item;
   };
 
@@ -66,7 +66,7 @@ class MatchQueue {
     return item;
   }
 
-  /// In no particular order.
+  /// Visits the items in no particular order.
   template <class Visit>
   void for_each(Visit visit) const {
     for (const auto& [key, bucket] : buckets_) {
@@ -79,7 +79,7 @@ class MatchQueue {
   }
 
  private:
-  /// Consecutive tags get consecutive hashes, which is kind to the cache.
+  /// Consecutive tags get consecutive hashes, which causes fewer cache misses.
   struct Hash {
     std::size_t operator()(const MatchKey& key) const noexcept {
       constexpr std::size_t kSpread = 0x9e3779b97f4a7c15;

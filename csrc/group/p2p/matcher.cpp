@@ -37,11 +37,11 @@ void Matcher::post(const TransferPtr& transfer) {
   try {
     // The credit that it needs may have arrived already.
     while (transfer->envelope.type == Envelope::Eager &&
-           !sends.has_credit(transfer->payload().size()) && pull(transfer->peer)) {
+           !sends.has_credit(transfer->payload().size()) && receive_packets(transfer->peer)) {
     }
     sends.post(transfer);
   } catch (...) {
-    unqueued_.insert(transfer);  // So that it ends with the group's error.
+    unqueued_.insert(transfer);  // It must still end with the group's error.
     throw;
   }
 }
@@ -124,7 +124,7 @@ void Matcher::put_back(const Transfer& receive) {
 
 void Matcher::refuse(const Op& op, std::string_view reason) {
   if (is_send(op) && op.peer != rank_) return sends_to(op.peer).post_refusal(op.tag, reason);
-  if (is_send(op)) return;  // This rank has been told.
+  if (is_send(op)) return;  // The sender is the receiver, and has its error already.
   const auto found = find_unexpected({op.peer, op.tag});
   if (!found || (*found)->item.envelope.type != Envelope::Refusal) {
     ++refused_[{op.peer, op.tag}];
@@ -162,7 +162,7 @@ void Matcher::give_credit(int sender, std::size_t charge) {
 void Matcher::note_received(int sender, std::int64_t tag, std::size_t charge) {
   give_credit(sender, charge);
   if (refused_.empty()) return;
-  // The program has made those receives again, so a later refusal is news to it.
+  // The program has made those receives again, so a later refused send must be reported to it.
   refused_.erase({sender, tag});
   refused_.erase({kAnySource, tag});
 }
@@ -204,7 +204,7 @@ void Matcher::fill(const TransferPtr& receive, const Packet& packet) {
   const ConstBytes payload = packet.payload;
   std::byte* to = receive->landing.data() + receive->moved;
   if (receive->peer != rank_) {
-    // As for two ranks that each have an input and an output.
+    // The cache holds as much as for two ranks that each have an input and an output.
     packet.take(to, kernels::write_mode_for(2 * receive->landing.size(), 2));
   } else if (!payload.empty()) {
     std::memmove(to, payload.data(), payload.size());  // A rank's own two buffers may overlap.
@@ -257,9 +257,9 @@ void Matcher::handle(int peer, const Packet& packet) {
   }
 }
 
-/// Records stay in the P2PChannel until they are of use, where the quick path of attempt() can take
-/// them.
-bool Matcher::pull(int peer) {
+/// Packets stay in the P2PChannel until they are needed, so that attempt() can take them from
+/// there.
+bool Matcher::receive_packets(int peer) {
   const PeerState& state = peers_[peer];
   int packets = 0;
   for (; packets < kPacketsPerRound &&
@@ -281,7 +281,7 @@ bool Matcher::advance() {
     if (peer == rank_) continue;
     PeerState& state = peers_[peer];
     moved |= state.sends.push();
-    if (pull(peer)) {
+    if (receive_packets(peer)) {
       moved = true;
       state.sends.push();
     }

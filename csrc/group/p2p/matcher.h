@@ -10,12 +10,13 @@
 
 namespace rankwise::group {
 
-/// Pairs sends with receives, over a backend's P2PChannel. It never blocks and has no lock.
+/// Pairs sends with receives, over a backend's P2PChannel, and keeps the unexpected messages that
+/// arrive before their receives. It never blocks and has no lock.
 ///
-/// A short message is one Eager record. A long one is an ReadyToSend; the receiver answers with an
-/// ClearToSend once it has a matching receive, and then Fragments follow. So a message that nobody
-/// expects yet costs little memory, and cannot hold up those with other tags. A message between
-/// GPUs is an ReadyToSend of no bytes, so that both ends learn that it fits.
+/// A short message is one Eager packet. A long one begins with ReadyToSend. The receiver answers
+/// with ClearToSend once it has a matching receive, and then the Data follows. So a long message
+/// that nobody expects yet costs little memory, and cannot hold up those with other tags. A message
+/// between GPUs is a ReadyToSend without data, so that both ends learn that it fits.
 class Matcher {
  public:
   /// Thrown when a message and its receive differ. The receive stays in flight, untouched.
@@ -52,7 +53,7 @@ class Matcher {
   /// Does what can be done without waiting. Returns whether anything happened.
   bool advance();
 
-  /// The number of transfers that have succeeded, and moving them out.
+  /// The transfers that have succeeded wait here until they are taken.
   std::size_t finished() const { return finished_.size(); }
   void take_finished(std::vector<TransferPtr>& into);
 
@@ -60,13 +61,13 @@ class Matcher {
 
   /// Whether advance() may have work that no transfer in flight stands for.
   bool has_backlog() const { return has_backlog_; }
-  /// Only for another rank.
+  /// `peer` must be another rank.
   SendQueue& sends_to(int peer) { return peers_[peer].sends; }
 
   /// Whether the peer's only thread can send no more until this rank receives what it has sent.
   bool holds_back(int peer) const { return peers_[peer].stuck; }
 
-  /// From now on, takes in all of the peer's records, because it is about to leave.
+  /// From now on it receives all of the peer's packets, because the peer is about to leave.
   void take_all_from(int peer);
 
   /// Drops a receive that has no message yet. Returns whether it was one.
@@ -74,11 +75,11 @@ class Matcher {
   /// Puts the message of a receive that has succeeded back in its place.
   void put_back(const Transfer& receive);
 
-  /// Drops all that needs the ranks in `left`, and returns the transfers among it.
+  /// Drops everything that needs the ranks in `left`, and returns the transfers that it dropped.
   std::vector<TransferPtr> abandon(const std::vector<int>& left);
 
  private:
-  /// What is known of a message apart from its record.
+  /// What is known of a message apart from its packet.
   struct Arrival {
     int sender;
     std::uint64_t serial;
@@ -96,10 +97,10 @@ class Matcher {
   /// Everything in flight with one peer.
   struct PeerState {
     SendQueue sends;
-    std::deque<TransferPtr> arriving{};  ///< In the order accepted, which is how they are sent.
+    std::deque<TransferPtr> arriving{};  ///< The peer sends their data in this order.
     std::size_t unexpected = 0;
     std::size_t expecting = 0;  ///< Receives that name this peer and have no message yet.
-    std::size_t credit = 0;     ///< What the peer has not been given yet.
+    std::size_t credit = 0;     ///< The credit that the peer has not been given yet.
     bool asked = false;         ///< Whether it is waiting for that.
     bool stuck = false;
     bool leaving = false;
@@ -116,7 +117,7 @@ class Matcher {
   bool expects_messages(const PeerState& state) const {
     return state.expecting > 0 || expecting_any_ > 0 || !state.arriving.empty();
   }
-  bool pull(int peer);
+  bool receive_packets(int peer);
   void handle(int peer, const backends::Packet& packet);
   void arrive(Arrival arrival, const backends::Packet& packet);
   bool cancels_out(int sender, std::int64_t tag);
@@ -137,7 +138,7 @@ class Matcher {
   std::uint64_t serial_ = 0;
   std::size_t expecting_any_ = 0;
   int next_sender_ = 0;         ///< Any-source receives take the senders in turn, so none starves.
-  std::size_t own_charge_ = 0;  ///< Of the short messages to this very rank.
+  std::size_t own_charge_ = 0;  ///< The window that short messages to itself use.
   bool has_backlog_ = false;
 };
 

@@ -11,12 +11,12 @@
 namespace rankwise::group {
 namespace {
 
-/// How often attempt() looks for a message. When ranks outnumber cores the sender may need this
-/// one, so it looks only a little, and yields before the last few.
+/// How often attempt() polls for a message. When ranks outnumber cores the sender may need this
+/// core, so it polls only a few times, and yields before the last ones.
 constexpr int kPolls = 160;
 constexpr int kOversubscribedPolls = 12;
 constexpr int kYields = 4;
-/// Reading the clock takes longer than a look, and delays the next one.
+/// Reading the clock takes longer than a poll, and delays the next one.
 constexpr int kPollsPerTick = 8;
 
 /// A send that has waited this long for credit asks for it. A quick receiver gives it unasked.
@@ -102,7 +102,8 @@ bool ProgressEngine::attempt(const Op& op) {
   const bool sends = is_send(op);
   const std::uint64_t start = sends ? 0 : ticks();
   std::uint64_t now = start;
-  // Made here, because reading it right after its fields are stored would stall the processor.
+  // It is made this early because reading it right after its fields are stored would stall the
+  // processor.
   const backends::Envelope envelope = envelope_of(op);
   for (int polls = oversubscribed_ ? kOversubscribedPolls : kPolls; polls > 0; --polls) {
     if (oversubscribed_ && polls <= kYields) sched_yield();

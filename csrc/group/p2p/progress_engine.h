@@ -13,16 +13,17 @@
 
 namespace rankwise::group {
 
-/// A group's sends and receives: the threads, waits and errors around a Matcher. Whoever waits for
-/// a transfer advances them all. For the times when nobody waits, there is one background thread.
+/// Drives a group's sends and receives, with the threads, waits and errors around a Matcher. Any
+/// thread that waits for a transfer advances them all. While none waits, one background thread
+/// does.
 class ProgressEngine {
  public:
   ProgressEngine(const std::shared_ptr<backends::Backend>& backend, GroupContext& context);
   /// The group must have failed or closed.
   ~ProgressEngine();
 
-  /// Tries a valid call on host memory without allocating, for a short while. Returns whether
-  /// it is done. If not, nothing has happened.
+  /// Tries for a short while to finish a valid call on host memory without allocating. If it
+  /// returns false, nothing has happened.
   bool attempt(const Op& op);
 
   /// Starts valid transfers. Without `background`, the caller must wait for them next.
@@ -41,8 +42,8 @@ class ProgressEngine {
   /// The other ranks for which sends on host memory were started, and have not finished.
   std::vector<int> awaited_receivers();
 
-  /// Before leaving: hands over the copies of the sends that have returned. Their receivers take
-  /// them in, whatever their programs are doing. It returns early if the group fails.
+  /// Delivers the buffered sends that have returned, before this rank leaves. Their receivers take
+  /// them whatever their programs are doing. It returns early if the group fails.
   void flush();
 
   /// Ends all transfers, and the background thread. The group must have failed.
@@ -65,7 +66,7 @@ class ProgressEngine {
 
   std::vector<int> needed_by(const Transfer& transfer) const;
 
-  std::weak_ptr<backends::Backend> backend_;  ///< A waiter holds it, to keep the bell mapped.
+  std::weak_ptr<backends::Backend> backend_;  ///< A waiter locks it, to keep its memory mapped.
   GroupContext& context_;
   bool oversubscribed_;
 
@@ -73,15 +74,15 @@ class ProgressEngine {
   std::optional<Matcher> matcher_;  ///< Empty once the group has failed.
   std::size_t in_flight_ = 0;
   bool unattended_ = false;    ///< Whether the background thread has transfers to advance.
-  bool thread_awake_ = false;  ///< Whether it knows of them, or of the backlog.
+  bool thread_awake_ = false;  ///< Whether it knows of those, or of the backlog.
   std::thread::id caller_;     ///< The first thread to make a call.
   bool has_one_caller_ = true;
 
-  /// The network thread takes this lock, so it is never held for long. It comes after the other.
+  /// The network thread takes this lock, so it is never held for long. It is taken after `mutex_`.
   std::mutex thread_mutex_;
   std::condition_variable wanted_changed_;
   std::atomic<bool> wanted_{false};
-  std::vector<int> leaving_;  ///< Ranks that have asked for a flush since the thread last looked.
+  std::vector<int> leaving_;  ///< The ranks whose requests for a flush are new.
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -23,9 +23,9 @@ inline std::size_t charge_for(std::size_t bytes) {
   return bytes + kPerMessage;
 }
 
-/// Everything that this rank is sending to one other. A short send that the P2PChannel has no room
-/// for is copied to a backlog, and is then finished. One that has no credit waits: for credit if it
-/// is blocking and the last, and otherwise for its receive, as a long one does.
+/// Everything that this rank is sending to one peer. If the P2PChannel has no room for a short
+/// send, it is copied to a backlog and counts as finished. A short send without credit waits for
+/// credit if it is blocking and the latest, and otherwise for its receive, as a long send does.
 class SendQueue {
  public:
   /// Sends that have succeeded are added to `finished`.
@@ -36,13 +36,13 @@ class SendQueue {
     return !held_ && charged_ + charge_for(bytes) <= kWindowBytes;
   }
 
-  /// BlockLayout a short message that has credit to the P2PChannel, if it would overtake nothing.
+  /// Gives a short message that has credit to the P2PChannel, if it would overtake nothing.
   bool try_send(const backends::Packet& packet);
 
   void post(const TransferPtr& send);
   /// Takes the place of a send that was refused.
   void post_refusal(std::int64_t tag, std::string_view reason);
-  /// Queues an ClearToSend or a Credit. Those overtake the messages.
+  /// Queues a ClearToSend or a Credit, which overtake the messages.
   void reply(const backends::Envelope& envelope) { replies_.push_back(envelope); }
   /// Takes the peer's ClearToSend or Credit.
   void on_reply(const backends::Envelope& envelope);
@@ -56,20 +56,19 @@ class SendQueue {
   bool push();
   bool push_replies();
 
-  /// Whether the peer's records should be read, for the replies among them.
+  /// Whether the peer's packets should be read, for the replies among them.
   bool needs_replies() const { return !requested_.empty() || held_ || charged_ >= 2 * kCreditStep; }
-  /// Whether it has records that no call in flight stands for.
+  /// Whether it has packets that no call in flight stands for.
   bool has_backlog() const { return copies_ > 0 || !replies_.empty(); }
   bool has_copies() const { return copies_ > 0; }
   /// It grows whenever the peer makes room.
   std::uint64_t progress() const { return progress_; }
 
   void list_sends(std::vector<TransferPtr>& into) const;
-  /// Drops everything.
   void clear();
 
  private:
-  /// An offer, or a record that owns its payload.
+  /// A ReadyToSend, or a packet that owns its payload.
   struct Unsent {
     backends::Envelope envelope;
     std::vector<std::byte> copy{};

@@ -119,7 +119,7 @@ void Device::dispatch(const epoll_event& event) const {
   } catch (const ::gloo::IoException&) {  // NOLINT(bugprone-empty-catch): its pair has closed.
   } catch (const std::exception& error) {
     events_.fault(error.what());
-    std::this_thread::sleep_for(kShortTurn);  // It recurs until that connection is cut.
+    std::this_thread::sleep_for(kShortTurn);  // The fault recurs until that connection is aborted.
   }
 }
 

@@ -11,14 +11,14 @@
 
 namespace rankwise::transports::gloo {
 
-/// Gloo's TCP device, whose thread runs our event loop in place of Gloo's. That one ends the
-/// process when a handler throws, and spins while another thread holds a connection's lock, which
-/// lasts a whole time slice if it has taken that thread's core.
+/// Gloo's TCP device, whose thread runs our event loop in place of Gloo's. Gloo's own loop ends the
+/// process when a handler throws. It also spins while another thread holds a connection's lock, for
+/// a whole time slice if it has taken that thread's core.
 class Device final : private ::gloo::transport::tcp::Handler {
  public:
   /// These run on the loop's thread.
   struct Events {
-    std::function<void()> tick;  ///< About every 50 ms.
+    std::function<void()> tick;  ///< It runs about every 50 ms.
     /// Gloo has met something that it cannot handle, and does not say on which connection.
     std::function<void(const char* what)> fault;
   };

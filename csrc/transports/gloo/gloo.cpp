@@ -98,7 +98,7 @@ class Transport final : public transports::Transport,
 
   Device& device() { return device_; }
 
-  /// A fault breaks the wires that were opened before it.
+  /// A fault breaks the connections that were opened before it.
   int faults() const { return faults_; }
   std::string last_fault() const {
     const std::lock_guard lock(mutex_);
@@ -125,7 +125,7 @@ class Transport final : public transports::Transport,
   std::vector<const Operation*> waiting_;
   std::atomic<int> faults_{0};
   std::string last_fault_;
-  Device device_;  // Last, since its thread uses the rest.
+  Device device_;  // It comes last, since its thread uses the rest.
 };
 
 class Connection final : public transports::Connection {
@@ -182,7 +182,7 @@ class Connection final : public transports::Connection {
         aborted_ = true;
       }
     });
-    owner_->wake();  // One that is in mid-transfer is not told.
+    owner_->wake();  // Gloo does not tell one that is in mid-transfer.
   }
 
   std::string error_text() const override {
@@ -210,7 +210,7 @@ class Connection final : public transports::Connection {
 
     bool settle() override {
       const Device::BusyPollGuard busy_poll(connection_.owner_->device());
-      while (state_ == Pending) look(0ms);  // An earlier interruption may end the first look.
+      while (state_ == Pending) look(0ms);  // An earlier interruption may end the first wait.
       return state_ == Done;
     }
 
@@ -239,7 +239,7 @@ class Connection final : public transports::Connection {
                                     posted ? Request::Pending : Request::Broken);
   }
 
-  /// Keeps the first error.
+  /// Returns false if the action throws, and keeps the first error.
   template <class Action>
   bool attempt(Action action) {
     try {

@@ -6,9 +6,10 @@
 
 namespace rankwise::transports {
 
-/// Waking a thread costs as much as a small message, and an answer usually follows soon. So a
-/// waiter polls for a moment after each event, unless it has lately found its core to be wanted:
-/// a thread that yields to a computation is not woken by its next event.
+/// Decides when a waiter polls instead of sleeping. Waking a thread costs as much as a small
+/// message, and an answer usually follows soon, so a waiter polls for a moment after each event. It
+/// does not if another thread has lately wanted its core, because a thread that has yielded to a
+/// computation is not woken by its next event.
 class SpinBudget {
  public:
   using Clock = std::chrono::steady_clock;

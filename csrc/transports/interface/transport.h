@@ -1,6 +1,6 @@
 #pragma once
 
-// What a network library must provide. Each lives in a module that is loaded on first use, and
+// What a network library must provide. Each transport is a module that is loaded on first use, and
 // needs nothing of rankwise but the headers of this folder.
 
 #include <cstddef>
@@ -13,8 +13,8 @@
 
 namespace rankwise::transports {
 
-/// A send or a receive in flight. Destroying one that has not finished cuts its wire; after that
-/// its bytes are no longer touched. One thread uses it at a time.
+/// A send or a receive in flight. Destroying one that has not finished aborts its connection, after
+/// which its bytes are no longer touched. One thread uses it at a time.
 class Request {
  public:
   enum State : std::uint8_t { Done, Pending, Broken };
@@ -24,11 +24,12 @@ class Request {
   /// Returns Pending after about 50 ms, or after Transport::wake, even if it has finished by then.
   virtual State wait() = 0;
 
-  /// On a watched wire: moves what can move without waiting. Call Transport::prepare_to_sleep
-  /// before sleeping.
+  /// Makes progress without waiting, on a watched connection. Call prepare_to_sleep() before
+  /// sleeping.
   virtual State poll() { return Pending; }
 
-  /// For when nothing more can arrive: returns whether it has finished, and cuts the wire if not.
+  /// Call it when nothing more can arrive. Returns whether it has finished, and aborts the
+  /// connection if not.
   virtual bool settle() = 0;
 };
 
@@ -39,7 +40,7 @@ class Connection {
 
   /// What the peer needs for its connect().
   virtual std::string address() const = 0;
-  /// An address in words.
+  /// Returns an address as text for people.
   virtual std::string describe(std::string_view address) const = 0;
 
   /// Both ends call it. It may block until they have, or until abort(). Returns whether it worked.
@@ -54,8 +55,8 @@ class Connection {
   virtual std::unique_ptr<Request> send(int channel, std::span<const std::byte> bytes) = 0;
   virtual std::unique_ptr<Request> receive(int channel, std::span<std::byte> room) = 0;
 
-  /// Done when the peer's process has all the sends that were done, whatever the peer's program is
-  /// doing. Call it at most once.
+  /// The request is done when the peer's process has all the finished sends, whatever its program
+  /// is doing. Call it at most once.
   virtual std::unique_ptr<Request> flush() = 0;
 
   /// Closes the connection, and breaks the requests that have not finished.

@@ -4,11 +4,11 @@
 
 namespace rankwise::transports::ucx {
 
-/// While it exists, UCX's own thread, of which a process has one, holds no event and takes none.
-/// Do not nest them.
+/// While it exists, the process's one asynchronous UCX thread holds no event and takes none. Do not
+/// nest them.
 ///
-/// That thread names a socket's events by its number. Closing a socket under it can hand them to
-/// the next socket with that number, which then fails an assertion.
+/// That thread identifies a socket's events by the descriptor. Closing a socket meanwhile can hand
+/// its events to the next socket with that descriptor, which then fails an assertion.
 class AsyncThreadPause {
  public:
   AsyncThreadPause();

@@ -11,7 +11,7 @@ using transports::Request;
 using Lock = Worker::Lock;
 
 constexpr ucp_tag_t kChannels = 0xff;
-constexpr int kWelcome = 0xff;  ///< On this one, the end that was called says that it has answered.
+constexpr int kWelcome = 0xff;  ///< On this channel the accepting end says that it has accepted.
 constexpr int kOutgoing = -1;
 
 ucp_tag_t tag_of(std::uint64_t connection, int channel) { return connection << 8 | channel; }

@@ -7,8 +7,8 @@
 
 namespace rankwise::transports::ucx {
 
-/// Tagged messages on one endpoint. A tag is the receiving wire's id and the channel. A small send
-/// is done before its receive is posted, and the message then outlasts the connection.
+/// Sends tagged messages on one endpoint. A tag is the receiving connection's id and the channel. A
+/// small send is done before its receive is posted, and the message then outlasts the connection.
 class Connection final : public transports::Connection {
  public:
   explicit Connection(std::shared_ptr<Transport> owner);
@@ -26,7 +26,7 @@ class Connection final : public transports::Connection {
 
   // These need a Lock.
 
-  /// Returns false if it has had an endpoint, or been cut.
+  /// Returns false if it has had an endpoint, or was aborted.
   bool attach(ucp_ep_h endpoint);
   void shut_down(const std::string& error_text);
 
@@ -35,7 +35,7 @@ class Connection final : public transports::Connection {
 
   std::shared_ptr<Transport> owner_;
   Worker& worker_;
-  /// Kept until connect(), for UCX's sockets. If it cannot accept a call, it tells neither end.
+  /// These reserve descriptors until connect(), since UCX tells neither end if it cannot accept.
   std::optional<std::array<EventFd, 3>> reserve_{std::in_place};
   std::string place_;
   std::uint64_t id_ = 0;

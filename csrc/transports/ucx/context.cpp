@@ -54,7 +54,7 @@ Context make_context(const Access& access) {
   // No zero-copy sends. Once a peer has died, UCX can abort on the acknowledgement of a put, or
   // complete a half-sent message twice.
   config.suggest_for_tcp("MAX_IOV", "0");
-  // One of these without the other could be refused.
+  // UCX could refuse one of these sizes without the other.
   if (!is_set("TCP_TX_SEG_SIZE") && !is_set("TCP_RX_SEG_SIZE")) {
     config.suggest_for_tcp("TX_SEG_SIZE", "272K");
     config.suggest_for_tcp("RX_SEG_SIZE", "272K");

@@ -39,7 +39,7 @@ struct Interface {
   std::string address;
 };
 
-/// An entry for each address in the family of `like`, except those that hold on one link only.
+/// Returns an entry for each address in the family of `like`, except link-local ones.
 std::vector<Interface> find_interfaces(const std::string& like) {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throw std::system_error(errno, std::generic_category());
@@ -82,7 +82,7 @@ std::vector<Resource> find_resources() {
 }
 
 Access choose_access(const std::string& address) {
-  if (address == "::1") return choose_access("127.0.0.1");  // UCX passes over IPv6's loopback.
+  if (address == "::1") return choose_access("127.0.0.1");  // UCX ignores IPv6's loopback.
   const std::vector<Interface> interfaces = find_interfaces(address);
   const auto own = std::ranges::find(interfaces, address, &Interface::address);
   // All of 127.0.0.0/8 is local, though the interface shows one address.

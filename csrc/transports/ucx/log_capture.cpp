@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <stdexcept>
 
-// It relies on those above.
+// This header relies on those above.
 #include <ucs/debug/log_def.h>
 
 namespace rankwise::transports::ucx {

@@ -6,9 +6,9 @@
 
 namespace rankwise::transports::ucx {
 
-/// UCX prints its errors on stdout. While a LogCapture exists, those of this thread are kept for
-/// our own messages instead, unless UCX_LOG_LEVEL asks for them. An MPI that shares UCX is still
-/// heard.
+/// UCX prints its errors on stdout. While a LogCapture exists, this thread's errors are kept for
+/// our own messages instead, unless UCX_LOG_LEVEL asks for them. The errors of an MPI that shares
+/// UCX are still printed.
 class LogCapture {
  public:
   LogCapture();

@@ -53,7 +53,7 @@ Transport::Transport(const std::string& address)
 Transport::~Transport() {
   worker_.stop();
   const LogCapture capture;
-  // A call that has half arrived outlasts the listener, and would use it until the worker ends.
+  // A half-made connection outlasts the listener, and would use it until the worker ends.
   last_pause_.emplace();
   ucp_worker_progress(worker_.get());
   while (!endpoints_.empty()) close_endpoint(endpoints_.begin()->first);
@@ -71,7 +71,7 @@ void Transport::make_listener() {
     accepting.field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST;
     accepting.conn_request = request;
     ucp_ep_h made = nullptr;
-    // If this fails, it is the calling end that hears of it.
+    // If this fails, the connecting end gets the error.
     static_cast<Transport*>(self)->make_endpoint(accepting, made);
   };
   LogCapture::check(ucp_listener_create(worker_.get(), &params, &listener_));
@@ -165,7 +165,7 @@ void Transport::fail(ucp_ep_h endpoint, std::string error_text) {
 }
 
 void Transport::drain() {
-  constexpr int kMostSteps = 100;  // Other wires may never fall quiet.
+  constexpr int kMostSteps = 100;  // Other connections may never fall quiet.
   for (int steps = 0; steps < kMostSteps && ucp_worker_progress(worker_.get()) > 0; ++steps) {
   }
 }
@@ -177,7 +177,7 @@ void Transport::run_deferred() {
     ucp_listener_destroy(std::exchange(listener_, nullptr));
   }
   while (!failed_.empty()) {
-    // What the peer had delivered before it hung up may still be in a device's queue.
+    // What the peer had delivered before it closed may still be in a device's queue.
     drain();
     const EndpointState state = endpoints_.at(failed_.back());
     state.connection != nullptr ? state.connection->shut_down(state.error_text)
@@ -190,7 +190,7 @@ void Transport::close_endpoint(ucp_ep_h endpoint) {
   std::erase(failed_, endpoint);
   std::optional<AsyncThreadPause> pause;
   if (!last_pause_) pause.emplace();
-  ucp_worker_progress(worker_.get());  // For the events that UCX's thread has left to the worker.
+  ucp_worker_progress(worker_.get());  // This handles the events that UCX's thread has left.
   ucp_request_param_t how{};
   how.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   how.flags = UCP_EP_CLOSE_FLAG_FORCE;

@@ -15,8 +15,9 @@ namespace rankwise::transports::ucx {
 
 class Connection;
 
-/// Gives each wire an endpoint of its own, by way of one listener. That exists only while a wire
-/// lacks its endpoint, because a stranger's bytes on it can fail one of UCX's assertions.
+/// Gives each connection an endpoint of its own, through one listener. The listener exists only
+/// while a connection lacks its endpoint, because a stranger's bytes on it can fail one of UCX's
+/// assertions.
 ///
 /// Endpoints that are made from a worker's address would not do. UCX pairs those by their order,
 /// which differs between two ranks, and over TCP closing one does not stop it writing to buffers.
@@ -35,18 +36,17 @@ class Transport final : public transports::Transport,
 
   // The rest need a Lock.
 
-  /// Returns where: "10.0.0.1 port 40123".
+  /// Returns where it listens, such as "10.0.0.1 port 40123".
   std::string listen();
-  /// For a wire that has its endpoint. One that never gets it must keep the listener, which UCX
-  /// would go on using for a call that has half arrived.
+  /// A connection calls it once it has its endpoint. One that never gets it must keep the listener,
+  /// which UCX would go on using for a half-made connection.
   void stop_listening() { --listening_for_; }
 
-  /// Returns the wire's id: 56 bits that a stranger cannot guess.
+  /// Returns the connection's id, which is 56 bits that a stranger cannot guess.
   std::uint64_t add(Connection& connection);
   void forget(std::uint64_t id) { connections_.erase(id); }
 
-  /// Makes an endpoint for `connection`, and asks for the wire with that id there. Returns UCX's
-  /// status.
+  /// Makes an endpoint for `connection`, and asks for the peer's connection with that id.
   ucs_status_t connect_endpoint(Connection& connection, const std::string& place,
                                 const std::uint64_t& id);
 
@@ -55,7 +55,7 @@ class Transport final : public transports::Transport,
 
  private:
   struct EndpointState {
-    Connection* connection = nullptr;  ///< Null until the caller has said which it wants.
+    Connection* connection = nullptr;  ///< It is null until the peer has sent an id.
     std::string error_text{};
   };
 

@@ -16,7 +16,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr auto kSlice = 50ms;
 constexpr auto kSpin = 300us;
-/// How often the stand-in looks whether callers have stopped coming.
+/// How often the progress thread checks whether callers have stopped coming.
 constexpr auto kIdleCheck = 2ms;
 
 }  // namespace

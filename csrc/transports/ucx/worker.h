@@ -13,11 +13,11 @@
 
 namespace rankwise::transports::ucx {
 
-/// UCX's worker, and who drives it. UCX moves nothing unless a thread does.
+/// Drives UCX's worker, which moves nothing unless a thread does.
 ///
 /// A thread that waits drives it, spinning and then sleeping on UCX's descriptor. Only one sleeps
-/// there, since it may consume another's event, and the rest sleep until there is news. A thread of
-/// our own stands in when no caller has come for a moment. Until then it keeps off the descriptor,
+/// there, since it may consume another's event, and the rest sleep on a condition. A progress
+/// thread takes over when no caller has come for a moment. Until then it stays off the descriptor,
 /// where each message would wake it.
 class Worker {
  public:
@@ -36,10 +36,10 @@ class Worker {
   Worker(ucp_context_h context, std::function<void()> deferred);
   ~Worker() { stop(); }
 
-  /// Ends the stand-in. Call it outside a Lock.
+  /// Ends the progress thread. The caller must not hold a Lock.
   void stop();
 
-  /// As Transport's.
+  /// These do what the methods of Transport describe.
   void wake();
   void prepare_to_sleep();
 
@@ -50,13 +50,13 @@ class Worker {
 
   ucp_worker_h get() const { return worker_.get(); }
 
-  /// One step, for a caller that will soon be back or call prepare_to_sleep().
+  /// Makes one step of progress, for a caller that will soon be back or call prepare_to_sleep().
   void poll();
 
   /// Says that a waiter may now be ready, or that UCX has work that no event announces.
   void notify();
 
-  /// While sends are unfinished, polling does not keep the stand-in away.
+  /// While sends are unfinished, the progress thread runs even if callers poll.
   void count_sends(int change) { sends_ += change; }
 
  private:
@@ -86,8 +86,8 @@ class Worker {
 
   Wakeup progress_wakeup_;
   std::condition_variable needed_;
-  bool caller_progressed_ = false;  ///< Whether a caller has driven since the stand-in last looked.
-  bool parked_ = false;             ///< Whether the stand-in sleeps until the waiters have gone.
+  bool caller_progressed_ = false;  ///< It is reset by each check of the progress thread.
+  bool parked_ = false;  ///< Whether the progress thread sleeps until the waiters have gone.
   bool stopping_ = false;
   std::thread thread_;
 };
