@@ -5,7 +5,7 @@ function(rankwise_unite target)
   target_compile_options(${target} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=inline-unit-growth=200>)
 endfunction()
 
-# All layers, for the shared library and for the tests that look inside it.
+# All layers, for the tests that look inside the library.
 add_library(rankwise_internals INTERFACE)
 
 # Makes the target rankwise_<name>, which gives its users the headers of one folder of csrc. Its
@@ -30,7 +30,8 @@ function(rankwise_layer folder)
   list(TRANSFORM arg_SOURCES PREPEND ${PROJECT_SOURCE_DIR}/csrc/${folder}/)
   add_library(${layer}_objects OBJECT ${arg_SOURCES})
   rankwise_unite(${layer}_objects)
-  target_include_directories(${layer}_objects PRIVATE $<TARGET_PROPERTY:${layer},INTERFACE_INCLUDE_DIRECTORIES>)
+  target_include_directories(${layer}_objects
+    PRIVATE $<TARGET_PROPERTY:${layer},INTERFACE_INCLUDE_DIRECTORIES>)
   target_link_libraries(${layer}_objects PRIVATE ${arg_USES})
   target_link_libraries(${layer} INTERFACE $<TARGET_OBJECTS:${layer}_objects> ${arg_USES})
   target_link_libraries(rankwise_internals INTERFACE ${layer})

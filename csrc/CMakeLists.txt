@@ -90,9 +90,10 @@ rankwise_layer(rpc
           request_queue.cpp rpc.cpp
   USES rankwise_init)
 
-add_library(rankwise SHARED $<TARGET_OBJECTS:rankwise_rpc_objects>)
+add_library(rankwise SHARED $<TARGET_OBJECTS:rankwise_doctor_objects>
+            $<TARGET_OBJECTS:rankwise_mesh_objects> $<TARGET_OBJECTS:rankwise_rpc_objects>)
 add_library(rankwise::rankwise ALIAS rankwise)
-target_link_libraries(rankwise PRIVATE $<BUILD_INTERFACE:rankwise_internals>)
+target_link_libraries(rankwise PRIVATE $<BUILD_INTERFACE:rankwise_init>)
 target_link_options(rankwise PRIVATE LINKER:-Bsymbolic-functions)
 target_compile_features(rankwise PUBLIC cxx_std_20)
 target_include_directories(rankwise PUBLIC

@@ -10,7 +10,7 @@ NetworkP2P::NetworkP2P(const Setup& setup, std::shared_ptr<Transport> transport,
       transport_(*transport),
       event_count_(event_count),
       by_rank_(setup.size),
-      connector_(setup, std::move(transport), "mail") {
+      connector_(setup, std::move(transport), "p2p") {
   connector_.listen([this](int peer) { channel_to(peer); });
 }
 

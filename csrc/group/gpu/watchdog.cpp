@@ -203,9 +203,9 @@ std::deque<GpuWorkPtr> Watchdog::give_up() {
 /// learn of the failure first. If the coordinator stays silent, the heartbeats declare it lost.
 void Watchdog::await_peer_notification() {
   const auto soonest = Clock::now() + kHeadStart;
-  for (bool heard = false; !heard;) {
+  for (bool delivered = false; !delivered;) {
     const auto store = coordinator_.lock();
-    heard = !store || store->await_delivery();
+    delivered = !store || store->await_delivery();
   }
   std::this_thread::sleep_until(soonest);
 }

@@ -19,13 +19,13 @@ namespace {
 
 using namespace std::string_literals;
 
-TEST(Wire, NumbersAreLittleEndianAndLengthsHave64Bits) {
+TEST(Serialization, NumbersAreLittleEndianAndLengthsHave64Bits) {
   EXPECT_EQ(encode(std::uint32_t{0x04030201}, true), "\1\2\3\4\1");
   EXPECT_EQ(encode("ab"), "\2\0\0\0\0\0\0\0ab"s);
   EXPECT_EQ(encode(std::vector<std::int16_t>{1, -1}), "\2\0\0\0\0\0\0\0\1\0\xff\xff"s);
 }
 
-TEST(Wire, NestedValuesComeBack) {
+TEST(Serialization, NestedValuesComeBack) {
   const std::vector<std::vector<std::string>> lists = {{}, {"", "a\0b"s}};
   const Process process{"node-b", 4121, 7};
   const std::string bytes = encode(-1.5, lists, process, Failure::Timeout);
@@ -37,14 +37,14 @@ TEST(Wire, NestedValuesComeBack) {
   EXPECT_EQ(in.rest(), "");
 }
 
-TEST(Wire, AMessageCutAnywhereIsRefused) {
+TEST(Serialization, AMessageCutAnywhereIsRefused) {
   const std::string bytes = encode(Failure{Failure::Mismatch, "text", {1, 2}});
   for (std::size_t size = 0; size < bytes.size(); ++size) {
     EXPECT_TRUE(fails<Error>([&] { decode<Failure>(bytes.substr(0, size)); }, {"malformed"}));
   }
 }
 
-TEST(Wire, AHugeLengthIsRefusedWithoutAllocating) {
+TEST(Serialization, AHugeLengthIsRefusedWithoutAllocating) {
   const std::string bytes = encode(std::numeric_limits<std::uint64_t>::max(), 1, 2);
   EXPECT_THROW(decode<std::string>(bytes), Error);
   EXPECT_THROW(decode<std::vector<int>>(bytes), Error);
@@ -68,7 +68,7 @@ void expect_to_cross_the_wire() {
   }
 }
 
-TEST(Wire, AnErrorKeepsItsTypeMessageAndRanks) {
+TEST(Serialization, AnErrorKeepsItsTypeMessageAndRanks) {
   expect_to_cross_the_wire<Error, MismatchError, PeerLostError, TimeoutError, AbortedError,
                            RendezvousError>();
   EXPECT_STREQ(after_the_wire(std::invalid_argument("bad")).what(), "bad");

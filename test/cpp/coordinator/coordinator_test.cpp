@@ -1,4 +1,4 @@
-// Forming a job, and what its ranks then hear from the store.
+// Forming a job, and what its ranks then get from the coordinator.
 
 #include "coordinator/client.h"
 

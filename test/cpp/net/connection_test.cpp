@@ -102,7 +102,7 @@ class Messaging : public testing::Test, public net::Service {
   void cancel(net::Peer& peer, std::uint32_t id) override {
     peer.reject(id, {Failure::Timeout, "cancelled"});
   }
-  void notification(net::Peer& /*peer*/, std::string_view /*payload*/) override { ++notices; }
+  void notification(net::Peer& /*peer*/, std::string_view /*payload*/) override { ++notifications; }
   void gone(net::Peer& /*peer*/, const net::CloseInfo& close_info) override {
     endings.push_back(close_info);
   }
@@ -121,7 +121,7 @@ class Messaging : public testing::Test, public net::Service {
   std::optional<net::Server> server;
   int port = 0;
   std::atomic<int> requests = 0;
-  std::atomic<int> notices = 0;
+  std::atomic<int> notifications = 0;
   std::vector<net::CloseInfo> endings;
 };
 
@@ -143,7 +143,7 @@ TEST_F(Messaging, ClosingDeliversWhatWasSentAndSaysGoodbye) {
   for (int i = 0; i < 100; ++i) client->notify("news");
   client->close();
   EXPECT_TRUE(first_ending().goodbye);
-  EXPECT_EQ(notices, 100);
+  EXPECT_EQ(notifications, 100);
   EXPECT_THROW(client->call("echo", Deadline(kPatience)), net::Client::Disconnected);
 }
 
