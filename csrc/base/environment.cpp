@@ -91,17 +91,6 @@ std::optional<LauncherStore> launcher_store() {
   return store;
 }
 
-std::string job_id() {
-  // The user's id comes first, then the innermost launcher's. torchrun says "none" for a job
-  // without a name.
-  for (const char* name : {"RANKWISE_JOB_ID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE",
-                           "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"}) {
-    const auto value = setting(name);
-    if (value && value != "none") return fmt::format("{}={}", name, *value);
-  }
-  return {};
-}
-
 Defaults::Defaults(const std::vector<std::string>& settings) {
   struct Copy {
     std::vector<std::string> settings;

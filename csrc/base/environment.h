@@ -43,10 +43,6 @@ struct LauncherStore {
 };
 std::optional<LauncherStore> launcher_store();  ///< RANKWISE_STORE
 
-/// The variable by which the user or a launcher names this job, such as "SLURM_JOB_ID=812", or
-/// empty.
-std::string job_id();
-
 /// While it exists, each "NAME=value" is in the environment, unless NAME was set already. Unlike
 /// setenv, it frees nothing that another thread may be reading, and leaks a copy of the table
 /// instead.

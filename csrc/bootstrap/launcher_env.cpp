@@ -169,8 +169,19 @@ std::optional<LauncherInfo> LauncherInfo::find() {
   return std::nullopt;
 }
 
+std::string job_id() {
+  // The user's id comes first, then the innermost launcher's. torchrun says "none" for a job
+  // without a name.
+  for (const char* name : {"RANKWISE_JOB_ID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE",
+                           "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID"}) {
+    const auto value = env::setting(name);
+    if (value && value != "none") return fmt::format("{}={}", name, *value);
+  }
+  return {};
+}
+
 std::string launch_id(int world_size) try {
-  std::string job = env::job_id();
+  std::string job = job_id();
   if (job.starts_with("RANKWISE_JOB_ID=")) return job;
   if (job.starts_with("TORCHELASTIC_RUN_ID=")) return env::world_size() == world_size ? job : "";
   const auto launch = LauncherInfo::find();

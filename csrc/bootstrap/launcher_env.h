@@ -33,6 +33,10 @@ struct LauncherInfo {
   }
 };
 
+/// The variable by which the user or a launcher names this job, such as "SLURM_JOB_ID=812", or
+/// empty.
+std::string job_id();
+
 /// Names the launch that started this process, if it started exactly that many ranks. Otherwise it
 /// is empty. RANKWISE_JOB_ID takes its place, whatever the size.
 std::string launch_id(int world_size);

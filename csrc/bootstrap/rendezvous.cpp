@@ -63,7 +63,7 @@ class Rendezvous {
       : settings_(settings),
         join_request_{std::string(version()),        settings.rank,
                       settings.world_size,           settings.backend,
-                      host_key(settings.host_id),    env::job_id(),
+                      host_key(settings.host_id),    job_id(),
                       launch_id(settings.world_size)},
         job_(settings.launch ? settings.launch->job : ""),
         deadline_(settings.timeout) {}

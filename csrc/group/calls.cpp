@@ -41,7 +41,7 @@ int run_on_host(GroupImpl& group, const Op& op) {
   group.fork_guard.require_same_process("group");
   require_not_reentrant();
   if (!is_message(op.kind)) {
-    backends::Signature signature = check_collective(op, group.identity());
+    Signature signature = check_collective(op, group.identity());
     group.sequencer->run(op, signature);
     return -1;
   }

@@ -182,7 +182,7 @@ Gpu check_placement(const Op& op) {
   return place.value();
 }
 
-backends::Signature check_collective(const Op& op, const Identity& group) {
+Signature check_collective(const Op& op, const Identity& group) {
   using enum OpKind;
   const bool has_source =
       is_one_of(op.kind, Broadcast, Scatter, BroadcastObject, ScatterObject, LabelledScatter);
@@ -201,7 +201,7 @@ backends::Signature check_collective(const Op& op, const Identity& group) {
   const auto kind = static_cast<std::uint32_t>(op.kind);
   const std::uint32_t reduce_op = reduces ? static_cast<std::uint32_t>(op.reduce_op) : 0;
   const std::uint64_t variant = op.variant;
-  backends::Signature signature;
+  Signature signature;
   signature.count = agreed.count;
   signature.dtype = agreed.dtype;
   signature.root = root;

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "backends/interface/signature.h"
 #include "group/identity.h"
 #include "rankwise/op.h"
 
@@ -35,7 +34,7 @@ Gpu check_placement(const Op& op);
 
 /// Throws std::invalid_argument unless this rank may make the call. Returns what the ranks must
 /// agree on, without a sequence number.
-backends::Signature check_collective(const Op& op, const Identity& group);
+Signature check_collective(const Op& op, const Identity& group);
 
 /// Throws std::invalid_argument unless `op` is a send or receive that this rank may make.
 void check_message(const Op& op, const Identity& group);

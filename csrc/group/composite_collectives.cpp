@@ -11,10 +11,6 @@
 namespace rankwise::group {
 namespace {
 
-using backends::Bytes;
-using backends::Collective;
-using backends::ConstBytes;
-using backends::Signature;
 using enum OpKind;
 
 ConstBytes bytes_of(ConstBuffer buffer) {
@@ -22,14 +18,14 @@ ConstBytes bytes_of(ConstBuffer buffer) {
 }
 
 /// Runs a call whose parts are of one length.
-void run_even(Collective& call, backends::Backend& backend, const Identity& group) {
+void run_even(Collective& call, Backend& backend, const Identity& group) {
   if (!call.overlaps_badly(group.rank, group.size())) return backend.run(call);
   const std::vector<std::byte> copy(call.input, call.input + call.input_bytes(group.size()));
   call.input = copy.data();
   backend.run(call);
 }
 
-void reduce_terms(const Op& op, const Signature& signature, backends::Backend& backend,
+void reduce_terms(const Op& op, const Signature& signature, Backend& backend,
                   const Identity& group) {
   thread_local backends::Scratch scratch;
   thread_local std::vector<const std::byte*> sources;
@@ -38,7 +34,7 @@ void reduce_terms(const Op& op, const Signature& signature, backends::Backend& b
   const std::size_t bytes = call.bytes * group.size();
   std::byte* const terms = receives && op.inbox != nullptr
                                ? static_cast<std::byte*>(op.inbox->allocate(0, bytes))
-                               : scratch.hold(bytes);
+                               : scratch.reserve(bytes);
   backend.run({AllGather, signature, 0, call.bytes, call.input, terms});
   if (!receives) return;
   sources.clear();
@@ -49,7 +45,7 @@ void reduce_terms(const Op& op, const Signature& signature, backends::Backend& b
 /// A collective whose ranks must first learn the sizes of each other's parts.
 class UnevenCollective {
  public:
-  UnevenCollective(const Op& op, const Signature& signature, backends::Backend& backend,
+  UnevenCollective(const Op& op, const Signature& signature, Backend& backend,
                    GroupContext& context)
       : op_(op),
         signature_(signature),
@@ -187,7 +183,7 @@ class UnevenCollective {
 
   const Op& op_;
   const Signature& signature_;
-  backends::Backend& backend_;
+  Backend& backend_;
   GroupContext& context_;
   int rank_;
   int size_;
@@ -196,7 +192,7 @@ class UnevenCollective {
 
 }  // namespace
 
-void run_composite(const Op& op, const Signature& signature, backends::Backend& backend,
+void run_composite(const Op& op, const Signature& signature, Backend& backend,
                    GroupContext& context) {
   if (op.staging != nullptr) op.staging->before();
   if (gathers_terms(op, signature)) {

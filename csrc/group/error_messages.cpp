@@ -44,8 +44,8 @@ class RankGroups {
 
 }  // namespace
 
-std::string numbered(const backends::Signature& call) {
-  if (call.kind == backends::Signature::kSetUp) return call.describe();
+std::string numbered(const Signature& call) {
+  if (call.kind == Signature::kSetUp) return call.describe();
   return fmt::format("call #{}, {},", call.sequence, call.describe());
 }
 
@@ -57,12 +57,12 @@ std::string table(const std::vector<std::pair<std::string, std::string>>& rows) 
   return text;
 }
 
-Failure report_mismatch(const GroupClient& client, std::span<const backends::Signature> calls) {
+Failure report_mismatch(const GroupClient& client, std::span<const Signature> calls) {
   const Identity& identity = client.identity();
   RankGroups groups;
   RankGroups flattened;
   for (int rank = 0; rank < identity.size(); ++rank) {
-    backends::Signature flat = calls[rank];
+    Signature flat = calls[rank];
     flat.shape = 0;
     groups.add(rank, calls[rank].describe());
     flattened.add(rank, flat.describe());
@@ -92,7 +92,7 @@ Failure report_mismatch(const GroupClient& client, std::span<const backends::Sig
 
 Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mismatch) {
   const Identity& group = client.identity();
-  const bool refused = mismatch.sent.type == backends::Envelope::Refusal;
+  const bool refused = mismatch.sent.type == Envelope::Refusal;
   const std::string sides =
       table({{client.name({mismatch.sender}),
               refused ? mismatch.refusal : describe(true, mismatch.sent, group.rank)},
@@ -136,7 +136,7 @@ Failure report_overrun(const GroupClient& client, const Transfer& transfer,
       client.identity().to_global(senders)};
 }
 
-Failure report_refusal(const GroupClient& client, const backends::Signature& call,
+Failure report_refusal(const GroupClient& client, const Signature& call,
                        const MismatchDetector::Refusals& refusals) {
   RankGroups groups;
   std::vector<int> ranks;
@@ -167,8 +167,8 @@ std::string report_chain(const diagnostics::WaitGraph::Chain& chain, std::string
       culprits);
 }
 
-Failure report_absence(const GroupClient& client, const backends::Signature& call,
-                       const std::vector<backends::PendingRank>& pending_ranks) {
+Failure report_absence(const GroupClient& client, const Signature& call,
+                       const std::vector<PendingRank>& pending_ranks) {
   RankGroups groups;
   std::vector<int> ranks;
   for (const auto& [rank, last, indirect] : pending_ranks) {

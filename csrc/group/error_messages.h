@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "backends/interface/backend.h"
 #include "diagnostics/wait_graph.h"
 #include "group/mismatch_detector.h"
 #include "group/p2p/matcher.h"
@@ -15,14 +14,14 @@
 namespace rankwise::group {
 
 /// Returns a text such as "call #212, barrier(),".
-std::string numbered(const backends::Signature& call);
+std::string numbered(const Signature& call);
 
 /// Rows of a rank's name and its call, in two indented columns. Each row starts a line.
 std::string table(const std::vector<std::pair<std::string, std::string>>& rows);
 
 /// It blames all but the largest set of ranks that agree, and a tie goes to the set with the lowest
 /// rank. A flat array agrees with any shape.
-Failure report_mismatch(const GroupClient& client, std::span<const backends::Signature> calls);
+Failure report_mismatch(const GroupClient& client, std::span<const Signature> calls);
 
 /// For a message and its receive on this rank.
 Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mismatch);
@@ -35,7 +34,7 @@ Failure report_overrun(const GroupClient& client, const Transfer& transfer,
                        const std::vector<int>& senders);
 
 /// `call` is what the ranks that did not refuse it made.
-Failure report_refusal(const GroupClient& client, const backends::Signature& call,
+Failure report_refusal(const GroupClient& client, const Signature& call,
                        const MismatchDetector::Refusals& refusals);
 
 /// Returns what follows the text of a timeout if the ranks that it names were waiting too.
@@ -43,8 +42,8 @@ Failure report_refusal(const GroupClient& client, const backends::Signature& cal
 std::string report_chain(const diagnostics::WaitGraph::Chain& chain, std::string_view culprits);
 
 /// The message continues "has waited 60 s in ".
-Failure report_absence(const GroupClient& client, const backends::Signature& call,
-                       const std::vector<backends::PendingRank>& pending_ranks);
+Failure report_absence(const GroupClient& client, const Signature& call,
+                       const std::vector<PendingRank>& pending_ranks);
 
 /// For ranks that did not come to a barrier while the group `id` was being set up.
 Failure report_absence_in_set_up(const GroupClient& client, const std::vector<int>& ranks,

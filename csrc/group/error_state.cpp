@@ -4,8 +4,6 @@
 
 namespace rankwise::group {
 
-using coordinator::Event;
-
 void RecentFailure::set(std::optional<Failure> failure) {
   const std::lock_guard lock(mutex_);
   failure_ = std::move(failure);

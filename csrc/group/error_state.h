@@ -40,13 +40,9 @@ class ErrorState {
   // The next three fail the group, unless it has failed already, and return its first error.
 
   /// The peers fail at once with the same error.
-  const Failure& fail(const Failure& failure) {
-    return set_error(failure, coordinator::Event::Failed);
-  }
+  const Failure& fail(const Failure& failure) { return set_error(failure, Event::Failed); }
   /// The peers fail only if they come to need this rank.
-  const Failure& fail_locally(const Failure& failure) {
-    return set_error(failure, coordinator::Event::Left);
-  }
+  const Failure& fail_locally(const Failure& failure) { return set_error(failure, Event::Left); }
   /// The peers fail at once, and are told that this rank did `what`, such as "was interrupted".
   const Failure& abort(std::string_view what);
 
@@ -92,10 +88,10 @@ class ErrorState {
                           std::string_view call) const;
 
   /// Takes a loss, or a Failed or Left event of this group.
-  void on_event(const coordinator::Event& event);
+  void on_event(const Event& event);
 
  private:
-  const Failure& set_error(const Failure& failure, coordinator::Event::Kind tell);
+  const Failure& set_error(const Failure& failure, Event::Kind tell);
   void set_error_locked(const Failure& failure);
   Failure aborted(std::string_view what) const;
 

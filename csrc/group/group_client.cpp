@@ -27,16 +27,16 @@ void GroupClient::disconnect() {
   coordinator_.reset();
 }
 
-void GroupClient::publish(coordinator::Event::Kind kind, std::optional<Failure> failure,
+void GroupClient::publish(Event::Kind kind, std::optional<Failure> failure,
                           std::string text) const {
   if (const auto client = coordinator())
     client->publish({kind, identity_.id, {}, std::move(failure), std::move(text)});
 }
 
-coordinator::Payloads GroupClient::query(coordinator::Query query) const {
+coordinator::Payloads GroupClient::query(Query query) const {
   const auto client = coordinator();
   if (!client) return {};
-  return client->query(query, query == coordinator::Query::Progress ? identity_.id : "");
+  return client->query(query, query == Query::Progress ? identity_.id : "");
 }
 
 std::string GroupClient::name_global(const std::vector<int>& ranks) const {

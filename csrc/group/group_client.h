@@ -21,9 +21,8 @@ class GroupClient {
   coordinator::ClientPtr coordinator() const;
   void disconnect();
 
-  void publish(coordinator::Event::Kind kind, std::optional<Failure> failure,
-               std::string text = {}) const;
-  coordinator::Payloads query(coordinator::Query query) const;
+  void publish(Event::Kind kind, std::optional<Failure> failure, std::string text = {}) const;
+  coordinator::Payloads query(Query query) const;
 
   /// Returns "rank 3 (node-b, pid 4121)", or "ranks 0-2, 4-7" for many, always in global ranks. It
   /// may wait up to a second for the coordinator.

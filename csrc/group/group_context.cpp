@@ -35,8 +35,8 @@ void GroupContext::connection_failed(int rank, Failure::Kind kind, std::string_v
                group.to_global({group.rank, rank})});
 }
 
-void GroupContext::on_event(const coordinator::Event& event) {
-  using enum coordinator::Event::Kind;
+void GroupContext::on_event(const Event& event) {
+  using enum Event::Kind;
   if (event.kind != RankLost && event.kind != CoordinatorLost && event.group != identity().id)
     return;
   if (event.kind == PeerMessage) return oob.on_message(event);
@@ -44,8 +44,8 @@ void GroupContext::on_event(const coordinator::Event& event) {
   errors.on_event(event);
 }
 
-std::string GroupContext::answer(coordinator::Query query, const std::string& group) const {
-  using enum coordinator::Query;
+std::string GroupContext::answer(Query query, const std::string& group) const {
+  using enum Query;
   if (query == Status || query == History)
     return diagnostics::encode_status(status(query == Status), job_size_);
   const bool has_left = client.coordinator() == nullptr;

@@ -23,12 +23,12 @@ class GroupContext final : public backends::Monitor,
   /// Lets go of the coordinator. One thread at a time may call it.
   void unsubscribe();
 
-  void stalled(backends::Stall& stall, const backends::Signature& call,
-               const std::function<std::vector<backends::PendingRank>()>& pending) override {
+  void stalled(Stall& stall, const Signature& call,
+               const std::function<std::vector<PendingRank>()>& pending) override {
     stalls.check_collective(stall, call, collective_timeout, pending);
   }
-  void compare(std::span<const backends::Signature> calls) override { mismatches.compare(calls); }
-  void entered(const backends::Signature& call) override { stalls.entered(call); }
+  void compare(std::span<const Signature> calls) override { mismatches.compare(calls); }
+  void entered(const Signature& call) override { stalls.entered(call); }
   bool gone(int rank) const override { return errors.gone(rank); }
   void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
                          std::string_view details) override;
@@ -43,8 +43,8 @@ class GroupContext final : public backends::Monitor,
   Seconds collective_timeout{};
 
  private:
-  void on_event(const coordinator::Event& event) override;
-  std::string answer(coordinator::Query query, const std::string& group) const override;
+  void on_event(const Event& event) override;
+  std::string answer(Query query, const std::string& group) const override;
 
   std::function<bool()> is_replaced_;
   std::size_t job_size_;

@@ -98,7 +98,7 @@ void GroupImpl::drain() {
   const StallDetector::Blocked blocked(context.stalls);
   const Deadline for_sends(context.stalls.timeout());
   Deadline next_check(kBetweenChecks);
-  backends::Stall stall;
+  Stall stall;
   // It takes two checks in a row, since one could catch a rank in a wait that is just ending.
   int deadlocks = 0;
   poll_until(Deadline::never(), [&] {
@@ -108,7 +108,7 @@ void GroupImpl::drain() {
       return true;
     context.stalls.register_wait(stall, [&] {
       return diagnostics::Wait{"the sends that it started before its exit",
-                               coordinator::RankRuns::of(identity().to_global(receivers))};
+                               RankRuns::of(identity().to_global(receivers))};
     });
     if (!next_check.passed()) return false;
     deadlocks = context.stalls.is_deadlocked() ? deadlocks + 1 : 0;

@@ -73,7 +73,7 @@ class GroupImpl : public std::enable_shared_from_this<GroupImpl> {
   GroupContext context;
   SubgroupCounters subgroup_counters;
   ShrinkProgress shrink_progress;
-  std::shared_ptr<backends::Backend> backend;
+  std::shared_ptr<Backend> backend;
   std::optional<Sequencer> sequencer;
   std::optional<ProgressEngine> progress;
   std::optional<GpuQueue> gpu;

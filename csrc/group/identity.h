@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/environment.h"
-#include "coordinator/protocol.h"
+#include "group/types.h"
 
 namespace rankwise::group {
 

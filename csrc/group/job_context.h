@@ -1,6 +1,5 @@
 #pragma once
 
-#include "backends/interface/backend.h"
 #include "backends/interface/gpu_backend.h"
 #include "group/error_state.h"
 
@@ -27,8 +26,8 @@ class JobContext {
   virtual void remove_group(bool failed) = 0;
 
   /// All the group's ranks must call it.
-  virtual std::unique_ptr<backends::Backend> make_backend(const Identity& group,
-                                                          const backends::Setup& setup) = 0;
+  virtual std::unique_ptr<Backend> make_backend(const Identity& group,
+                                                const backends::Setup& setup) = 0;
   /// These serve the Direct route. Both throw Error if there is no GPU to use.
   virtual std::unique_ptr<backends::GpuBackend> make_gpu_backend() = 0;
   virtual int gpu_index() = 0;

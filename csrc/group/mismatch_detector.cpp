@@ -4,9 +4,9 @@
 
 namespace rankwise::group {
 
-void MismatchDetector::compare(std::span<const backends::Signature> calls) {
+void MismatchDetector::compare(std::span<const Signature> calls) {
   if (backends::are_compatible(calls)) return;
-  const backends::Signature earliest = std::ranges::min(calls, [](const auto& a, const auto& b) {
+  const Signature earliest = std::ranges::min(calls, [](const auto& a, const auto& b) {
     return static_cast<std::int32_t>(a.sequence - b.sequence) < 0;
   });
   Refusals ahead;
@@ -25,17 +25,17 @@ void MismatchDetector::compare(std::span<const backends::Signature> calls) {
   errors_.fail(report_refusal(client_, earliest, ahead)).raise();
 }
 
-void MismatchDetector::require_not_refused(const backends::Signature& call) {
+void MismatchDetector::require_not_refused(const Signature& call) {
   const Refusals refused = refusals(call.sequence);
   if (!refused.empty()) errors_.fail(report_refusal(client_, call, refused)).raise();
 }
 
 void MismatchDetector::publish_refusal(std::uint32_t sequence, std::string_view reason) {
   if (client_.identity().size() == 1) return;
-  client_.publish(coordinator::Event::Refused, std::nullopt, encode(sequence, reason));
+  client_.publish(Event::Refused, std::nullopt, encode(sequence, reason));
 }
 
-void MismatchDetector::on_refusal(const coordinator::Event& event) {
+void MismatchDetector::on_refusal(const Event& event) {
   Reader in(event.text);
   const auto sequence = in.get<std::uint32_t>();
   const auto reason = in.get<std::string>();

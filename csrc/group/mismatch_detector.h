@@ -1,6 +1,5 @@
 #pragma once
 
-#include "backends/interface/signature.h"
 #include "group/error_state.h"
 
 namespace rankwise::group {
@@ -16,13 +15,13 @@ class MismatchDetector {
       : client_(client), errors_(errors) {}
 
   /// Takes each rank's signature, and throws unless they are compatible.
-  void compare(std::span<const backends::Signature> calls);
+  void compare(std::span<const Signature> calls);
   /// Throws if some rank is known to have refused the call.
-  void require_not_refused(const backends::Signature& call);
+  void require_not_refused(const Signature& call);
 
   /// Tells the peers that this rank has skipped the collective with that number.
   void publish_refusal(std::uint32_t sequence, std::string_view reason);
-  void on_refusal(const coordinator::Event& event);
+  void on_refusal(const Event& event);
 
  private:
   Refusals refusals(std::uint32_t sequence) const;

@@ -11,7 +11,7 @@ void OobRouter::write(int rank, const std::string& topic, std::string_view text)
   }
 }
 
-void OobRouter::on_message(const coordinator::Event& event) {
+void OobRouter::on_message(const Event& event) {
   const int sender = client_.rank_of(event.ranks.front()).value_or(-1);
   if (sender < 0) return;
   rankwise::Reader in(event.text);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "backends/interface/backend.h"
 #include "group/group_client.h"
 
 namespace rankwise::group {
@@ -13,7 +12,7 @@ class OobRouter final : public backends::OobChannel {
 
   void write(int rank, const std::string& topic, std::string_view text) override;
   void listen(const std::string& topic, Reader reader) override;
-  void on_message(const coordinator::Event& event);
+  void on_message(const Event& event);
 
  private:
   struct Topic {

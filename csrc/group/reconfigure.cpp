@@ -25,7 +25,7 @@ class Reconfiguration {
         coordinator_(client),
         me_(old.identity().global_rank()),
         view_(old.shrink_progress.last_view) {
-    if (view_.epoch == 0) view_.members = coordinator::RankRuns::of(old.identity().global_ranks);
+    if (view_.epoch == 0) view_.members = RankRuns::of(old.identity().global_ranks);
   }
 
   std::shared_ptr<GroupImpl> run(Seconds timeout) {

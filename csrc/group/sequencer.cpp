@@ -76,8 +76,8 @@ void Sequencer::skip(Ticket ticket, std::string_view reason) {
   const Turn turn(*this, ticket);
   if (context_.errors.failed()) return;
   const auto sequence = static_cast<std::uint32_t>(++calls_);
-  context_.recorder.begin(
-      calls_, {.dtype = {}, .sequence = sequence, .kind = backends::Signature::kRefused}, ticks());
+  context_.recorder.begin(calls_, {.dtype = {}, .sequence = sequence, .kind = Signature::kRefused},
+                          ticks());
   context_.recorder.end(calls_, CallRecord::Failed, ticks());
   context_.mismatches.publish_refusal(sequence, reason);
 }
@@ -92,7 +92,7 @@ void Sequencer::refuse(std::string reason) {
   }
 }
 
-std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, backends::Signature& signature) {
+std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, Signature& signature) {
   const Turn turn(*this, ticket);
   if (ticket.count == kBlocking && last_caller_ != std::this_thread::get_id()) [[unlikely]] {
     watch_for_overlap();
@@ -108,7 +108,7 @@ std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, backends::Signatur
   try {
     if (last_on_gpu_ && op.kind == OpKind::Barrier) await_gpu();
     const Identity& group = context_.identity();
-    const auto call = backends::Collective::of(op, signature, group.size());
+    const auto call = Collective::of(op, signature, group.size());
     if (is_composite(op, signature) || call.overlaps_badly(group.rank, group.size())) [[unlikely]] {
       run_composite(op, signature, backend_, context_);
     } else {
@@ -148,7 +148,7 @@ void Sequencer::push(Task::Kind what) {
   if (!polling_ || !std::holds_alternative<DeferredCheckPtr>(task.what)) queued_.notify_one();
 }
 
-std::shared_ptr<AsyncCall> Sequencer::start(const Op& op, const backends::Signature& signature) {
+std::shared_ptr<AsyncCall> Sequencer::start(const Op& op, const Signature& signature) {
   auto call = std::make_shared<AsyncCall>(op, signature);
   if (!op.ordered) call->starter = std::this_thread::get_id();
   push(call);

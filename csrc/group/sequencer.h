@@ -8,7 +8,6 @@
 #include <thread>
 #include <variant>
 
-#include "backends/interface/backend.h"
 #include "group/gpu/deferred_check.h"
 #include "group/group_context.h"
 
@@ -16,10 +15,10 @@ namespace rankwise::group {
 
 /// A collective on host memory that the Sequencer's worker runs.
 struct AsyncCall final : Completion {
-  AsyncCall(const Op& call, const backends::Signature& checked) : op(call), signature(checked) {}
+  AsyncCall(const Op& call, const Signature& checked) : op(call), signature(checked) {}
 
   const Op op;
-  backends::Signature signature;
+  Signature signature;
   std::uint64_t ticket = 0;
   std::thread::id starter;  ///< It is not set if the caller keeps its threads' calls in order.
 };
@@ -31,16 +30,16 @@ struct AsyncCall final : Completion {
 /// and may have ordered them differently on another rank. That fails the group.
 class Sequencer final : private backends::TimestampHook::Listener {
  public:
-  Sequencer(backends::Backend& backend, GroupContext& context)
+  Sequencer(Backend& backend, GroupContext& context)
       : backend_(backend), timestamp_hook_(backend.timestamp_hook()), context_(context) {}
   /// The group must have failed or closed.
   ~Sequencer();
 
   /// Returns the call's number, which it also puts into the signature.
-  std::uint64_t run(const Op& op, backends::Signature& signature) {
+  std::uint64_t run(const Op& op, Signature& signature) {
     return execute(take_ticket(op.ordered ? 1 : kBlocking), op, signature);
   }
-  std::shared_ptr<AsyncCall> start(const Op& op, const backends::Signature& signature);
+  std::shared_ptr<AsyncCall> start(const Op& op, const Signature& signature);
 
   /// Waits for a started call until the deadline. After an exception the call is done.
   void await(AsyncCall& call, const Deadline& deadline);
@@ -116,14 +115,14 @@ class Sequencer final : private backends::TimestampHook::Listener {
   void watch_for_overlap();
 
   void skip(Ticket ticket, std::string_view reason);
-  std::uint64_t execute(Ticket ticket, const Op& op, backends::Signature& signature);
+  std::uint64_t execute(Ticket ticket, const Op& op, Signature& signature);
   void began(std::uint64_t when) override { context_.recorder.begin(calls_, *running_, when); }
   void push(Task::Kind what);
   void work();
   void compare_oldest(std::unique_lock<std::mutex>& lock);
   void await_gpu();
 
-  backends::Backend& backend_;
+  Backend& backend_;
   backends::TimestampHook* timestamp_hook_;
   GroupContext& context_;
   std::atomic<std::uint64_t> next_{0};
@@ -134,7 +133,7 @@ class Sequencer final : private backends::TimestampHook::Listener {
   std::uint64_t calls_ = 0;  ///< The holder of the turn owns this and the next four.
   std::thread::id last_caller_ = std::this_thread::get_id();
   int watches_left_ = 4;
-  const backends::Signature* running_ = nullptr;
+  const Signature* running_ = nullptr;
   DeferredCheckPtr last_on_gpu_;
 
   std::mutex mutex_;

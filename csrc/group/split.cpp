@@ -45,12 +45,12 @@ std::shared_ptr<GroupImpl> split_as(GroupImpl& group, std::optional<std::int64_t
   };
   const Identity& parent = group.identity();
   const auto run_step = [&](const Op& op) {
-    backends::Signature signature = check_collective(op, parent);
+    Signature signature = check_collective(op, parent);
     signature.kind = kind;
     return group.sequencer->run(op, signature);
   };
   // The checksum needs a step of its own, because the next step's count is the size of its data.
-  backends::Signature same_list{.count = checksum, .dtype = DType::UInt8, .kind = kind};
+  Signature same_list{.count = checksum, .dtype = DType::UInt8, .kind = kind};
   if (checksum != 0) group.sequencer->run(Op::barrier(), same_list);
 
   const Choice mine{color ? 1 : 0, color.value_or(0), key};
@@ -124,15 +124,14 @@ int meet_members(GroupImpl& parent, const Identity& child, const std::vector<int
 
 std::shared_ptr<GroupImpl> split(GroupImpl& parent, std::optional<std::int64_t> color,
                                  std::int64_t key) {
-  return split_as(parent, color, key, backends::Signature::kSplit, 0);
+  return split_as(parent, color, key, Signature::kSplit, 0);
 }
 
 std::shared_ptr<GroupImpl> new_group(GroupImpl& parent, const std::vector<int>& ranks) {
   check_members("new_group", ranks, parent.identity());
   const auto place = std::ranges::find(ranks, parent.identity().rank);
   return split_as(parent, place != ranks.end() ? std::optional<std::int64_t>(0) : std::nullopt,
-                  place - ranks.begin(), backends::Signature::kNewGroup,
-                  fingerprint(encode(ranks)) | 1);
+                  place - ranks.begin(), Signature::kNewGroup, fingerprint(encode(ranks)) | 1);
 }
 
 std::shared_ptr<GroupImpl> subgroup(GroupImpl& parent, const std::vector<int>& ranks,

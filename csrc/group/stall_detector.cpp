@@ -10,12 +10,10 @@
 
 namespace rankwise::group {
 
-using coordinator::Query;
-using coordinator::RankRuns;
 using diagnostics::Wait;
 using diagnostics::WaitGraph;
 
-void StallDetector::check_timeout(backends::Stall& stall, Seconds timeout,
+void StallDetector::check_timeout(Stall& stall, Seconds timeout,
                                   const std::function<Failure()>& describe) {
   constexpr Seconds kWarnAfter{60};
   if (!stall.since) stall.since = Clock::now();
@@ -36,7 +34,7 @@ void StallDetector::check_timeout(backends::Stall& stall, Seconds timeout,
   errors_.fail(failure).raise();
 }
 
-void StallDetector::register_wait(backends::Stall& stall, const std::function<Wait()>& describe) {
+void StallDetector::register_wait(Stall& stall, const std::function<Wait()>& describe) {
   constexpr Seconds kRegisterAfter{0.01};
   if (!stall.since) stall.since = Clock::now();
   if (Clock::now() - *stall.since < kRegisterAfter) return;
@@ -47,12 +45,11 @@ void StallDetector::register_wait(backends::Stall& stall, const std::function<Wa
   registrations_.push_back(registration);
 }
 
-void StallDetector::check_collective(
-    backends::Stall& stall, const backends::Signature& call, Seconds timeout,
-    const std::function<std::vector<backends::PendingRank>()>& pending) {
+void StallDetector::check_collective(Stall& stall, const Signature& call, Seconds timeout,
+                                     const std::function<std::vector<PendingRank>()>& pending) {
   const bool had_failed = errors_.failed();
   const ErrorState::Departures left = errors_.departures();
-  const std::vector<backends::PendingRank> awaited = pending();
+  const std::vector<PendingRank> awaited = pending();
   if (awaited.empty()) return;
   if (had_failed) errors_.failure().raise();
   // A rank that refused the call may have left since, and then the refusal is the cause.
@@ -85,7 +82,7 @@ coordinator::Payloads StallDetector::barrier(std::string_view name, std::string 
   const Identity& group = client_.identity();
   const Deadline deadline(or_default(timeout));
   const auto coordinator = client_.coordinator();  // It is null only once the group has failed.
-  backends::Stall stall;
+  Stall stall;
   const auto before_sleep = [&] {
     errors_.check_wait();
     register_wait(stall, [&] { return Wait{"the set-up", RankRuns::of(group.global_ranks)}; });
@@ -135,31 +132,31 @@ bool StallDetector::is_deadlocked() const {
   return !graph.follow(me, graph.needed_by(me)).cycle.empty();
 }
 
-std::vector<backends::PendingRank> StallDetector::behind(const backends::Signature& call) const {
+std::vector<PendingRank> StallDetector::behind(const Signature& call) const {
   const Identity& group = client_.identity();
   const auto answers = client_.query(Query::Progress);
-  std::vector<backends::PendingRank> late;
+  std::vector<PendingRank> late;
   for (int rank = 0; rank < group.size() && !answers.empty(); ++rank) {
     const auto found = answers.find(group.global_ranks[rank]);
     if (found == answers.end()) {
       late.push_back({rank, std::nullopt, true});
       continue;
     }
-    const auto last = decode<backends::Signature>(found->second);
+    const auto last = decode<Signature>(found->second);
     if (static_cast<std::int32_t>(call.sequence - last.sequence) <= 0) continue;
-    late.push_back({rank, last == backends::Signature{} ? std::nullopt : std::optional(last)});
+    late.push_back({rank, last == Signature{} ? std::nullopt : std::optional(last)});
   }
   return late;
 }
 
-std::vector<int> StallDetector::behind_on_gpu(const backends::Signature& call) const {
+std::vector<int> StallDetector::behind_on_gpu(const Signature& call) const {
   const Identity& group = client_.identity();
   const auto answers = client_.query(Query::Progress);
   std::vector<int> late;
   for (int rank = 0; rank < group.size(); ++rank) {
     std::uint32_t reached = rank == group.rank ? reached_on_gpu_.load() : 0;
     if (const auto found = answers.find(group.global_ranks[rank]); found != answers.end()) {
-      backends::Signature entered;
+      Signature entered;
       Reader(found->second).read(entered, reached);
     }
     if (static_cast<std::int32_t>(call.sequence - reached) > 0) late.push_back(rank);
@@ -167,7 +164,7 @@ std::vector<int> StallDetector::behind_on_gpu(const backends::Signature& call) c
   return late;
 }
 
-void StallDetector::entered(const backends::Signature& call) {
+void StallDetector::entered(const Signature& call) {
   const std::lock_guard lock(mutex_);
   entered_ = call;
 }

@@ -2,7 +2,6 @@
 
 #include <thread>
 
-#include "backends/interface/backend.h"
 #include "diagnostics/wait_graph.h"
 #include "group/mismatch_detector.h"
 
@@ -36,13 +35,12 @@ class StallDetector {
 
   /// Warns when a wait has grown long, and throws TimeoutError at its timeout. `describe` says what
   /// waits for whom. If those ranks are waiting too, the ranks at the end of the chain are blamed.
-  void check_timeout(backends::Stall& stall, Seconds timeout,
-                     const std::function<Failure()>& describe);
+  void check_timeout(Stall& stall, Seconds timeout, const std::function<Failure()>& describe);
   /// Shows a wait to the other ranks, once it has lasted a moment.
-  void register_wait(backends::Stall& stall, const std::function<diagnostics::Wait()>& describe);
+  void register_wait(Stall& stall, const std::function<diagnostics::Wait()>& describe);
   /// Does both for a collective, as backends::Monitor::stalled describes.
-  void check_collective(backends::Stall& stall, const backends::Signature& call, Seconds timeout,
-                        const std::function<std::vector<backends::PendingRank>()>& pending);
+  void check_collective(Stall& stall, const Signature& call, Seconds timeout,
+                        const std::function<std::vector<PendingRank>()>& pending);
 
   /// Waits at the coordinator for all the group's ranks. `check` may throw to end the wait.
   coordinator::Payloads barrier(std::string_view name, std::string payload = {},
@@ -54,16 +52,16 @@ class StallDetector {
   bool is_deadlocked() const;
 
   /// These note which collective this rank, or its GPU, has reached.
-  void entered(const backends::Signature& call);
-  void reached_on_gpu(const backends::Signature& call) { reached_on_gpu_ = call.sequence; }
+  void entered(const Signature& call);
+  void reached_on_gpu(const Signature& call) { reached_on_gpu_ = call.sequence; }
   /// Asks which ranks' GPUs have not reached the call.
-  std::vector<int> behind_on_gpu(const backends::Signature& call) const;
+  std::vector<int> behind_on_gpu(const Signature& call) const;
 
   /// Keeps showing the current waits for a while after a timeout has ended them, since other ranks
   /// may be about to follow their own waits through this one.
   void keep_waits();
   /// Answers Query::Waits or Query::Progress.
-  std::string answer(coordinator::Query query) const;
+  std::string answer(Query query) const;
 
  private:
   struct Registration {
@@ -75,7 +73,7 @@ class StallDetector {
     return timeout.count() > 0 ? timeout : timeout_.load();
   }
   /// Asks which ranks have not reached the call. One that does not answer counts as behind.
-  std::vector<backends::PendingRank> behind(const backends::Signature& call) const;
+  std::vector<PendingRank> behind(const Signature& call) const;
   /// Moves the blame for a timeout to where the waits of the blamed ranks lead.
   void follow_chain(Failure& timeout) const;
   std::vector<diagnostics::Wait> waits_locked() const;
@@ -89,7 +87,7 @@ class StallDetector {
   std::atomic<std::thread::id> worker_;
 
   mutable std::mutex mutex_;
-  backends::Signature entered_;
+  Signature entered_;
   std::vector<std::weak_ptr<Registration>> registrations_;
   std::vector<diagnostics::Wait> timed_out_;
   Deadline timed_out_expiry_ = Deadline::never();

@@ -34,19 +34,19 @@ MeshShape shape_or_refuse(const Group& group, Make make) {
 /// Different shapes could still split without an error, into groups that nobody meant.
 void require_agreement(const MeshShape& shape, const Group& group) {
   const std::vector<std::string> texts = group.all_gather_object(shape.describe());
-  std::map<std::string, std::vector<int>> camps;
+  std::map<std::string, std::vector<int>> ranks_by_text;
   for (int rank = 0; rank < group.size(); ++rank) {
-    camps[texts[rank]].push_back(group.global_ranks()[rank]);
+    ranks_by_text[texts[rank]].push_back(group.global_ranks()[rank]);
   }
-  if (camps.size() == 1) return;
+  if (ranks_by_text.size() == 1) return;
 
   const auto fewer = [&](const auto& a, const auto& b) {
-    return camps[a].size() < camps[b].size();
+    return ranks_by_text[a].size() < ranks_by_text[b].size();
   };
   const std::string& common = *std::ranges::max_element(texts, fewer);
   std::string message = fmt::format("the mesh over group \"{}\" differs between ranks", group.id());
   std::vector<int> odd;
-  for (auto& [text, ranks] : camps) {
+  for (auto& [text, ranks] : ranks_by_text) {
     std::ranges::sort(ranks);
     message += fmt::format("\n  {}: {}", format_ranks(ranks), text);
     if (text != common) odd.insert(odd.end(), ranks.begin(), ranks.end());

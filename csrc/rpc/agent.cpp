@@ -36,9 +36,9 @@ Agent::Agent(const std::string& name, const rpc::Options& options, std::string_v
   const std::uint64_t own_limit = options.max_message_bytes;
   std::uint64_t limit = own_limit;
   std::string secret;
-  for (const std::string& card : group.all_gather_object(
+  for (const std::string& entry : group.all_gather_object(
            encode(name, note, own_limit, rank_ == 0 ? net::make_secret() : ""))) {
-    Reader in(card);
+    Reader in(entry);
     names_.push_back(in.get<std::string>());
     notes_.push_back(in.get<std::string>());
     limit = std::min(limit, in.get<std::uint64_t>());
@@ -63,7 +63,7 @@ Agent::Agent(const std::string& name, const rpc::Options& options, std::string_v
     peers_[rank].port = in.get<int>();
     peers_[rank].global_rank = group.global_ranks()[rank];
   }
-  team_ = group.split(0);
+  sync_group_ = group.split(0);
 }
 
 void Agent::check_names() const {
@@ -120,9 +120,9 @@ Call Agent::call(int rank, std::string_view handler, Message message,
   return node_->call({{link_to(rank, limit), std::move(message)}}, handler, limit).front();
 }
 
-Group Agent::team() {
+Group Agent::sync_group() {
   const std::lock_guard lock(mutex_);
-  return team_.value();
+  return sync_group_.value();
 }
 
 // A round waits until this worker is idle, and asks whether any has begun a call since the round
@@ -133,7 +133,7 @@ void Agent::sync(std::optional<Seconds> timeout) {
   const auto left = [&] { return std::max<Seconds>(deadline.left(), kWaitSlice); };
   std::optional<std::uint64_t> before;
   for (std::array<int, 1> busy{1}; busy[0] != 0;) {
-    const Group group = team();
+    const Group group = sync_group();
     const auto begun = node_->wait_until_idle(left());
     if (!begun || deadline.passed()) {
       const std::string text = fmt::format("worker \"{}\" still has calls in flight after {:g} s",
@@ -164,7 +164,7 @@ void Agent::sync(std::optional<Seconds> timeout) {
         break;
       }
       const std::lock_guard lock(mutex_);
-      team_.swap(survivors);
+      sync_group_.swap(survivors);
       busy[0] = 1;
       before.reset();
     }
@@ -174,7 +174,7 @@ void Agent::sync(std::optional<Seconds> timeout) {
 
 void Agent::close() {
   node_->close("RPC has been shut down on this worker");
-  team().close(false);
+  sync_group().close(false);
 }
 
 }  // namespace rankwise::detail

@@ -53,7 +53,7 @@ void LeaderCollectives::broadcast(const Collective& call) {
     const ConstBytes input = is_root ? window(call.to(0), at, size) : ConstBytes{};
     Bytes output = window(call.from(call.root), at, size);
     const Bytes staging =
-        handed_up && layout_.is_leader() ? Bytes{staging_.hold(size), size} : Bytes{};
+        handed_up && layout_.is_leader() ? Bytes{staging_.reserve(size), size} : Bytes{};
     pass(call.signature, handed_up ? root_index : 0, 0, handed_up ? input : ConstBytes{}, staging,
          handed_up ? size : 0);
     stages_.inter_host({Broadcast, call.signature, layout_.host_of(call.root), size,
@@ -73,7 +73,7 @@ void LeaderCollectives::all_gather(const Collective& call) {
 void LeaderCollectives::gather_chunk(const Collective& call, std::size_t at, std::size_t size) {
   const auto output = [&](int rank) { return window(call.from(rank), at, size); };
   const bool direct = size >= kMinDirectBytes;
-  std::byte* const staging = staging_.hold(size * layout_.size());
+  std::byte* const staging = staging_.reserve(size * layout_.size());
   std::byte* end = staging;
   std::size_t longest = 0;
   std::vector<Bytes>& blocks = receives_;
@@ -119,7 +119,7 @@ void LeaderCollectives::reduce(const Collective& call) {
                      size,      call.input + at, receives ? call.output + at : nullptr,
                      nullptr,   nullptr,         widened(call.arithmetic)};
     if (!widens) return reduce_chunk(chunk);
-    std::byte* const wide = wide_.hold(2 * size);
+    std::byte* const wide = wide_.reserve(2 * size);
     kernels::widen(call.arithmetic.dtype, chunk.input, wide, size / 2);
     chunk.bytes = 2 * size;
     chunk.input = chunk.output = wide;
@@ -131,7 +131,7 @@ void LeaderCollectives::reduce(const Collective& call) {
 void LeaderCollectives::reduce_chunk(const Collective& call) {
   const std::size_t size = call.bytes;
   const bool alone = layout_.local_ranks().size() == 1;
-  std::byte* const staging = layout_.is_leader() && !alone ? staging_.hold(size) : nullptr;
+  std::byte* const staging = layout_.is_leader() && !alone ? staging_.reserve(size) : nullptr;
   if (!alone) {
     stages_.intra_host({Reduce, call.signature, 0, size, call.input, staging, nullptr, nullptr,
                         call.arithmetic.partial()});
@@ -160,7 +160,7 @@ void LeaderCollectives::scatter_chunk(const Collective& call, std::size_t at, st
   const bool widens = call.arithmetic.loses_bits();
   const Arithmetic arithmetic = widened(call.arithmetic);
   const std::size_t each = widens ? 2 * size : size;
-  std::byte* const staging = staging_.hold(each * layout_.size());
+  std::byte* const staging = staging_.reserve(each * layout_.size());
   std::byte* end = staging;
   std::byte* ours = nullptr;
   std::size_t longest = 0;
@@ -179,7 +179,7 @@ void LeaderCollectives::scatter_chunk(const Collective& call, std::size_t at, st
                       nullptr, arithmetic.partial()});
   stages_.inter_host({ReduceScatter, call.signature, 0, longest, nullptr, ours, sends_.data(),
                       nullptr, arithmetic});
-  std::byte* const result = widens ? wide_.hold(each) : call.output + at;
+  std::byte* const result = widens ? wide_.reserve(each) : call.output + at;
   stages_.intra_host({Scatter, call.signature, 0, each, ours, result});
   if (widens) kernels::narrow(dtype, result, call.output + at, size / 2);
 }

@@ -9,7 +9,7 @@ namespace rankwise::backends {
 class Scratch {
  public:
   /// Makes room for that many bytes. If it has to grow, the contents are lost.
-  std::byte* hold(std::size_t bytes) {
+  std::byte* reserve(std::size_t bytes) {
     if (bytes > size_) {
       data_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
       size_ = bytes;

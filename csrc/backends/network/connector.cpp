@@ -51,6 +51,11 @@ class Attempt {
 
 }  // namespace
 
+void await_explanation(const std::function<void()>& check, Seconds limit) {
+  for (const Deadline deadline(limit); !deadline.passed(); check())
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
 Connector::Connector(const Setup& setup, std::shared_ptr<Transport> transport, std::string topic)
     : monitor_(setup.monitor),
       oob_(setup.oob),
@@ -110,10 +115,7 @@ std::vector<std::unique_ptr<Connection>> Connector::connect(std::span<const int>
     while (!attempt.ended(kPollInterval) && !deadline.passed()) idle(peers[i]);
     const bool ended = attempt.ended(kPollInterval);
     if (ended && attempt.worked()) continue;
-    for (const Deadline grace(std::min(kGracePeriod, timeout_)); ended && !grace.passed();) {
-      idle(peers[i]);
-      std::this_thread::sleep_for(kPollInterval);
-    }
+    if (ended) await_explanation([&] { idle(peers[i]); }, std::min(kGracePeriod, timeout_));
     const std::string silence = fmt::format("no connection within {:g} s", timeout_.count());
     give_up(peers[i], attempt.describe(ended ? connections[i]->error_text() : silence), idle);
   }

@@ -24,6 +24,9 @@ inline constexpr Seconds kGracePeriod{2};
 /// The longest that a leaving rank waits for its peers to take what it has sent.
 inline constexpr Seconds kFlushTimeout{30};
 
+/// Gives the coordinator time to report why a connection has broken. `check` throws once it has.
+void await_explanation(const std::function<void()>& check, Seconds limit = kGracePeriod);
+
 /// Connects pairs of ranks when they first need it. Each end sends the other its address out of
 /// band, so a rank learns only of the peers that it talks to.
 class Connector {

@@ -122,7 +122,7 @@ void LargeCollectives::reduce(const Collective& call) {
   std::erase_if(peers, [&](int peer) { return !owns && input(peer, 0).empty(); });
   peer_table_.connect(peers);
   // This rank's own place in the scratch memory holds a result that it only passes on.
-  std::byte* scratch = owns ? scratch_.hold(2 * slice * ranks) : nullptr;
+  std::byte* scratch = owns ? scratch_.reserve(2 * slice * ranks) : nullptr;
   const auto place = [&](int rank, std::size_t at) {
     const std::size_t size = input(me, at).size();
     return size > 0 ? Bytes{scratch + (at / slice % 2 * ranks + rank) * slice, size} : Bytes{};

@@ -61,9 +61,7 @@ void PeerChannel::serve(Connector& connector) {
     ended_ = true;
     lock.unlock();
     if (last_ == Goodbye) return;
-    for (const Deadline unexplained(kGracePeriod); !unexplained.passed(); check_running()) {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
+    await_explanation([this] { check_running(); });
     monitor_.connection_failed(peer_, Failure::PeerLost, "lost its connection with",
                                connection.error_text());
   } catch (const Stopped&) {  // NOLINT(bugprone-empty-catch): the group already knows why.
@@ -120,7 +118,7 @@ PeerChannel::ReceiveResult PeerChannel::receive_next(Request::State (Request::*l
       memory = std::move(spares_.back());
       spares_.pop_back();
     }
-    const Bytes room{memory.hold(kBufferBytes), kBufferBytes};
+    const Bytes room{memory.reserve(kBufferBytes), kBufferBytes};
     posted_.push_back({std::move(memory), connection_->receive(kChannel, room)});
   }
   const Request::State state = (*posted_.front().request.*look)();
@@ -148,7 +146,7 @@ bool PeerChannel::try_send(const Packet& packet) {
   PacketBuffer& buffer = sending_[sent_++ % kWindow];
   reap(buffer.request);
   const Header header{packet.envelope, static_cast<std::uint32_t>(packet.payload.size())};
-  std::byte* data = buffer.memory.hold(kHeaderBytes + header.size);
+  std::byte* data = buffer.memory.reserve(kHeaderBytes + header.size);
   std::memset(data, 0, kHeaderBytes);
   std::memcpy(data, &header, sizeof header);
   kernels::copy(data + kHeaderBytes, packet.payload.data(), header.size);

@@ -45,19 +45,17 @@ void PeerTable::wait_until(std::uint64_t mark) {
 
 void PeerTable::await(int peer, Request& request) {
   Stall stall;
-  std::optional<Deadline> unexplained;
+
   // A peer that leaves delivers what it has sent before the group learns that it is gone.
   const auto absent = [&] {
     return monitor_.gone(peer) && request.settle() ? std::vector<PendingRank>{} : indirectly(peer);
   };
   for (Request::State state{}; (state = request.wait()) != Request::Done;) {
     if (state == Request::Broken) {
-      if (!unexplained) unexplained.emplace(kGracePeriod);
-      if (unexplained->passed() && !monitor_.gone(peer)) {
+      await_explanation([&] { monitor_.stalled(stall, call_, absent); });
+      if (!monitor_.gone(peer))
         monitor_.connection_failed(peer, Failure::PeerLost, "lost its connection with",
                                    connection(peer).error_text());
-      }
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     monitor_.stalled(stall, call_, absent);
   }

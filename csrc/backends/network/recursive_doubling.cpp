@@ -28,7 +28,7 @@ RecursiveDoubling::RecursiveDoubling(PeerTable& peer_table, Monitor& monitor)
       impl_(static_cast<int>(std::bit_floor(static_cast<unsigned>(peer_table.size())))),
       extra_(peer_table.size() - impl_),
       capacity_(std::max(kMaxInlineBytes, peer_table.size() * sizeof(Signature))),
-      table_(memory_.hold(sizeof(Header) + capacity_) + sizeof(Header)),
+      table_(memory_.reserve(sizeof(Header) + capacity_) + sizeof(Header)),
       sources_(peer_table.size()) {
   const int me = peer_table.rank();
   std::vector<int> peers;
@@ -50,7 +50,7 @@ RecursiveDoubling::RecursiveDoubling(PeerTable& peer_table, Monitor& monitor)
 void RecursiveDoubling::post(const Partner& partner, PostedReceive& receive) {
   const std::size_t bytes = sizeof(Header) + capacity_;
   receive.request = peer_table_.connection(partner.rank)
-                        .receive(PeerTable::FirstStep, {receive.room.hold(bytes), bytes});
+                        .receive(PeerTable::FirstStep, {receive.room.reserve(bytes), bytes});
 }
 
 std::optional<RecursiveDoubling::InlinePayload> RecursiveDoubling::inline_payload_of(

@@ -12,7 +12,7 @@ using Words = std::span<std::uint64_t>;
 
 std::byte* address_of(Words words) { return std::as_writable_bytes(words).data(); }
 
-void take_least(Words words, const backends::Signature& call, backends::Backend& backend) {
+void take_least(Words words, const Signature& call, Backend& backend) {
   backend.run({.kind = OpKind::AllReduce,
                .signature = call,
                .bytes = words.size_bytes(),
@@ -24,7 +24,7 @@ void take_least(Words words, const backends::Signature& call, backends::Backend&
 bool is_uneven(const DeferredCheckPtr& call) { return !call->outgoing.empty(); }
 
 /// Returns how many of the calls agree, or throws for a mismatch in the first.
-std::size_t count_agreed(std::span<const DeferredCheckPtr> calls, backends::Backend& backend) {
+std::size_t count_agreed(std::span<const DeferredCheckPtr> calls, Backend& backend) {
   DeferredCheck& first = *calls.front();
   if (is_uneven(calls.front())) {
     first.incoming.resize(first.outgoing.size());
@@ -52,7 +52,7 @@ std::size_t count_agreed(std::span<const DeferredCheckPtr> calls, backends::Back
 }  // namespace
 
 std::size_t compare_batch(std::span<const DeferredCheckPtr> calls, std::uint64_t number,
-                          backends::Backend& backend, GroupContext& context) try {
+                          Backend& backend, GroupContext& context) try {
   context.errors.require_healthy();
   for (const DeferredCheckPtr& call : calls) {
     call->number = number++;

@@ -6,7 +6,6 @@
 #include <span>
 #include <vector>
 
-#include "backends/interface/backend.h"
 #include "group/completion.h"
 #include "group/group_context.h"
 
@@ -17,7 +16,7 @@ namespace rankwise::group {
 struct DeferredCheck : Completion {
   static constexpr std::size_t kMaxBatch = 256;
 
-  backends::Signature signature;         ///< It gets its sequence number before `agreed` is set.
+  Signature signature;                   ///< It gets its sequence number before `agreed` is set.
   std::atomic<std::uint64_t> number{0};  ///< Its number in the FlightRecorder.
   const std::uint64_t made = ticks();
   Seconds timeout{};  ///< As in Op.
@@ -34,6 +33,6 @@ using DeferredCheckPtr = std::shared_ptr<DeferredCheck>;
 /// with it as many more as all ranks have, so a slow network need not keep up with the GPUs call by
 /// call. Returns how many it has dealt with, which is at least one. A mismatch fails the group.
 std::size_t compare_batch(std::span<const DeferredCheckPtr> calls, std::uint64_t number,
-                          backends::Backend& backend, GroupContext& context);
+                          Backend& backend, GroupContext& context);
 
 }  // namespace rankwise::group

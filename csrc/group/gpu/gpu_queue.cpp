@@ -11,8 +11,6 @@
 namespace rankwise::group {
 namespace {
 
-using backends::Bytes;
-using backends::ConstBytes;
 using enum OpKind;
 
 /// How long an exiting rank waits for the calls that have already returned to its program.
@@ -119,7 +117,7 @@ void GpuQueue::join(Seconds timeout) {
   }
   side_ = device_->make_stream();
   backend_->join(group.rank, group.size(), unique_id);
-  backends::Stall stall;
+  Stall stall;
   const auto delay = [] {
     return Failure{Failure::Timeout,
                    "the set-up of NCCL, which all ranks have begun. NCCL_DEBUG=INFO may say why."};
@@ -156,14 +154,14 @@ void GpuQueue::submit(const GpuWorkPtr& work, const std::function<void()>& start
       const bool captured = device_->is_capturing(work->callers);
       if (captured) watchdog_->note_captured();
       // NCCL launches from another thread, where the per-thread stream is a different one.
-      const bool detour = on_side_stream || work->callers == gpu::per_thread_stream();
-      gpu::Stream stream = detour ? side_.get() : work->callers;
+      const bool use_side_stream = on_side_stream || work->callers == gpu::per_thread_stream();
+      gpu::Stream stream = use_side_stream ? side_.get() : work->callers;
       work->reached = device_->mark(work->callers);
-      if (detour) device_->follow(stream, work->reached);
+      if (use_side_stream) device_->follow(stream, work->reached);
       launch(stream);
       await_backend();
       work->finished = device_->mark(stream);
-      if (detour && !on_side_stream) device_->follow(work->callers, work->finished);
+      if (use_side_stream && !on_side_stream) device_->follow(work->callers, work->finished);
       work->returned = !on_side_stream;
       work->state = captured ? GpuWork::Untracked : GpuWork::Launched;
     } catch (const Error&) {
@@ -183,8 +181,8 @@ void GpuQueue::submit(const GpuWorkPtr& work, const std::function<void()>& start
   context_.errors.failure().raise();
 }
 
-std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signature signature,
-                                                 Gpu where, bool on_side_stream) {
+std::shared_ptr<Completion> GpuQueue::collective(const Op& op, Signature signature, Gpu where,
+                                                 bool on_side_stream) {
   const auto queue = enter();
   if (op.kind == AllReduce || op.kind == Reduce || op.kind == ReduceScatter) {
     backend_->require(op.kind, {signature.dtype, op.reduce_op});
@@ -216,9 +214,9 @@ std::shared_ptr<Completion> GpuQueue::collective(const Op& op, backends::Signatu
   return work;
 }
 
-void GpuQueue::launch_even(const Op& op, const backends::Signature& signature, gpu::Stream stream) {
+void GpuQueue::launch_even(const Op& op, const Signature& signature, gpu::Stream stream) {
   const Identity& group = context_.identity();
-  backends::Collective call = backends::Collective::of(op, signature, group.size());
+  Collective call = Collective::of(op, signature, group.size());
   if (!call.overlaps_badly(group.rank, group.size())) return backend_->launch(call, stream);
   const std::size_t bytes = call.input_bytes(group.size());
   void* const copy = device_->allocate(bytes, stream);

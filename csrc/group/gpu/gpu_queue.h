@@ -33,7 +33,7 @@ class GpuQueue {
   /// The GPU, once a call or connect() has needed it.
   std::optional<int> device() const;
 
-  std::shared_ptr<Completion> collective(const Op& op, backends::Signature signature, Gpu where,
+  std::shared_ptr<Completion> collective(const Op& op, Signature signature, Gpu where,
                                          bool on_side_stream);
   std::vector<std::shared_ptr<Completion>> messages(std::span<const Op> ops, Gpu where,
                                                     bool on_side_stream);
@@ -59,10 +59,10 @@ class GpuQueue {
   /// `start_check` starts the comparison, and `launch` gives the work to the backend.
   void submit(const GpuWorkPtr& work, const std::function<void()>& start_check,
               const std::function<void(gpu::Stream)>& launch);
-  void launch_even(const Op& op, const backends::Signature& signature, gpu::Stream stream);
-  void launch_uneven(const Op& op, const GpuWork& work, std::span<const backends::Bytes> outputs,
+  void launch_even(const Op& op, const Signature& signature, gpu::Stream stream);
+  void launch_uneven(const Op& op, const GpuWork& work, std::span<const Bytes> outputs,
                      gpu::Stream stream);
-  std::vector<backends::Bytes> allocate_outputs(const Op& op, const GpuWork& work);
+  std::vector<Bytes> allocate_outputs(const Op& op, const GpuWork& work);
   void await_backend();
   std::shared_ptr<Watchdog> watchdog() const;
 

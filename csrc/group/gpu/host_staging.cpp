@@ -69,7 +69,7 @@ void* HostStaging::allocate(int index, std::size_t bytes) {
 void HostStaging::perform(const std::vector<Copy>& copies) {
   if (copies.empty()) return;
   const gpu::Device::Scope scope(device_);
-  backends::Stall stall;
+  Stall stall;
   const int me = context_.identity().rank;
   const auto delay = [&] {
     return Failure{Failure::Timeout,

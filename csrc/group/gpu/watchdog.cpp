@@ -129,7 +129,7 @@ bool Watchdog::advance() {
   // An error also lets a kernel finish, so errors are checked after the events.
   backend_->idle();
   if (Clock::now() - last_poll_ > kLongestGap) {
-    if (const auto store = context_.client.coordinator()) store->synchronize();
+    if (const auto coordinator = context_.client.coordinator()) coordinator->synchronize();
   }
   last_poll_ = Clock::now();
   if (context_.errors.failed()) return false;
@@ -204,8 +204,8 @@ std::deque<GpuWorkPtr> Watchdog::give_up() {
 void Watchdog::await_peer_notification() {
   const auto soonest = Clock::now() + kHeadStart;
   for (bool delivered = false; !delivered;) {
-    const auto store = coordinator_.lock();
-    delivered = !store || store->await_delivery();
+    const auto coordinator = coordinator_.lock();
+    delivered = !coordinator || coordinator->await_delivery();
   }
   std::this_thread::sleep_until(soonest);
 }

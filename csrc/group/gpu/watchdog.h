@@ -73,7 +73,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   std::shared_ptr<backends::GpuBackend> backend_;
   std::weak_ptr<coordinator::CoordinatorClient> coordinator_ = context_.client.coordinator();
   Clock::time_point last_poll_ = Clock::now();
-  backends::Stall stall_;  ///< The wait for the oldest call.
+  Stall stall_;  ///< The wait for the oldest call.
   std::atomic<bool> joined_{false};
   std::atomic<bool> orderly_{false};
   std::atomic<bool> captured_{false};

@@ -22,8 +22,8 @@ class Matcher {
   /// Thrown when a message and its receive differ. The receive stays in flight, untouched.
   struct Mismatch {
     int sender;
-    backends::Envelope sent;
-    backends::Envelope expected;
+    Envelope sent;
+    Envelope expected;
     std::string refusal;  ///< The sender's reason, if what it sent is a Refusal.
   };
 
@@ -44,7 +44,7 @@ class Matcher {
   }
 
   /// Carries out a simple call without a Transfer, if it would overtake nothing.
-  Attempt attempt(const Op& op, const backends::Envelope& envelope);
+  Attempt attempt(const Op& op, const Envelope& envelope);
 
   /// Takes the place of a call whose peer is valid. A refused send fails the receive that it meets,
   /// unless a refused receive is waiting for it.
@@ -90,7 +90,7 @@ class Matcher {
   /// A message that came before its receive.
   struct Unexpected {
     Arrival arrival;
-    backends::Envelope envelope;
+    Envelope envelope;
     std::vector<std::byte> payload;
   };
 
@@ -118,11 +118,11 @@ class Matcher {
     return state.expecting > 0 || expecting_any_ > 0 || !state.arriving.empty();
   }
   bool receive_packets(int peer);
-  void handle(int peer, const backends::Packet& packet);
-  void arrive(Arrival arrival, const backends::Packet& packet);
+  void handle(int peer, const Packet& packet);
+  void arrive(Arrival arrival, const Packet& packet);
   bool cancels_out(int sender, std::int64_t tag);
-  void deliver(const TransferPtr& receive, const Arrival& arrival, const backends::Packet& packet);
-  void fill(const TransferPtr& receive, const backends::Packet& packet);
+  void deliver(const TransferPtr& receive, const Arrival& arrival, const Packet& packet);
+  void fill(const TransferPtr& receive, const Packet& packet);
   void note_received(int sender, std::int64_t tag, std::size_t charge);
   void give_credit(int sender, std::size_t charge);
 

@@ -28,8 +28,7 @@ constexpr const char* kFlushTopic = "flush";
 
 }  // namespace
 
-ProgressEngine::ProgressEngine(const std::shared_ptr<backends::Backend>& backend,
-                               GroupContext& context)
+ProgressEngine::ProgressEngine(const std::shared_ptr<Backend>& backend, GroupContext& context)
     : backend_(backend),
       context_(context),
       oversubscribed_(backend->oversubscribed()),
@@ -104,7 +103,7 @@ bool ProgressEngine::attempt(const Op& op) {
   std::uint64_t now = start;
   // It is made this early because reading it right after its fields are stored would stall the
   // processor.
-  const backends::Envelope envelope = envelope_of(op);
+  const Envelope envelope = envelope_of(op);
   for (int polls = oversubscribed_ ? kOversubscribedPolls : kPolls; polls > 0; --polls) {
     if (oversubscribed_ && polls <= kYields) sched_yield();
     Matcher::Attempt outcome = NeedsTransfer;
@@ -194,7 +193,7 @@ void ProgressEngine::cancel(const TransferPtr& receive) {
   });
 }
 
-void ProgressEngine::stalled(Transfer& transfer, backends::Stall& stall, std::uint64_t& progress,
+void ProgressEngine::stalled(Transfer& transfer, Stall& stall, std::uint64_t& progress,
                              bool is_endless) {
   const int me = context_.identity().rank;
   const Seconds waited = stall.since ? Seconds(Clock::now() - *stall.since) : Seconds{};
@@ -226,7 +225,7 @@ void ProgressEngine::stalled(Transfer& transfer, backends::Stall& stall, std::ui
 
   context_.stalls.register_wait(stall, [&] {
     return diagnostics::Wait{describe(transfer),
-                             coordinator::RankRuns::of(context_.identity().to_global(needed))};
+                             RankRuns::of(context_.identity().to_global(needed))};
   });
   context_.stalls.check_timeout(stall, transfer.op.timeout, [&] {
     const std::string whom = needed.empty() ? "itself" : context_.client.name(needed);
@@ -239,7 +238,7 @@ void ProgressEngine::stalled(Transfer& transfer, backends::Stall& stall, std::ui
 
 void ProgressEngine::wait(Transfer& transfer, const Deadline& deadline) {
   const auto backend = backend_.lock();
-  backends::Stall stall;
+  Stall stall;
   std::uint64_t progress = 0;
   const auto before_sleep = [&] {
     fail_orphaned();
@@ -279,23 +278,23 @@ std::vector<int> ProgressEngine::needed_by(const Transfer& transfer) const {
 void ProgressEngine::fail_orphaned() {
   if (!context_.errors.anyone_left()) return;
   const ErrorState::Departures left = context_.errors.departures();
-  std::vector<TransferPtr> deserted;
+  std::vector<TransferPtr> orphaned;
   update([&](Matcher& matcher) {
     // What a rank sent before it left still counts.
     if (matcher.advance()) return true;
     std::vector<int> ranks;
     for (const auto& [rank, cause] : left) ranks.push_back(rank);
-    deserted = matcher.abandon(ranks);
-    in_flight_ -= deserted.size();
-    for (const TransferPtr& transfer : deserted)
+    orphaned = matcher.abandon(ranks);
+    in_flight_ -= orphaned.size();
+    for (const TransferPtr& transfer : orphaned)
       context_.recorder.end_message(transfer->entry, CallRecord::Failed);
-    return !deserted.empty();
+    return !orphaned.empty();
   });
-  for (const TransferPtr& transfer : deserted) {
+  for (const TransferPtr& transfer : orphaned) {
     transfer->finish(
         context_.errors.peer_left_error(left, needed_by(*transfer), describe(*transfer)));
   }
-  if (const auto backend = backend_.lock(); backend && !deserted.empty()) backend->wake();
+  if (const auto backend = backend_.lock(); backend && !orphaned.empty()) backend->wake();
 }
 
 std::vector<int> ProgressEngine::awaited_receivers() {

@@ -7,7 +7,6 @@
 #include <thread>
 #include <vector>
 
-#include "backends/interface/backend.h"
 #include "group/group_context.h"
 #include "group/p2p/matcher.h"
 
@@ -18,7 +17,7 @@ namespace rankwise::group {
 /// does.
 class ProgressEngine {
  public:
-  ProgressEngine(const std::shared_ptr<backends::Backend>& backend, GroupContext& context);
+  ProgressEngine(const std::shared_ptr<Backend>& backend, GroupContext& context);
   /// The group must have failed or closed.
   ~ProgressEngine();
 
@@ -56,8 +55,7 @@ class ProgressEngine {
 
   bool advance();
   void fail_orphaned();
-  void stalled(Transfer& transfer, backends::Stall& stall, std::uint64_t& progress,
-               bool is_endless);
+  void stalled(Transfer& transfer, Stall& stall, std::uint64_t& progress, bool is_endless);
   void note_caller();
 
   void wake_thread();
@@ -66,7 +64,7 @@ class ProgressEngine {
 
   std::vector<int> needed_by(const Transfer& transfer) const;
 
-  std::weak_ptr<backends::Backend> backend_;  ///< A waiter locks it, to keep its memory mapped.
+  std::weak_ptr<Backend> backend_;  ///< A waiter locks it, to keep its memory mapped.
   GroupContext& context_;
   bool oversubscribed_;
 

@@ -6,10 +6,6 @@
 namespace rankwise::group {
 namespace {
 
-using backends::ConstBytes;
-using backends::Envelope;
-using backends::Packet;
-
 /// One peer that streams must not keep a thread from the others, or from its deadline.
 constexpr int kFragmentsPerRound = 8;
 constexpr int kUnsentPerRound = 64;

@@ -37,15 +37,15 @@ class SendQueue {
   }
 
   /// Gives a short message that has credit to the P2PChannel, if it would overtake nothing.
-  bool try_send(const backends::Packet& packet);
+  bool try_send(const Packet& packet);
 
   void post(const TransferPtr& send);
   /// Takes the place of a send that was refused.
   void post_refusal(std::int64_t tag, std::string_view reason);
   /// Queues a ClearToSend or a Credit, which overtake the messages.
-  void reply(const backends::Envelope& envelope) { replies_.push_back(envelope); }
+  void reply(const Envelope& envelope) { replies_.push_back(envelope); }
   /// Takes the peer's ClearToSend or Credit.
-  void on_reply(const backends::Envelope& envelope);
+  void on_reply(const Envelope& envelope);
 
   /// Whether this send is waiting for credit.
   bool holds(const Transfer& send) const { return held_.get() == &send; }
@@ -70,12 +70,12 @@ class SendQueue {
  private:
   /// A ReadyToSend, or a packet that owns its payload.
   struct Unsent {
-    backends::Envelope envelope;
+    Envelope envelope;
     std::vector<std::byte> copy{};
     TransferPtr request_to_send{};
   };
 
-  void send_or_copy(const backends::Packet& packet);
+  void send_or_copy(const Packet& packet);
   void send_eager(const TransferPtr& send);
   void request_to_send(TransferPtr send);
   bool push_unsent();
@@ -84,7 +84,7 @@ class SendQueue {
   int peer_;
   backends::P2PChannel& channel_;
   std::vector<TransferPtr>& finished_;
-  std::deque<backends::Envelope> replies_;
+  std::deque<Envelope> replies_;
   std::deque<Unsent> unsent_;
   std::size_t copies_ = 0;
   TransferPtr held_;

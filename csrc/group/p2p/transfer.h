@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "backends/interface/p2p_channel.h"
 #include "group/completion.h"
 #include "group/p2p/match_queue.h"
+#include "group/types.h"
 
 namespace rankwise::group {
 
@@ -18,8 +18,7 @@ inline bool is_send(const Op& op) {
 }
 
 /// What a send says about itself, or what a receive expects.
-inline backends::Envelope envelope_of(const Op& op) {
-  using backends::Envelope;
+inline Envelope envelope_of(const Op& op) {
   const bool object = op.kind == OpKind::SendObject || op.kind == OpKind::RecvObject;
   const auto envelope = [&](const auto& data) {
     const bool gpu = data.gpu.device >= 0;
@@ -46,13 +45,13 @@ struct Transfer : Completion {
   bool sends() const { return is_send(op); }
 
   /// The bytes of a send. It has none if it only announces a message that passes between GPUs.
-  backends::ConstBytes payload() const {
+  ConstBytes payload() const {
     if (envelope.gpu) return {};
     return {static_cast<const std::byte*>(op.input.data), op.input.bytes()};
   }
 
   const Op op;
-  const backends::Envelope envelope;
+  const Envelope envelope;
   int peer;               ///< A receive from any source learns it when it is matched.
   bool blocking = false;  ///< Whether its caller waits for it, and makes no other call meanwhile.
   std::size_t moved = 0;
@@ -60,9 +59,9 @@ struct Transfer : Completion {
 
   /// The rest is for a receive. While it has no message, this is where it waits for one.
   std::optional<MatchQueue<TransferPtr>::Place> place;
-  backends::Envelope matched;
+  Envelope matched;
   std::uint64_t arrival = 0;            ///< The matched message's serial number.
-  backends::Bytes landing{};            ///< Where it puts the bytes.
+  Bytes landing{};                      ///< Where it puts the bytes.
   std::shared_ptr<void> landing_owner;  ///< Set if the library owns that memory.
 };
 

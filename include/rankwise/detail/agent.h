@@ -45,7 +45,7 @@ class RANKWISE_API Agent {
 
   void check_names() const;
   Link link_to(int rank, Seconds timeout);
-  Group team();
+  Group sync_group();
 
   int rank_ = 0;
   Seconds timeout_{};
@@ -55,7 +55,8 @@ class RANKWISE_API Agent {
   std::optional<Node> node_;
 
   std::mutex mutex_;
-  std::optional<Group> team_;  ///< Its own, so that sync() has no order with the program's calls.
+  std::optional<Group>
+      sync_group_;  ///< Its own, so that sync() has no order with the program's calls.
   std::optional<PeerLostError> loss_;
 };
 
