@@ -9,9 +9,9 @@ import sys
 import zlib
 
 import rankwise
-from rankwise._cli import hand_over, run_flags
+from rankwise._cli import run_flags
 from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
-from rankwise._launch import Job, Showing, launch
+from rankwise._launch import Job, Showing, external_command, launch
 
 _USUAL_PORT = 29500
 # Of Kubeflow, SageMaker and AWS Batch: a number, a range such as 1:4, or a list of hosts.
@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> int:
     names = {field.name for field in dataclasses.fields(Job)}
     given = {name: value for name, value in vars(options).items() if name in names}
     if "drive" in given:
-        start = [sys.executable, "-m", "rankwise._cli.drive", *start]
+        start = [sys.executable, "-m", "rankwise._session.drive_main", *start]
     job = Job([*start, *words], **given)
     if options.launcher in ("local", "torchrun"):
         if not options.flags.keys() & {"--nnodes", "--standalone"}:
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
         job = _placed(job, "node" in given)
 
     if options.launcher != "local":
-        return hand_over.run(options.launcher, job, options.flags, options.dry_run)
+        return external_command.run(options.launcher, job, options.flags, options.dry_run)
     if options.dry_run:
         variables = job.variables(job.nodes * job.ranks)
         print(shlex.join([*map("=".join, variables.items()), *job.command]))

@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rankwise import _native
-from rankwise._cli import hand_over
 from rankwise._cli.common import rank_count, seconds
-from rankwise._launch import cpus
-from rankwise._launch.job import DEFAULT_GRACE, DEFAULT_JOIN_TIMEOUT
+from rankwise._launch import cpus, external_command
+from rankwise._launch.job_spec import DEFAULT_GRACE, DEFAULT_JOIN_TIMEOUT
 
 _MOST_RANKS = 1 << 20
 
@@ -87,7 +86,7 @@ def _describe(section: Callable[[str], Callable[..., None]]) -> None:
     add(
         "--launcher",
         type=lambda text: text.strip().lower(),
-        choices=["local", *hand_over.TOOLS],
+        choices=["local", *external_command.TOOLS],
         default="local",
         help="what starts the ranks (default: local, this command itself)",
     )

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from rankwise import Error, _native
 from rankwise._cli.common import CommandError, say, table
-from rankwise._cli.diagnosis import Diagnosis, Row
-from rankwise._cli.local_jobs import Address, adopt_launcher_store, find_stores
+from rankwise._cli.status_verdict import Diagnosis, Row
+from rankwise._launch.discovery import Address, adopt_launcher_store, find_stores
 
 
 def main(arguments: list[str]) -> int:

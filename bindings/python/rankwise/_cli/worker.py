@@ -12,8 +12,8 @@ from rankwise import _native
 from rankwise._cli.common import CommandError, rank_count, say, seconds
 from rankwise._core import work as _work
 from rankwise._launch import cpus, failures
-from rankwise._launch.job import DEFAULT_JOIN_TIMEOUT, inherited_variables
-from rankwise._launch.ranks import Ranks
+from rankwise._launch.job_spec import DEFAULT_JOIN_TIMEOUT, inherited_variables
+from rankwise._launch.processes import Ranks
 from rankwise._launch.signals import SignalQueue
 from rankwise._rpc.pickling import loads
 from rankwise._session import terms
@@ -116,7 +116,7 @@ def _run(line: terms.Line, first: terms.Seat, count: int, token: bytes) -> tuple
     variables["RANKWISE_TOKEN"] = os.fsdecode(token)
     # The Session is one job, even if a scheduler started each of its nodes as a job of its own.
     variables["RANKWISE_JOB_ID"] = f"session {first.store_port}"
-    command = terms.python_command("rankwise._session.process")
+    command = terms.python_command("rankwise._session.worker_main")
     problem = ""
     with SignalQueue([*_ENDING, signal.SIGCHLD]) as signals, Ranks() as ranks:
         for local_id in range(count):

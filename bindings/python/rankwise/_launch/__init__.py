@@ -3,11 +3,11 @@
 import os
 import signal
 
-from rankwise._launch.job import Job
-from rankwise._launch.nodes import assemble
+from rankwise._launch.job_spec import Job
+from rankwise._launch.launcher import WATCHED, Supervisor
 from rankwise._launch.output import Output, Relay, Showing
+from rankwise._launch.rendezvous import assemble
 from rankwise._launch.signals import SignalQueue
-from rankwise._launch.supervisor import WATCHED, Supervisor
 
 __all__ = ["Job", "Showing", "launch"]
 

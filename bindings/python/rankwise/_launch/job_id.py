@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 
-from rankwise._launch.job import Job
+from rankwise._launch.job_spec import Job
 
 _GIVEN = "RANKWISE_JOB_ID"
 _COMMAND = "command"

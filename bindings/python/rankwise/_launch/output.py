@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise._cli.common import CommandError, say
-from rankwise._launch.lines import Lines, Writer
-from rankwise._launch.outlet import Outlet
+from rankwise._launch.async_writer import Outlet
+from rankwise._launch.line_merger import Lines, Writer
 
 _READ_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 13

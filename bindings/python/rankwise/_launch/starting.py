@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from rankwise._cli.common import CommandError
 from rankwise._launch import cpus
-from rankwise._launch.job import Job, inherited_variables
-from rankwise._launch.ledger import Ledger
-from rankwise._launch.nodes import Team
+from rankwise._launch.attempt_state import Ledger
+from rankwise._launch.job_spec import Job, inherited_variables
 from rankwise._launch.output import Output
-from rankwise._launch.ranks import Ranks
+from rankwise._launch.processes import Ranks
+from rankwise._launch.rendezvous import Team
 
 
 @contextlib.contextmanager

@@ -15,9 +15,9 @@ from rankwise import _native
 from rankwise._errors import AbortedError, Error
 from rankwise._rpc.pickling import Parts
 from rankwise._session import terms
-from rankwise._session.desk import Desk
-from rankwise._session.messages import Messages
-from rankwise._session.outcomes import Calls, Outcomes
+from rankwise._session.message_dispatcher import Messages
+from rankwise._session.registry import Desk
+from rankwise._session.results import Calls, Outcomes
 
 _SHUT_DOWN = "the Session has been shut down"
 _MOST_DROPPED = 256

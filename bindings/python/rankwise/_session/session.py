@@ -13,12 +13,12 @@ from rankwise._core.group import Group
 from rankwise._core.world import DEFAULT
 from rankwise._rpc.futures import Future
 from rankwise._rpc.pickling import Parts, ScriptDefinitions, dumps
-from rankwise._session import starts
+from rankwise._session import spawn
 from rankwise._session.controller import Controller, wait_for
 from rankwise._session.executor import value_of
 from rankwise._session.life import SHUTDOWN_SECONDS, Life
-from rankwise._session.outcomes import Calls
-from rankwise._session.starts import Options
+from rankwise._session.results import Calls
+from rankwise._session.spawn import Options
 
 _USUAL_PORT = 29600
 
@@ -48,12 +48,12 @@ class Session:
     @classmethod
     def threads(cls, n: int, **options: Any) -> "Session":
         """Workers as threads of this process. They get copies, as workers of any kind do."""
-        return cls._open(starts.threads(positive(n, "n"), Options(**options)))
+        return cls._open(spawn.threads(positive(n, "n"), Options(**options)))
 
     @classmethod
     def processes(cls, n: int, **options: Any) -> "Session":
         """Workers as new processes on this host. They do not run or import the main script."""
-        return cls.listen(1, n, host=starts.LOOPBACK, port=0, token=starts.new_token(), **options)
+        return cls.listen(1, n, host=spawn.LOOPBACK, port=0, token=spawn.new_token(), **options)
 
     @classmethod
     def listen(
@@ -75,7 +75,7 @@ class Session:
             raise ValueError("port=0 picks a port that the other nodes cannot know")
         place = socket.gethostname() if host is None else host, port
         return cls._open(
-            starts.nodes(*shape, *place, starts.required_token(token), Options(**options))
+            spawn.nodes(*shape, *place, spawn.required_token(token), Options(**options))
         )
 
     @classmethod
@@ -86,7 +86,7 @@ class Session:
         The ranks are those of `group`, of the dimension of `rankwise run --drive`, or of the
         default group, which is formed if need be.
         """
-        return cls._open(starts.attached(group, Options(**options)))
+        return cls._open(spawn.attached(group, Options(**options)))
 
     @classmethod
     def _open(cls, start: contextlib.AbstractContextManager[Controller]) -> "Session":

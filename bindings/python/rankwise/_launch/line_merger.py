@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rankwise._launch.bars import flatten, visible
+from rankwise._launch.progress_bars import flatten, visible
 
 LONGEST_LINE = 1 << 20
 

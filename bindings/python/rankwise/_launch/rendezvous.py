@@ -17,7 +17,7 @@ import rankwise
 from rankwise._cli.common import CommandError, name_ranks, say
 from rankwise._launch import job_id
 from rankwise._launch.events import Hello, Log, Lost, SharedLog
-from rankwise._launch.job import LOOPBACK, Job
+from rankwise._launch.job_spec import LOOPBACK, Job
 
 T = TypeVar("T")
 

@@ -20,8 +20,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
-from rankwise._cli.local_jobs import stat_fields
-from rankwise._launch import guard
+from rankwise._launch import reaper
+from rankwise._launch.discovery import stat_fields
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -51,7 +51,7 @@ class Ranks:
         # In the name, so that the ranks of a launcher that a rank starts have both marks.
         self._mark = f"RANKWISE_LAUNCH_{secrets.token_hex(8).upper()}"
         self._guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", guard.__file__, self._mark],
+            [sys.executable, "-I", "-S", reaper.__file__, self._mark],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

@@ -7,7 +7,7 @@ import sys
 import rankwise
 from rankwise._cli.common import become, say
 from rankwise._core.mesh import DRIVE_VARIABLE
-from rankwise._launch.job import Job
+from rankwise._launch.job_spec import Job
 
 
 def _formed() -> bool:

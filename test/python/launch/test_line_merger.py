@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rankwise._launch.lines import LONGEST_LINE, Lines, Writer
+from rankwise._launch.line_merger import LONGEST_LINE, Lines, Writer
 
 
 def merged(steps, **kind):

@@ -9,7 +9,7 @@ from rankwise import _native
 from rankwise._errors import AbortedError, Error, PeerLostError
 from rankwise._rpc import errors
 from rankwise._rpc.pickling import loads
-from rankwise._session.desk import Desk
+from rankwise._session.registry import Desk
 
 Calls = Sequence[_native.RemoteCall]
 

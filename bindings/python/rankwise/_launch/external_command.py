@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError, become
 from rankwise._launch import cpus
-from rankwise._launch.job import LOOPBACK, Job, inherited_variables
+from rankwise._launch.job_spec import LOOPBACK, Job, inherited_variables
 
 _FOR_ALL = {"-n", "-m", "--launcher", "--dry-run", "--mesh", "--drive", "--standalone", "--nnodes"}
 _MASTER = {"--master-addr": "MASTER_ADDR", "--master-port": "MASTER_PORT"}

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 import rankwise
 from rankwise._cli.common import name_ranks
 from rankwise._launch import failures
+from rankwise._launch.attempt_state import Ledger
 from rankwise._launch.events import Done, Finished, Signalled, Start
-from rankwise._launch.job import Job
-from rankwise._launch.ledger import Ledger
-from rankwise._launch.nodes import Team
+from rankwise._launch.job_spec import Job
 from rankwise._launch.output import Output
-from rankwise._launch.ranks import Exit, Ranks
+from rankwise._launch.processes import Exit, Ranks
+from rankwise._launch.rendezvous import Team
 from rankwise._launch.signals import SignalQueue
 from rankwise._launch.starting import start_ranks, terminal_kept
 
