@@ -5,23 +5,23 @@ import random
 
 import pytest
 
-from rankwise._launch.line_merger import LONGEST_LINE, Lines, Writer
+from rankwise._launch.line_merger import LONGEST_LINE, LineMerger, Source
 
 
 def merged(steps, **kind):
-    """A step is a writer's number and its bytes, or seconds that pass."""
+    """A step is a source's number and its bytes, or seconds that pass."""
     out = []
-    lines = Lines(out.append, **kind)
-    writers = [Writer(b"" if kind.get("exact") else b"[%d] " % n, n == 0) for n in range(3)]
+    lines = LineMerger(out.append, **kind)
+    sources = [Source(b"" if kind.get("exact") else b"[%d] " % n, n == 0) for n in range(3)]
     now = 0
     for step in steps:
         if isinstance(step, tuple):
-            lines.feed(writers[step[0]], step[1], now)
+            lines.feed(sources[step[0]], step[1], now)
         else:
             now += step
         lines.tick(now)
-    for writer in writers:
-        lines.end(writer)
+    for source in sources:
+        lines.end(source)
     return b"".join(out)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rankwise._cli.common import NOT_FOUND, CommandError, become, rank_count
 from rankwise._core.group import nccl_of_wheel
-from rankwise._launch import Job, launch
+from rankwise._launch import JobSpec, launch
 
 _DEFAULT_RANKS = 2
 
@@ -37,4 +37,4 @@ def main(arguments: list[str]) -> int:
     if options.ranks is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         # A launcher has already made this process one rank of a job.
         become(command)
-    return launch(Job(command, options.ranks or _DEFAULT_RANKS))
+    return launch(JobSpec(command, options.ranks or _DEFAULT_RANKS))

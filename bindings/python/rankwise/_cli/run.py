@@ -11,7 +11,7 @@ import zlib
 import rankwise
 from rankwise._cli import run_flags
 from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
-from rankwise._launch import Job, Showing, external_command, launch
+from rankwise._launch import JobSpec, OutputOptions, external_command, launch
 
 _USUAL_PORT = 29500
 # Of Kubeflow, SageMaker and AWS Batch: a number, a range such as 1:4, or a list of hosts.
@@ -23,11 +23,11 @@ def main(arguments: list[str]) -> int:
     program, *words = options.words
     start = [sys.executable, "-m", program] if options.module else _resolve(program)
     # A flag's name is that of its field.
-    names = {field.name for field in dataclasses.fields(Job)}
+    names = {field.name for field in dataclasses.fields(JobSpec)}
     given = {name: value for name, value in vars(options).items() if name in names}
     if "drive" in given:
         start = [sys.executable, "-m", "rankwise._session.drive_main", *start]
-    job = Job([*start, *words], **given)
+    job = JobSpec([*start, *words], **given)
     if options.launcher in ("local", "torchrun"):
         if not options.flags.keys() & {"--nnodes", "--standalone"}:
             _refuse_several_nodes()
@@ -39,9 +39,13 @@ def main(arguments: list[str]) -> int:
         variables = job.variables(job.nodes * job.ranks)
         print(shlex.join([*map("=".join, variables.items()), *job.command]))
         return 0
-    showing = Showing(options.prefix, options.show_ranks, options.local_ranks, options.log_dir)
+    showing = OutputOptions(
+        options.prefix, options.show_ranks, options.local_ranks, options.log_dir
+    )
     # A lone rank needs no merging, and keeps the real terminal.
-    return launch(job, None if job.nodes == job.ranks == 1 and showing == Showing() else showing)
+    return launch(
+        job, None if job.nodes == job.ranks == 1 and showing == OutputOptions() else showing
+    )
 
 
 def _refuse_several_nodes() -> None:
@@ -57,7 +61,7 @@ def _refuse_several_nodes() -> None:
             )
 
 
-def _placed(job: Job, has_node: bool) -> Job:
+def _placed(job: JobSpec, has_node: bool) -> JobSpec:
     """Takes what the flags leave open from whatever started one launcher on each node."""
     if job.nodes > 1:
         try:

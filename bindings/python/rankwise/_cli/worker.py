@@ -13,7 +13,7 @@ from rankwise._cli.common import CommandError, rank_count, say, seconds
 from rankwise._core import work as _work
 from rankwise._launch import cpus, failures
 from rankwise._launch.job_spec import DEFAULT_JOIN_TIMEOUT, inherited_variables
-from rankwise._launch.processes import Ranks
+from rankwise._launch.processes import RankProcesses
 from rankwise._launch.signals import SignalQueue
 from rankwise._rpc.pickling import loads
 from rankwise._session import terms
@@ -118,7 +118,7 @@ def _run(line: terms.Line, first: terms.Seat, count: int, token: bytes) -> tuple
     variables["RANKWISE_JOB_ID"] = f"session {first.store_port}"
     command = terms.python_command("rankwise._session.worker_main")
     problem = ""
-    with SignalQueue([*_ENDING, signal.SIGCHLD]) as signals, Ranks() as ranks:
+    with SignalQueue([*_ENDING, signal.SIGCHLD]) as signals, RankProcesses() as ranks:
         for local_id in range(count):
             seat = first.at(id=first.id + local_id, local_id=local_id)
             own = {terms.SEAT_VARIABLE: seat.to_json(), "LOCAL_RANK": str(local_id)}

@@ -3,16 +3,16 @@
 import os
 import signal
 
-from rankwise._launch.job_spec import Job
+from rankwise._launch.job_spec import JobSpec
 from rankwise._launch.launcher import WATCHED, Supervisor
-from rankwise._launch.output import Output, Relay, Showing
+from rankwise._launch.output import Output, OutputOptions, Relay
 from rankwise._launch.rendezvous import assemble
 from rankwise._launch.signals import SignalQueue
 
-__all__ = ["Job", "Showing", "launch"]
+__all__ = ["JobSpec", "OutputOptions", "launch"]
 
 
-def launch(job: Job, showing: Showing | None = None) -> int:
+def launch(job: JobSpec, showing: OutputOptions | None = None) -> int:
     """Returns the exit code. Without `showing`, the ranks write straight to our own streams."""
     # A standard stream that is closed must not become one of our sockets or pipes.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
@@ -23,8 +23,8 @@ def launch(job: Job, showing: Showing | None = None) -> int:
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
 
-    with assemble(job) as team, SignalQueue(WATCHED) as signals:
-        job.variables(sum(node.ranks for node in team.nodes))  # So that all nodes refuse alike.
-        team.log.follow(signals.wake)
+    with assemble(job) as group, SignalQueue(WATCHED) as signals:
+        job.variables(sum(node.ranks for node in group.nodes))  # So that all nodes refuse alike.
+        group.log.follow(signals.wake)
         output = Output() if showing is None else Relay(showing, signals.wake)
-        return Supervisor(job, team, signals, output).run()
+        return Supervisor(job, group, signals, output).run()

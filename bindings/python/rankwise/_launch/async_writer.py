@@ -9,7 +9,7 @@ from collections.abc import Callable
 _BACKLOG_BYTES = 1 << 20
 
 
-class Outlet:
+class AsyncWriter:
     """It calls `wake` when it has caught up or failed."""
 
     def __init__(self, descriptor: int, wake: Callable[[], None]) -> None:

@@ -5,12 +5,20 @@ import signal
 from collections.abc import Sequence
 
 from rankwise._cli.common import name_ranks
-from rankwise._launch.events import Done, Event, Finished, Hello, Lost, Signalled, Start
+from rankwise._launch.events import (
+    Event,
+    NodeDone,
+    NodeInfo,
+    NodeLost,
+    NodeSignalled,
+    RankSucceeded,
+    StoreReady,
+)
 from rankwise._launch.failures import Failure
 
 
-class Ledger:
-    def __init__(self, nodes: Sequence[Hello], min_ranks: int | None) -> None:
+class AttemptState:
+    def __init__(self, nodes: Sequence[NodeInfo], min_ranks: int | None) -> None:
         self._nodes = nodes
         self._firsts = [0, *itertools.accumulate(node.ranks for node in nodes)]
         self._may_fail = self.world_size - (min_ranks or self.world_size)
@@ -19,8 +27,8 @@ class Ledger:
         self.port: int | None = None
         """Of the ranks' store, once there is one."""
         self.failures: list[Failure] = []
-        self.first_exit: Failure | Finished | None = None
-        self.ended_by: Signalled | None = None
+        self.first_exit: Failure | RankSucceeded | None = None
+        self.ended_by: NodeSignalled | None = None
         self.done: set[int] = set()
         self.left: set[int] = set()
         """The nodes that are gone or going, without which there is no restart."""
@@ -56,26 +64,26 @@ class Ledger:
     def enter(self, event: Event) -> Failure | None:
         """Returns the failure that the event amounts to, if any."""
         match event:
-            case Start():
+            case StoreReady():
                 self.port = event.port
-            case Done():
+            case NodeDone():
                 self.done.add(event.node)
             case Failure():
                 return self._count(event)
-            case Finished():
+            case RankSucceeded():
                 self.first_exit = self.first_exit or event
-            case Hello():
+            case NodeInfo():
                 self._doomed = True
                 self.left.add(event.node)
                 return self._count(Failure([], f"one launcher too many has joined, as {event}", 2))
-            case Signalled():
+            case NodeSignalled():
                 return self._signalled(event)
-            case Lost() if event.node < len(self._nodes):
+            case NodeLost() if event.node < len(self._nodes):
                 self._lost.add(event.node)
                 return self._leave(event.node, "has lost its launcher")
         return None
 
-    def _signalled(self, event: Signalled) -> Failure | None:
+    def _signalled(self, event: NodeSignalled) -> Failure | None:
         """It ends the whole job, unless the others can do without that node."""
         if self._is_vital(event.node) or len(self._at_work(event.node)) > max(self.spare, 0):
             self.ended_by = self.ended_by or event

@@ -19,7 +19,7 @@ _KEY = "events"
 _PARTING_SECONDS = 2.0
 
 
-class Hello(NamedTuple):
+class NodeInfo(NamedTuple):
     node: int
     host: str
     ranks: int
@@ -30,40 +30,41 @@ class Hello(NamedTuple):
         return f"node {self.node} ({self.host})"
 
 
-class Start(NamedTuple):
+class StoreReady(NamedTuple):
     """Node 0 hosts a new store for the ranks."""
 
     port: int
 
 
-class Signalled(NamedTuple):
+class NodeSignalled(NamedTuple):
     node: int
     number: int
 
 
-class Finished(NamedTuple):
+class RankSucceeded(NamedTuple):
     """The first of a node's ranks to exit with 0."""
 
     ranks: list[int]
     what: str
 
 
-class Done(NamedTuple):
+class NodeDone(NamedTuple):
     """The node's ranks have ended."""
 
     node: int
 
 
-class Lost(NamedTuple):
+class NodeLost(NamedTuple):
     """The node's launcher has died or fallen silent."""
 
     node: int
 
 
-Event = Hello | Start | Failure | Finished | Signalled | Done | Lost
+Event = NodeInfo | StoreReady | Failure | RankSucceeded | NodeSignalled | NodeDone | NodeLost
 
 _KINDS: dict[str, Callable[..., Event]] = {
-    kind.__name__: kind for kind in (Hello, Start, Failure, Finished, Signalled, Done, Lost)
+    kind.__name__: kind
+    for kind in (NodeInfo, StoreReady, Failure, RankSucceeded, NodeSignalled, NodeDone, NodeLost)
 }
 
 
@@ -71,7 +72,7 @@ def _encode(event: Event) -> str:
     return json.dumps([type(event).__name__, *event])
 
 
-class Log:
+class EventLog:
     """The log of a launcher that is alone."""
 
     def __init__(self) -> None:
@@ -84,14 +85,14 @@ class Log:
         """From now on, calls `wake` when an event arrives from elsewhere."""
 
 
-class SharedLog(Log):
+class SharedEventLog(EventLog):
     """A log in node 0's store. Threads do the talking, so that no silence holds the launcher up."""
 
-    def __init__(self, store: rankwise.TCPStore, hello: Hello) -> None:
+    def __init__(self, store: rankwise.TCPStore, hello: NodeInfo) -> None:
         super().__init__()
         self._store = store
         self._read = 0
-        store.post_on_disconnect(_KEY, _encode(Lost(hello.node)))
+        store.post_on_disconnect(_KEY, _encode(NodeLost(hello.node)))
         store.post(_KEY, _encode(hello))
         self._outbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._sender = threading.Thread(target=self._send, daemon=True)
@@ -106,7 +107,7 @@ class SharedLog(Log):
         try:
             kind, *fields = json.loads(self._store.get(f"{_KEY}/{self._read + 1}", timeout))
         except rankwise.PeerLostError:
-            return Lost(0)
+            return NodeLost(0)
         self._read += 1
         return _KINDS[kind](*fields)
 
@@ -133,5 +134,5 @@ class SharedLog(Log):
             while True:
                 self.unread.append(event := self.next(float("inf")))
                 wake()
-                if isinstance(event, Lost) and event.node == 0:
+                if isinstance(event, NodeLost) and event.node == 0:
                     return

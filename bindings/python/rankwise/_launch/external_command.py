@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError, become
 from rankwise._launch import cpus
-from rankwise._launch.job_spec import LOOPBACK, Job, inherited_variables
+from rankwise._launch.job_spec import LOOPBACK, JobSpec, inherited_variables
 
 _FOR_ALL = {"-n", "-m", "--launcher", "--dry-run", "--mesh", "--drive", "--standalone", "--nnodes"}
 _MASTER = {"--master-addr": "MASTER_ADDR", "--master-port": "MASTER_PORT"}
@@ -19,7 +19,7 @@ _MASTER = {"--master-addr": "MASTER_ADDR", "--master-port": "MASTER_PORT"}
 
 class _Request(NamedTuple):
     program: str
-    job: Job
+    job: JobSpec
     flags: Mapping[str, object]
     variables: list[str]
     """The names of those that the ranks must get."""
@@ -88,7 +88,7 @@ TOOLS = {
 }
 
 
-def run(name: str, job: Job, flags: Mapping[str, object], dry_run: bool) -> int:
+def run(name: str, job: JobSpec, flags: Mapping[str, object], dry_run: bool) -> int:
     """Becomes the tool. `flags` are those that were given, with their values."""
     tool = TOOLS[name]
     if refused := sorted(flags.keys() - _FOR_ALL - _MASTER.keys() - tool.flags):

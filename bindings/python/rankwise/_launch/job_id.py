@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 
-from rankwise._launch.job_spec import Job
+from rankwise._launch.job_spec import JobSpec
 
 _GIVEN = "RANKWISE_JOB_ID"
 _COMMAND = "command"
@@ -18,7 +18,7 @@ def _variable(name: str) -> str:
     return os.environ.get(name, "").strip()
 
 
-def of(job: Job) -> dict[str, str]:
+def of(job: JobSpec) -> dict[str, str]:
     """The user's name for the job, or else the scheduler's with that of the launch."""
     if given := _variable(_GIVEN):
         return {"launch": f"{_GIVEN}={given}"}

@@ -17,7 +17,7 @@ _STALE = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR",
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     command: Sequence[str]
     ranks: int
     """On this node."""

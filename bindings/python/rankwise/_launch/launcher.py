@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 import rankwise
 from rankwise._cli.common import name_ranks
 from rankwise._launch import failures
-from rankwise._launch.attempt_state import Ledger
-from rankwise._launch.events import Done, Finished, Signalled, Start
-from rankwise._launch.job_spec import Job
+from rankwise._launch.attempt_state import AttemptState
+from rankwise._launch.events import NodeDone, NodeSignalled, RankSucceeded, StoreReady
+from rankwise._launch.job_spec import JobSpec
 from rankwise._launch.output import Output
-from rankwise._launch.processes import Exit, Ranks
-from rankwise._launch.rendezvous import Team
+from rankwise._launch.processes import Exit, RankProcesses
+from rankwise._launch.rendezvous import NodeGroup
 from rankwise._launch.signals import SignalQueue
 from rankwise._launch.starting import start_ranks, terminal_kept
 
@@ -32,9 +32,11 @@ WATCHED = (*_ENDING, *_PASSED_ON, signal.SIGTSTP, signal.SIGCHLD)
 
 
 class Supervisor:
-    def __init__(self, job: Job, team: Team, signals: SignalQueue, output: Output) -> None:
+    def __init__(
+        self, job: JobSpec, group: NodeGroup, signals: SignalQueue, output: Output
+    ) -> None:
         self._job = job
-        self._team = team
+        self._group = group
         self._signals = signals
         self._output = output
         self._signal: signal.Signals | None = None
@@ -61,72 +63,70 @@ class Supervisor:
 
     def _attempt(self, restarts: int) -> bool:
         """Returns whether no more ranks failed than may."""
-        job, log = self._job, self._team.log
-        ledger = self._ledger = Ledger(self._team.nodes, job.min_ranks)
+        job, log = self._job, self._group.log
+        state = self._state = AttemptState(self._group.nodes, job.min_ranks)
         self._succeeded = self._stopping = False
-        self._ranks = Ranks()
+        self._ranks = RankProcesses()
         self._untold: rankwise.TCPStore | None = None
         """The ranks' store, on node 0, until it has been told of an exit."""
         with contextlib.ExitStack() as stack:
             if job.node == 0:
-                store = self._untold = self._team.host_store()
+                store = self._untold = self._group.host_store()
                 stack.callback(store.close, 0)
-                log.post(Start(store.port))
-            self._wait(lambda: ledger.port is not None or ledger.failed or bool(self._ended_by))
+                log.post(StoreReady(store.port))
+            self._wait(lambda: state.port is not None or state.failed or bool(self._ended_by))
             stack.enter_context(self._ranks)
-            if not ledger.failed and not self._ended_by:
+            if not state.failed and not self._ended_by:
                 with terminal_kept():
-                    start_ranks(job, self._team, ledger, restarts, self._ranks, self._output)
+                    start_ranks(job, self._group, state, restarts, self._ranks, self._output)
                     self._watch()
             self._output.end_attempt()
-            log.post(Done(job.node))
-            self._wait(lambda: ledger.complete or self._signal is not None)
+            log.post(NodeDone(job.node))
+            self._wait(lambda: state.complete or self._signal is not None)
             if job.node == 0:  # The others need its stores while they stop.
                 patience = job.grace + _KILL_SECONDS
-                self._wait(lambda: ledger.complete or self._insisted, patience)
-            if not ledger.failed and not self._ended_by:
+                self._wait(lambda: state.complete or self._insisted, patience)
+            if not state.failed and not self._ended_by:
                 self._ranks.leave_daemons()
-        return not ledger.failed
+        return not state.failed
 
     @property
     def _ended_by(self) -> signal.Signals | None:
         """A signal to this launcher, or one to another that ends the whole job."""
-        theirs = self._ledger.ended_by
+        theirs = self._state.ended_by
         return self._signal or (signal.Signals(theirs.number) if theirs else None)
 
     def _all_stay(self) -> bool:
-        return not self._ended_by and not self._ledger.left and not self._output.deserted
+        return not self._ended_by and not self._state.left and not self._output.deserted
 
     def _watch(self) -> None:
-        ledger, ranks = self._ledger, self._ranks
+        state, ranks = self._state, self._ranks
 
         def over() -> bool:
             return not ranks.running or self._ended_by is not None
 
-        ours = ledger.ranks_of(self._job.node)
-        drivers = {rank: self._job.driver_of(rank, ledger.world_size) for rank in ours}
+        ours = state.ranks_of(self._job.node)
+        drivers = {rank: self._job.driver_of(rank, state.world_size) for rank in ours}
 
         def undriven() -> bool:
             """Whether only such ranks are left as serve a program that has ended."""
             running = set(ranks.running)
             return all(drivers[rank] in ours and drivers[rank] not in running for rank in running)
 
-        self._wait(lambda: over() or ledger.failed or undriven())
+        self._wait(lambda: over() or state.failed or undriven())
         self._wait(over, _REPORT_SECONDS)
-        self._wait(lambda: over() or ledger.failed, self._job.grace)
+        self._wait(lambda: over() or state.failed, self._job.grace)
         # Whatever fails from here on was told to stop.
         self._stopping = True
         if ended_by := self._ended_by:
-            who = self._team.nodes[ledger.ended_by.node] if ledger.ended_by else ""
+            who = self._group.nodes[state.ended_by.node] if state.ended_by else ""
             told = "got" if self._signal else f"{who} got"
-            whom = (
-                "the job" if self._job.nodes == 1 else name_ranks(ledger.ranks_of(self._job.node))
-            )
+            whom = "the job" if self._job.nodes == 1 else name_ranks(state.ranks_of(self._job.node))
             self._output.say(f"{told} {ended_by.name}; stopping {whom}")
-        elif ranks.running and not ledger.failed:
+        elif ranks.running and not state.failed:
             self._output.say(f"the program has ended; stopping {name_ranks(ranks.running)}")
         elif ranks.running:
-            cause = failures.first_cause(ledger.failures)
+            cause = failures.first_cause(state.failures)
             self._output.say(f"{cause.what}; stopping {name_ranks(ranks.running)}")
         self._stop(ended_by or signal.SIGTERM)
 
@@ -144,15 +144,15 @@ class Supervisor:
         self._wait(lambda: ranks.all_gone, _KILL_SECONDS)
 
     def _conclude(self) -> int:
-        if self._ledger.failed:
+        if self._state.failed:
             return self._report("the job failed")
         return 128 + self._ended_by if self._ended_by else 0
 
     def _report(self, heading: str) -> int:
-        cause = failures.first_cause(self._ledger.failures)
+        cause = failures.first_cause(self._state.failures)
         if len(cause.ranks) == 1:
             self._output.reveal(cause.ranks[0])
-        for line in failures.summary(heading, self._ledger.failures):
+        for line in failures.summary(heading, self._state.failures):
             self._output.say(line)
         return cause.code
 
@@ -169,21 +169,21 @@ class Supervisor:
                 self._handle(number)
 
     def _read_events(self) -> None:
-        ledger, ranks, unread = self._ledger, self._ranks, self._team.log.unread
+        state, ranks, unread = self._state, self._ranks, self._group.log.unread
         # Those after the attempt's last one belong to the next attempt.
-        while unread and not ledger.complete:
-            failure = ledger.enter(unread.popleft())
-            if failure and not ledger.failed and not self._signal:
+        while unread and not state.complete:
+            failure = state.enter(unread.popleft())
+            if failure and not state.failed and not self._signal:
                 self._tolerate(failure)
-        if ledger.first_exit and self._untold:
+        if state.first_exit and self._untold:
             # Ranks that wait there for a group to form would otherwise wait out their timeout.
             store, self._untold = self._untold, None
-            gone, what = ledger.first_exit.ranks, os.fsencode(ledger.first_exit.what)
+            gone, what = state.first_exit.ranks, os.fsencode(state.first_exit.what)
             with contextlib.suppress(rankwise.Error):  # It is closed once the attempt is over.
-                store._store.report_exit(ledger.world_size, gone, what)
+                store._store.report_exit(state.world_size, gone, what)
         # Survivors that have finished without a stopped rank have nothing more for it to do.
-        finished = ledger.spare > 0 and (self._succeeded or ledger.has_finishers)
-        if finished and 0 < len(ranks.running) <= ledger.spare and ranks.all_stopped:
+        finished = state.spare > 0 and (self._succeeded or state.has_finishers)
+        if finished and 0 < len(ranks.running) <= state.spare and ranks.all_stopped:
             ranks.send(signal.SIGKILL)
 
     def _tolerate(self, failure: failures.Failure) -> None:
@@ -194,16 +194,16 @@ class Supervisor:
         self._ranks.send(signal.SIGKILL, failure.ranks)  # What it started may hold memory.
 
     def _count(self, exits: Sequence[Exit]) -> None:
-        where = f"{self._team.nodes[self._job.node].host}, " if self._job.nodes > 1 else ""
+        where = f"{self._group.nodes[self._job.node].host}, " if self._job.nodes > 1 else ""
         for rank, pid, status in exits:
             if status == 0:
                 if not self._succeeded and not self._stopping:
                     what = f"rank {rank} ({where}pid {pid}) {failures.ending(status)}"
-                    self._team.log.post(Finished([rank], what))
+                    self._group.log.post(RankSucceeded([rank], what))
                 self._succeeded = True
             elif not self._stopping and not self._signal:
                 words = self._output.last_words(rank)
-                self._team.log.post(failures.of_rank(rank, f"{where}pid {pid}", status, words))
+                self._group.log.post(failures.of_rank(rank, f"{where}pid {pid}", status, words))
 
     def _handle(self, number: signal.Signals) -> None:
         if number == signal.SIGCHLD:
@@ -218,6 +218,6 @@ class Supervisor:
             self._ranks.send(signal.SIGCONT)
         elif number in _ENDING and self._signal is None:
             self._signal, self._signalled_at = number, time.monotonic()
-            self._team.log.post(Signalled(self._job.node, number))
+            self._group.log.post(NodeSignalled(self._job.node, number))
         elif number == signal.SIGINT and time.monotonic() - self._signalled_at > _ECHO_SECONDS:
             self._insisted = True

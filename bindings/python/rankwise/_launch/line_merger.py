@@ -1,4 +1,4 @@
-"""Merges the bytes of several writers into whole lines."""
+"""Merges the bytes of several sources into whole lines."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _ERASE = b"\r\x1b[K"
 
 
 @dataclass(eq=False)
-class Writer:
+class Source:
     prefix: bytes = b""
     prompts: bool = False
     """Whether it reads the input, so that an unfinished line may be a question."""
@@ -31,7 +31,7 @@ class Writer:
         return b"\r" in self.unfinished
 
 
-class Lines:
+class LineMerger:
     """On a terminal, one unfinished line is live at the bottom. Elsewhere, a progress bar leaves a
     line now and then. With `exact`, no byte is added or dropped.
     """
@@ -42,10 +42,10 @@ class Lines:
         self._write = write
         self._terminal = terminal
         self._exact = exact
-        self._due: dict[Writer, float] = {}
-        self._doubts: dict[Writer, float] = {}
+        self._due: dict[Source, float] = {}
+        self._doubts: dict[Source, float] = {}
         # The unfinished line with which the output ends.
-        self._holder: Writer | None = None
+        self._holder: Source | None = None
         self._held = b""
 
     @property
@@ -53,89 +53,89 @@ class Lines:
         """When tick() has something to do."""
         return min([*self._due.values(), *self._doubts.values()], default=math.inf)
 
-    def feed(self, writer: Writer, data: bytes, now: float) -> None:
-        text = writer.unfinished + writer.doubtful + data
+    def feed(self, source: Source, data: bytes, now: float) -> None:
+        text = source.unfinished + source.doubtful + data
         if not self._exact:
-            doubted = writer.doubtful
-            text, writer.doubtful = flatten(text)
-            if not doubted or text != writer.unfinished:
-                self._doubts.pop(writer, None)
-            if writer.doubtful:
-                self._doubts.setdefault(writer, now + _DETOUR_SECONDS)
-        self._take(writer, text, now)
+            doubted = source.doubtful
+            text, source.doubtful = flatten(text)
+            if not doubted or text != source.unfinished:
+                self._doubts.pop(source, None)
+            if source.doubtful:
+                self._doubts.setdefault(source, now + _DETOUR_SECONDS)
+        self._take(source, text, now)
 
-    def _resolve(self, writer: Writer, now: float) -> None:
-        self._doubts.pop(writer, None)
-        doubtful, writer.doubtful = writer.doubtful, b""
+    def _resolve(self, source: Source, now: float) -> None:
+        self._doubts.pop(source, None)
+        doubtful, source.doubtful = source.doubtful, b""
         if doubtful:
-            self._take(writer, writer.unfinished + doubtful, now)
+            self._take(source, source.unfinished + doubtful, now)
 
-    def _take(self, writer: Writer, text: bytes, now: float) -> None:
+    def _take(self, source: Source, text: bytes, now: float) -> None:
         whole, newline, rest = text.rpartition(b"\n")
         if newline:
-            self._finish(writer, whole, newline)
-        writer.unfinished = rest
-        if writer.draws_bar and not self._exact:
-            writer.unfinished = b"\r" + visible(rest) + b"\r" * rest.endswith(b"\r")
-        if len(writer.unfinished) > LONGEST_LINE:
-            self.end(writer)
-        elif rest and (delay := self._delay(writer)) is not None:
-            self._due.setdefault(writer, now + delay)
+            self._finish(source, whole, newline)
+        source.unfinished = rest
+        if source.draws_bar and not self._exact:
+            source.unfinished = b"\r" + visible(rest) + b"\r" * rest.endswith(b"\r")
+        if len(source.unfinished) > LONGEST_LINE:
+            self.end(source)
+        elif rest and (delay := self._delay(source)) is not None:
+            self._due.setdefault(source, now + delay)
 
     def tick(self, now: float) -> None:
         """Shows the unfinished lines that have waited long enough."""
-        for writer in [writer for writer, due in self._doubts.items() if due <= now]:
-            self._resolve(writer, now)
-        for writer in [writer for writer, due in self._due.items() if due <= now]:
-            del self._due[writer]
-            text = writer.prefix + visible(writer.unfinished)
+        for source in [source for source, due in self._doubts.items() if due <= now]:
+            self._resolve(source, now)
+        for source in [source for source, due in self._due.items() if due <= now]:
+            del self._due[source]
+            text = source.prefix + visible(source.unfinished)
             if self._exact:
-                self.end(writer)
-            elif writer.draws_bar and not self._terminal:
-                self._put(writer, text + b"\n")
-            elif self._may_hold(writer):
-                self._put(writer, text)
-                self._holder, self._held = writer, text
+                self.end(source)
+            elif source.draws_bar and not self._terminal:
+                self._put(source, text + b"\n")
+            elif self._may_hold(source):
+                self._put(source, text)
+                self._holder, self._held = source, text
 
-    def end(self, writer: Writer) -> None:
+    def end(self, source: Source) -> None:
         """Writes what is left."""
-        self._resolve(writer, 0)
-        if writer.unfinished:
-            self._finish(writer, writer.unfinished, b"")
-            writer.unfinished = b""
+        self._resolve(source, 0)
+        if source.unfinished:
+            self._finish(source, source.unfinished, b"")
+            source.unfinished = b""
 
-    def _delay(self, writer: Writer) -> float | None:
+    def _delay(self, source: Source) -> float | None:
         if self._terminal:
-            return 0 if writer is self._holder else _TERMINAL_SECONDS
-        if writer.draws_bar:
+            return 0 if source is self._holder else _TERMINAL_SECONDS
+        if source.draws_bar:
             return _BAR_SECONDS
-        return _PROMPT_SECONDS if writer.prompts else None
+        return _PROMPT_SECONDS if source.prompts else None
 
-    def _may_hold(self, writer: Writer) -> bool:
+    def _may_hold(self, source: Source) -> bool:
         """Bars that took turns would flicker, so the first stays, unless there is a question."""
         holder = self._holder
-        if holder is None or holder is writer or not visible(holder.unfinished).strip():
+        if holder is None or holder is source or not visible(holder.unfinished).strip():
             return True
-        return writer.prompts and not writer.draws_bar
+        return source.prompts and not source.draws_bar
 
-    def _finish(self, writer: Writer, lines: bytes, ending: bytes) -> None:
-        self._due.pop(writer, None)
+    def _finish(self, source: Source, lines: bytes, ending: bytes) -> None:
+        self._due.pop(source, None)
         if self._exact:
             self._write(lines + ending)
             return
         if b"\r" in lines:
             lines = b"\n".join(map(visible, lines.split(b"\n")))
         holder, held = self._holder, self._held
-        self._put(writer, writer.prefix + lines.replace(b"\n", b"\n" + writer.prefix) + b"\n")
-        if self._terminal and holder is not None and holder is not writer and holder.draws_bar:
+        self._put(source, source.prefix + lines.replace(b"\n", b"\n" + source.prefix) + b"\n")
+        if self._terminal and holder is not None and holder is not source and holder.draws_bar:
             self._write(held)
             self._holder = holder
 
-    def _put(self, writer: Writer, text: bytes) -> None:
+    def _put(self, source: Source, text: bytes) -> None:
         holder, self._holder = self._holder, None
-        if holder is writer and text.startswith(self._held):
+        if holder is source and text.startswith(self._held):
             text = text[len(self._held) :]
         elif holder is not None:
-            redrawn = self._terminal and (holder is writer or holder.draws_bar)
+            redrawn = self._terminal and (holder is source or holder.draws_bar)
             text = (_ERASE if redrawn else b"\n") + text
         self._write(text)

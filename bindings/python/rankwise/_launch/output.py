@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise._cli.common import CommandError, say
-from rankwise._launch.async_writer import Outlet
-from rankwise._launch.line_merger import Lines, Writer
+from rankwise._launch.async_writer import AsyncWriter
+from rankwise._launch.line_merger import LineMerger, Source
 
 _READ_BYTES = 1 << 16
 _TAIL_BYTES = 1 << 13
@@ -28,7 +28,7 @@ _MOST_TERMINALS = 256
 
 
 @dataclass(frozen=True)
-class Showing:
+class OutputOptions:
     prefix: bool | None = None
     """By default, all is prefixed but a standard output that goes its own way as data."""
     ranks: Container[int] | None = None
@@ -83,9 +83,9 @@ class _Sink:
     def __init__(self, descriptor: int, prefixed: bool, wake: Callable[[], None]) -> None:
         self.terminal = os.isatty(descriptor)
         self.prefixed = prefixed
-        self.outlet = Outlet(descriptor, wake)
+        self.writer = AsyncWriter(descriptor, wake)
         exact = not prefixed and not self.terminal
-        self.lines = Lines(self.outlet.write, terminal=self.terminal, exact=exact)
+        self.lines = LineMerger(self.writer.write, terminal=self.terminal, exact=exact)
         self.epoll = select.epoll()
 
 
@@ -96,11 +96,11 @@ class _Channel:
     rank: int
     descriptor: int
     sink: _Sink
-    writers: list[tuple[Lines, Writer]]
+    writers: list[tuple[LineMerger, Source]]
 
 
 class Relay(Output):
-    def __init__(self, showing: Showing, wake: Callable[[], None]) -> None:
+    def __init__(self, showing: OutputOptions, wake: Callable[[], None]) -> None:
         self._showing = showing
         self._errors = _Sink(2, showing.prefix is not False, wake)
         self._sinks = [self._errors]
@@ -109,7 +109,7 @@ class Relay(Output):
             prefixed = os.isatty(1) if showing.prefix is None else showing.prefix
             self._sinks.insert(0, _Sink(1, prefixed, wake))
         self._channels: dict[int, _Channel] = {}
-        self._logs: dict[int, Lines] = {}
+        self._logs: dict[int, LineMerger] = {}
         self._tails: dict[int, bytes] = {}
         self._hidden: set[int] = set()
         self._complaints: set[str] = set()
@@ -136,13 +136,13 @@ class Relay(Output):
             yield ends[0], ends[-1]
 
     def descriptors(self) -> list[int]:
-        return [sink.epoll.fileno() for sink in self._sinks if not sink.outlet.congested]
+        return [sink.epoll.fileno() for sink in self._sinks if not sink.writer.congested]
 
     def pump(self) -> float:
         for sink in self._sinks:
-            if sink.outlet.error is not None:
-                self._abandon(sink, sink.outlet.error)
-            if not sink.outlet.congested:
+            if sink.writer.error is not None:
+                self._abandon(sink, sink.writer.error)
+            if not sink.writer.congested:
                 for descriptor, _ in sink.epoll.poll(0, 64):
                     self._read(self._channels[descriptor])
         everywhere = [*(sink.lines for sink in self._sinks), *self._logs.values()]
@@ -157,7 +157,7 @@ class Relay(Output):
 
     def reveal(self, rank: int) -> None:
         if rank in self._hidden and (lines := self._tails[rank].split(b"\n")) != [b""]:
-            writer = Writer(_prefix(rank))
+            writer = Source(_prefix(rank))
             self._errors.lines.feed(writer, b"\n".join(lines[-_TAIL_LINES - 1 :]), 0)
             self._errors.lines.end(writer)
 
@@ -172,13 +172,13 @@ class Relay(Output):
             self._close(channel)
 
     def say(self, message: str) -> None:
-        self._errors.lines.feed(Writer(), os.fsencode(f"rankwise: {message}\n"), 0)
+        self._errors.lines.feed(Source(), os.fsencode(f"rankwise: {message}\n"), 0)
 
     @property
     def flushed(self) -> bool:
-        return all(sink.outlet.flushed for sink in self._sinks)
+        return all(sink.writer.flushed for sink in self._sinks)
 
-    def _open_log(self, path: Path) -> Lines:
+    def _open_log(self, path: Path) -> LineMerger:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             file = path.open("ab")
@@ -192,12 +192,12 @@ class Relay(Output):
             except OSError as error:
                 self._complain(f"cannot write {path}: {error.strerror}")
 
-        return Lines(write)
+        return LineMerger(write)
 
     def _add(self, rank: int, descriptor: int, sink: _Sink, shown: bool) -> None:
-        writers = [(self._logs[rank], Writer())] if rank in self._logs else []
+        writers = [(self._logs[rank], Source())] if rank in self._logs else []
         if shown:
-            writers.append((sink.lines, Writer(_prefix(rank) * sink.prefixed, rank == 0)))
+            writers.append((sink.lines, Source(_prefix(rank) * sink.prefixed, rank == 0)))
         channel = self._channels[descriptor] = _Channel(rank, descriptor, sink, writers)
         os.set_blocking(descriptor, False)
         sink.epoll.register(descriptor, select.EPOLLIN)
@@ -253,6 +253,6 @@ def _prefix(rank: int) -> bytes:
 def _fit(channel: _Channel) -> None:
     """Makes a rank's terminal as wide as ours is beside the prefix, so that a bar does not wrap."""
     with contextlib.suppress(OSError):  # It is a pipe.
-        columns, rows = os.get_terminal_size(channel.sink.outlet.descriptor)
+        columns, rows = os.get_terminal_size(channel.sink.writer.descriptor)
         columns = max(columns - len(_prefix(channel.rank)) * channel.sink.prefixed, 0)
         fcntl.ioctl(channel.descriptor, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))

@@ -38,7 +38,7 @@ class Exit(NamedTuple):
     """The exit code, or minus the signal."""
 
 
-class Ranks:
+class RankProcesses:
     """While entered, owns every child of this process. None of the ranks outlives it."""
 
     def __init__(self) -> None:
@@ -46,7 +46,7 @@ class Ranks:
         self._groups: set[int] = set()
         self._group_of: dict[int, int] = {}
 
-    def __enter__(self) -> "Ranks":
+    def __enter__(self) -> "RankProcesses":
         self._order = _ExitOrder()
         # In the name, so that the ranks of a launcher that a rank starts have both marks.
         self._mark = f"RANKWISE_LAUNCH_{secrets.token_hex(8).upper()}"

@@ -16,8 +16,8 @@ from typing import NamedTuple, TypeVar
 import rankwise
 from rankwise._cli.common import CommandError, name_ranks, say
 from rankwise._launch import job_id
-from rankwise._launch.events import Hello, Log, Lost, SharedLog
-from rankwise._launch.job_spec import LOOPBACK, Job
+from rankwise._launch.events import EventLog, NodeInfo, NodeLost, SharedEventLog
+from rankwise._launch.job_spec import LOOPBACK, JobSpec
 
 T = TypeVar("T")
 
@@ -26,9 +26,9 @@ _INVITATION = "rankwise/run"
 _QUIET_SECONDS = 10.0
 
 
-class Team(NamedTuple):
-    nodes: list[Hello]
-    log: Log
+class NodeGroup(NamedTuple):
+    nodes: list[NodeInfo]
+    log: EventLog
     address: str
     master_port: int
     token: str
@@ -38,7 +38,7 @@ class Team(NamedTuple):
 
 
 @contextlib.contextmanager
-def assemble(job: Job) -> Iterator[Team]:
+def assemble(job: JobSpec) -> Iterator[NodeGroup]:
     address, port = job.master_addr or LOOPBACK, job.master_port or 0
     terms = {
         "rankwise": rankwise.__version__,
@@ -48,19 +48,19 @@ def assemble(job: Job) -> Iterator[Team]:
         "--mesh": "".join((job.mesh or "").lower().split()) or "not given",
         "--drive": (job.drive or "").strip().lower() or "not given",
     }
-    hello = Hello(job.node, socket.gethostname(), job.ranks, terms)
+    hello = NodeInfo(job.node, socket.gethostname(), job.ranks, terms)
     with contextlib.ExitStack() as stack:
         if job.nodes == 1:
-            nodes, log, token = [hello], Log(), secrets.token_hex(32)
+            nodes, log, token = [hello], EventLog(), secrets.token_hex(32)
         else:
             with contextlib.ExitStack() as door:
                 store, token = _invite(job, door) if job.node == 0 else _enter(job)
-                log = SharedLog(store, hello)
+                log = SharedEventLog(store, hello)
                 stack.callback(log.close)
                 nodes = _gather(log, job, hello)
         if job.node == 0:
             port = stack.enter_context(_reserve(port)).getsockname()[1]
-        yield Team(nodes, log, address, port, token)
+        yield NodeGroup(nodes, log, address, port, token)
 
 
 def _host(address: str, port: int, token: str | None) -> rankwise.TCPStore:
@@ -85,7 +85,7 @@ def _reserve(port: int) -> socket.socket:
     return holder
 
 
-def _invite(job: Job, door: contextlib.ExitStack) -> tuple[rankwise.TCPStore, str]:
+def _invite(job: JobSpec, door: contextlib.ExitStack) -> tuple[rankwise.TCPStore, str]:
     address, port = job.master_addr or LOOPBACK, job.master_port or 0
     public = _host(address, port, None)
     door.callback(public.close, 0)
@@ -95,7 +95,7 @@ def _invite(job: Job, door: contextlib.ExitStack) -> tuple[rankwise.TCPStore, st
     return store, token
 
 
-def _enter(job: Job) -> tuple[rankwise.TCPStore, str]:
+def _enter(job: JobSpec) -> tuple[rankwise.TCPStore, str]:
     address, port = job.master_addr or LOOPBACK, job.master_port or 0
 
     def read_invitation(seconds: float) -> bytes:
@@ -129,25 +129,25 @@ def _patiently(attempt: Callable[[float], T], deadline: float, awaited: str) -> 
     return attempt(max(round(deadline - time.monotonic(), 1), 0.1))
 
 
-def _gather(log: SharedLog, job: Job, own: Hello) -> list[Hello]:
+def _gather(log: SharedEventLog, job: JobSpec, own: NodeInfo) -> list[NodeInfo]:
     deadline = time.monotonic() + job.join_timeout
-    nodes: dict[int, Hello] = {}
+    nodes: dict[int, NodeInfo] = {}
     while missing := [node for node in range(job.nodes) if node not in nodes]:
         awaited = name_ranks(missing, "node")
         try:
             event = _patiently(log.next, deadline, awaited)
         except rankwise.TimeoutError as error:
             raise CommandError(f"{awaited} did not join within {job.join_timeout:g} s") from error
-        if isinstance(event, Lost):
+        if isinstance(event, NodeLost):
             who = nodes.get(event.node, f"node {event.node}")
             raise CommandError(f"{who} has left, while the job was waiting for {awaited}")
-        assert isinstance(event, Hello)
+        assert isinstance(event, NodeInfo)
         _check(event, own, nodes)
         nodes[event.node] = event
     return [nodes[node] for node in range(job.nodes)]
 
 
-def _check(new: Hello, own: Hello, nodes: dict[int, Hello]) -> None:
+def _check(new: NodeInfo, own: NodeInfo, nodes: dict[int, NodeInfo]) -> None:
     if new.node in nodes:
         raise CommandError(
             f"two launchers have --node-rank {new.node}, on {nodes[new.node].host} and {new.host}",

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from rankwise._cli.common import CommandError
 from rankwise._launch import cpus
-from rankwise._launch.attempt_state import Ledger
-from rankwise._launch.job_spec import Job, inherited_variables
+from rankwise._launch.attempt_state import AttemptState
+from rankwise._launch.job_spec import JobSpec, inherited_variables
 from rankwise._launch.output import Output
-from rankwise._launch.processes import Ranks
-from rankwise._launch.rendezvous import Team
+from rankwise._launch.processes import RankProcesses
+from rankwise._launch.rendezvous import NodeGroup
 
 
 @contextlib.contextmanager
@@ -28,13 +28,18 @@ def terminal_kept() -> Iterator[None]:
 
 
 def start_ranks(
-    job: Job, team: Team, ledger: Ledger, restarts: int, ranks: Ranks, output: Output
+    job: JobSpec,
+    group: NodeGroup,
+    state: AttemptState,
+    restarts: int,
+    ranks: RankProcesses,
+    output: Output,
 ) -> None:
     numbers = {
-        "WORLD_SIZE": ledger.world_size,
+        "WORLD_SIZE": state.world_size,
         "LOCAL_WORLD_SIZE": job.ranks,
         "NODE_RANK": job.node,
-        "MASTER_PORT": team.master_port,
+        "MASTER_PORT": group.master_port,
         "RANKWISE_RESTART_COUNT": restarts,
         # The same by torchrun's names.
         "GROUP_RANK": job.node,
@@ -45,16 +50,16 @@ def start_ranks(
         # A rank that is stopped would lose what it has buffered.
         "PYTHONUNBUFFERED": "1",
         **inherited_variables(),
-        **job.variables(ledger.world_size),
+        **job.variables(state.world_size),
         **{name: str(number) for name, number in numbers.items()},
-        "MASTER_ADDR": team.address,
-        "RANKWISE_STORE": f"{team.address} {team.master_port} {ledger.port}",
-        "RANKWISE_TOKEN": team.token,
+        "MASTER_ADDR": group.address,
+        "RANKWISE_STORE": f"{group.address} {group.master_port} {state.port}",
+        "RANKWISE_TOKEN": group.token,
     }
     shared.setdefault("OMP_NUM_THREADS", str(cpus.threads_each(job.ranks)))
     shares = cpus.shares(cpus.cores(), job.ranks) if job.bind else [[]] * job.ranks
 
-    for local_rank, rank in enumerate(ledger.ranks_of(job.node)):
+    for local_rank, rank in enumerate(state.ranks_of(job.node)):
         variables = {**shared, "RANK": str(rank), "LOCAL_RANK": str(local_rank)}
         try:
             with output.streams(rank, local_rank) as streams:

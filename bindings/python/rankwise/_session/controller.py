@@ -15,9 +15,9 @@ from rankwise import _native
 from rankwise._errors import AbortedError, Error
 from rankwise._rpc.pickling import Parts
 from rankwise._session import terms
-from rankwise._session.message_dispatcher import Messages
-from rankwise._session.registry import Desk
-from rankwise._session.results import Calls, Outcomes
+from rankwise._session.message_dispatcher import MessageDispatcher
+from rankwise._session.registry import Registry
+from rankwise._session.results import Calls, Results
 
 _SHUT_DOWN = "the Session has been shut down"
 _MOST_DROPPED = 256
@@ -29,38 +29,38 @@ class Controller:
 
     def __init__(
         self,
-        seat: terms.Seat,
+        config: terms.Seat,
         token: bytes,
         num_nodes: int,
         on_message: Callable[..., object] | None,
     ) -> None:
-        self._node = _native.Node(token, seat.max_message_bytes, True)
-        self.seat = seat.at(port=self._node.listen(seat.host, seat.port))
-        self._messages = Messages(self._node, on_message)
-        self.desk = Desk(self._node, self.seat, num_nodes, self._messages.deliver)
-        self.outcomes = Outcomes(self.desk)
+        self._node = _native.Node(token, config.max_message_bytes, True)
+        self.config = config.at(port=self._node.listen(config.host, config.port))
+        self._messages = MessageDispatcher(self._node, on_message)
+        self.registry = Registry(self._node, self.config, num_nodes, self._messages.deliver)
+        self.results = Results(self.registry)
         self._order = threading.Lock()
         self._numbers = itertools.count()
         self._last: Calls = []
         self._sure_of_last = True
         self._closed = False
         self._dropped: collections.deque[int] = collections.deque()
-        self.chores: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self.deferred: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         """For finalizers, which may run anywhere and so can take no lock."""
-        threading.Thread(target=self._do_chores, name="rankwise-chores", daemon=True).start()
+        threading.Thread(target=self._run_deferred, name="rankwise-deferred", daemon=True).start()
 
     def start(self, payloads: Sequence[Parts], keep: bool) -> tuple[int, Calls]:
         """Sends each worker its task. Returns the task's number, which is its result's key."""
         if not self._in_on_message():  # Room would come only after it has returned.
-            self._node.wait_for_room(list(self.desk.links.values()))
+            self._node.wait_for_room(list(self.registry.links.values()))
         with self._order:
-            if loss := self.desk.loss():
+            if loss := self.registry.loss():
                 raise loss
             self._drop_queued(leave=_MOST_DROPPED)
             # Then the workers need not ask each other whether their groups must be repaired.
             settled = self._sure_of_last and all(call.succeeded() for call in self._last)
-            if self.desk.broken:
-                settled = self.desk.broken = False
+            if self.registry.broken:
+                settled = self.registry.broken = False
             number = next(self._numbers)
             self._sure_of_last = False  # An interrupt may come once the task is on its way.
             try:
@@ -69,10 +69,10 @@ class Controller:
                 self.drop(number)
                 raise
             self._sure_of_last = True
-        if self.desk.lost.is_set():  # It came meanwhile.
+        if self.registry.lost.is_set():  # It came meanwhile.
             self._node.abandon_calls(terms.TASK, "a worker was lost")
         if keep:
-            self.outcomes.watch(calls)
+            self.results.watch(calls)
         return number, calls
 
     def get(self, key: int, worker: int, made_by: Calls) -> Any:
@@ -80,15 +80,15 @@ class Controller:
         with self._order:
             self._require_open()
             command: Parts = [terms.header(key)]
-            (call,) = self._node.call([(self.desk.links[worker], command)], terms.GET, math.inf)
+            (call,) = self._node.call([(self.registry.links[worker], command)], terms.GET, math.inf)
         call.wait(None)
         if not call.succeeded():  # This worker's error may only follow from another's.
             wait_for(made_by)
-        return self.outcomes.of_one(call)
+        return self.results.of_one(call)
 
     def drop(self, key: int) -> None:
         self._dropped.append(key)
-        self.chores.put(self._send_dropped)
+        self.deferred.put(self._send_dropped)
 
     def require_free_thread(self) -> None:
         if self._in_on_message():
@@ -104,14 +104,14 @@ class Controller:
                     call.wait(max(deadline - time.monotonic(), 0))
             if patience > 0:  # The program meant its tasks to finish, so it is told if one has not.
                 self._node.abandon_calls(terms.TASK, _SHUT_DOWN)
-            for error in iter(self.outcomes.take_untold, None):
+            for error in iter(self.results.take_unreported, None):
                 logging.getLogger("rankwise").error("a task behind a Ref raised", exc_info=error)
         finally:
             self._node.abandon_calls(terms.TASK, _SHUT_DOWN)
-            self.desk.dismiss()
+            self.registry.dismiss()
             self._node.close(_SHUT_DOWN)
             self._messages.close()
-            self.chores.put(None)
+            self.deferred.put(None)
 
     def _in_on_message(self) -> bool:
         return threading.current_thread() is self._messages.thread
@@ -124,7 +124,7 @@ class Controller:
         self._require_open()
         dropped = tuple(self._dropped[n] for n in range(min(len(self._dropped), _MOST_DROPPED)))
         header = terms.header(*details, dropped=dropped)
-        orders = [(self.desk.links[n], [header, *parts]) for n, parts in enumerate(payloads)]
+        orders = [(self.registry.links[n], [header, *parts]) for n, parts in enumerate(payloads)]
         calls = self._node.call(orders, command, math.inf)
         for _ in dropped:
             self._dropped.popleft()
@@ -136,11 +136,11 @@ class Controller:
 
     def _drop_queued(self, leave: int) -> None:
         while len(self._dropped) > leave:
-            self._tell_all(terms.DROP, [[]] * self.seat.size, 0)
+            self._tell_all(terms.DROP, [[]] * self.config.size, 0)
 
-    def _do_chores(self) -> None:
-        for chore in iter(self.chores.get, None):
-            chore()
+    def _run_deferred(self) -> None:
+        for action in iter(self.deferred.get, None):
+            action()
 
 
 def wait_for(calls: Calls) -> None:

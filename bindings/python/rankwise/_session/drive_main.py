@@ -7,7 +7,7 @@ import sys
 import rankwise
 from rankwise._cli.common import become, say
 from rankwise._core.mesh import DRIVE_VARIABLE
-from rankwise._launch.job_spec import Job
+from rankwise._launch.job_spec import JobSpec
 
 
 def _formed() -> bool:
@@ -20,7 +20,7 @@ def _formed() -> bool:
 
 
 def main(command: list[str]) -> int:
-    job = Job(command, 1, mesh=os.environ["RANKWISE_MESH"], drive=os.environ[DRIVE_VARIABLE])
+    job = JobSpec(command, 1, mesh=os.environ["RANKWISE_MESH"], drive=os.environ[DRIVE_VARIABLE])
     rank = rankwise.get_rank()
     if (driver := job.driver_of(rank, rankwise.get_world_size())) == rank:
         become(command)

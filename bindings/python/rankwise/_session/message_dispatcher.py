@@ -13,7 +13,7 @@ from rankwise._rpc.pickling import loads, require_intact
 _PARTING_SECONDS = 1.0
 
 
-class Messages:
+class MessageDispatcher:
     """A message is answered once it has been handled, which holds its sender back."""
 
     def __init__(self, node: _native.Node, on_message: Callable[..., object] | None) -> None:

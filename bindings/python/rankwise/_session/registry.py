@@ -21,20 +21,20 @@ class _Node:
     position: int | None
 
 
-class Desk:
+class Registry:
     """Its thread takes every call to the controller, and never waits for anything else."""
 
     def __init__(
         self,
         node: _native.Node,
-        seat: terms.Seat,
+        config: terms.Seat,
         num_nodes: int,
         deliver: Callable[[int, _native.Request], None],
     ) -> None:
         """With no nodes, the workers start by other means."""
-        self._node, self._seat, self._deliver = node, seat, deliver
+        self._node, self._config, self._deliver = node, config, deliver
         self._num_nodes = num_nodes
-        self._per_node = seat.size // max(num_nodes, 1)
+        self._per_node = config.size // max(num_nodes, 1)
         self._nodes: dict[int, _Node] = {}
         self._seated = False
         self._ids: dict[int, int] = {}
@@ -56,7 +56,7 @@ class Desk:
         if not self._seated and self._num_nodes:
             hosts = ", ".join(each.host for each in list(self._nodes.values()))
             return f"{len(self._nodes)} of {self._num_nodes} nodes came ({hosts})"
-        return f"workers {sorted(set(range(self._seat.size)) - set(self.links))} did not come"
+        return f"workers {sorted(set(range(self._config.size)) - set(self.links))} did not come"
 
     def dismiss(self) -> None:
         """Tells the nodes and the workers to end."""
@@ -80,7 +80,7 @@ class Desk:
                 self._staying.append(request)
                 self._ids[link] = loads(request.take())
                 self.links[self._ids[link]] = request.link
-                if len(self.links) == self._seat.size:
+                if len(self.links) == self._config.size:
                     self.complete.set()
             elif kind == terms.BROKEN:
                 self.broken = True
@@ -99,8 +99,8 @@ class Desk:
         free = sorted(set(range(self._num_nodes)) - {n.position for n in self._nodes.values()})
         for each in self._nodes.values():
             each.position = free.pop(0) if each.position is None else each.position
-            seat = self._seat.at(node=each.position, id=each.position * self._per_node)
-            self._node.reply(each.request, dumps((seat, self._per_node)), False)
+            config = self._config.at(node=each.position, id=each.position * self._per_node)
+            self._node.reply(each.request, dumps((config, self._per_node)), False)
 
     def _refusal(self, versions: str, count: int | None, position: int | None) -> str:
         taken = {each.position: each.host for each in self._nodes.values()}

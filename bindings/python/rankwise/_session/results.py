@@ -9,11 +9,11 @@ from rankwise import _native
 from rankwise._errors import AbortedError, Error, PeerLostError
 from rankwise._rpc import errors
 from rankwise._rpc.pickling import loads
-from rankwise._session.registry import Desk
+from rankwise._session.registry import Registry
 
 Calls = Sequence[_native.RemoteCall]
 
-# How long the sign of a loss waits for the Desk to say who was lost, and how.
+# How long the sign of a loss waits for the Registry to say who was lost, and how.
 _LOSS_SECONDS = 1.5
 
 
@@ -23,16 +23,16 @@ class _Failure(NamedTuple):
     """The key of the Ref whose task raised it first. It is -1 for another task, and -2 for none."""
 
 
-class Outcomes:
+class Results:
     """Its methods take calls that have finished, each once."""
 
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
         self._lock = threading.RLock()
         self._watched: collections.deque[Calls] = collections.deque()
-        self._untold: dict[int, Exception] = {}
+        self._unreported: dict[int, Exception] = {}
         """The errors of watched tasks, by origin."""
-        self._told: set[int] = set()
+        self._reported: set[int] = set()
 
     def of_one(self, call: _native.RemoteCall) -> Any:
         return self.of_all([call])[0]
@@ -46,8 +46,8 @@ class Outcomes:
     def _tell(self, failure: _Failure) -> Exception:
         with self._lock:
             self._review()
-            self._told.add(failure.origin)
-            cause = self._untold.pop(failure.origin, failure.error)
+            self._reported.add(failure.origin)
+            cause = self._unreported.pop(failure.origin, failure.error)
         return cause if isinstance(failure.error, AbortedError) else failure.error
 
     def watch(self, calls: Calls) -> None:
@@ -55,14 +55,14 @@ class Outcomes:
         self._watched.append(calls)
         self._review()
 
-    def take_untold(self) -> Exception | None:
+    def take_unreported(self) -> Exception | None:
         """The oldest error of a watched task that no call has raised."""
         with self._lock:
             self._review()
-            if not self._untold:
+            if not self._unreported:
                 return None
-            self._told.add(origin := next(iter(self._untold)))
-            return self._untold.pop(origin)
+            self._reported.add(origin := next(iter(self._unreported)))
+            return self._unreported.pop(origin)
 
     def _review(self) -> None:
         with self._lock:
@@ -70,15 +70,17 @@ class Outcomes:
                 calls = self._watched.popleft()
                 if not all(call.succeeded() for call in calls):
                     error, origin = self._first_cause(calls)
-                    if origin not in self._told:
-                        self._untold.setdefault(origin, error)
+                    if origin not in self._reported:
+                        self._unreported.setdefault(origin, error)
 
     def _first_cause(self, calls: Calls) -> _Failure:
         failures = [self._failure(call) for call in calls if not call.succeeded()]
         first = min(failures, key=lambda each: isinstance(each.error, AbortedError))
         if isinstance(first.error, PeerLostError):
-            self._desk.lost.wait(_LOSS_SECONDS)
-        if isinstance(first.error, PeerLostError | AbortedError) and (loss := self._desk.loss()):
+            self._registry.lost.wait(_LOSS_SECONDS)
+        if isinstance(first.error, PeerLostError | AbortedError) and (
+            loss := self._registry.loss()
+        ):
             return _Failure(loss)
         return first
 

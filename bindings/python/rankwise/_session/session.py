@@ -93,7 +93,7 @@ class Session:
         self = cls.__new__(cls)
         life = self._life = Life(start)
         self._controller = life.controller
-        weakref.finalize(self, life.controller.chores.put, life.end).atexit = False
+        weakref.finalize(self, life.controller.deferred.put, life.end).atexit = False
         try:
             self.sync()  # The workers form their groups now.
         except BaseException:
@@ -103,11 +103,11 @@ class Session:
 
     @property
     def num_workers(self) -> int:
-        return self._controller.seat.size
+        return self._controller.config.size
 
     @property
     def num_groups(self) -> int:
-        return self._controller.seat.num_groups
+        return self._controller.config.num_groups
 
     def submit(
         self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -127,7 +127,7 @@ class Session:
         self._controller.require_free_thread()
         _, calls = self._controller.start(self._for_all(fn, args, kwargs), keep=False)
         wait_for(calls)
-        return self._controller.outcomes.of_all(calls)
+        return self._controller.results.of_all(calls)
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Ref":
         """As submit, but the results stay on the workers. It does not wait for them.
@@ -158,7 +158,7 @@ class Session:
     def sync(self) -> None:
         """Waits for all tasks so far. Raises the first error behind a Ref that was not raised."""
         self.submit_sync(_same, None)
-        if (error := self._controller.outcomes.take_untold()) is not None:
+        if (error := self._controller.results.take_unreported()) is not None:
             raise error
 
     def shutdown(self, timeout: Time = SHUTDOWN_SECONDS) -> None:
@@ -183,7 +183,7 @@ class Session:
 
     def _result(self, call: _native.RemoteCall) -> Any:
         """As a method, it lets a pending future keep the Session alive."""
-        return self._controller.outcomes.of_one(call)
+        return self._controller.results.of_one(call)
 
     def __enter__(self) -> "Session":
         return self

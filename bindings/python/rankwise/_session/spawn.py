@@ -37,7 +37,7 @@ class Options:
     timeout: Time | None = None
     max_message_bytes: int = _native.MAX_MESSAGE_BYTES
 
-    def seat(self, size: int, host: str, port: int = 0) -> terms.Seat:
+    def config(self, size: int, host: str, port: int = 0) -> terms.Seat:
         if size % positive(self.num_groups, "num_groups"):
             raise ValueError(
                 f"num_groups is {self.num_groups}, which does not divide {size} workers"
@@ -61,11 +61,11 @@ def new_token() -> bytes:
 
 
 @contextlib.contextmanager
-def _hosted(seat: terms.Seat, token: bytes, num_nodes: int, options: Options) -> Start:
+def _hosted(config: terms.Seat, token: bytes, num_nodes: int, options: Options) -> Start:
     """A controller, and the store at which its workers form their group."""
-    store = TCPStore(seat.host, 0, is_server=True, token=token)
+    store = TCPStore(config.host, 0, is_server=True, token=token)
     try:
-        yield Controller(seat.at(store_port=store.port), token, num_nodes, options.on_message)
+        yield Controller(config.at(store_port=store.port), token, num_nodes, options.on_message)
     finally:
         store.close(0)
 
@@ -84,15 +84,15 @@ def _on_threads(runs: list[Callable[[], object]]) -> Iterator[None]:
 
 
 def _gather(controller: Controller, check: Callable[[], object] = lambda: None) -> None:
-    desk, timeout = controller.desk, controller.seat.timeout
+    registry, timeout = controller.registry, controller.config.timeout
     deadline = time.monotonic() + timeout
-    while not desk.complete.wait(0.02):
-        if loss := desk.loss():
+    while not registry.complete.wait(0.02):
+        if loss := registry.loss():
             raise loss
         check()
         if time.monotonic() > deadline:
             raise RendezvousError(
-                f"the Session did not form within {timeout:g} s: {desk.missing()}"
+                f"the Session did not form within {timeout:g} s: {registry.missing()}"
             )
 
 
@@ -109,21 +109,25 @@ def _closed_on_failure(controller: Controller) -> Iterator[None]:
 def threads(count: int, options: Options) -> Start:
     token = new_token()
     with contextlib.ExitStack() as stack:
-        controller = stack.enter_context(_hosted(options.seat(count, LOOPBACK), token, 0, options))
+        controller = stack.enter_context(
+            _hosted(options.config(count, LOOPBACK), token, 0, options)
+        )
         with _closed_on_failure(controller):
-            seats = [controller.seat.at(id=n, local_id=n) for n in range(count)]
-            stack.enter_context(_on_threads([Executor(seat, token, False).run for seat in seats]))
+            configs = [controller.config.at(id=n, local_id=n) for n in range(count)]
+            stack.enter_context(
+                _on_threads([Executor(config, token, False).run for config in configs])
+            )
             _gather(controller)
         yield controller
 
 
 @contextlib.contextmanager
 def nodes(count: int, per_node: int, host: str, port: int, token: bytes, options: Options) -> Start:
-    seat = options.seat(count * per_node, host, port)
+    config = options.config(count * per_node, host, port)
     with contextlib.ExitStack() as stack:
-        controller = stack.enter_context(_hosted(seat, token, count, options))
+        controller = stack.enter_context(_hosted(config, token, count, options))
         with _closed_on_failure(controller):
-            own = stack.enter_context(_own_node(controller.seat, token))
+            own = stack.enter_context(_own_node(controller.config, token))
 
             def check() -> None:
                 if (code := own.poll()) is not None:
@@ -134,9 +138,9 @@ def nodes(count: int, per_node: int, host: str, port: int, token: bytes, options
 
 
 @contextlib.contextmanager
-def _own_node(seat: terms.Seat, token: bytes) -> Iterator["subprocess.Popen[bytes]"]:
+def _own_node(config: terms.Seat, token: bytes) -> Iterator["subprocess.Popen[bytes]"]:
     """A `rankwise worker` like the others, so no script is run again and nothing is forked."""
-    words = [f"{seat.host}:{seat.port}", "--node-rank=0", "--join-timeout=0", "--quiet"]
+    words = [f"{config.host}:{config.port}", "--node-rank=0", "--join-timeout=0", "--quiet"]
     process = subprocess.Popen(
         [*terms.python_command("rankwise"), "worker", *words],
         env={**os.environ, "RANKWISE_TOKEN": os.fsdecode(token)},
@@ -167,23 +171,25 @@ def attached(group: Group | None, options: Options) -> Start:
         )
     ranks = Mesh()[os.environ[DRIVE_VARIABLE]] if driven else _world.chosen(group)
     timeout = ranks.timeout if options.timeout is None else options.timeout
-    seat = dataclasses.replace(options, timeout=timeout).seat(ranks.size, ranks._handle.address())
+    config = dataclasses.replace(options, timeout=timeout).config(
+        ranks.size, ranks._handle.address()
+    )
     control = ranks.subgroup(range(ranks.size))
     others = [ranks] if driven else []
 
     def executor(offer: Any) -> Executor:
-        seat, token = control.broadcast_object(offer)
-        seat = seat.at(id=ranks.rank, local_id=_world.get_local_rank())
-        return Executor(seat, token, whole_process=ranks.rank != 0)
+        config, token = control.broadcast_object(offer)
+        config = config.at(id=ranks.rank, local_id=_world.get_local_rank())
+        return Executor(config, token, whole_process=ranks.rank != 0)
 
     if ranks.rank != 0:
         orderly = executor(None).run(control, others)
         sys.exit(0 if orderly else f"rankwise: worker {ranks.rank} has lost its controller")
     token = new_token()
-    controller = Controller(seat, token, 0, options.on_message)
+    controller = Controller(config, token, 0, options.on_message)
     with contextlib.ExitStack() as stack:
         with _closed_on_failure(controller):
-            first = executor((controller.seat, token))
+            first = executor((controller.config, token))
             stack.enter_context(_on_threads([lambda: first.run(control, others)]))
             _gather(controller)
         yield controller

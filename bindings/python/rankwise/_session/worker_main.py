@@ -10,12 +10,12 @@ from rankwise._session.executor import Executor
 
 
 def main() -> int:
-    seat = terms.Seat.from_json(os.environ.pop(terms.SEAT_VARIABLE))
+    config = terms.Seat.from_json(os.environ.pop(terms.SEAT_VARIABLE))
     sys.modules["__main__"] = types.ModuleType("__main__")  # For the controller's definitions.
     try:
-        return 0 if Executor(seat, os.environb[b"RANKWISE_TOKEN"], True).run() else 1
+        return 0 if Executor(config, os.environb[b"RANKWISE_TOKEN"], True).run() else 1
     except rankwise.Error as error:
-        print(f"rankwise: worker {seat.id}: {error}", file=sys.stderr)
+        print(f"rankwise: worker {config.id}: {error}", file=sys.stderr)
         return 1
 
 
