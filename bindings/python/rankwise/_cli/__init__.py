@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import rankwise
-from rankwise._cli.common import CommandError, say
+from rankwise._launch.errors import CommandError, say
 
 # Each is a module with main(arguments). Only the chosen one is imported, so that it starts sooner.
 _COMMANDS = {

@@ -4,9 +4,13 @@ import argparse
 import os
 from pathlib import Path
 
-from rankwise._cli.common import NOT_FOUND, CommandError, become, rank_count
+from rankwise import _environment
+from rankwise._cli.common import rank_count
 from rankwise._core.group import nccl_of_wheel
-from rankwise._launch import JobSpec, launch
+from rankwise._launch.errors import NOT_FOUND, CommandError
+from rankwise._launch.job_spec import JobSpec
+from rankwise._launch.launcher import launch
+from rankwise._launch.processes import exec_command
 
 _DEFAULT_RANKS = 2
 
@@ -22,8 +26,8 @@ def main(arguments: list[str]) -> int:
         option = "RANKWISE_NCCL" if options.gpu else "RANKWISE_BENCHMARKS"
         raise CommandError(f"{binary} is missing. Build with -D{option}=ON", NOT_FOUND)
     if options.gpu and (library := nccl_of_wheel()):
-        folders = [os.environ.get("LD_LIBRARY_PATH"), os.path.dirname(library)]
-        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+        folders = [_environment.LIBRARY_PATH.read(), os.path.dirname(library)]
+        _environment.LIBRARY_PATH.write(os.pathsep.join(filter(None, folders)))
     command = [str(binary), *flags]
 
     if "-h" in flags or "--help" in flags:
@@ -33,8 +37,8 @@ def main(arguments: list[str]) -> int:
             "With --gpu the buffers are on GPUs, and plain NCCL calls are measured too.\n",
             flush=True,
         )
-        become(command)
-    if options.ranks is None and "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        exec_command(command)
+    if options.ranks is None and _environment.RANK.read() and _environment.WORLD_SIZE.read():
         # A launcher has already made this process one rank of a job.
-        become(command)
+        exec_command(command)
     return launch(JobSpec(command, options.ranks or _DEFAULT_RANKS))

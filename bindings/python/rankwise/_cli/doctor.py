@@ -10,11 +10,12 @@ import numpy as np
 
 import rankwise
 from rankwise import _native
-from rankwise._cli.common import CommandError, name_ranks, seconds, table
+from rankwise._cli.common import seconds, table
 from rankwise._core.group import nccl_of_wheel
+from rankwise._launch.errors import CommandError, name_ranks
 
 _BACKENDS = ("shm", "gloo", "ucx", "nccl")
-# Large enough to need full-size packets, which a link with a wrong MTU drops.
+# A message of this size needs full-size packets, which a link with a wrong MTU drops.
 _PROBE_BYTES = 1 << 16
 
 
@@ -36,14 +37,11 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
 
     findings = {each.topic: each for each in _native.examine(os.fsencode(nccl_of_wheel()))}
-    rank, size = (
-        (rankwise.get_rank(), rankwise.get_world_size()) if findings["launcher"].ok else (0, 1)
-    )
+    launched = findings["launcher"].ok
+    rank, size = (rankwise.get_rank(), rankwise.get_world_size()) if launched else (0, 1)
     if rank == 0:
-        print(
-            table([*_versions(), *([topic, _verdict(it)] for topic, it in findings.items())]),
-            flush=True,
-        )
+        rows = [[topic, _verdict(finding)] for topic, finding in findings.items()]
+        print(table(_versions() + rows), flush=True)
     # A host may well lack a GPU or Gloo. Whether this job needs them shows below.
     problems = [it.text for topic, it in findings.items() if not it.ok and topic not in _BACKENDS]
     if not any(findings[backend].ok for backend in _BACKENDS):
@@ -82,11 +80,8 @@ def _check_job(findings: dict[str, _native.Finding], timeout: float) -> None:
         row = [str(group.rank), socket.gethostname(), address, findings["simd"].text, usable]
         reports = group.all_gather_object((row, _garbled_from(group)))
         if group.rank == 0:
-            print()
-            print(
-                table([["RANK", "HOST", "ADDRESS", "SIMD", "USABLE"], *(r for r, _ in reports)]),
-                flush=True,
-            )
+            rows = [["RANK", "HOST", "ADDRESS", "SIMD", "USABLE"], *(row for row, _ in reports)]
+            print(f"\n{table(rows)}", flush=True)
         for rank, (_, senders) in enumerate(reports):
             if senders:
                 raise CommandError(f"rank {rank} got wrong bytes from {name_ranks(senders)}")
@@ -95,7 +90,7 @@ def _check_job(findings: dict[str, _native.Finding], timeout: float) -> None:
 
 
 def _garbled_from(group: rankwise.Group) -> list[int]:
-    """Exchanges a message with each other rank in turn."""
+    """Exchanges a message with each other rank, and returns those whose bytes were wrong."""
 
     def message(sender: int, receiver: int) -> np.ndarray:
         return np.arange(_PROBE_BYTES // 8) + sender * group.size + receiver

@@ -1,22 +1,18 @@
 """The command line of `rankwise run`."""
 
 import argparse
-import contextlib
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from rankwise import _native
-from rankwise._cli.common import rank_count, seconds
+from rankwise._cli.common import rank_count, seconds, whole_number
 from rankwise._launch import cpus, external_command
 from rankwise._launch.job_spec import DEFAULT_GRACE, DEFAULT_JOIN_TIMEOUT
 
-_MOST_RANKS = 1 << 20
 
-
-def parse(arguments: list[str]) -> argparse.Namespace:
-    """What sets a field of Job is absent unless given. `flags` has the given ones by name."""
+def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Returns the values of the flags that were given, and PROGRAM with its arguments."""
     parser = argparse.ArgumentParser(
         prog="rankwise run",
         usage="%(prog)s -n N [OPTIONS] [-m] PROGRAM [ARGS ...]",
@@ -25,48 +21,35 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
-    flags: dict[str, str] = {}
-
-    def section(title: str) -> Callable[..., None]:
-        group = parser.add_argument_group(title)
-
-        def add(*names: str, **details: Any) -> None:
-            flags[group.add_argument(*names, **details).dest] = names[0]
-
-        return add
-
-    _describe(section)
-    parser.add_argument(
-        "words",
-        metavar="PROGRAM [ARGS ...]",
-        nargs=argparse.REMAINDER,
-        default=[],
-        help="a Python script or any executable, and its arguments",
-    )
-    # The program's own words are taken from the untouched list.
+    _add_arguments(parser)
     options, unknown = parser.parse_known_args([_respelled(word) for word in arguments])
     if any(word.startswith("--rdzv") for word in unknown):
         parser.error("there is no --rdzv-*; give --master-addr, --master-port and --node-rank")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    words = arguments[len(arguments) - len(options.words) :]
-    options.words = words[1:] if words[:1] == ["--"] else words
-    if not options.words:
+    # The program's own words must not be respelled, so they come from the original list.
+    words = arguments[len(arguments) - len(vars(options).pop("words", [])) :]
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
         parser.error("give a PROGRAM to run")
-    given = {name: value for name, value in vars(options).items() if name in flags}
-    options.flags = {flags[name]: value for name, value in given.items() if value is not None}
-    return options
+    return vars(options), words
 
 
 def _respelled(word: str) -> str:
-    if re.match(r"-\d+\s*,", word):  # A mesh such as -4,2, which argparse would take for a flag.
+    if re.match(r"-\d+\s*,", word):  # argparse would take a mesh such as -4,2 for a flag.
         return f" {word}"
     name, equals, value = word.partition("=")
     return name.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _describe(section: Callable[[str], Callable[..., None]]) -> None:
-    add = section("the job")
+def _add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words",
+        metavar="PROGRAM [ARGS ...]",
+        nargs=argparse.REMAINDER,
+        help="a Python script or any executable, and its arguments",
+    )
+    add = parser.add_argument_group("the job").add_argument
     add(
         *("-n", "--ranks", "--nproc-per-node"),
         metavar="N",
@@ -74,7 +57,7 @@ def _describe(section: Callable[[str], Callable[..., None]]) -> None:
         required=True,
         help="the ranks on each node: a number, or one per `cpu`, per `gpu`, or `auto` for either",
     )
-    add("-m", "--module", action="store_true", default=False, help="PROGRAM is a Python module")
+    add("-m", "--module", action="store_true", help="PROGRAM is a Python module")
     add("--mesh", help="the shape that rw.Mesh() gets, such as dp=4,pp=2 or 2,-4")
     add(
         "--drive",
@@ -87,17 +70,16 @@ def _describe(section: Callable[[str], Callable[..., None]]) -> None:
         "--launcher",
         type=lambda text: text.strip().lower(),
         choices=["local", *external_command.TOOLS],
-        default="local",
         help="what starts the ranks (default: local, this command itself)",
     )
-    add("--dry-run", action="store_true", default=False, help="only print the command")
+    add("--dry-run", action="store_true", help="only print the command")
     add("--standalone", "--no-python", action="store_true", help=argparse.SUPPRESS)
 
-    add = section("several nodes, each of which runs this command")
-    add("--nnodes", dest="nodes", metavar="K", type=_nodes, help="their number")
-    add("--node-rank", dest="node", metavar="I", type=_whole(0), help="this one's, 0 to K-1")
+    add = parser.add_argument_group("several nodes, each of which runs this command").add_argument
+    add("--nnodes", metavar="K", type=_nodes, help="their number")
+    add("--node-rank", metavar="I", type=whole_number(0), help="this one's, 0 to K-1")
     add("--master-addr", metavar="HOST", type=_host, help="node 0's name or address")
-    add("--master-port", metavar="PORT", type=_whole(0, 65535), help="a free port on node 0")
+    add("--master-port", metavar="PORT", type=whole_number(0, 65535), help="a free port on node 0")
     add(
         "--join-timeout",
         metavar="SECONDS",
@@ -105,12 +87,12 @@ def _describe(section: Callable[[str], Callable[..., None]]) -> None:
         help=f"how long the nodes wait for each other (default: {DEFAULT_JOIN_TIMEOUT:g})",
     )
 
-    add = section("failures")
-    add("--max-restarts", metavar="R", type=_whole(0), help="start a failed job up to R times more")
+    add = parser.add_argument_group("failures").add_argument
+    add("--max-restarts", metavar="R", type=whole_number(0), help="restart a failed job R times")
     add(
         "--min-ranks",
         metavar="M",
-        type=_whole(1),
+        type=whole_number(1),
         help="let the job go on, and succeed, while M ranks have not failed (default: all)",
     )
     add(
@@ -120,30 +102,16 @@ def _describe(section: Callable[[str], Callable[..., None]]) -> None:
         help=f"how long a rank has to stop before SIGKILL (default: {DEFAULT_GRACE:g})",
     )
 
-    add = section("output")
+    add = parser.add_argument_group("output").add_argument
     add(
         "--prefix",
         action=argparse.BooleanOptionalAction,
-        default=None,
         help="put the rank before each line (default: not on a standard output that is a pipe or "
         "file of its own)",
     )
-    ranks = {"metavar": "LIST", "type": _RankList, "default": None}
-    add("--show-ranks", **ranks, help="show only these ranks' output, such as 0,4-7")
-    add("--local-ranks-filter", dest="local_ranks", **ranks, help="the same by local rank")
-    add("--log-dir", metavar="DIR", type=Path, default=None, help="also append to DIR/rank-N.log")
-
-
-def _whole(least: int, most: int = _MOST_RANKS) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        with contextlib.suppress(ValueError):
-            if least <= (number := int(text)) <= most:
-                return number
-        raise argparse.ArgumentTypeError(
-            f"expected a whole number from {least} to {most}, not {text!r}"
-        )
-
-    return convert
+    add("--show-ranks", metavar="LIST", type=_ranges, help="show only these ranks, such as 0,4-7")
+    add("--local-ranks-filter", metavar="LIST", type=_ranges, help="the same by local rank")
+    add("--log-dir", metavar="DIR", type=Path, help="also append to DIR/rank-N.log")
 
 
 def _ranks(text: str) -> int:
@@ -159,10 +127,9 @@ def _ranks(text: str) -> int:
 def _nodes(text: str) -> int:
     least, colon, most = text.partition(":")
     if colon and least.strip() != most.strip():
-        raise argparse.ArgumentTypeError(
-            f"the number of nodes is fixed, so not {text!r}; --min-ranks lets a job lose some"
-        )
-    return _whole(1)(least)
+        problem = f"the number of nodes is fixed, so not {text!r}; --min-ranks lets a job lose some"
+        raise argparse.ArgumentTypeError(problem)
+    return whole_number(1)(least)
 
 
 def _host(text: str) -> str:
@@ -172,14 +139,11 @@ def _host(text: str) -> str:
     return host
 
 
-class _RankList:
-    def __init__(self, text: str) -> None:
-        self._runs = []
-        for part in text.strip().strip(",").split(","):
-            run = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)
-            if run is None or int(run[1]) > int(run[2] or run[1]):
-                raise argparse.ArgumentTypeError(f"expected ranks such as 0,4-7, not {text!r}")
-            self._runs.append(range(int(run[1]), int(run[2] or run[1]) + 1))
-
-    def __contains__(self, rank: object) -> bool:
-        return any(rank in run for run in self._runs)
+def _ranges(text: str) -> list[range]:
+    ranges = []
+    for part in text.strip().strip(",").split(","):
+        run = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", part)
+        if run is None or int(run[1]) > int(run[2] or run[1]):
+            raise argparse.ArgumentTypeError(f"expected ranks such as 0,4-7, not {text!r}")
+        ranges.append(range(int(run[1]), int(run[2] or run[1]) + 1))
+    return ranges

@@ -7,10 +7,11 @@ import os
 import time
 from pathlib import Path
 
-from rankwise import Error, _native
-from rankwise._cli.common import CommandError, say, table
+from rankwise import Error, _environment, _native
+from rankwise._cli.common import table
 from rankwise._cli.status_verdict import Diagnosis, Row
 from rankwise._launch.discovery import Address, adopt_launcher_store, find_stores
+from rankwise._launch.errors import CommandError, say
 
 
 def main(arguments: list[str]) -> int:
@@ -62,12 +63,12 @@ def main(arguments: list[str]) -> int:
 
 
 def _stores(job: str | None) -> list[Address]:
-    if job is None and os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
-        job = f"{os.environ['MASTER_ADDR'].strip()}:{os.environ['MASTER_PORT']}"
+    master = _environment.MASTER_ADDR.read(), _environment.MASTER_PORT.read()
+    if job is None and all(master):
+        job = ":".join(master)
     host, colon, number = (part.strip() for part in (job or "").rpartition(":"))
-    if job is not None and not (
-        number.isdecimal() and len(number) < 9 and bool(host) == bool(colon)
-    ):
+    valid = number.isdecimal() and len(number) < 9 and bool(host) == bool(colon)
+    if job is not None and not valid:
         raise CommandError(f"{job!r} is neither a pid nor HOST:PORT", 2)
     if host:
         adopt_launcher_store(int(number))

@@ -1,18 +1,17 @@
-"""Works out from the ranks' answers who waits for whom."""
+"""Turns the ranks' answers into the rows and the verdict that `rankwise status` prints."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rankwise import _native
-from rankwise._cli.common import name_ranks
+from rankwise._launch.errors import name_ranks
 
-_PATIENCE = 1.0
-"""Seconds. A shorter wait is the job's normal course."""
+_STUCK_SECONDS = 1.0  # A shorter wait is normal.
 
 
 @dataclass
 class Row:
-    """One rank, and the call that it is in, or else its last."""
+    """Describes a rank by the call that it is in, or else by its last call."""
 
     rank: int
     host: str | None
@@ -21,8 +20,7 @@ class Row:
     group: str | None = None
     number: int | None = None
     call: str | None = None
-    seconds: float | None = None
-    """How long it has been in the call, or out of it."""
+    seconds: float | None = None  # The time since the rank entered the call, or left it.
     waits_for: list[int] = field(default_factory=list)
     error: str | None = None
 
@@ -34,7 +32,7 @@ class Row:
 
 class Diagnosis:
     def __init__(self, ranks: Sequence[_native.RankStatus], now: float) -> None:
-        # For each group, the last collective that each rank has begun.
+        # This holds, for each group, the number of the last collective that each rank has begun.
         self._reached: dict[str, dict[int, int]] = {}
         for rank in ranks:
             for group in rank.groups:
@@ -89,34 +87,36 @@ class Diagnosis:
             return f"a group has failed on {who}: {first_line}", lost
         if self._in_state("shrinking") and (late := self._in_state("busy", "waiting")):
             return f"{_subject(late, 'has', 'have')} not finished shrink()", late
-        stuck = [r for r in self.rows if r.state == "waiting" and (r.seconds or 0) >= _PATIENCE]
+        stuck = [
+            r for r in self.rows if r.state == "waiting" and (r.seconds or 0) >= _STUCK_SECONDS
+        ]
         if stuck:
             return self._trace_waits(max(stuck, key=lambda row: row.seconds or 0))
         without = f" without {name_ranks(lost)}" if lost else ""
-        return f"running{without}: no rank has waited for {_PATIENCE:g} s", []
+        return f"running{without}: no rank has waited for {_STUCK_SECONDS:g} s", []
 
     def _trace_waits(self, start: Row) -> tuple[str, list[int]]:
-        """Follows the waits to ranks that wait for nobody, or else around a circle."""
+        """Follows the waits to ranks that wait for nobody, or else around a cycle."""
         seen, queue = {start.rank}, [start]
         for row in queue:
             peers = [self.rows[rank] for rank in row.waits_for]
             if free := [peer.rank for peer in peers if peer.state != "waiting"]:
                 subject = _subject(free, "has", "have")
-                deed = "reached" if row.number else f"answered rank {row.rank}'s"
-                return f"{subject} not {deed} {row.place}", free
+                verb = "reached" if row.number else f"answered rank {row.rank}'s"
+                return f"{subject} not {verb} {row.place}", free
             queue += [peer for peer in peers if peer.rank not in seen]
             seen.update(row.waits_for)
 
         path = [start]
         while path[-1].waits_for and path[-1] not in path[:-1]:
             path.append(self.rows[path[-1].waits_for[0]])
-        circle = path[path.index(path[-1]) : -1]
-        if not circle:
+        cycle = path[path.index(path[-1]) : -1]
+        if not cycle:
             return f"all its ranks are in {path[-1].place}", []
-        if any((row.seconds or 0) < _PATIENCE for row in circle):
+        if any((row.seconds or 0) < _STUCK_SECONDS for row in cycle):
             return f"rank {start.rank} waits in {start.place} for {name_ranks(start.waits_for)}", []
-        links = (f"rank {r.rank} waits in {r.place} for rank {r.waits_for[0]}" for r in circle)
-        return "deadlock: " + "; ".join(links), sorted(row.rank for row in circle)
+        links = (f"rank {r.rank} waits in {r.place} for rank {r.waits_for[0]}" for r in cycle)
+        return "deadlock: " + "; ".join(links), sorted(row.rank for row in cycle)
 
 
 def _subject(ranks: Sequence[int], one: str, many: str) -> str:

@@ -1,56 +1,40 @@
-"""Writes to one of our standard streams on a thread, so that a slow reader holds up only output."""
+"""Writes to a standard stream on a thread, so that a slow reader cannot block the launcher."""
 
-import collections
 import os
+import queue
 import select
 import threading
 from collections.abc import Callable
 
-_BACKLOG_BYTES = 1 << 20
-
 
 class AsyncWriter:
-    """It calls `wake` when it has caught up or failed."""
+    """The thread calls `wake` whenever it has written something or has failed to."""
 
     def __init__(self, descriptor: int, wake: Callable[[], None]) -> None:
         self.descriptor = descriptor
         self.error: OSError | None = None
-        self._wake = wake
-        self._chunks: collections.deque[bytes] = collections.deque()
-        self._backlog = 0
-        self._changed = threading.Condition()
-        threading.Thread(target=self._run, daemon=True).start()
+        self._chunks: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._queued = self._written = 0  # Only one thread changes each, so they need no lock.
+        threading.Thread(target=self._run, args=[wake], daemon=True).start()
 
     @property
-    def congested(self) -> bool:
-        return self._backlog > _BACKLOG_BYTES
-
-    @property
-    def flushed(self) -> bool:
-        return self._backlog == 0
+    def backlog(self) -> int:
+        return self._queued - self._written
 
     def write(self, data: bytes) -> None:
-        with self._changed:
-            self._chunks.append(data)
-            self._backlog += len(data)
-            self._changed.notify()
+        self._queued += len(data)
+        self._chunks.put(data)
 
-    def _run(self) -> None:
+    def _run(self, wake: Callable[[], None]) -> None:
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._chunks)
-                data = b"".join(self._chunks)
-                self._chunks.clear()
-            self._send(memoryview(data))
-            with self._changed:
-                self._backlog -= len(data)
-            self._wake()
-
-    def _send(self, data: memoryview) -> None:
-        while data and self.error is None:
-            try:
-                data = data[os.write(self.descriptor, data) :]
-            except BlockingIOError:  # Whoever shares the stream has made it non-blocking.
-                select.select([], [self.descriptor], [])
-            except OSError as error:
-                self.error = error
+            data = b"".join(self._chunks.get() for _ in range(self._chunks.qsize() or 1))
+            rest = memoryview(data)
+            while rest and self.error is None:
+                try:
+                    rest = rest[os.write(self.descriptor, rest) :]
+                except BlockingIOError:  # Another process has made the stream non-blocking.
+                    select.select([], [self.descriptor], [])
+                except OSError as error:
+                    self.error = error
+            self._written += len(data)
+            wake()

@@ -1,4 +1,4 @@
-"""Shares out the CPUs that this process may use."""
+"""Divides the CPUs that this process may use among the ranks."""
 
 import contextlib
 import itertools
@@ -11,10 +11,10 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def usable(cgroups: Path = _CGROUPS) -> int:
-    """How many CPUs' worth of time there is. A container often sees far more than it may use."""
+    """Counts the CPUs within the cgroup's quota. A container often sees more than it may use."""
     count = len(os.sched_getaffinity(0))
     for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
+        with contextlib.suppress(OSError, ValueError):  # The file may be absent or say "max".
             quota, period = map(int, " ".join((cgroups / n).read_text() for n in names).split())
             if quota > 0:
                 return min(count, math.ceil(quota / period))
@@ -22,12 +22,12 @@ def usable(cgroups: Path = _CGROUPS) -> int:
 
 
 def threads_each(ranks: int) -> int:
-    """For OMP_NUM_THREADS, without which every rank's BLAS starts a thread for every core."""
+    """Returns OMP_NUM_THREADS, without which each rank's BLAS starts a thread for every core."""
     return max(1, usable() // ranks)
 
 
 def cores() -> list[list[int]]:
-    """The allowed CPUs by physical core, with the cores of a socket next to each other."""
+    """Groups the allowed CPUs by physical core, with the cores of a socket next to each other."""
 
     def place(cpu: int) -> tuple[int, ...]:
         names = ("physical_package_id", "core_id")
@@ -42,7 +42,7 @@ def cores() -> list[list[int]]:
 
 
 def shares(cores: list[list[int]], ranks: int) -> list[list[int]]:
-    """Each rank's CPUs: whole cores if there are enough, or else single CPUs, shared if need be."""
+    """Gives each rank whole cores if there are enough, or else CPUs, which ranks may share."""
     units = cores if ranks <= len(cores) else [[cpu] for core in cores for cpu in core]
     bounds = [rank * len(units) // ranks for rank in range(ranks + 1)]
     return [

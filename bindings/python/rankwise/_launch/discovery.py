@@ -1,4 +1,4 @@
-"""Finds the stores of the jobs that have ranks on this host, by the ranks' signposts."""
+"""Finds the jobs on this host. Each rank holds a memfd with the address of its job's store."""
 
 import contextlib
 import os
@@ -6,40 +6,41 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-_SIGNPOST = "/memfd:rankwise-store (deleted)"
+from rankwise import _environment
+
+_DISCOVERY_FD = "/memfd:rankwise-store (deleted)"
 
 
 class Address(NamedTuple):
     host: str
     port: int
-    token: bytes | None
-    """None means that of the environment."""
+    token: bytes | None  # None stands for RANKWISE_TOKEN.
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
 def find_stores(ancestor: int | None = None) -> list[Address]:
-    """Looks in that process and its descendants, or in all."""
+    """Searches the given process and its descendants, or else all processes."""
     parents = _parents()
     found = []
     for pid in sorted(parents):
-        line = [pid]
-        while line[-1] != ancestor and line[-1] in parents and len(line) <= len(parents):
-            line.append(parents[line[-1]])
-        if ancestor is None or line[-1] == ancestor:
-            found += _signposts(pid)
+        lineage = [pid]
+        while lineage[-1] != ancestor and lineage[-1] in parents and len(lineage) <= len(parents):
+            lineage.append(parents[lineage[-1]])
+        if ancestor is None or lineage[-1] == ancestor:
+            found += _addresses_in(pid)
     return found
 
 
 def adopt_launcher_store(master_port: int) -> None:
-    """`rankwise run` tells only its ranks where the store behind a master port is. We ask them."""
+    """Copies RANKWISE_STORE from a rank, since only the ranks know the real port of the store."""
     setting = re.compile(rb"(?:^|\0)RANKWISE_STORE=(\S+ %d \d+)" % master_port)
     for pid in _parents():
         with contextlib.suppress(OSError):
             found = setting.search(Path(f"/proc/{pid}/environ").read_bytes())
-            if found and _signposts(pid):
-                os.environb[b"RANKWISE_STORE"] = found[1]
+            if found and _addresses_in(pid):
+                _environment.STORE.write(os.fsdecode(found[1]))
                 return
 
 
@@ -52,17 +53,17 @@ def _parents() -> dict[int, int]:
 
 
 def stat_fields(pid: int) -> list[bytes]:
-    """A process's state, its parent and so on: what /proc has after its name."""
+    """Returns the fields of /proc/PID/stat after the name: the state, the parent and so on."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
-def _signposts(pid: int) -> list[Address]:
+def _addresses_in(pid: int) -> list[Address]:
     addresses = []
-    # Processes and descriptors come and go, and those of other users are closed to us.
+    # Processes and descriptors come and go, and those of other users cannot be read.
     with contextlib.suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with contextlib.suppress(OSError, ValueError):
-                if os.readlink(link) == _SIGNPOST:
+                if os.readlink(link) == _DISCOVERY_FD:
                     host, port, token = link.read_bytes().split(b"\n", 2)
                     addresses.append(Address(os.fsdecode(host), int(port), token))
     return addresses

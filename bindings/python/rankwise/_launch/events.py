@@ -1,7 +1,7 @@
-"""What the launchers of a job tell each other.
+"""The events that the launchers of a job tell each other about.
 
-All post to one log and read it in the same order. So they come to the same conclusions, with no
-further talk, and a launcher that is alone runs the same code.
+All launchers post to one log and read it in the same order, so they reach the same conclusions
+without further messages. The launcher of a job on one node runs the same code on a local log.
 """
 
 import collections
@@ -10,24 +10,25 @@ import json
 import queue
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import rankwise
 from rankwise._launch.failures import Failure
 
 _KEY = "events"
-_PARTING_SECONDS = 2.0
+_LINGER_SECONDS = 2.0
 
 
 class NodeInfo(NamedTuple):
+    """A node asks to join. All nodes must have the same `settings`."""
+
     node: int
     host: str
     ranks: int
-    terms: dict[str, str]
-    """What the nodes must agree on."""
+    settings: dict[str, str]
 
     def __str__(self) -> str:
-        return f"node {self.node} ({self.host})"
+        return f"node {self.node} ({self.host})" if self.node >= 0 else self.host
 
 
 class StoreReady(NamedTuple):
@@ -36,36 +37,32 @@ class StoreReady(NamedTuple):
     port: int
 
 
-class NodeSignalled(NamedTuple):
-    node: int
-    number: int
-
-
 class RankSucceeded(NamedTuple):
-    """The first of a node's ranks to exit with 0."""
+    """A rank is the first on its node to exit with 0."""
 
     ranks: list[int]
     what: str
 
 
+class NodeSignalled(NamedTuple):
+    node: int
+    number: int
+
+
 class NodeDone(NamedTuple):
-    """The node's ranks have ended."""
+    """All of the node's ranks have ended."""
 
     node: int
 
 
 class NodeLost(NamedTuple):
-    """The node's launcher has died or fallen silent."""
+    """The node's launcher has died or has stopped answering."""
 
     node: int
 
 
 Event = NodeInfo | StoreReady | Failure | RankSucceeded | NodeSignalled | NodeDone | NodeLost
-
-_KINDS: dict[str, Callable[..., Event]] = {
-    kind.__name__: kind
-    for kind in (NodeInfo, StoreReady, Failure, RankSucceeded, NodeSignalled, NodeDone, NodeLost)
-}
+_KINDS: dict[str, Callable[..., Event]] = {kind.__name__: kind for kind in get_args(Event)}
 
 
 def _encode(event: Event) -> str:
@@ -73,7 +70,7 @@ def _encode(event: Event) -> str:
 
 
 class EventLog:
-    """The log of a launcher that is alone."""
+    """The log of a job on one node."""
 
     def __init__(self) -> None:
         self.unread: collections.deque[Event] = collections.deque()
@@ -82,28 +79,27 @@ class EventLog:
         self.unread.append(event)
 
     def follow(self, wake: Callable[[], None]) -> None:
-        """From now on, calls `wake` when an event arrives from elsewhere."""
+        """From now on, calls `wake` whenever another thread has added an event to `unread`."""
 
 
 class SharedEventLog(EventLog):
-    """A log in node 0's store. Threads do the talking, so that no silence holds the launcher up."""
+    """A log in node 0's store. Threads talk to the store, so the launcher never waits for it."""
 
-    def __init__(self, store: rankwise.TCPStore, hello: NodeInfo) -> None:
+    def __init__(self, store: rankwise.TCPStore, own: NodeInfo) -> None:
         super().__init__()
         self._store = store
         self._read = 0
-        store.post_on_disconnect(_KEY, _encode(NodeLost(hello.node)))
-        store.post(_KEY, _encode(hello))
+        store.post_on_disconnect(_KEY, _encode(NodeLost(own.node)))
+        store.post(_KEY, _encode(own))
         self._outbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        self._sender = threading.Thread(target=self._send, daemon=True)
-        self._sender.start()
-        self._receiver: threading.Thread | None = None
+        self._threads = [threading.Thread(target=self._send, daemon=True)]
+        self._threads[0].start()
 
     def post(self, event: Event) -> None:
         self._outbox.put(event)
 
     def next(self, timeout: float) -> Event:
-        """Waits for an event. Only before follow()."""
+        """Waits for the next event. After follow(), only the log's own thread may call this."""
         try:
             kind, *fields = json.loads(self._store.get(f"{_KEY}/{self._read + 1}", timeout))
         except rankwise.PeerLostError:
@@ -112,25 +108,24 @@ class SharedEventLog(EventLog):
         return _KINDS[kind](*fields)
 
     def follow(self, wake: Callable[[], None]) -> None:
-        self._receiver = threading.Thread(target=self._receive, args=[wake], daemon=True)
-        self._receiver.start()
+        self._threads.append(threading.Thread(target=self._receive, args=[wake], daemon=True))
+        self._threads[-1].start()
 
     def close(self) -> None:
-        """Node 0 stays for a moment, until the others have read the last events."""
+        """On node 0, this waits briefly so that the other nodes can read the last events."""
         self._outbox.put(None)
-        self._sender.join(_PARTING_SECONDS)
-        self._store.close(_PARTING_SECONDS)
-        self._sender.join()
-        if self._receiver is not None:
-            self._receiver.join()
+        self._threads[0].join(_LINGER_SECONDS)
+        self._store.close(_LINGER_SECONDS)
+        for thread in self._threads:
+            thread.join()
 
     def _send(self) -> None:
-        with contextlib.suppress(rankwise.Error):  # The receiver reports the loss.
+        with contextlib.suppress(rankwise.Error):  # The receiving thread reports the loss.
             while (event := self._outbox.get()) is not None:
                 self._store.post(_KEY, _encode(event))
 
     def _receive(self, wake: Callable[[], None]) -> None:
-        with contextlib.suppress(rankwise.Error):  # We have closed the store.
+        with contextlib.suppress(rankwise.Error):  # This process has closed the store.
             while True:
                 self.unread.append(event := self.next(float("inf")))
                 wake()

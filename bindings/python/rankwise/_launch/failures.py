@@ -1,73 +1,51 @@
-"""Why ranks failed, and which of them set off the others."""
+"""Works out why a rank failed, and which of several failures caused the others."""
 
 import re
 import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankwise._cli.common import name_ranks
+from rankwise._launch.processes import Exit
 
-# How a Python and a C++ program end when they do not catch an error.
+# Python and C++ programs end with these codes when they do not catch an exception.
 _UNCAUGHT_CODES = (1, 128 + signal.SIGABRT)
 _ERROR_LINE = re.compile(
     r"Traceback \(most recent call last\):\n(?: .*\n)+(.+)|^  what\(\):  (.+)", re.MULTILINE
 )
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ", re.MULTILINE)
-# Our errors, and those of torch.distributed's Gloo.
+# This matches our own errors, and those of torch.distributed's Gloo.
 _LOST_A_PEER = re.compile(r"PeerLostError|AbortedError|gloo.*Connection (closed|reset) by peer")
-_LONGEST_QUOTE = 300
+_LONGEST_EXCEPTION = 300
 _LAST_LINES = 3
 
 
 class Failure(NamedTuple):
-    """Of one rank, or of all those of a node that is gone."""
+    """One rank has failed, or a node has gone with all its ranks."""
 
     ranks: list[int]
     what: str
-    code: int
-    """As a shell reports it."""
-    quote: str = ""
-    """The error that it did not catch."""
-    follows: bool = False
-    """Whether it has said that another rank failed first."""
+    code: int  # The exit code as a shell reports it.
+    exception: str = ""  # The exception that the rank did not catch.
+    blames_peer: bool = False  # Whether the rank said that another one failed first.
 
 
-def ending(status: int) -> str:
-    """`status` is the exit code, or minus the signal."""
-    if status >= 0:
-        return f"exited with code {status}"
-    names = {number.value: number.name for number in signal.Signals}
-    return f"was killed by {names.get(-status, f'signal {-status}')}"
-
-
-def of_rank(rank: int, who: str, status: int, last_words: bytes) -> Failure:
-    code, how = status if status > 0 else 128 - status, ending(status)
-    text = _TORCH_PREFIX.sub("", last_words.decode(errors="replace"))
+def of_rank(ended: Exit, what: str, stderr: bytes) -> Failure:
+    code = ended.status if ended.status > 0 else 128 - ended.status
+    text = _TORCH_PREFIX.sub("", stderr.decode(errors="replace"))
     errors = ["".join(each) for each in _ERROR_LINE.findall(text) if code in _UNCAUGHT_CODES]
-    quote = errors[-1][:_LONGEST_QUOTE] if errors else ""
-    # Its error may wrap an earlier one, or it may have caught and printed it.
-    reasons = errors or text.splitlines()[-_LAST_LINES:] * (status > 0)
-    follows = any(map(_LOST_A_PEER.search, reasons))
-    return Failure([rank], f"rank {rank} ({who}) {how}", code, quote, follows)
+    exception = errors[-1][:_LONGEST_EXCEPTION] if errors else ""
+    # The last exception may wrap an earlier one, or the rank may have caught and printed it.
+    reasons = errors or text.splitlines()[-_LAST_LINES:] * (ended.status > 0)
+    return Failure([ended.rank], what, code, exception, any(map(_LOST_A_PEER.search, reasons)))
 
 
 def first_cause(failures: Sequence[Failure]) -> Failure:
-    """Picks it from failures in the order of their exits.
+    """Picks the root cause from failures that are in the order of their exits.
 
     A failing rank leaves its group before its process ends, so the ranks that fail for lack of it
-    can overtake it. Their words give them away, or else their codes.
+    can exit sooner. They are recognised by their error messages, or else by their exit codes.
     """
-    suspects = [each for each in failures if not each.follows] or failures
-    if suspects[0].quote:
+    suspects = [each for each in failures if not each.blames_peer] or failures
+    if suspects[0].exception:
         return suspects[0]
     return next((each for each in suspects if each.code not in _UNCAUGHT_CODES), suspects[0])
-
-
-def summary(heading: str, failures: Sequence[Failure]) -> list[str]:
-    cause = first_cause(failures)
-    lines = [f"{heading}: {cause.what}"]
-    if cause.quote:
-        lines.append(f"  {cause.quote}")
-    if others := {rank for each in failures for rank in each.ranks} - set(cause.ranks):
-        lines.append(f"  {name_ranks(list(others))} also failed")
-    return lines

@@ -1,223 +1,232 @@
-"""The life of a job on one node: when its ranks start, stop and start again."""
+"""Runs this node's part of a job: decides when its ranks start, stop and restart."""
 
 import contextlib
-import math
 import os
 import signal
-import time
-from collections.abc import Callable, Sequence
+import termios
+from collections.abc import Iterator
 
 import rankwise
-from rankwise._cli.common import name_ranks
-from rankwise._launch import failures
+from rankwise import _environment
+from rankwise._launch import cpus, failures
 from rankwise._launch.attempt_state import AttemptState
+from rankwise._launch.errors import CommandError, name_ranks
 from rankwise._launch.events import NodeDone, NodeSignalled, RankSucceeded, StoreReady
 from rankwise._launch.job_spec import JobSpec
-from rankwise._launch.output import Output
-from rankwise._launch.processes import Exit, RankProcesses
-from rankwise._launch.rendezvous import NodeGroup
-from rankwise._launch.signals import SignalQueue
-from rankwise._launch.starting import start_ranks, terminal_kept
+from rankwise._launch.output import OutputOptions
+from rankwise._launch.processes import Exit, base_environment
+from rankwise._launch.rendezvous import NodeGroup, host_store, join_nodes
+from rankwise._launch.supervisor import Supervisor
 
-# After a failure, how long the other ranks have to print an error of their own.
+# After a failure, the other ranks have this long to print an error of their own.
 _REPORT_SECONDS = 2.0
 # SIGKILL cannot end a process that is stuck in the kernel, so that wait has a limit too.
 _KILL_SECONDS = 10.0
-# Programs such as timeout(1) send a signal twice. Only a later Ctrl-C is a person insisting.
-_ECHO_SECONDS = 0.5
-
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_PASSED_ON = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
-WATCHED = (*_ENDING, *_PASSED_ON, signal.SIGTSTP, signal.SIGCHLD)
 
 
-class Supervisor:
-    def __init__(
-        self, job: JobSpec, group: NodeGroup, signals: SignalQueue, output: Output
-    ) -> None:
-        self._job = job
-        self._group = group
-        self._signals = signals
-        self._output = output
-        self._signal: signal.Signals | None = None
-        self._signalled_at = 0.0
-        self._insisted = False
+def launch(job: JobSpec, options: OutputOptions | None = None) -> int:
+    """Returns the exit code. Without `options`, the ranks inherit this process's streams."""
+    # A standard stream that is closed must not become one of our sockets or pipes.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    # While the nodes gather, there is no rank to forward these signals to.
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    with join_nodes(job) as nodes:
+        return Launcher(job, nodes, options).run()
+
+
+class Launcher(Supervisor):
+    def __init__(self, job: JobSpec, nodes: NodeGroup, options: OutputOptions | None) -> None:
+        super().__init__(options)
+        self._job, self._nodes = job, nodes
+        # This raises on all nodes alike if the flags do not fit the job's size.
+        self._variables = job.variables(sum(node.ranks for node in nodes.members))
 
     def run(self) -> int:
-        """Returns the exit code."""
-        job = self._job
-        try:
-            restarts = 0
-            while not self._attempt(restarts) and restarts < job.max_restarts and self._all_stay():
-                restarts += 1
-                self._report("the attempt failed")
-                self._output.say(f"restart {restarts} of {job.max_restarts}")
-            code = self._conclude()
-        finally:
-            self._output.end_attempt()
-            self._wait(lambda: self._output.flushed or self._signal is not None)
-            self._wait(lambda: self._output.flushed, _REPORT_SECONDS)
-        if self._signal is not None and not self._output.flushed:
+        output, most = self._output, self._job.max_restarts
+        with self._catching_signals():
+            self._nodes.log.follow(self._wake)
+            try:
+                restarts = 0
+                while not self._attempt(restarts) and restarts < most and self._may_restart:
+                    restarts += 1
+                    self._report_failure("the attempt failed")
+                    output.say(f"restart {restarts} of {most}")
+                code = 128 + self._ended_by if self._ended_by else 0
+                if self._state.failed:
+                    code = self._report_failure("the job failed")
+            finally:
+                output.close_channels()
+                self._wait(lambda: output.flushed or self._signal)
+                self._wait(lambda: output.flushed, _REPORT_SECONDS)
+        if self._signal and not output.flushed:
             return code or 128 + self._signal
-        return code or int(self._output.lost)
-
-    def _attempt(self, restarts: int) -> bool:
-        """Returns whether no more ranks failed than may."""
-        job, log = self._job, self._group.log
-        state = self._state = AttemptState(self._group.nodes, job.min_ranks)
-        self._succeeded = self._stopping = False
-        self._ranks = RankProcesses()
-        self._untold: rankwise.TCPStore | None = None
-        """The ranks' store, on node 0, until it has been told of an exit."""
-        with contextlib.ExitStack() as stack:
-            if job.node == 0:
-                store = self._untold = self._group.host_store()
-                stack.callback(store.close, 0)
-                log.post(StoreReady(store.port))
-            self._wait(lambda: state.port is not None or state.failed or bool(self._ended_by))
-            stack.enter_context(self._ranks)
-            if not state.failed and not self._ended_by:
-                with terminal_kept():
-                    start_ranks(job, self._group, state, restarts, self._ranks, self._output)
-                    self._watch()
-            self._output.end_attempt()
-            log.post(NodeDone(job.node))
-            self._wait(lambda: state.complete or self._signal is not None)
-            if job.node == 0:  # The others need its stores while they stop.
-                patience = job.grace + _KILL_SECONDS
-                self._wait(lambda: state.complete or self._insisted, patience)
-            if not state.failed and not self._ended_by:
-                self._ranks.leave_daemons()
-        return not state.failed
+        return code or int(output.write_failed)
 
     @property
     def _ended_by(self) -> signal.Signals | None:
-        """A signal to this launcher, or one to another that ends the whole job."""
+        """The signal to this launcher, or a signal to another one that ends the whole job."""
         theirs = self._state.ended_by
         return self._signal or (signal.Signals(theirs.number) if theirs else None)
 
-    def _all_stay(self) -> bool:
-        return not self._ended_by and not self._state.left and not self._output.deserted
+    @property
+    def _may_restart(self) -> bool:
+        return not (self._ended_by or self._state.departed or self._output.reader_left)
 
-    def _watch(self) -> None:
-        state, ranks = self._state, self._ranks
+    def _attempt(self, restarts: int) -> bool:
+        """Runs the ranks once, and returns whether enough of them succeeded."""
+        job, nodes = self._job, self._nodes
+        state = self._state = AttemptState(nodes.members, job.min_ranks)
+        self._succeeded = self._stopping = False
+        self._store_to_notify: rankwise.TCPStore | None = None
+        with contextlib.ExitStack() as stack:
+            if job.node_rank == 0:
+                store = self._store_to_notify = host_store(nodes.address, 0, nodes.token)
+                stack.callback(store.close, 0)
+                nodes.log.post(StoreReady(store.port))
+            self._wait(lambda: state.store_port or state.failed or self._ended_by)
+            stack.enter_context(self._processes.managed())
+            if not state.failed and not self._ended_by:
+                with _restoring_terminal():
+                    self._start_ranks(restarts)
+                    self._wait_for_ranks()
+                    self._stop_ranks()
+            self._output.close_channels()
+            nodes.log.post(NodeDone(job.node_rank))
+            self._wait(lambda: state.complete or self._signal)
+            if job.node_rank == 0:  # The other nodes need its stores while they stop.
+                seconds = job.grace + _KILL_SECONDS
+                self._wait(lambda: state.complete or self._second_interrupt, seconds)
+            if not state.failed and not self._ended_by:
+                self._processes.spare_daemons()
+        return not state.failed
 
-        def over() -> bool:
-            return not ranks.running or self._ended_by is not None
+    def _start_ranks(self, restarts: int) -> None:
+        job, nodes, state = self._job, self._nodes, self._state
+        shared = {
+            **base_environment(job.ranks),
+            **self._variables,
+            _environment.WORLD_SIZE: state.world_size,
+            _environment.MASTER_ADDR: nodes.address,
+            _environment.MASTER_PORT: nodes.master_port,
+            _environment.STORE: f"{nodes.address} {nodes.master_port} {state.store_port}",
+            _environment.TOKEN: nodes.token,
+            "LOCAL_WORLD_SIZE": job.ranks,
+            "NODE_RANK": job.node_rank,
+            "RANKWISE_RESTART_COUNT": restarts,
+            # Programs that were written for torchrun expect these names.
+            "GROUP_RANK": job.node_rank,
+            "GROUP_WORLD_SIZE": job.nnodes,
+            "TORCHELASTIC_RESTART_COUNT": restarts,
+        }
+        shares = cpus.shares(cpus.cores(), job.ranks) if job.bind else [[]] * job.ranks
+        for local_rank, rank in enumerate(state.ranks_of(job.node_rank)):
+            variables = {**shared, _environment.RANK: rank, "LOCAL_RANK": local_rank}
+            try:
+                with self._output.streams(rank, local_rank) as streams:
+                    self._processes.start(rank, job.command, variables, streams, shares[local_rank])
+            except OSError as error:
+                raise CommandError(f"cannot start rank {rank}: {error.strerror}") from error
 
-        ours = state.ranks_of(self._job.node)
+    def _wait_for_ranks(self) -> None:
+        state, processes = self._state, self._processes
+        ours = state.ranks_of(self._job.node_rank)
         drivers = {rank: self._job.driver_of(rank, state.world_size) for rank in ours}
 
-        def undriven() -> bool:
-            """Whether only such ranks are left as serve a program that has ended."""
-            running = set(ranks.running)
+        def over() -> bool:
+            return not processes.running or self._ended_by is not None
+
+        def drivers_ended() -> bool:
+            """Under --drive, the remaining ranks may all serve a program that has ended."""
+            running = set(processes.running)
             return all(drivers[rank] in ours and drivers[rank] not in running for rank in running)
 
-        self._wait(lambda: over() or state.failed or undriven())
+        self._wait(lambda: over() or state.failed or drivers_ended())
         self._wait(over, _REPORT_SECONDS)
         self._wait(lambda: over() or state.failed, self._job.grace)
-        # Whatever fails from here on was told to stop.
+
+    def _stop_ranks(self) -> None:
+        """Ends the remaining ranks and their descendants. Their exits do not count as failures."""
+        job, state, processes, say = self._job, self._state, self._processes, self._output.say
         self._stopping = True
         if ended_by := self._ended_by:
-            who = self._group.nodes[state.ended_by.node] if state.ended_by else ""
-            told = "got" if self._signal else f"{who} got"
-            whom = "the job" if self._job.nodes == 1 else name_ranks(state.ranks_of(self._job.node))
-            self._output.say(f"{told} {ended_by.name}; stopping {whom}")
-        elif ranks.running and not state.failed:
-            self._output.say(f"the program has ended; stopping {name_ranks(ranks.running)}")
-        elif ranks.running:
-            cause = failures.first_cause(state.failures)
-            self._output.say(f"{cause.what}; stopping {name_ranks(ranks.running)}")
-        self._stop(ended_by or signal.SIGTERM)
+            who = self._nodes.members[state.ended_by.node] if state.ended_by else ""
+            whom = "the job" if job.nnodes == 1 else name_ranks(state.ranks_of(job.node_rank))
+            say(f"{'got' if self._signal else f'{who} got'} {ended_by.name}; stopping {whom}")
+        elif processes.running:
+            cause = failures.first_cause(state.failures).what if state.failed else ""
+            say(f"{cause or 'the program has ended'}; stopping {name_ranks(processes.running)}")
+        number = ended_by or signal.SIGTERM
+        processes.send(number)
+        processes.send(signal.SIGCONT)  # A stopped process acts on a signal only once it runs.
+        self._wait(lambda: processes.all_gone or self._second_interrupt, job.grace)
+        if processes.running:
+            say(f"killing {name_ranks(processes.running)}, still running after {number.name}")
+        processes.send(signal.SIGKILL)
+        self._wait(lambda: processes.all_gone, _KILL_SECONDS)
 
-    def _stop(self, number: signal.Signals) -> None:
-        """Ends the ranks and whatever they started."""
-        ranks = self._ranks
-        ranks.send(number)
-        # A stopped process acts on a signal only once it runs again.
-        ranks.send(signal.SIGCONT)
-        self._wait(lambda: ranks.all_gone or self._insisted, self._job.grace)
-        if ranks.running:
-            stubborn = name_ranks(ranks.running)
-            self._output.say(f"killing {stubborn}, still running after {number.name}")
-        ranks.send(signal.SIGKILL)
-        self._wait(lambda: ranks.all_gone, _KILL_SECONDS)
-
-    def _conclude(self) -> int:
-        if self._state.failed:
-            return self._report("the job failed")
-        return 128 + self._ended_by if self._ended_by else 0
-
-    def _report(self, heading: str) -> int:
+    def _report_failure(self, heading: str) -> int:
         cause = failures.first_cause(self._state.failures)
-        if len(cause.ranks) == 1:
-            self._output.reveal(cause.ranks[0])
-        for line in failures.summary(heading, self._state.failures):
-            self._output.say(line)
+        self._describe(cause, f"{heading}: {cause.what}", show_output=len(cause.ranks) == 1)
+        if others := self._state.failed_ranks.difference(cause.ranks):
+            self._output.say(f"  {name_ranks(others)} also failed")
         return cause.code
 
-    def _wait(self, done: Callable[[], bool], seconds: float = math.inf) -> None:
-        deadline = time.monotonic() + seconds
-        while True:
-            self._read_events()
-            finished = done()  # Before the pump, which must see what ended a write.
-            due = self._output.pump()
-            if (finished and done()) or (now := time.monotonic()) >= deadline:
-                return
-            timeout = max(min(deadline, due) - now, 0)
-            for number in self._signals.take(timeout, self._output.descriptors()):
-                self._handle(number)
+    def _describe(self, failure: failures.Failure, message: str, show_output: bool) -> None:
+        if show_output:
+            self._output.show_hidden_tail(failure.ranks[0])
+        self._output.say(message)
+        if failure.exception:
+            self._output.say(f"  {failure.exception}")
 
-    def _read_events(self) -> None:
-        state, ranks, unread = self._state, self._ranks, self._group.log.unread
-        # Those after the attempt's last one belong to the next attempt.
+    def _poll(self) -> None:
+        state, processes, unread = self._state, self._processes, self._nodes.log.unread
+        # Events after this attempt's last one belong to the next attempt.
         while unread and not state.complete:
-            failure = state.enter(unread.popleft())
+            failure = state.apply(unread.popleft())
             if failure and not state.failed and not self._signal:
-                self._tolerate(failure)
-        if state.first_exit and self._untold:
-            # Ranks that wait there for a group to form would otherwise wait out their timeout.
-            store, self._untold = self._untold, None
+                message = f"{failure.what}; the job goes on without it"
+                self._describe(failure, message, show_output=True)
+                processes.send(signal.SIGKILL, failure.ranks)  # Its children may hold memory.
+        if state.first_exit and self._store_to_notify:
+            # Ranks that wait at the store for a group to form would otherwise have to time out.
+            store, self._store_to_notify = self._store_to_notify, None
             gone, what = state.first_exit.ranks, os.fsencode(state.first_exit.what)
-            with contextlib.suppress(rankwise.Error):  # It is closed once the attempt is over.
+            with contextlib.suppress(rankwise.Error):  # The store closes when the attempt ends.
                 store._store.report_exit(state.world_size, gone, what)
-        # Survivors that have finished without a stopped rank have nothing more for it to do.
-        finished = state.spare > 0 and (self._succeeded or state.has_finishers)
-        if finished and 0 < len(ranks.running) <= state.spare and ranks.all_stopped:
-            ranks.send(signal.SIGKILL)
+        # Once the survivors have finished without a stopped rank, it has nothing left to do.
+        finished = state.spare > 0 and (self._succeeded or state.some_node_succeeded)
+        if finished and 0 < len(processes.running) <= state.spare and processes.all_stopped:
+            processes.send(signal.SIGKILL)
 
-    def _tolerate(self, failure: failures.Failure) -> None:
-        self._output.reveal(failure.ranks[0])
-        self._output.say(f"{failure.what}; the job goes on without it")
-        if failure.quote:
-            self._output.say(f"  {failure.quote}")
-        self._ranks.send(signal.SIGKILL, failure.ranks)  # What it started may hold memory.
+    def _on_exit(self, ended: Exit) -> None:
+        job, log = self._job, self._nodes.log
+        host = self._nodes.members[job.node_rank].host if job.nnodes > 1 else ""
+        what = ended.describe("rank", host)
+        if ended.status == 0:
+            if not self._succeeded and not self._stopping:
+                log.post(RankSucceeded([ended.rank], what))
+            self._succeeded = True
+        elif not self._stopping and not self._signal:
+            log.post(failures.of_rank(ended, what, self._output.stderr_tail(ended.rank)))
 
-    def _count(self, exits: Sequence[Exit]) -> None:
-        where = f"{self._group.nodes[self._job.node].host}, " if self._job.nodes > 1 else ""
-        for rank, pid, status in exits:
-            if status == 0:
-                if not self._succeeded and not self._stopping:
-                    what = f"rank {rank} ({where}pid {pid}) {failures.ending(status)}"
-                    self._group.log.post(RankSucceeded([rank], what))
-                self._succeeded = True
-            elif not self._stopping and not self._signal:
-                words = self._output.last_words(rank)
-                self._group.log.post(failures.of_rank(rank, f"{where}pid {pid}", status, words))
+    def _on_signal(self, number: signal.Signals) -> None:
+        before = self._signal
+        super()._on_signal(number)
+        if self._signal != before:
+            self._nodes.log.post(NodeSignalled(self._job.node_rank, number))
 
-    def _handle(self, number: signal.Signals) -> None:
-        if number == signal.SIGCHLD:
-            self._count(self._ranks.reap())
-        elif number in _PASSED_ON:
-            if number == signal.SIGWINCH:
-                self._output.resize()
-            self._ranks.send(number)
-        elif number == signal.SIGTSTP:
-            self._ranks.send(signal.SIGSTOP)
-            os.kill(os.getpid(), signal.SIGSTOP)
-            self._ranks.send(signal.SIGCONT)
-        elif number in _ENDING and self._signal is None:
-            self._signal, self._signalled_at = number, time.monotonic()
-            self._group.log.post(NodeSignalled(self._job.node, number))
-        elif number == signal.SIGINT and time.monotonic() - self._signalled_at > _ECHO_SECONDS:
-            self._insisted = True
+
+@contextlib.contextmanager
+def _restoring_terminal() -> Iterator[None]:
+    """A rank that is killed at a debugger's prompt would leave the terminal without echo."""
+    # If the output goes to a pager, the pager controls the terminal's modes.
+    modes = termios.tcgetattr(0) if os.isatty(0) and os.isatty(1) else None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError, termios.error):
+            if modes is not None and os.tcgetpgrp(0) == os.getpgrp():
+                termios.tcsetattr(0, termios.TCSANOW, modes)

@@ -8,11 +8,11 @@ from rankwise._launch.progress_bars import flatten, visible
 
 LONGEST_LINE = 1 << 20
 
-# How long an unfinished line is held back.
+# An unfinished line is held back for one of these times.
 _TERMINAL_SECONDS = 0.05
 _PROMPT_SECONDS = 1.0
 _BAR_SECONDS = 10.0
-_DETOUR_SECONDS = 0.25
+_NESTED_BAR_SECONDS = 0.25
 
 _ERASE = b"\r\x1b[K"
 
@@ -20,11 +20,9 @@ _ERASE = b"\r\x1b[K"
 @dataclass(eq=False)
 class Source:
     prefix: bytes = b""
-    prompts: bool = False
-    """Whether it reads the input, so that an unfinished line may be a question."""
+    prompts: bool = False  # The source reads the input, so an unfinished line may be a question.
     unfinished: bytes = b""
-    doubtful: bytes = b""
-    """What follows that, and may be a nested bar on its way."""
+    undecided: bytes = b""  # These bytes follow `unfinished`, and may belong to a nested bar.
 
     @property
     def draws_bar(self) -> bool:
@@ -32,8 +30,8 @@ class Source:
 
 
 class LineMerger:
-    """On a terminal, one unfinished line is live at the bottom. Elsewhere, a progress bar leaves a
-    line now and then. With `exact`, no byte is added or dropped.
+    """On a terminal, one unfinished line stays visible at the bottom. In a file, a progress bar
+    is written as a line at intervals. With `exact`, no byte is added or dropped.
     """
 
     def __init__(
@@ -43,32 +41,32 @@ class LineMerger:
         self._terminal = terminal
         self._exact = exact
         self._due: dict[Source, float] = {}
-        self._doubts: dict[Source, float] = {}
-        # The unfinished line with which the output ends.
-        self._holder: Source | None = None
-        self._held = b""
+        self._decide_at: dict[Source, float] = {}
+        # If the output ends with an unfinished line, these are its source and its text.
+        self._live_source: Source | None = None
+        self._live_text = b""
 
     @property
     def next_due(self) -> float:
-        """When tick() has something to do."""
-        return min([*self._due.values(), *self._doubts.values()], default=math.inf)
+        """The time at which tick() next has something to do."""
+        return min([*self._due.values(), *self._decide_at.values()], default=math.inf)
 
     def feed(self, source: Source, data: bytes, now: float) -> None:
-        text = source.unfinished + source.doubtful + data
+        text = source.unfinished + source.undecided + data
         if not self._exact:
-            doubted = source.doubtful
-            text, source.doubtful = flatten(text)
-            if not doubted or text != source.unfinished:
-                self._doubts.pop(source, None)
-            if source.doubtful:
-                self._doubts.setdefault(source, now + _DETOUR_SECONDS)
+            was_undecided = source.undecided
+            text, source.undecided = flatten(text)
+            if not was_undecided or text != source.unfinished:
+                self._decide_at.pop(source, None)
+            if source.undecided:
+                self._decide_at.setdefault(source, now + _NESTED_BAR_SECONDS)
         self._take(source, text, now)
 
     def _resolve(self, source: Source, now: float) -> None:
-        self._doubts.pop(source, None)
-        doubtful, source.doubtful = source.doubtful, b""
-        if doubtful:
-            self._take(source, source.unfinished + doubtful, now)
+        self._decide_at.pop(source, None)
+        undecided, source.undecided = source.undecided, b""
+        if undecided:
+            self._take(source, source.unfinished + undecided, now)
 
     def _take(self, source: Source, text: bytes, now: float) -> None:
         whole, newline, rest = text.rpartition(b"\n")
@@ -84,7 +82,7 @@ class LineMerger:
 
     def tick(self, now: float) -> None:
         """Shows the unfinished lines that have waited long enough."""
-        for source in [source for source, due in self._doubts.items() if due <= now]:
+        for source in [source for source, due in self._decide_at.items() if due <= now]:
             self._resolve(source, now)
         for source in [source for source, due in self._due.items() if due <= now]:
             del self._due[source]
@@ -93,12 +91,12 @@ class LineMerger:
                 self.end(source)
             elif source.draws_bar and not self._terminal:
                 self._put(source, text + b"\n")
-            elif self._may_hold(source):
+            elif self._may_go_live(source):
                 self._put(source, text)
-                self._holder, self._held = source, text
+                self._live_source, self._live_text = source, text
 
     def end(self, source: Source) -> None:
-        """Writes what is left."""
+        """Writes whatever is still held back for the source."""
         self._resolve(source, 0)
         if source.unfinished:
             self._finish(source, source.unfinished, b"")
@@ -106,15 +104,15 @@ class LineMerger:
 
     def _delay(self, source: Source) -> float | None:
         if self._terminal:
-            return 0 if source is self._holder else _TERMINAL_SECONDS
+            return 0 if source is self._live_source else _TERMINAL_SECONDS
         if source.draws_bar:
             return _BAR_SECONDS
         return _PROMPT_SECONDS if source.prompts else None
 
-    def _may_hold(self, source: Source) -> bool:
-        """Bars that took turns would flicker, so the first stays, unless there is a question."""
-        holder = self._holder
-        if holder is None or holder is source or not visible(holder.unfinished).strip():
+    def _may_go_live(self, source: Source) -> bool:
+        """Bars that took turns would flicker, so only a prompt replaces the visible one."""
+        live = self._live_source
+        if live is None or live is source or not visible(live.unfinished).strip():
             return True
         return source.prompts and not source.draws_bar
 
@@ -125,17 +123,17 @@ class LineMerger:
             return
         if b"\r" in lines:
             lines = b"\n".join(map(visible, lines.split(b"\n")))
-        holder, held = self._holder, self._held
+        live, held = self._live_source, self._live_text
         self._put(source, source.prefix + lines.replace(b"\n", b"\n" + source.prefix) + b"\n")
-        if self._terminal and holder is not None and holder is not source and holder.draws_bar:
+        if self._terminal and live is not None and live is not source and live.draws_bar:
             self._write(held)
-            self._holder = holder
+            self._live_source = live
 
     def _put(self, source: Source, text: bytes) -> None:
-        holder, self._holder = self._holder, None
-        if holder is source and text.startswith(self._held):
-            text = text[len(self._held) :]
-        elif holder is not None:
-            redrawn = self._terminal and (holder is source or holder.draws_bar)
+        live, self._live_source = self._live_source, None
+        if live is source and text.startswith(self._live_text):
+            text = text[len(self._live_text) :]
+        elif live is not None:
+            redrawn = self._terminal and (live is source or live.draws_bar)
             text = (_ERASE if redrawn else b"\n") + text
         self._write(text)

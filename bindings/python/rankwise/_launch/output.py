@@ -1,4 +1,4 @@
-"""Takes what the ranks write to our standard streams and to their log files."""
+"""Forwards the ranks' output to the launcher's standard streams and to log files."""
 
 import contextlib
 import errno
@@ -10,75 +10,36 @@ import struct
 import termios
 import time
 import tty
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from rankwise._cli.common import CommandError, say
 from rankwise._launch.async_writer import AsyncWriter
+from rankwise._launch.errors import CommandError, say
 from rankwise._launch.line_merger import LineMerger, Source
 
 _READ_BYTES = 1 << 16
+_BACKLOG_BYTES = 1 << 20
 _TAIL_BYTES = 1 << 13
 _TAIL_LINES = 20
-# No pipe holds more. The limit is for a rank's child that goes on writing.
+# No pipe holds more than this. Without a limit, a rank's child could keep a drain going forever.
 _DRAIN_BYTES = 1 << 20
 # A host has only a few thousand pseudo-terminals.
 _MOST_TERMINALS = 256
 
 
-@dataclass(frozen=True)
-class OutputOptions:
+class OutputOptions(NamedTuple):
+    """The fields are named after the flags of `rankwise run`."""
+
     prefix: bool | None = None
-    """By default, all is prefixed but a standard output that goes its own way as data."""
-    ranks: Container[int] | None = None
-    local_ranks: Container[int] | None = None
+    show_ranks: Sequence[range] | None = None
+    local_ranks_filter: Sequence[range] | None = None
     log_dir: Path | None = None
 
 
-class Output:
-    """Leaves the ranks our own streams."""
-
-    lost = False
-    """Whether something could not be written."""
-    deserted = False
-    """Whether the reader has left."""
-
-    @contextlib.contextmanager
-    def streams(self, rank: int, local_rank: int) -> Iterator[tuple[int | None, int | None]]:
-        """A standard output and error for the rank that is about to start."""
-        yield None, None
-
-    def descriptors(self) -> list[int]:
-        """Those that are readable when pump() has something to do."""
-        return []
-
-    def pump(self) -> float:
-        """Returns the time at which it wants to be called again."""
-        return math.inf
-
-    def last_words(self, rank: int) -> bytes:
-        return b""
-
-    def reveal(self, rank: int) -> None:
-        """Shows the last words of a rank that is filtered out."""
-
-    def resize(self) -> None:
-        """The terminal's size has changed."""
-
-    def end_attempt(self) -> None:
-        """The ranks are gone."""
-
-    def say(self, message: str) -> None:
-        say(message)
-
-    @property
-    def flushed(self) -> bool:
-        return True
-
-
 class _Sink:
-    """One of our streams, and the channels that lead to it."""
+    """One of the launcher's streams. Its epoll watches the channels that lead to it."""
 
     def __init__(self, descriptor: int, prefixed: bool, wake: Callable[[], None]) -> None:
         self.terminal = os.isatty(descriptor)
@@ -91,38 +52,46 @@ class _Sink:
 
 @dataclass(eq=False)
 class _Channel:
-    """From a rank to a sink."""
+    """A pipe or pseudo-terminal that carries a rank's output to a sink."""
 
     rank: int
     descriptor: int
     sink: _Sink
-    writers: list[tuple[LineMerger, Source]]
+    targets: list[tuple[LineMerger, Source]]
 
 
-class Relay(Output):
-    def __init__(self, showing: OutputOptions, wake: Callable[[], None]) -> None:
-        self._showing = showing
-        self._errors = _Sink(2, showing.prefix is not False, wake)
-        self._sinks = [self._errors]
-        # With one channel for both, a rank's lines stay in order.
-        if not os.path.sameopenfile(1, 2):
-            prefixed = os.isatty(1) if showing.prefix is None else showing.prefix
-            self._sinks.insert(0, _Sink(1, prefixed, wake))
+class Output:
+    """Without options there are no sinks, and the ranks inherit the launcher's streams."""
+
+    def __init__(self, options: OutputOptions | None, wake: Callable[[], None]) -> None:
+        self.write_failed = self.reader_left = False
+        self._options = options or OutputOptions()
+        self._sinks: list[_Sink] = []  # The last one is standard error.
+        if options is not None:
+            # If both streams go to one place, a single channel keeps a rank's lines in order.
+            if not os.path.sameopenfile(1, 2):
+                # A standard output that is redirected on its own may be data, so it gets no prefix.
+                prefixed = os.isatty(1) if options.prefix is None else options.prefix
+                self._sinks.append(_Sink(1, prefixed, wake))
+            self._sinks.append(_Sink(2, options.prefix is not False, wake))
         self._channels: dict[int, _Channel] = {}
         self._logs: dict[int, LineMerger] = {}
         self._tails: dict[int, bytes] = {}
         self._hidden: set[int] = set()
-        self._complaints: set[str] = set()
+        self._reported: set[str] = set()
 
     @contextlib.contextmanager
-    def streams(self, rank: int, local_rank: int) -> Iterator[tuple[int | None, int | None]]:
-        filters = ((self._showing.ranks, rank), (self._showing.local_ranks, local_rank))
-        shown = all(wanted is None or number in wanted for wanted, number in filters)
+    def streams(self, rank: int, local_rank: int) -> Iterator[list[int]]:
+        """Yields a descriptor for each sink, which the rank that is about to start writes to."""
+        options = self._options
+        shown = _passes(options.show_ranks, rank) and _passes(
+            options.local_ranks_filter, local_rank
+        )
         if not shown:
             self._hidden.add(rank)
         self._tails[rank] = b""
-        if self._showing.log_dir is not None and rank not in self._logs:
-            self._logs[rank] = self._open_log(self._showing.log_dir / f"rank-{rank}.log")
+        if options.log_dir is not None and rank not in self._logs:
+            self._logs[rank] = self._open_log(options.log_dir / f"rank-{rank}.log")
         with contextlib.ExitStack() as stack:
             ends = []
             for sink in self._sinks:
@@ -133,50 +102,57 @@ class Relay(Output):
                     tty.setraw(theirs)
                 self._add(rank, ours, sink, shown)
                 ends.append(theirs)
-            yield ends[0], ends[-1]
+            yield ends
 
     def descriptors(self) -> list[int]:
-        return [sink.epoll.fileno() for sink in self._sinks if not sink.writer.congested]
+        """Returns the descriptors that become readable when pump() has something to do."""
+        return [
+            sink.epoll.fileno() for sink in self._sinks if sink.writer.backlog <= _BACKLOG_BYTES
+        ]
 
     def pump(self) -> float:
+        """Forwards the output that has arrived, and returns the time to call it again."""
         for sink in self._sinks:
             if sink.writer.error is not None:
-                self._abandon(sink, sink.writer.error)
-            if not sink.writer.congested:
+                self._on_write_error(sink, sink.writer.error)
+            if sink.writer.backlog <= _BACKLOG_BYTES:
                 for descriptor, _ in sink.epoll.poll(0, 64):
                     self._read(self._channels[descriptor])
-        everywhere = [*(sink.lines for sink in self._sinks), *self._logs.values()]
-        for lines in everywhere:
+        mergers = [*(sink.lines for sink in self._sinks), *self._logs.values()]
+        for lines in mergers:
             lines.tick(time.monotonic())
-        return min(lines.next_due for lines in everywhere)
+        return min((lines.next_due for lines in mergers), default=math.inf)
 
-    def last_words(self, rank: int) -> bytes:
+    def stderr_tail(self, rank: int) -> bytes:
         for channel in [each for each in self._channels.values() if each.rank == rank]:
             self._drain(channel)
         return self._tails[rank]
 
-    def reveal(self, rank: int) -> None:
+    def show_hidden_tail(self, rank: int) -> None:
+        """Shows the end of a rank's standard error, if a filter has hidden it."""
         if rank in self._hidden and (lines := self._tails[rank].split(b"\n")) != [b""]:
-            writer = Source(_prefix(rank))
-            self._errors.lines.feed(writer, b"\n".join(lines[-_TAIL_LINES - 1 :]), 0)
-            self._errors.lines.end(writer)
+            source = Source(_prefix(rank))
+            self._sinks[-1].lines.feed(source, b"\n".join(lines[-_TAIL_LINES - 1 :]), 0)
+            self._sinks[-1].lines.end(source)
 
     def resize(self) -> None:
         for channel in self._channels.values():
-            _fit(channel)
+            _fit_terminal(channel)
 
-    def end_attempt(self) -> None:
+    def close_channels(self) -> None:
         for channel in list(self._channels.values()):
             self._drain(channel)
         for channel in list(self._channels.values()):
             self._close(channel)
 
     def say(self, message: str) -> None:
-        self._errors.lines.feed(Source(), os.fsencode(f"rankwise: {message}\n"), 0)
+        if not self._sinks:
+            return say(message)
+        self._sinks[-1].lines.feed(Source(), os.fsencode(f"rankwise: {message}\n"), 0)
 
     @property
     def flushed(self) -> bool:
-        return all(sink.writer.flushed for sink in self._sinks)
+        return not any(sink.writer.backlog for sink in self._sinks)
 
     def _open_log(self, path: Path) -> LineMerger:
         try:
@@ -190,18 +166,18 @@ class Relay(Output):
                 file.write(data)
                 file.flush()
             except OSError as error:
-                self._complain(f"cannot write {path}: {error.strerror}")
+                self._report_once(f"cannot write {path}: {error.strerror}")
 
         return LineMerger(write)
 
     def _add(self, rank: int, descriptor: int, sink: _Sink, shown: bool) -> None:
-        writers = [(self._logs[rank], Source())] if rank in self._logs else []
+        targets = [(self._logs[rank], Source())] if rank in self._logs else []
         if shown:
-            writers.append((sink.lines, Source(_prefix(rank) * sink.prefixed, rank == 0)))
-        channel = self._channels[descriptor] = _Channel(rank, descriptor, sink, writers)
+            targets.append((sink.lines, Source(_prefix(rank) * sink.prefixed, rank == 0)))
+        channel = self._channels[descriptor] = _Channel(rank, descriptor, sink, targets)
         os.set_blocking(descriptor, False)
         sink.epoll.register(descriptor, select.EPOLLIN)
-        _fit(channel)
+        _fit_terminal(channel)
 
     def _read(self, channel: _Channel) -> int:
         try:
@@ -213,10 +189,10 @@ class Relay(Output):
         if not data:
             self._close(channel)
             return 0
-        if channel.sink is self._errors:
+        if channel.sink is self._sinks[-1]:
             self._tails[channel.rank] = (self._tails[channel.rank] + data)[-_TAIL_BYTES:]
-        for lines, writer in channel.writers:
-            lines.feed(writer, data, time.monotonic())
+        for lines, source in channel.targets:
+            lines.feed(source, data, time.monotonic())
         return len(data)
 
     def _drain(self, channel: _Channel) -> None:
@@ -225,34 +201,38 @@ class Relay(Output):
             left -= count
 
     def _close(self, channel: _Channel) -> None:
-        for lines, writer in channel.writers:
-            lines.end(writer)
+        for lines, source in channel.targets:
+            lines.end(source)
         channel.sink.epoll.unregister(channel.descriptor)
         os.close(self._channels.pop(channel.descriptor).descriptor)
 
-    def _abandon(self, sink: _Sink, error: OSError) -> None:
-        """If the reader has left, as `head` does, the ranks learn it as they would without us."""
+    def _on_write_error(self, sink: _Sink, error: OSError) -> None:
+        """If the reader has left, as `head` does, this closes the channels so the ranks notice."""
         if error.errno == errno.EPIPE:
-            self.deserted = True
+            self.reader_left = True
             for channel in [each for each in self._channels.values() if each.sink is sink]:
                 self._close(channel)
         elif not sink.terminal:
-            self._complain(f"cannot write the ranks' output: {error.strerror}")
+            self._report_once(f"cannot write the ranks' output: {error.strerror}")
 
-    def _complain(self, message: str) -> None:
-        self.lost = True
-        if message not in self._complaints:
-            self._complaints.add(message)
+    def _report_once(self, message: str) -> None:
+        self.write_failed = True
+        if message not in self._reported:
+            self._reported.add(message)
             self.say(message)
+
+
+def _passes(wanted: Sequence[range] | None, rank: int) -> bool:
+    return wanted is None or any(rank in run for run in wanted)
 
 
 def _prefix(rank: int) -> bytes:
     return b"[%d] " % rank
 
 
-def _fit(channel: _Channel) -> None:
-    """Makes a rank's terminal as wide as ours is beside the prefix, so that a bar does not wrap."""
-    with contextlib.suppress(OSError):  # It is a pipe.
+def _fit_terminal(channel: _Channel) -> None:
+    """Makes a rank's terminal narrower than ours by the prefix, so that a bar does not wrap."""
+    with contextlib.suppress(OSError):  # A pipe has no size.
         columns, rows = os.get_terminal_size(channel.sink.writer.descriptor)
         columns = max(columns - len(_prefix(channel.rank)) * channel.sink.prefixed, 0)
         fcntl.ioctl(channel.descriptor, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))

@@ -1,7 +1,7 @@
-"""The processes of a job: starting, signalling and reaping them.
+"""Starts, signals and reaps the processes of a node's ranks.
 
-Each rank leads a process group, so one signal reaches everything that it started, and the
-terminal's Ctrl-C reaches only the launcher, which passes it on once.
+Each rank leads a process group. So one signal reaches everything that the rank started, and the
+terminal's Ctrl-C reaches only the launcher, which forwards it once.
 """
 
 import contextlib
@@ -16,12 +16,13 @@ import signal
 import subprocess
 import sys
 import termios
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, NoReturn
 
-from rankwise._cli.common import NOT_EXECUTABLE, NOT_FOUND, CommandError
-from rankwise._launch import reaper
+from rankwise import _environment
+from rankwise._launch import cpus, reaper
 from rankwise._launch.discovery import stat_fields
+from rankwise._launch.errors import NOT_EXECUTABLE, NOT_FOUND, CommandError
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -29,29 +30,47 @@ _prctl = ctypes.CDLL(None).prctl
 _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
-class Exit(NamedTuple):
-    """How a rank ended."""
+def base_environment(ranks: int) -> dict[str, str]:
+    """Returns the variables that each of the `ranks` processes on a node starts from."""
+    # With buffering, a rank that is killed would lose its last output.
+    defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(cpus.threads_each(ranks))}
+    return defaults | _environment.inherited()
 
+
+def exec_command(command: list[str], variables: Mapping[str, str] | None = None) -> NoReturn:
+    """Replaces this process with the command, which by default keeps the environment."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which exec would pass on.
+    if variables is None:
+        os.execvp(command[0], command)
+    os.execvpe(command[0], command, variables)
+
+
+class Exit(NamedTuple):
     rank: int
     pid: int
-    status: int
-    """The exit code, or minus the signal."""
+    status: int  # The exit code, or minus the signal.
+
+    def describe(self, noun: str, host: str) -> str:
+        who = f"{noun} {self.rank} ({host}{', ' if host else ''}pid {self.pid})"
+        if self.status >= 0:
+            return f"{who} exited with code {self.status}"
+        names = {number.value: number.name for number in signal.Signals}
+        return f"{who} was killed by {names.get(-self.status, f'signal {-self.status}')}"
 
 
 class RankProcesses:
-    """While entered, owns every child of this process. None of the ranks outlives it."""
-
     def __init__(self) -> None:
         self._running: dict[int, tuple[int, subprocess.Popen[bytes]]] = {}
-        self._groups: set[int] = set()
-        self._group_of: dict[int, int] = {}
+        self._groups: dict[int, int] = {}  # The rank of each process group that is not empty.
+        self._pidfds: dict[int, int] = {}
 
-    def __enter__(self) -> "RankProcesses":
-        self._order = _ExitOrder()
-        # In the name, so that the ranks of a launcher that a rank starts have both marks.
-        self._mark = f"RANKWISE_LAUNCH_{secrets.token_hex(8).upper()}"
-        self._guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", reaper.__file__, self._mark],
+    @contextlib.contextmanager
+    def managed(self) -> Iterator[None]:
+        """Inside the block, this object owns every child of the process. No rank outlives it."""
+        # The random part is in the name, so that the ranks of a nested launcher have both markers.
+        self._marker = f"RANKWISE_LAUNCH_{secrets.token_hex(8).upper()}"
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-I", "-S", reaper.__file__, self._marker],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -60,141 +79,122 @@ class RankProcesses:
         # Orphans of the ranks become our children, so we learn when a process group has emptied.
         _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         # Each rank takes a few of our descriptors.
-        self._files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (self._files[1], self._files[1]))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.send(signal.SIGKILL)
-        self._guard.communicate()
-        self._order.close()
-        self._running.clear()
-        self._groups.clear()
-        resource.setrlimit(resource.RLIMIT_NOFILE, self._files)
-        _prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
+        self._file_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._file_limit[1], self._file_limit[1]))
+        try:
+            with select.epoll() as self._exit_order:
+                yield
+        finally:
+            self.send(signal.SIGKILL)
+            self._reaper.communicate()
+            self._running.clear()
+            self._groups.clear()
+            while self._pidfds:
+                os.close(self._pidfds.popitem()[1])
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._file_limit)
+            _prctl(_PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
     @property
     def running(self) -> list[int]:
-        """The ranks that have not ended."""
         return [rank for rank, _ in self._running.values()]
 
     @property
     def all_gone(self) -> bool:
-        """Whether the ranks have ended, and the processes that they started too."""
-        return not self._running and not self._groups
+        """Whether the ranks and the processes that they started have all ended."""
+        return not self._groups
 
     @property
     def all_stopped(self) -> bool:
-        """Whether all ranks that have not ended are stopped, as by SIGSTOP."""
+        """Whether every running rank is stopped, as by SIGSTOP."""
         return all(stat_fields(pid)[0] == b"T" for pid in self._running)
 
     def start(
         self,
         rank: int,
         command: Sequence[str],
-        environment: Mapping[str, str],
-        streams: tuple[int | None, int | None],
-        cpus: Sequence[int],
+        variables: Mapping[str, object],
+        streams: Sequence[int] = (),
+        affinity: Sequence[int] = (),
     ) -> None:
-        """With no `cpus`, it may use all of ours."""
+        """The first of `streams` becomes the standard output, and the last the standard error."""
         launcher = os.getpid()
         try:
             process = subprocess.Popen(
                 command,
-                env={**environment, self._mark: "1"},
+                env={name: str(value) for name, value in {**variables, self._marker: 1}.items()},
                 stdin=None if rank == 0 else subprocess.DEVNULL,
-                stdout=streams[0],
-                stderr=streams[1],
+                stdout=streams[0] if streams else None,
+                stderr=streams[-1] if streams else None,
                 # Only what we inherited is inheritable, such as the /dev/fd/63 of a shell's <(...).
                 close_fds=False,
-                preexec_fn=lambda: _prepare_rank(launcher, self._files, cpus),
+                preexec_fn=lambda: _prepare_rank(launcher, self._file_limit, affinity),
             )
         except OSError as error:
             raise _cannot_start(rank, command[0], error) from error
         self._running[process.pid] = rank, process
-        self._groups.add(process.pid)
-        self._group_of[rank] = process.pid
-        self._order.watch(process.pid)
-        self._tell_guard(process.pid)
+        self._groups[process.pid] = rank
+        # Without pidfds (before Linux 5.3), exits that are found together stay in rank order.
+        with contextlib.suppress(AttributeError, OSError):
+            self._pidfds[process.pid] = os.pidfd_open(process.pid)
+            self._exit_order.register(self._pidfds[process.pid], select.EPOLLIN)
+        self._tell_reaper(process.pid)
 
     def send(self, number: signal.Signals, only: Sequence[int] | None = None) -> None:
-        """Signals every rank or some, and the processes that they started."""
-        groups = self._groups if only is None else self._groups & {*map(self._group_of.get, only)}
-        for group in groups:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(group, number)
+        """Signals every rank or only some, and the processes that they started."""
+        for group, rank in self._groups.items():
+            if only is None or rank in only:
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(group, number)
 
-    def leave_daemons(self) -> None:
-        """Lets the processes that have left their rank's group live on."""
-        self._tell_guard(0)
+    def spare_daemons(self) -> None:
+        """Lets the processes that have left their rank's process group outlive the job."""
+        self._tell_reaper(0)
 
     def reap(self) -> list[Exit]:
         """Returns the ranks that have ended since the last call, earliest first."""
         if self.all_gone:
             return []
-        exits = {}
+        exits = []
         with contextlib.suppress(ChildProcessError):
             while (child := os.waitpid(-1, os.WNOHANG))[0] != 0:
                 pid, status = child
                 if pid in self._running:
                     rank, process = self._running.pop(pid)
                     process.returncode = os.waitstatus_to_exitcode(status)
-                    exits[pid] = Exit(rank, pid, process.returncode)
-        # The number of an empty group may be given to a stranger.
-        for group in self._groups - self._running.keys():
+                    exits.append(Exit(rank, pid, process.returncode))
+        # The kernel may give the id of an empty group to an unrelated process.
+        for group in self._groups.keys() - self._running.keys():
             try:
                 os.killpg(group, 0)
             except (ProcessLookupError, PermissionError):
-                self._groups.remove(group)
-                self._tell_guard(-group)
-        return [exits[pid] for pid in self._order.sort(list(exits))]
+                del self._groups[group]
+                self._tell_reaper(-group)
+        # waitpid reports children in the order of their starts, and epoll in that of their exits.
+        order = {pidfd: place for place, (pidfd, _) in enumerate(self._exit_order.poll(0))}
+        exits.sort(key=lambda ended: order.get(self._pidfds.get(ended.pid, -1), 0))
+        for pid in self._pidfds.keys() - self._running.keys():
+            os.close(self._pidfds.pop(pid))
+        return exits
 
-    def _tell_guard(self, group: int) -> None:
-        assert self._guard.stdin is not None
+    def _tell_reaper(self, group: int) -> None:
+        assert self._reaper.stdin is not None
         with contextlib.suppress(BrokenPipeError):
-            self._guard.stdin.write(b"%d\n" % group)
+            self._reaper.stdin.write(b"%d\n" % group)
 
 
-class _ExitOrder:
-    """waitpid reports children in the order of their births; epoll, of their deaths."""
-
-    def __init__(self) -> None:
-        self._epoll = select.epoll()
-        self._descriptors: dict[int, int] = {}
-
-    def watch(self, pid: int) -> None:
-        # Without pidfds (before Linux 5.3), exits that are found together stay in rank order.
-        with contextlib.suppress(AttributeError, OSError):
-            self._descriptors[pid] = os.pidfd_open(pid)
-            self._epoll.register(self._descriptors[pid], select.EPOLLIN)
-
-    def sort(self, pids: list[int]) -> list[int]:
-        """Orders processes that have ended, and forgets them."""
-        places = {descriptor: place for place, (descriptor, _) in enumerate(self._epoll.poll(0))}
-        ordered = sorted(pids, key=lambda pid: places.get(self._descriptors.get(pid, -1), 0))
-        for pid in self._descriptors.keys() & pids:
-            os.close(self._descriptors.pop(pid))
-        return ordered
-
-    def close(self) -> None:
-        for descriptor in self._descriptors.values():
-            os.close(descriptor)
-        self._epoll.close()
-
-
-def _prepare_rank(launcher: int, files: tuple[int, int], cpus: Sequence[int]) -> None:
+def _prepare_rank(launcher: int, file_limit: tuple[int, int], affinity: Sequence[int]) -> None:
     """Runs between fork and exec."""
     os.setpgid(0, 0)
-    if cpus:
-        os.sched_setaffinity(0, cpus)
+    if affinity:
+        os.sched_setaffinity(0, affinity)
     # A background process group is stopped when it reads its controlling terminal, but may read
     # any other. setsid would drop the terminal too, but where the kernel schedules by session, a
     # rank that yields its core would no longer yield it to a peer.
     with contextlib.suppress(OSError):
         terminal = os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC)
         fcntl.ioctl(terminal, termios.TIOCNOTTY)
-    resource.setrlimit(resource.RLIMIT_NOFILE, files)
-    # This covers the moment before the guard knows the rank, and a guard that is killed with us.
+    resource.setrlimit(resource.RLIMIT_NOFILE, file_limit)
+    # This covers the moment before the reaper knows the rank, and a reaper that is killed with us.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != launcher:
         os._exit(1)
@@ -204,8 +204,6 @@ def _cannot_start(rank: int, program: str, error: OSError) -> CommandError:
     if error.errno == errno.ENOENT:
         return CommandError(f"cannot run {program!r}: its interpreter is missing", NOT_FOUND)
     if error.errno == errno.ENOEXEC:
-        return CommandError(
-            f"cannot run {program!r}: it is not a program for this machine, and has no #! line",
-            NOT_EXECUTABLE,
-        )
+        problem = "it is not a program for this machine, and has no #! line"
+        return CommandError(f"cannot run {program!r}: {problem}", NOT_EXECUTABLE)
     return CommandError(f"cannot start rank {rank} of {program!r}: {error.strerror}")

@@ -1,11 +1,11 @@
-"""A process that kills what is left of a job when the launcher is done with it, or dies.
+"""A process that kills what is left of a job when the launcher exits or dies.
 
 The kernel's parent-death signal reaches the ranks, but not the processes that they started. The
 launcher writes a line to our standard input for each process group: its number when it starts, and
 minus its number when it has emptied. The input ends when the launcher does, however that happens.
 
-Processes that have left their group are known by the variable that our argument names, which they
-have inherited. A line with 0 says to leave those alone.
+Processes that have left their group are found by the inherited variable that our argument names.
+A line with 0 says to leave those processes alone.
 
 This runs as a script, without the package, so that it is small and starts fast.
 """
@@ -38,7 +38,7 @@ def main() -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(group, signal.SIGKILL)
     killed: set[int] = set()
-    # One may have started another while we looked.
+    # A process may have started another one during the scan, so scan until none is new.
     while sweep and (strays := marked(os.fsencode(sys.argv[1])) - killed):
         for pid in strays:
             with contextlib.suppress(ProcessLookupError, PermissionError):

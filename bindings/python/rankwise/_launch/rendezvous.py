@@ -1,69 +1,115 @@
-"""How the launchers of a job find each other, before any rank starts.
-
-Node 0 listens on the master port only until all have come, and sends them on to a store of its
-own. So that port is free for torch.distributed, whose rank 0 must listen there.
-"""
+"""How nodes gather before any process starts, for `rankwise run` and for `rankwise worker`."""
 
 import contextlib
 import json
-import os
 import secrets
 import socket
+import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import rankwise
-from rankwise._cli.common import CommandError, name_ranks, say
+from rankwise import _environment
 from rankwise._launch import job_id
+from rankwise._launch.errors import CommandError, name_ranks, say
 from rankwise._launch.events import EventLog, NodeInfo, NodeLost, SharedEventLog
 from rankwise._launch.job_spec import LOOPBACK, JobSpec
 
-T = TypeVar("T")
+ANY_NODE = -1
+_ADDRESS_KEY = "rankwise/run"
+_REPORT_WAIT_SECONDS = 10.0
 
-_INVITATION = "rankwise/run"
-# After this long, a wait is worth a word.
-_QUIET_SECONDS = 10.0
+
+class NodeRendezvous:
+    """Decides which nodes may join, and numbers them. Its owner feeds it the nodes' requests."""
+
+    def __init__(self, size: int, own: NodeInfo) -> None:
+        self.size, self._own = size, own
+        self.joined: dict[int, NodeInfo] = {}
+
+    @property
+    def complete(self) -> bool:
+        return len(self.joined) == self.size
+
+    @property
+    def free(self) -> list[int]:
+        """The node ranks that no node has yet."""
+        return sorted(set(range(self.size)) - {each.node for each in self.joined.values()})
+
+    def admit(self, key: int, new: NodeInfo) -> None:
+        """Adds a node or raises CommandError. Once all have joined, each ANY_NODE gets a rank."""
+        if refusal := self._refusal(new):
+            raise CommandError(refusal, 2)
+        self.joined[key] = new
+        if self.complete:
+            unplaced = [key for key, each in self.joined.items() if each.node == ANY_NODE]
+            for key, node in zip(unplaced, self.free, strict=True):
+                self.joined[key] = self.joined[key]._replace(node=node)
+
+    def _refusal(self, new: NodeInfo) -> str:
+        for name, value in self._own.settings.items():
+            if new.settings.get(name) != value:
+                return f"{name} is {value} on {self._own}, and {new.settings.get(name)} on {new}"
+        if new.node >= self.size:
+            return f"--node-rank is {new.node}, and the last node is {self.size - 1}"
+        for other in self.joined.values():
+            if other.node == new.node != ANY_NODE:
+                return f"two launchers have --node-rank {new.node}, on {other.host} and {new.host}"
+        # Node 0 always asks for its rank, so a place is kept for it.
+        if new.node != 0 and sum(each.node != 0 for each in self.joined.values()) >= self.size - 1:
+            return "all the nodes are there already"
+        return ""
 
 
 class NodeGroup(NamedTuple):
-    nodes: list[NodeInfo]
+    """The launchers of a job, once they have all joined."""
+
+    members: list[NodeInfo]
     log: EventLog
     address: str
     master_port: int
     token: str
 
-    def host_store(self) -> rankwise.TCPStore:
-        return _host(self.address, 0, self.token)
-
 
 @contextlib.contextmanager
-def assemble(job: JobSpec) -> Iterator[NodeGroup]:
+def join_nodes(job: JobSpec) -> Iterator[NodeGroup]:
+    """Waits for the job's other launchers.
+
+    Node 0 listens on the master port only until all have joined, and directs them from there to a
+    private store. That leaves the port free for torch.distributed, whose rank 0 must listen on it.
+    """
     address, port = job.master_addr or LOOPBACK, job.master_port or 0
-    terms = {
+    settings = {
         "rankwise": rankwise.__version__,
-        "--nnodes": str(job.nodes),
+        "--nnodes": str(job.nnodes),
         "--min-ranks": str(job.min_ranks or "not given"),
         "--max-restarts": str(job.max_restarts),
         "--mesh": "".join((job.mesh or "").lower().split()) or "not given",
         "--drive": (job.drive or "").strip().lower() or "not given",
     }
-    hello = NodeInfo(job.node, socket.gethostname(), job.ranks, terms)
+    own = NodeInfo(job.node_rank, socket.gethostname(), job.ranks, settings)
+    members, log, token = [own], EventLog(), secrets.token_hex(32)
     with contextlib.ExitStack() as stack:
-        if job.nodes == 1:
-            nodes, log, token = [hello], EventLog(), secrets.token_hex(32)
-        else:
-            with contextlib.ExitStack() as door:
-                store, token = _invite(job, door) if job.node == 0 else _enter(job)
-                log = SharedEventLog(store, hello)
+        if job.nnodes > 1:
+            with contextlib.ExitStack() as until_joined:
+                if job.node_rank == 0:
+                    public = host_store(address, port, None)
+                    until_joined.callback(public.close, 0)
+                    token = _environment.TOKEN.read() or token
+                    store = host_store(address, 0, token)
+                    public.set(_ADDRESS_KEY, json.dumps([store.port, token, job_id.of(job)]))
+                else:
+                    store, token = _connect(job, address, port)
+                log = SharedEventLog(store, own)
                 stack.callback(log.close)
-                nodes = _gather(log, job, hello)
-        if job.node == 0:
-            port = stack.enter_context(_reserve(port)).getsockname()[1]
-        yield NodeGroup(nodes, log, address, port, token)
+                members = _gather(log, NodeRendezvous(job.nnodes, own), job.join_timeout)
+        if job.node_rank == 0:
+            port = _reserve(stack.enter_context(socket.socket()), port)
+        yield NodeGroup(members, log, address, port, token)
 
 
-def _host(address: str, port: int, token: str | None) -> rankwise.TCPStore:
+def host_store(address: str, port: int, token: str | None) -> rankwise.TCPStore:
     try:
         return rankwise.TCPStore(address, port, is_server=True, token=token)
     except (rankwise.Error, ValueError) as error:
@@ -71,41 +117,26 @@ def _host(address: str, port: int, token: str | None) -> rankwise.TCPStore:
         raise CommandError(f"cannot host the job's store: {error}{hint}") from error
 
 
-def _reserve(port: int) -> socket.socket:
-    """Binds without listening: the kernel gives the port to nobody, yet a rank may listen on it."""
-    holder = socket.socket()
+def _reserve(holder: socket.socket, port: int) -> int:
+    """Binds without listening, so that a rank may listen on the port but no other job gets it."""
     # On port 0, this option would let the kernel pick a port that another job has reserved.
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, port != 0)
     try:
         holder.bind(("", port))
     except OSError as error:
-        holder.close()
         raise CommandError(f"cannot use --master-port {port}: {error.strerror}") from error
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-    return holder
+    return int(holder.getsockname()[1])
 
 
-def _invite(job: JobSpec, door: contextlib.ExitStack) -> tuple[rankwise.TCPStore, str]:
-    address, port = job.master_addr or LOOPBACK, job.master_port or 0
-    public = _host(address, port, None)
-    door.callback(public.close, 0)
-    token = os.environ.get("RANKWISE_TOKEN", "").strip() or secrets.token_hex(32)
-    store = _host(address, 0, token)
-    public.set(_INVITATION, json.dumps([store.port, token, job_id.of(job)]))
-    return store, token
-
-
-def _enter(job: JobSpec) -> tuple[rankwise.TCPStore, str]:
-    address, port = job.master_addr or LOOPBACK, job.master_port or 0
-
-    def read_invitation(seconds: float) -> bytes:
-        with rankwise.TCPStore(address, port, timeout=seconds) as public:
-            return public.get(_INVITATION)
-
+def _connect(job: JobSpec, address: str, port: int) -> tuple[rankwise.TCPStore, str]:
+    """Returns a client of node 0's private store, and the job's token."""
     try:
-        deadline = time.monotonic() + job.join_timeout
-        note = _patiently(read_invitation, deadline, f"node 0 at {address}:{port}")
-        store_port, token, theirs = json.loads(note)
+        with (
+            _waiting_for(f"node 0 at {address}:{port}"),
+            rankwise.TCPStore(address, port, timeout=max(job.join_timeout, 0.1)) as public,
+        ):
+            store_port, token, theirs = json.loads(public.get(_ADDRESS_KEY))
         if difference := job_id.difference(job_id.of(job), theirs):
             raise CommandError(
                 f"{address}:{port} {difference}. Choose another --master-port. If they are one "
@@ -116,43 +147,29 @@ def _enter(job: JobSpec) -> tuple[rankwise.TCPStore, str]:
         raise CommandError(f"cannot join node 0: {error}") from error
 
 
-def _patiently(attempt: Callable[[float], T], deadline: float, awaited: str) -> T:
-    """Calls `attempt` with a timeout, and says what it waits for if that takes long."""
-    if deadline - time.monotonic() > _QUIET_SECONDS:
-        quiet_until = time.monotonic() + _QUIET_SECONDS
+def _gather(log: SharedEventLog, rendezvous: NodeRendezvous, timeout: float) -> list[NodeInfo]:
+    deadline = time.monotonic() + timeout
+    while not rendezvous.complete:
+        awaited = name_ranks(rendezvous.free, "node")
         try:
-            return attempt(_QUIET_SECONDS)
-        except rankwise.Error:
-            if time.monotonic() < quiet_until:
-                raise
-        say(f"waiting for {awaited}")
-    return attempt(max(round(deadline - time.monotonic(), 1), 0.1))
-
-
-def _gather(log: SharedEventLog, job: JobSpec, own: NodeInfo) -> list[NodeInfo]:
-    deadline = time.monotonic() + job.join_timeout
-    nodes: dict[int, NodeInfo] = {}
-    while missing := [node for node in range(job.nodes) if node not in nodes]:
-        awaited = name_ranks(missing, "node")
-        try:
-            event = _patiently(log.next, deadline, awaited)
+            with _waiting_for(awaited):
+                event = log.next(max(deadline - time.monotonic(), 0.1))
         except rankwise.TimeoutError as error:
-            raise CommandError(f"{awaited} did not join within {job.join_timeout:g} s") from error
+            raise CommandError(f"{awaited} did not join within {timeout:g} s") from error
         if isinstance(event, NodeLost):
-            who = nodes.get(event.node, f"node {event.node}")
+            who = rendezvous.joined.get(event.node, f"node {event.node}")
             raise CommandError(f"{who} has left, while the job was waiting for {awaited}")
         assert isinstance(event, NodeInfo)
-        _check(event, own, nodes)
-        nodes[event.node] = event
-    return [nodes[node] for node in range(job.nodes)]
+        rendezvous.admit(event.node, event)
+    return sorted(rendezvous.joined.values())
 
 
-def _check(new: NodeInfo, own: NodeInfo, nodes: dict[int, NodeInfo]) -> None:
-    if new.node in nodes:
-        raise CommandError(
-            f"two launchers have --node-rank {new.node}, on {nodes[new.node].host} and {new.host}",
-            2,
-        )
-    for name, value in own.terms.items():
-        if new.terms.get(name) != value:
-            raise CommandError(f"{name} is {value} on {own}, and {new.terms.get(name)} on {new}", 2)
+@contextlib.contextmanager
+def _waiting_for(what: str) -> Iterator[None]:
+    """Tells the user what the block waits for, if it takes long."""
+    timer = threading.Timer(_REPORT_WAIT_SECONDS, say, [f"waiting for {what}"])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

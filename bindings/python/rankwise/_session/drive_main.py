@@ -1,32 +1,26 @@
-"""What every rank starts as under `rankwise run --drive`: the program, or a Session's worker."""
+"""The entry point of each rank under `rankwise run --drive`: it runs PROGRAM or serves it."""
 
-import os
 import signal
 import sys
 
 import rankwise
-from rankwise._cli.common import become, say
-from rankwise._core.mesh import DRIVE_VARIABLE
+from rankwise import _environment
+from rankwise._launch.errors import say
 from rankwise._launch.job_spec import JobSpec
-
-
-def _formed() -> bool:
-    """A program may end without a Session. The launcher judges whether that was a failure."""
-    try:
-        rankwise.init_process_group()
-    except rankwise.PeerLostError:
-        return False
-    return True
+from rankwise._launch.processes import exec_command
 
 
 def main(command: list[str]) -> int:
-    job = JobSpec(command, 1, mesh=os.environ["RANKWISE_MESH"], drive=os.environ[DRIVE_VARIABLE])
+    job = JobSpec(command, 1, mesh=_environment.MESH.read(), drive=_environment.DRIVE.read())
     rank = rankwise.get_rank()
     if (driver := job.driver_of(rank, rankwise.get_world_size())) == rank:
-        become(command)
+        exec_command(command)
     try:
-        if not _formed():
-            # The launcher stops the ranks of a driver on its own node, once that driver has ended.
+        try:
+            rankwise.init_process_group()
+        except rankwise.PeerLostError:
+            # The program may end without a Session, and the launcher judges whether it failed. If
+            # the program ran on this node, the launcher stops this rank too.
             if rank - driver <= rankwise.get_local_rank():
                 signal.pause()
             return 0

@@ -1,4 +1,4 @@
-"""The controller's functions and classes in a worker's `__main__`, where pickle looks for them."""
+"""Puts the controller's functions and classes in a worker's `__main__`, where pickle looks."""
 
 import sys
 from collections.abc import Mapping
@@ -6,8 +6,8 @@ from typing import Any
 
 
 class MainModule:
-    """They arrive by value, but a task may pickle them by name, as torch.save and the object
-    collectives do. A worker that is a thread of the controller needs none of this.
+    """Definitions arrive by value, but a task may pickle them by name, as torch.save and the
+    object collectives do. A worker that is a thread of the controller needs none of this.
     """
 
     def __init__(self) -> None:
@@ -22,5 +22,5 @@ class MainModule:
                 self._globals[name] = value
 
     def restore(self) -> None:
-        """For the code that an attached rank runs on its way out."""
+        """Restores the rank's own definitions, for the code that it runs after the Session."""
         self._globals.update(self._own)

@@ -10,11 +10,11 @@ from typing import Any
 from rankwise import _native
 from rankwise._rpc.pickling import loads, require_intact
 
-_PARTING_SECONDS = 1.0
+_CLOSE_SECONDS = 1.0
 
 
 class MessageDispatcher:
-    """A message is answered once it has been handled, which holds its sender back."""
+    """A message is answered only once it has been handled, which slows a fast sender down."""
 
     def __init__(self, node: _native.Node, on_message: Callable[..., object] | None) -> None:
         self._node = node
@@ -30,11 +30,11 @@ class MessageDispatcher:
         self._queue.put((worker, request))
 
     def close(self) -> None:
-        """Drops what has not been handled."""
+        """Drops the messages that have not been handled."""
         self._closed = True
         self._queue.put(None)
         if self.thread.is_alive() and self.thread is not threading.current_thread():
-            self.thread.join(_PARTING_SECONDS)
+            self.thread.join(_CLOSE_SECONDS)
 
     def _serve(self, on_message: Callable[..., object]) -> None:
         with_id = _needs_two(on_message)
@@ -54,6 +54,6 @@ def _needs_two(function: Callable[..., Any]) -> bool:
         inspect.signature(function).bind(None)
     except TypeError:
         return True
-    except ValueError:  # A built-in without a signature.
+    except ValueError:  # Some built-ins have no signature.
         pass
     return False

@@ -1,24 +1,19 @@
-"""The controller's end of the links: who has come, and who is lost."""
+"""The controller's record of which nodes and workers have joined, and which are lost."""
 
-import dataclasses
+import socket
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from rankwise import _native
 from rankwise._errors import PeerLostError
+from rankwise._launch.errors import CommandError
+from rankwise._launch.events import NodeInfo
+from rankwise._launch.rendezvous import NodeRendezvous
 from rankwise._rpc.pickling import dumps, loads
 from rankwise._session import terms
 
-# How long the end of a worker's link waits for its node's word on how it ended.
+# When a worker's link ends, its node has this long to report the worker's exit code or signal.
 _REPORT_SECONDS = 1.0
-
-
-@dataclasses.dataclass
-class _Node:
-    request: _native.Request
-    host: str
-    position: int | None
 
 
 class Registry:
@@ -31,38 +26,38 @@ class Registry:
         num_nodes: int,
         deliver: Callable[[int, _native.Request], None],
     ) -> None:
-        """With no nodes, the workers start by other means."""
+        """`num_nodes` is 0 if no `rankwise worker` starts the workers."""
         self._node, self._config, self._deliver = node, config, deliver
-        self._num_nodes = num_nodes
+        self._nodes = NodeRendezvous(
+            num_nodes, NodeInfo(0, socket.gethostname(), 0, terms.VERSIONS)
+        )
         self._per_node = config.size // max(num_nodes, 1)
-        self._nodes: dict[int, _Node] = {}
-        self._seated = False
-        self._ids: dict[int, int] = {}
-        self._staying: list[_native.Request] = []
+        self._join_requests: dict[int, _native.Request] = {}
+        self._worker_ids: dict[int, int] = {}  # The keys here and above are the links' numbers.
+        self._awaiting_shutdown: list[_native.Request] = []
         self._lock = threading.Lock()
-        self._dismissed = False
+        self._shut_down = False
         self._loss: tuple[str, list[int]] | None = None
         self.links: dict[int, _native.Link] = {}
         self.complete = threading.Event()
         self.lost = threading.Event()
-        self.broken = False
-        """Whether a worker has asked for a repair."""
+        self.needs_repair = False  # Whether a worker has reported a failed group.
         threading.Thread(target=self._serve, name="rankwise-session", daemon=True).start()
 
     def loss(self) -> PeerLostError | None:
         return self._loss and PeerLostError(*self._loss)
 
     def missing(self) -> str:
-        if not self._seated and self._num_nodes:
-            hosts = ", ".join(each.host for each in list(self._nodes.values()))
-            return f"{len(self._nodes)} of {self._num_nodes} nodes came ({hosts})"
+        if not self._nodes.complete:
+            hosts = [each.host for each in list(self._nodes.joined.values())]
+            return f"{len(hosts)} of {self._nodes.size} nodes came ({', '.join(hosts)})"
         return f"workers {sorted(set(range(self._config.size)) - set(self.links))} did not come"
 
-    def dismiss(self) -> None:
+    def shut_down(self) -> None:
         """Tells the nodes and the workers to end."""
-        self._dismissed = True
-        while self._staying:
-            self._node.reply(self._staying.pop(), dumps(None), False)
+        self._shut_down = True
+        while self._awaiting_shutdown:
+            self._node.reply(self._awaiting_shutdown.pop(), dumps(None), False)
 
     def _serve(self) -> None:
         while (request := self._node.take()) is not None:
@@ -70,74 +65,55 @@ class Registry:
             if request.ended is not None:
                 self._link_ended(link, request.ended)
             elif kind == terms.MESSAGE:
-                self._deliver(self._ids[link], request)
+                self._deliver(self._worker_ids[link], request)
             elif kind == terms.NODE:
-                self._admit(request, *loads(request.take()))
-            elif kind == terms.EXIT:
-                number, obituary = loads(request.take())
-                self._lose([number], obituary)
+                self._admit(request, NodeInfo(*loads(request.take())))
+            elif kind == terms.WORKER_EXITED:
+                worker, what = loads(request.take())
+                self._record_loss([worker], what)
             elif kind == terms.WORKER:
-                self._staying.append(request)
-                self._ids[link] = loads(request.take())
-                self.links[self._ids[link]] = request.link
+                self._awaiting_shutdown.append(request)
+                worker = self._worker_ids[link] = loads(request.take())
+                self.links[worker] = request.link
                 if len(self.links) == self._config.size:
                     self.complete.set()
             elif kind == terms.BROKEN:
-                self.broken = True
+                self.needs_repair = True
                 self._node.reply(request, [], False)
-            elif kind == terms.STAY:
-                self._staying.append(request)
+            elif kind == terms.AWAIT_SHUTDOWN:
+                self._awaiting_shutdown.append(request)
 
-    def _admit(self, request: _native.Request, versions: str, *details: Any) -> None:
-        host, count, position = details
-        if refusal := self._refusal(versions, count, position):
-            return self._node.reply(request, [refusal.encode()], True)
-        self._nodes[request.link_number] = _Node(request, host, position)
-        if len(self._nodes) < self._num_nodes:
-            return
-        self._seated = True
-        free = sorted(set(range(self._num_nodes)) - {n.position for n in self._nodes.values()})
-        for each in self._nodes.values():
-            each.position = free.pop(0) if each.position is None else each.position
-            config = self._config.at(node=each.position, id=each.position * self._per_node)
-            self._node.reply(each.request, dumps((config, self._per_node)), False)
-
-    def _refusal(self, versions: str, count: int | None, position: int | None) -> str:
-        taken = {each.position: each.host for each in self._nodes.values()}
-        others = sum(each.position != 0 for each in self._nodes.values())
-        if versions != terms.VERSIONS:
-            return f"it has {terms.VERSIONS}, and this node {versions}"
-        if self._seated or (position != 0 and others >= self._num_nodes - 1):
-            return "all its nodes are there already"
-        if count not in (None, self._per_node):
-            return f"each node must have {self._per_node} workers, and -n is {count}"
-        if position is not None and position >= self._num_nodes:
-            return f"--node-rank is {position}, and its last node is {self._num_nodes - 1}"
-        if position is not None and position in taken:
-            return f"{taken[position]} has --node-rank {position} already"
-        return ""
+    def _admit(self, request: _native.Request, new: NodeInfo) -> None:
+        count = self._per_node
+        try:
+            if new.ranks not in (0, count):
+                raise CommandError(f"each node must have {count} workers, and -n is {new.ranks}")
+            self._nodes.admit(request.link_number, new)
+        except CommandError as refusal:
+            return self._node.reply(request, [str(refusal).encode()], True)
+        self._join_requests[request.link_number] = request
+        if self._nodes.complete:
+            for link, each in self._nodes.joined.items():
+                first = self._config._replace(id=each.node * count)
+                self._node.reply(self._join_requests[link], dumps((first, count)), False)
 
     def _link_ended(self, link: int, reason: str) -> None:
-        if self._dismissed:
+        if self._shut_down:
             return
-        if link in self._ids:
-            number = self._ids[link]
-            delay = _REPORT_SECONDS if self._num_nodes else 0
-            timer = threading.Timer(
-                delay, self._lose, [[number], f"lost worker {number}: {reason}"]
-            )
+        if (worker := self._worker_ids.get(link)) is not None:
+            loss = [worker], f"lost worker {worker}: {reason}"
+            timer = threading.Timer(self._nodes.size and _REPORT_SECONDS, self._record_loss, loss)
             timer.daemon = True
             timer.start()
-        elif not self._seated:
-            self._nodes.pop(link, None)
-        elif (node := self._nodes.get(link)) and node.position is not None:
-            first = node.position * self._per_node
-            ids = list(range(first, first + self._per_node))
-            self._lose(ids, f"lost node {node.position} ({node.host}) with workers {ids}: {reason}")
+        elif not self._nodes.complete:
+            self._nodes.joined.pop(link, None)
+        elif lost := self._nodes.joined.get(link):
+            ids = list(range(lost.node * self._per_node, (lost.node + 1) * self._per_node))
+            self._record_loss(ids, f"lost {lost} with workers {ids}: {reason}")
 
-    def _lose(self, ids: list[int], text: str) -> None:
+    def _record_loss(self, ids: list[int], text: str) -> None:
         with self._lock:
-            if self._loss is not None or self._dismissed:
+            if self._loss is not None or self._shut_down:
                 return
             self._loss = text, ids
         self.lost.set()

@@ -1,4 +1,4 @@
-"""The workers' replies as results and errors."""
+"""Turns the workers' replies into results and exceptions."""
 
 import collections
 import threading
@@ -13,58 +13,55 @@ from rankwise._session.registry import Registry
 
 Calls = Sequence[_native.RemoteCall]
 
-# How long the sign of a loss waits for the Registry to say who was lost, and how.
+# After a PeerLostError, the Registry has this long to say who was lost, and how.
 _LOSS_SECONDS = 1.5
 
 
 class _Failure(NamedTuple):
     error: Exception
+    # The key of the Ref whose task first raised it, -1 for another task, or -2 for no task.
     origin: int = -2
-    """The key of the Ref whose task raised it first. It is -1 for another task, and -2 for none."""
 
 
 class Results:
-    """Its methods take calls that have finished, each once."""
+    """Each call must have finished, and may be passed to of_all() only once."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
         self._lock = threading.RLock()
         self._watched: collections.deque[Calls] = collections.deque()
-        self._unreported: dict[int, Exception] = {}
-        """The errors of watched tasks, by origin."""
+        self._unreported: dict[int, Exception] = {}  # The errors of watched tasks, by origin.
         self._reported: set[int] = set()
 
-    def of_one(self, call: _native.RemoteCall) -> Any:
-        return self.of_all([call])[0]
-
     def of_all(self, calls: Calls) -> list[Any]:
-        """Raises the first cause, if any failed."""
+        """Returns the results, or raises the root cause if a call has failed."""
         if all(call.succeeded() for call in calls):
             return [loads(call.take()[1]) for call in calls]
-        raise self._tell(self._first_cause(calls))  # In a variable, it would keep Refs in a cycle.
+        # Held in a variable, the exception would form a cycle that keeps Refs alive.
+        raise self._report(self._first_cause(calls))
 
-    def _tell(self, failure: _Failure) -> Exception:
+    def _report(self, failure: _Failure) -> Exception:
         with self._lock:
-            self._review()
+            self._collect_finished()
             self._reported.add(failure.origin)
             cause = self._unreported.pop(failure.origin, failure.error)
         return cause if isinstance(failure.error, AbortedError) else failure.error
 
     def watch(self, calls: Calls) -> None:
-        """For the unfinished task behind a Ref, which has no future to fail."""
+        """Tracks the unfinished task behind a Ref, which has no future to carry its error."""
         self._watched.append(calls)
-        self._review()
+        self._collect_finished()
 
     def take_unreported(self) -> Exception | None:
-        """The oldest error of a watched task that no call has raised."""
+        """Returns the oldest error of a watched task that no call has raised yet."""
         with self._lock:
-            self._review()
+            self._collect_finished()
             if not self._unreported:
                 return None
             self._reported.add(origin := next(iter(self._unreported)))
             return self._unreported.pop(origin)
 
-    def _review(self) -> None:
+    def _collect_finished(self) -> None:
         with self._lock:
             while self._watched and all(call.wait(0) for call in self._watched[0]):
                 calls = self._watched.popleft()

@@ -1,7 +1,6 @@
 """The Session and its Refs, as the controller's program sees them."""
 
 import concurrent.futures
-import contextlib
 import socket
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -11,14 +10,13 @@ from rankwise import _native
 from rankwise._core.arguments import Time, integer, positive, seconds
 from rankwise._core.group import Group
 from rankwise._core.world import DEFAULT
+from rankwise._launch.job_spec import LOOPBACK
 from rankwise._rpc.futures import Future
 from rankwise._rpc.pickling import Parts, ScriptDefinitions, dumps
 from rankwise._session import spawn
-from rankwise._session.controller import Controller, wait_for
+from rankwise._session.controller import SHUTDOWN_SECONDS, Controller, wait_for
 from rankwise._session.executor import value_of
-from rankwise._session.life import SHUTDOWN_SECONDS, Life
 from rankwise._session.results import Calls
-from rankwise._session.spawn import Options
 
 _USUAL_PORT = 29600
 
@@ -40,7 +38,6 @@ class Session:
     __module__ = "rankwise"
 
     _controller: Controller
-    _life: Life
 
     def __init__(self) -> None:
         raise TypeError("make a Session with Session.threads, processes, listen or attach")
@@ -48,12 +45,12 @@ class Session:
     @classmethod
     def threads(cls, n: int, **options: Any) -> "Session":
         """Workers as threads of this process. They get copies, as workers of any kind do."""
-        return cls._open(spawn.threads(positive(n, "n"), Options(**options)))
+        return cls._open(spawn.threads(positive(n, "n"), spawn.Options(**options)))
 
     @classmethod
     def processes(cls, n: int, **options: Any) -> "Session":
         """Workers as new processes on this host. They do not run or import the main script."""
-        return cls.listen(1, n, host=spawn.LOOPBACK, port=0, token=spawn.new_token(), **options)
+        return cls.listen(1, n, host=LOOPBACK, port=0, token=spawn.new_token(), **options)
 
     @classmethod
     def listen(
@@ -73,10 +70,8 @@ class Session:
         shape = positive(num_nodes, "num_nodes"), positive(workers_per_node, "workers_per_node")
         if integer(port, "port") == 0 and num_nodes > 1:
             raise ValueError("port=0 picks a port that the other nodes cannot know")
-        place = socket.gethostname() if host is None else host, port
-        return cls._open(
-            spawn.nodes(*shape, *place, spawn.required_token(token), Options(**options))
-        )
+        address = socket.gethostname() if host is None else host, port
+        return cls._open(spawn.nodes(*shape, *address, token, spawn.Options(**options)))
 
     @classmethod
     def attach(cls, group: Group | None = DEFAULT, **options: Any) -> "Session":
@@ -86,19 +81,15 @@ class Session:
         The ranks are those of `group`, of the dimension of `rankwise run --drive`, or of the
         default group, which is formed if need be.
         """
-        return cls._open(spawn.attached(group, Options(**options)))
+        return cls._open(spawn.attached(group, spawn.Options(**options)))
 
     @classmethod
-    def _open(cls, start: contextlib.AbstractContextManager[Controller]) -> "Session":
+    def _open(cls, controller: Controller) -> "Session":
         self = cls.__new__(cls)
-        life = self._life = Life(start)
-        self._controller = life.controller
-        weakref.finalize(self, life.controller.deferred.put, life.end).atexit = False
-        try:
+        self._controller = controller
+        weakref.finalize(self, controller.deferred.put, controller.close).atexit = False
+        with controller.closed_on_failure():
             self.sync()  # The workers form their groups now.
-        except BaseException:
-            life.end(0)
-            raise
         return self
 
     @property
@@ -163,7 +154,7 @@ class Session:
 
     def shutdown(self, timeout: Time = SHUTDOWN_SECONDS) -> None:
         """Lets the tasks finish for at most `timeout`, fails the rest, and ends the workers."""
-        self._life.end(seconds(timeout))
+        self._controller.close(seconds(timeout))
 
     def _task(self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Parts:
         if not callable(fn):
@@ -182,8 +173,8 @@ class Session:
         return value_of, (ref._key,)
 
     def _result(self, call: _native.RemoteCall) -> Any:
-        """As a method, it lets a pending future keep the Session alive."""
-        return self._controller.results.of_one(call)
+        """This is a method so that a pending future keeps the Session alive."""
+        return self._controller.results.of_all([call])[0]
 
     def __enter__(self) -> "Session":
         return self

@@ -1,31 +1,25 @@
-"""What a controller, its nodes and its workers tell each other."""
+"""The protocol between a Session's controller, its nodes and its workers."""
 
-import dataclasses
-import json
 import math
 import os
 import pickle
 import sys
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
 import rankwise
 from rankwise import _native
 from rankwise._rpc.pickling import dumps
 
-# Calls to the controller. It answers STAY and WORKER when it shuts down.
-NODE, STAY, EXIT, WORKER, MESSAGE = "node", "stay", "exit", "worker", "message"
-BROKEN = "broken"
-"""A task has succeeded, but left a group that must be repaired."""
-# Calls to a worker.
+# These are calls to the controller. It answers WORKER and AWAIT_SHUTDOWN when it shuts down.
+NODE, WORKER, MESSAGE = "node", "worker", "message"
+AWAIT_SHUTDOWN, WORKER_EXITED = "await shutdown", "worker exited"
+BROKEN = "broken"  # A task has succeeded, but has left a group that must be repaired.
+# These are calls to a worker.
 TASK, GET, DROP = "task", "get", "drop"
 
-SEAT_VARIABLE = "RANKWISE_SEAT"
-VERSIONS = "rankwise {} on Python {}.{}".format(rankwise.__version__, *sys.version_info)
-
-GRACE_SECONDS = 3.0
-"""How long a worker has to end once its controller has gone."""
-
+VERSIONS = {"rankwise": rankwise.__version__, "Python": "{}.{}".format(*sys.version_info)}
+GRACE_SECONDS = 3.0  # A worker has this long to end once its controller has gone.
 
 _BOOT = (
     "import sys; sys.path[:] = [*filter(None, sys.path), *sys.argv.pop(1).split(':')]; "
@@ -34,8 +28,8 @@ _BOOT = (
 
 
 def python_command(module: str) -> list[str]:
-    """As `python -m`, except that it finds what this process does, and that files in the current
-    directory or beside a script cannot take the place of the standard library's.
+    """Returns a command like `python -m`. It finds the modules that this process finds, but files
+    in the current directory or beside a script cannot shadow the standard library.
     """
     return [sys.executable, "-c", _BOOT, ":".join(search_path()), module]
 
@@ -45,13 +39,12 @@ def search_path() -> list[str]:
 
 
 def header(number: int, settled: bool = False, keep: bool = False, *, dropped: Any = ()) -> bytes:
-    """The first part of a command. With `keep`, the result stays under the task's number."""
+    """Encodes a command's first part. With `keep`, the worker keeps the result under `number`."""
     return pickle.dumps((number, settled, keep, dropped))
 
 
-@dataclasses.dataclass(frozen=True)
-class Seat:
-    """All that a worker needs to start, apart from the token."""
+class Seat(NamedTuple):
+    """Everything that a worker needs to start, apart from the token."""
 
     size: int
     num_groups: int
@@ -59,24 +52,12 @@ class Seat:
     timeout: float
     max_message_bytes: int
     takes_messages: bool
-    path: list[str]
-    """The controller's sys.path."""
+    path: list[str]  # The controller's sys.path.
     host: str = ""
     port: int = 0
     store_port: int = 0
-    node: int = 0
     id: int = 0
     local_id: int = 0
-
-    def at(self, **changes: Any) -> "Seat":
-        return dataclasses.replace(self, **changes)
-
-    def to_json(self) -> str:
-        return json.dumps(vars(self))
-
-    @classmethod
-    def from_json(cls, text: str) -> "Seat":
-        return cls(**json.loads(text))
 
 
 class Line:

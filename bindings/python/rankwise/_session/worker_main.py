@@ -1,19 +1,21 @@
-"""The program of a worker's process, which `rankwise worker` starts."""
+"""The entry point of a worker's process, which `rankwise worker` starts."""
 
+import json
 import os
 import sys
 import types
 
 import rankwise
+from rankwise import _environment
 from rankwise._session import terms
 from rankwise._session.executor import Executor
 
 
 def main() -> int:
-    config = terms.Seat.from_json(os.environ.pop(terms.SEAT_VARIABLE))
-    sys.modules["__main__"] = types.ModuleType("__main__")  # For the controller's definitions.
+    config = terms.Seat(*json.loads(_environment.WORKER_CONFIG.remove()))
+    sys.modules["__main__"] = types.ModuleType("__main__")  # The controller's definitions go here.
     try:
-        return 0 if Executor(config, os.environb[b"RANKWISE_TOKEN"], True).run() else 1
+        return 0 if Executor(config, os.fsencode(_environment.TOKEN.read()), True).run() else 1
     except rankwise.Error as error:
         print(f"rankwise: worker {config.id}: {error}", file=sys.stderr)
         return 1

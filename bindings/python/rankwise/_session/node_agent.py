@@ -1,0 +1,86 @@
+"""The process of `rankwise worker`. It joins a Session, and supervises one node's workers."""
+
+import json
+import os
+import socket
+import time
+
+import rankwise
+from rankwise import _environment, _native
+from rankwise._core import work as _work
+from rankwise._launch.errors import CommandError, say
+from rankwise._launch.processes import Exit, base_environment
+from rankwise._launch.supervisor import Supervisor
+from rankwise._rpc.pickling import loads
+from rankwise._session import terms
+
+_RETRY_SECONDS = 0.2
+
+
+class NodeAgent(Supervisor):
+    def __init__(self, host: str, port: int, node: int, workers: int, timeout: float) -> None:
+        """Returns once all nodes have joined. If `workers` is 0, the controller chooses."""
+        super().__init__(None)
+        self._problem = ""
+        if not (token := os.fsencode(_environment.TOKEN.read())):
+            problem = "set RANKWISE_TOKEN to the token of the controller's Session.listen"
+            raise CommandError(problem, 2)
+        try:
+            self._client = _connect(host, port, token, time.monotonic() + timeout)
+            request = node, socket.gethostname(), workers, terms.VERSIONS
+            call = self._client.call(terms.NODE, request)
+            call.wait(None)
+            refused, parts = call.take()
+        except (rankwise.Error, ValueError) as error:
+            raise CommandError(str(error)) from error
+        if refused:
+            raise CommandError(f"the controller refuses this node: {str(parts[0], 'utf-8')}")
+        config, self._count = loads(parts)
+        self._first: terms.Seat = config._replace(host=host, port=port)
+
+    def run(self, quiet: bool) -> int:
+        """Runs the workers until the Session ends, and returns the exit code."""
+        first, processes = self._first, self._processes
+        if not quiet:
+            say(f"node {first.id // self._count} of the Session, with ids from {first.id}")
+        shutdown = self._shutdown = self._client.call(terms.AWAIT_SHUTDOWN)
+        variables = base_environment(self._count)
+        variables.pop(_environment.MESH, None)
+        # The Session is one job, even if a scheduler started each of its nodes as a separate one.
+        variables[_environment.JOB_ID] = f"session {first.store_port}"
+        command = terms.python_command("rankwise._session.worker_main")
+        with self._catching_signals(), processes.managed():
+            for local_id in range(self._count):
+                config = first._replace(id=first.id + local_id, local_id=local_id)
+                own = {_environment.WORKER_CONFIG: json.dumps(config), "LOCAL_RANK": local_id}
+                processes.start(config.id, command, {**variables, **own})
+            _work.when_done(shutdown, self._wake)
+            self._wait(lambda: self._signal or shutdown.wait(0))
+            self._wait(lambda: self._signal or not processes.running, terms.GRACE_SECONDS)
+        try:
+            if self._signal:
+                self._problem = f"got {self._signal.name}; its workers are stopped"
+            else:
+                shutdown.take()
+        except rankwise.Error as error:
+            self._problem = str(error)
+        if self._problem and not quiet:
+            say(self._problem)
+        return 128 + self._signal if self._signal else int(bool(self._problem))
+
+    def _on_exit(self, ended: Exit) -> None:
+        if not self._shutdown.wait(0):
+            what = ended.describe("worker", socket.gethostname())
+            self._client.call(terms.WORKER_EXITED, (ended.rank, what))
+            if ended.status != 0:
+                self._problem = self._problem or what
+
+
+def _connect(host: str, port: int, token: bytes, deadline: float) -> terms.Line:
+    while True:
+        try:
+            return terms.Line(host, port, token, _native.MAX_MESSAGE_BYTES)
+        except (rankwise.PeerLostError, rankwise.TimeoutError):
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(_RETRY_SECONDS)
