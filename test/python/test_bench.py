@@ -170,7 +170,7 @@ def test_unwritable_json_fails_before_measuring(tmp_path):
 def test_python_loop_repeats_the_cells(bench, tmp_path, flags):
     names = "all_reduce,reduce_scatter,broadcast,all_gather,all_to_all,ping_pong,barrier"
     cells = bench("--ranks", 3, "-C", names, "-b", "12", "-e", "1M", "-f", "64", *flags)["results"]
-    script, output = REPO / "benchmarks" / "sweep.py", tmp_path / "python.json"
+    script, output = REPO / "benchmarks/compare/sweep.py", tmp_path / "python.json"
     rankwise("run", "-n", 3, script, "rankwise", tmp_path / "results.json", "--json", output)
     results = json.loads(output.read_text())["results"]
     assert [(each["collective"], each["size"], each["wrong"]) for each in results] == [
@@ -179,7 +179,7 @@ def test_python_loop_repeats_the_cells(bench, tmp_path, flags):
 
 
 def test_ratios_are_against_the_fastest_peer_and_show_losses():
-    ratios = runpy.run_path(str(REPO / "benchmarks" / "ratios.py"))
+    ratios = runpy.run_path(str(REPO / "benchmarks/compare/ratios.py"))
 
     def run(library, transport, small, large):
         cell = {"collective": "all_reduce", "type": "float32", "redop": "sum"}
@@ -203,7 +203,7 @@ def test_ratios_are_against_the_fastest_peer_and_show_losses():
 
 def test_the_plot_shows_the_ratios_of_its_json(tmp_path):
     source, picture = REPO / "docs" / "comparison.json", tmp_path / "plot.svg"
-    command = [sys.executable, REPO / "benchmarks" / "plot.py"]
+    command = [sys.executable, REPO / "benchmarks/compare/plot.py"]
     subprocess.run([*command, source, picture], check=True, timeout=PATIENCE)
     means = json.loads(source.read_text())["languages"]["C++"]["geometric_means"]
     for name in means.keys() - {"barrier", "all cells"}:
@@ -226,17 +226,23 @@ def test_hop_admits_batches_at_that_distance(bench):
 
 
 def test_the_matching_benchmark_verifies_every_order():
-    script = REPO / "benchmarks" / "matching.py"
+    script = REPO / "benchmarks/compare/matching.py"
     stdout = rankwise("run", "-n", 3, script, "--count", 50, "--rounds", 1).stdout
     assert len(re.findall(r"^(?:receives|messages) wait: .* [\d.]+$", stdout, re.MULTILINE)) == 6
 
 
 def test_a_build_is_compared_with_another(tmp_path):
-    command = [sys.executable, REPO / "benchmarks" / "compare.py", "--build-dir", BUILD]
+    command = [sys.executable, REPO / "benchmarks/compare/one_host.py", "--build-dir", BUILD]
     flags = ["-C", "all_reduce", "-e", "8", "-n", "5", "--rounds", "1", "--no-pin"]
-    subprocess.run([*command, "--against", BUILD, *flags, "--json", tmp_path / "times"], check=True)
+    subprocess.run(
+        [*command, "--against", BUILD, *flags, "--json", tmp_path / "times"],
+        check=True,
+        env=environment(),
+    )
     for summary in json.loads((tmp_path / "times").read_text())["languages"].values():
         [cell] = summary["cells"]
         assert cell["ratio"] == cell["time_us"]["other"] / cell["time_us"]["rankwise"]
-    refused = subprocess.run([*command, "--against", tmp_path], capture_output=True, text=True)
+    refused = subprocess.run(
+        [*command, "--against", tmp_path], capture_output=True, text=True, env=environment()
+    )
     assert "is not a build" in refused.stderr

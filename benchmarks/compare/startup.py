@@ -15,7 +15,7 @@ from pathlib import Path
 import hosts
 import peers
 
-_PEERS = Path(__file__).resolve().parents[1] / "build" / "peers"
+_PEERS = Path(__file__).resolve().parents[2] / "build" / "peers"
 _OURS = "rankwise run + rankwise"
 
 # Each leaves `rank` and `size`, which the job then reports.

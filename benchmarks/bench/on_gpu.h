@@ -13,9 +13,9 @@
 namespace bench {
 
 /// A stream and two buffers on the group's GPU, which is current while this exists.
-class Workbench {
+class GpuBuffers {
  public:
-  Workbench(const rankwise::Group& group, std::size_t bytes)
+  GpuBuffers(const rankwise::Group& group, std::size_t bytes)
       : device(rankwise::gpu::device(group.device().value())),
         scope_(device),
         stream_(device.make_stream()),
@@ -52,21 +52,21 @@ class Workbench {
 
 class RankwiseOnGpu : public Rankwise {
  public:
-  RankwiseOnGpu(const rankwise::Group& group, const Workbench& bench)
-      : Rankwise(group), bench_(bench) {
-    place_ = {bench.device.index(), bench.stream()};
+  RankwiseOnGpu(const rankwise::Group& group, const GpuBuffers& buffers)
+      : Rankwise(group), buffers_(buffers) {
+    place_ = {buffers.device.index(), buffers.stream()};
   }
 
-  const void* input() const { return bench_.input; }
-  void* output() const { return bench_.output; }
-  void synchronize() const { bench_.synchronize(); }
+  const void* input() const { return buffers_.input; }
+  void* output() const { return buffers_.output; }
+  void synchronize() const { buffers_.synchronize(); }
 
   void upload(const Cell& cell, const Buffers& buffers) const {
-    bench_.upload(bench_.input, buffers.input(), cell.input_count() * cell.type.size);
-    bench_.upload(bench_.output, buffers.output(), cell.output_count() * cell.type.size);
+    buffers_.upload(buffers_.input, buffers.input(), cell.input_count() * cell.type.size);
+    buffers_.upload(buffers_.output, buffers.output(), cell.output_count() * cell.type.size);
   }
   void download(const Cell& cell, const Buffers& buffers) const {
-    bench_.download(buffers.output(), bench_.output, cell.output_count() * cell.type.size);
+    buffers_.download(buffers.output(), buffers_.output, cell.output_count() * cell.type.size);
   }
 
   void send_recv(const void* in, void* out, std::size_t count, int to, int from) const {
@@ -76,14 +76,14 @@ class RankwiseOnGpu : public Rankwise {
   }
 
  protected:
-  const Workbench& bench_;
+  const GpuBuffers& buffers_;
 };
 
 /// It keeps rankwise for the bookkeeping between batches, and replaces every measured call.
 class PlainNccl : public RankwiseOnGpu {
  public:
-  PlainNccl(const rankwise::Group& group, const Workbench& bench, bool blocking)
-      : RankwiseOnGpu(group, bench) {
+  PlainNccl(const rankwise::Group& group, const GpuBuffers& buffers, bool blocking)
+      : RankwiseOnGpu(group, buffers) {
     ncclUniqueId id{};
     if (rank() == 0) nccl_.check(nccl_.ncclGetUniqueId(&id));
     group.broadcast({&id, 1});
@@ -172,7 +172,7 @@ class PlainNccl : public RankwiseOnGpu {
   }
 
   const rankwise::backends::nccl::Library& nccl_ = rankwise::backends::nccl::Library::get("");
-  cudaStream_t stream_ = static_cast<cudaStream_t>(bench_.stream());
+  cudaStream_t stream_ = static_cast<cudaStream_t>(buffers_.stream());
   ncclComm_t comm_ = nullptr;
   rankwise::backends::nccl::Reduction reduction_{};
 };

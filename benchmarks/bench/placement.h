@@ -13,7 +13,7 @@
 #include <system_error>
 #include <thread>
 
-#include "hop.h"
+#include "core_latency.h"
 #include "options.h"
 
 namespace bench {
@@ -68,7 +68,7 @@ class Placement {
  private:
   Library& library_;
   std::optional<std::pair<int, int>> range_;
-  std::optional<HopProbe> probe_;
+  std::optional<LatencyProbe> probe_;
   double last_ = 0;
 };
 

@@ -1,4 +1,4 @@
-"""Draws the JSON of compare.py: time against size for each library, with a panel for each call."""
+"""Draws the JSON of one_host.py: time against size for each library, with a panel for each call."""
 
 import argparse
 import json
@@ -57,7 +57,7 @@ def draw(comparison: dict[str, Any], language: str) -> Figure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("json", type=Path, help="written by compare.py --json")
+    parser.add_argument("json", type=Path, help="written by one_host.py --json")
     parser.add_argument("picture", type=Path, help="its ending gives the format, such as .svg")
     parser.add_argument("--language", choices=["C++", "Python"], help="default: the first in it")
     options = parser.parse_args()
@@ -67,7 +67,7 @@ def main() -> None:
         language = options.language or next(iter(comparison["languages"]))
         draw(comparison, language).savefig(options.picture)
     except KeyError as error:
-        parser.error(f"{options.json} has no {error}; is it from compare.py --json?")
+        parser.error(f"{options.json} has no {error}; is it from one_host.py --json?")
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

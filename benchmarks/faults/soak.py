@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 
 import rankwise as rw
 import workload
-from crew import BACKENDS, Crew, TroubleError, Usage, usage
+from fault_harness import BACKENDS, Crew, TroubleError, Usage, usage
 
 _RANKS = 4
 _STAGES = 100

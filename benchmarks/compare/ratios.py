@@ -1,4 +1,4 @@
-"""Turns the runs of compare.py into medians, ratios and tables."""
+"""Turns the runs of one_host.py into medians, ratios and tables."""
 
 import statistics
 from collections import defaultdict

@@ -9,15 +9,15 @@ namespace bench {
 ///
 /// A hypervisor may move two pinned virtual cores between sharing a cache and not, from one second
 /// to the next. That changes every time severalfold, so a comparison must hold it fixed.
-class HopProbe {
+class LatencyProbe {
  public:
   /// On rank 0: makes the memory.
-  HopProbe();
+  LatencyProbe();
   /// On rank 1: opens what rank 0 has made.
-  explicit HopProbe(std::uint64_t address);
-  ~HopProbe();
-  HopProbe(const HopProbe&) = delete;
-  HopProbe& operator=(const HopProbe&) = delete;
+  explicit LatencyProbe(std::uint64_t address);
+  ~LatencyProbe();
+  LatencyProbe(const LatencyProbe&) = delete;
+  LatencyProbe& operator=(const LatencyProbe&) = delete;
 
   std::uint64_t address() const;
 
@@ -39,7 +39,7 @@ class HopProbe {
     std::atomic<std::uint64_t> turn;
   };
 
-  HopProbe(int file, bool leads);
+  LatencyProbe(int file, bool leads);
 
   int file_;
   bool leads_;

@@ -1,4 +1,4 @@
-// The benchmark on MPI. compare.py builds it.
+// The benchmark on MPI. compare/one_host.py builds it.
 
 #include <fmt/core.h>
 #include <mpi.h>

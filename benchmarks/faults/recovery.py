@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rankwise as rw
-from crew import HANG, Crew, TroubleError
+from fault_harness import HANG, Crew, TroubleError
 from hosts import Network
 
 RANKS = 4

@@ -21,7 +21,7 @@ import ratios
 import sweep
 
 _HERE = Path(__file__).resolve().parent
-_BUILD = _HERE.parent / "build"
+_BUILD = _HERE.parents[1] / "build"
 _OUR_LOOP = [str(_HERE / "sweep.py"), "rankwise"]
 
 
@@ -208,7 +208,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as scratch:
             outcome = compare(options, flags, Path(scratch))
     except (RunError, peers.SetupError) as error:
-        print(f"compare.py: {error}", file=sys.stderr)
+        print(f"one_host.py: {error}", file=sys.stderr)
         return 1
 
     machine = "{cpu}, {cores} cores, Linux {kernel}, Python {python}, load {load:.1f} at the start"

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 
 import rankwise as rw
 import workload
-from crew import Crew, TroubleError, require_nothing_left, usage
+from fault_harness import Crew, TroubleError, require_nothing_left, usage
 from hosts import Host
 
 RANKS = 4

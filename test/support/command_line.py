@@ -36,9 +36,10 @@ def prepare_for_forking() -> None:
 
 
 def environment(**extra: str) -> dict[str, str]:
-    """This process's variables without those of a launcher, and with the built package in reach."""
+    """Copies our variables except a launcher's. PYTHONPATH gains the build and this folder."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCH_VARIABLES)}
-    path = [BUILD / "python", *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+    path = [BUILD / "python", REPO / "test" / "support"]
+    path += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return {**kept, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), **extra}
 
 

@@ -1,4 +1,4 @@
-#include "hop.h"
+#include "core_latency.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>
@@ -23,10 +23,10 @@ int open_peers(std::uint64_t address) {
 
 }  // namespace
 
-HopProbe::HopProbe() : HopProbe(memfd_create("hop", MFD_CLOEXEC), true) {}
-HopProbe::HopProbe(std::uint64_t address) : HopProbe(open_peers(address), false) {}
+LatencyProbe::LatencyProbe() : LatencyProbe(memfd_create("hop", MFD_CLOEXEC), true) {}
+LatencyProbe::LatencyProbe(std::uint64_t address) : LatencyProbe(open_peers(address), false) {}
 
-HopProbe::HopProbe(int file, bool leads) : file_(file), leads_(leads) {
+LatencyProbe::LatencyProbe(int file, bool leads) : file_(file), leads_(leads) {
   void* memory = file < 0 || ftruncate(file, kBytes) != 0
                      ? MAP_FAILED
                      : mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
@@ -37,14 +37,14 @@ HopProbe::HopProbe(int file, bool leads) : file_(file), leads_(leads) {
   flags_ = static_cast<Flag*>(memory);
 }
 
-HopProbe::~HopProbe() {
+LatencyProbe::~LatencyProbe() {
   munmap(flags_, kBytes);
   close(file_);
 }
 
-std::uint64_t HopProbe::address() const { return std::uint64_t(getpid()) << 32 | file_; }
+std::uint64_t LatencyProbe::address() const { return std::uint64_t(getpid()) << 32 | file_; }
 
-double HopProbe::nanoseconds() {
+double LatencyProbe::nanoseconds() {
   constexpr int kTrips = 100;
   std::array<double, 5> times{};
   for (double& time : times) {

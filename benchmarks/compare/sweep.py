@@ -135,7 +135,7 @@ LIBRARIES: dict[str, type[Library]] = {
 
 
 class Placement:
-    """Whether the cores of ranks 0 and 1 are as far apart as --hop asks; see hop.h."""
+    """Whether the cores of ranks 0 and 1 are as far apart as --hop asks; see bench/core_latency.h."""
 
     def __init__(self, library: Library, hop: list[int] | None) -> None:
         self._library = library

@@ -12,8 +12,8 @@ import sys
 
 import hosts
 import recovery
-from crew import BACKENDS, TroubleError
-from trials import Trial
+from chaos import Trial
+from fault_harness import BACKENDS, TroubleError
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -1,4 +1,4 @@
-"""Installs Open MPI, MPICH and mpi4py for compare.py, and knows how to build for and start them."""
+"""Installs Open MPI, MPICH and mpi4py for one_host.py, and knows how to build for and start them."""
 
 import importlib.util
 import os
@@ -9,8 +9,8 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-_HERE = Path(__file__).resolve().parent
-_SOURCES = ["data.cpp", "hop.cpp", "options.cpp", "plan.cpp", "report.cpp", "mpi_main.cpp"]
+_BENCH = Path(__file__).resolve().parents[1] / "bench"
+_SOURCES = ["data.cpp", "core_latency.cpp", "options.cpp", "plan.cpp", "report.cpp", "mpi_main.cpp"]
 
 TITLES = {"openmpi": "Open MPI", "mpich": "MPICH"}
 _DEBIAN_PACKAGES = {
@@ -112,8 +112,8 @@ def set_up(name: str, directory: Path) -> Mpi:
 def build(mpi: Mpi, directory: Path) -> Path:
     """Compiles the benchmark for `mpi` as CMake's release build does for rankwise."""
     binary = directory / f"bench-{mpi.name}-{mpi.origin.lower()}"
-    sources = [_HERE / name for name in _SOURCES]
-    inputs = [*sources, *_HERE.glob("*.h"), Path(__file__), mpi.library]
+    sources = [_BENCH / name for name in _SOURCES]
+    inputs = [*sources, *_BENCH.glob("*.h"), Path(__file__), mpi.library]
     if binary.exists() and binary.stat().st_mtime > max(path.stat().st_mtime for path in inputs):
         return binary
     directory.mkdir(parents=True, exist_ok=True)

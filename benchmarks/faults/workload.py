@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import rankwise as rw
-from crew import TroubleError
+from fault_harness import TroubleError
 
 COLLECTIVES = ("all_reduce", "async", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
 CALLS = (*COLLECTIVES, "ring", "split")

@@ -23,7 +23,7 @@ from typing import Any
 
 import hosts
 
-_BUILD = Path(os.environ.get("RANKWISE_BUILD_DIR", Path(__file__).parents[1] / "build" / "release"))
+_BUILD = Path(os.environ.get("RANKWISE_BUILD_DIR", Path(__file__).parents[2] / "build" / "release"))
 _CLIENTS_PER_PROCESS = 1000  # A rankwise client has a thread and five descriptors.
 
 

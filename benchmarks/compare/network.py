@@ -19,8 +19,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import compare
 import hosts
+import one_host
 import peers
 import ratios
 
@@ -48,7 +48,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-mpi", action="store_true", help="leave Open MPI out")
     add("--timeout", type=float, default=900, help="seconds for one sweep (default: 900)")
     add("--json", type=Path, metavar="FILE", help="also write every round's results to FILE")
-    add("--peers-dir", type=Path, default=_HERE.parent / "build" / "peers")
+    add("--peers-dir", type=Path, default=_HERE.parents[1] / "build" / "peers")
     options = parser.parse_args()
     if options.rounds < 1 or options.largest < 8:
         parser.error("a comparison needs 1 round or more, and 8 bytes or more")
@@ -152,7 +152,7 @@ def run_sweep(
             if any(codes) or time.monotonic() > deadline:
                 problem = "failed" if any(codes) else f"took over {timeout:g} s"
                 text = log.read_text()[-3000:]
-                raise compare.RunError(f"{shlex.join(jobs[0][0])} {problem}\n{text}")
+                raise one_host.RunError(f"{shlex.join(jobs[0][0])} {problem}\n{text}")
             time.sleep(0.2)
     report: dict[str, Any] = json.loads(output.read_text())
     return report
@@ -220,11 +220,11 @@ def table(results: Results, with_link: bool) -> Iterator[str]:
 
 def main() -> int:
     options = parse_arguments()
-    machine = compare.describe_machine()
+    machine = one_host.describe_machine()
     try:
         with tempfile.TemporaryDirectory() as scratch:
             results, versions = take_turns(options, Path(scratch))
-    except (compare.RunError, peers.SetupError, OSError) as error:
+    except (one_host.RunError, peers.SetupError, OSError) as error:
         print(f"network.py: {error}", file=sys.stderr)
         return 1
     print("{cpu}, {cores} cores, Linux {kernel}, load {load:.1f} at the start".format(**machine))

@@ -15,12 +15,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import compare
 import hosts
 import network
+import one_host
 import ratios
 
-_ROOT = Path(__file__).resolve().parents[1]
+_ROOT = Path(__file__).resolve().parents[2]
 _RUN = [sys.executable, "-m", "rankwise", "run", "-n", "2"]
 _BACKENDS = {ratios.OURS: "rankwise", network.TORCH: "gloo"}
 _VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
@@ -41,7 +41,7 @@ def figure_of(command: list[str], label: str) -> float:
     figure = re.search(rf"^{label}: ([\d.]+)", job.stdout, re.MULTILINE)
     accuracy = re.search(r"^Test accuracy: ([\d.]+)", job.stdout, re.MULTILINE)
     if job.returncode != 0 or figure is None or (accuracy and float(accuracy[1]) < 95):
-        raise compare.RunError(f"{' '.join(command)} failed:\n{job.stdout}{job.stderr}")
+        raise one_host.RunError(f"{' '.join(command)} failed:\n{job.stdout}{job.stderr}")
     return float(figure[1])
 
 
@@ -61,7 +61,7 @@ def take_turns(rounds: int, largest: int, with_examples: bool, scratch: Path) ->
             for name in reversed(_BACKENDS) if number % 2 else _BACKENDS:
                 print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
                 library = "torch" if name == network.TORCH else "torch-rankwise"
-                sweep = [*run, str(_ROOT / "benchmarks/sweep.py"), library]
+                sweep = [*run, str(_ROOT / "benchmarks/compare/sweep.py"), library]
                 report = network.run_sweep([(sweep, _VARIABLES)], scratch, 900)
                 network.collect(results[name], report)
                 for title, (program, label) in examples.items():
@@ -85,12 +85,12 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1 or options.largest < 8:
         parser.error("a comparison needs 1 round or more, and 8 bytes or more")
-    machine = compare.describe_machine()
+    machine = one_host.describe_machine()
     print("{cpu}, {cores} cores, Linux {kernel}, load {load:.1f} at the start".format(**machine))
     try:
         with tempfile.TemporaryDirectory() as scratch:
             take_turns(options.rounds, options.largest, not options.no_examples, Path(scratch))
-    except (compare.RunError, OSError) as error:
+    except (one_host.RunError, OSError) as error:
         raise SystemExit(f"torch_backend.py: {error}") from error
 
 

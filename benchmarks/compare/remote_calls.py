@@ -12,8 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import compare
 import hosts
+import one_host
 import peers
 
 _HERE = Path(__file__).resolve().parent
@@ -32,7 +32,7 @@ def contenders() -> dict[str, Start]:
         "rankwise Session": ([sys.executable, loops, "session"], {}),
     }
     for name, title in peers.TITLES.items():
-        mpi = peers.set_up(name, _HERE.parent / "build" / "peers")
+        mpi = peers.set_up(name, _HERE.parents[1] / "build" / "peers")
         command = [*mpi.launcher(3), sys.executable, "-m", "mpi4py.futures", loops, "mpi"]
         variables = mpi.environment(3, next(iter(peers.TRANSPORTS[name])))
         starts[f"MPIPoolExecutor, {title}"] = command, variables
@@ -61,7 +61,7 @@ def main() -> None:
     if rounds < 1:
         parser.error("--rounds must be 1 or more")
     starts = contenders()
-    machine = compare.describe_machine()
+    machine = one_host.describe_machine()
     print("{cpu}, {cores} cores, Linux {kernel}, load {load:.1f} at the start".format(**machine))
 
     times: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
