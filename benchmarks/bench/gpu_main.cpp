@@ -59,10 +59,10 @@ int compare(const Options& options) {
   const std::vector<Cell> cells = plan_for_nccl(options, group.size());
   const std::size_t bytes = std::ranges::max(cells, {}, &Cell::bytes).bytes();
   Buffers buffers(bytes);
-  const GpuBuffers buffers(group, bytes);
-  RankwiseOnGpu ours(group, buffers);
-  PlainNccl blocking(group, buffers, true);
-  PlainNccl non_blocking(group, buffers, false);
+  const GpuBuffers on_device(group, bytes);
+  RankwiseOnGpu ours(group, on_device);
+  PlainNccl blocking(group, on_device, true);
+  PlainNccl non_blocking(group, on_device, false);
   if (options.pin) pin_to_core(group.local_rank());
 
   const bool reports = group.rank() == 0;

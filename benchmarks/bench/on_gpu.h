@@ -52,21 +52,21 @@ class GpuBuffers {
 
 class RankwiseOnGpu : public Rankwise {
  public:
-  RankwiseOnGpu(const rankwise::Group& group, const GpuBuffers& buffers)
-      : Rankwise(group), buffers_(buffers) {
-    place_ = {buffers.device.index(), buffers.stream()};
+  RankwiseOnGpu(const rankwise::Group& group, const GpuBuffers& on_device)
+      : Rankwise(group), on_device_(on_device) {
+    place_ = {on_device.device.index(), on_device.stream()};
   }
 
-  const void* input() const { return buffers_.input; }
-  void* output() const { return buffers_.output; }
-  void synchronize() const { buffers_.synchronize(); }
+  const void* input() const { return on_device_.input; }
+  void* output() const { return on_device_.output; }
+  void synchronize() const { on_device_.synchronize(); }
 
   void upload(const Cell& cell, const Buffers& buffers) const {
-    buffers_.upload(buffers_.input, buffers.input(), cell.input_count() * cell.type.size);
-    buffers_.upload(buffers_.output, buffers.output(), cell.output_count() * cell.type.size);
+    on_device_.upload(on_device_.input, buffers.input(), cell.input_count() * cell.type.size);
+    on_device_.upload(on_device_.output, buffers.output(), cell.output_count() * cell.type.size);
   }
   void download(const Cell& cell, const Buffers& buffers) const {
-    buffers_.download(buffers.output(), buffers_.output, cell.output_count() * cell.type.size);
+    on_device_.download(buffers.output(), on_device_.output, cell.output_count() * cell.type.size);
   }
 
   void send_recv(const void* in, void* out, std::size_t count, int to, int from) const {
@@ -76,14 +76,14 @@ class RankwiseOnGpu : public Rankwise {
   }
 
  protected:
-  const GpuBuffers& buffers_;
+  const GpuBuffers& on_device_;
 };
 
 /// It keeps rankwise for the bookkeeping between batches, and replaces every measured call.
 class PlainNccl : public RankwiseOnGpu {
  public:
-  PlainNccl(const rankwise::Group& group, const GpuBuffers& buffers, bool blocking)
-      : RankwiseOnGpu(group, buffers) {
+  PlainNccl(const rankwise::Group& group, const GpuBuffers& on_device, bool blocking)
+      : RankwiseOnGpu(group, on_device) {
     ncclUniqueId id{};
     if (rank() == 0) nccl_.check(nccl_.ncclGetUniqueId(&id));
     group.broadcast({&id, 1});
@@ -172,7 +172,7 @@ class PlainNccl : public RankwiseOnGpu {
   }
 
   const rankwise::backends::nccl::Library& nccl_ = rankwise::backends::nccl::Library::get("");
-  cudaStream_t stream_ = static_cast<cudaStream_t>(buffers_.stream());
+  cudaStream_t stream_ = static_cast<cudaStream_t>(on_device_.stream());
   ncclComm_t comm_ = nullptr;
   rankwise::backends::nccl::Reduction reduction_{};
 };

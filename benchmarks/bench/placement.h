@@ -1,6 +1,6 @@
 #pragma once
 
-// Where the ranks run.
+// Pins ranks to cores, and checks the latency between those cores.
 
 #include <sched.h>
 
@@ -32,7 +32,7 @@ inline void pin_to_core(int number) {
   throw std::system_error(errno, std::generic_category(), "cannot pin to a core");
 }
 
-/// Whether the cores are as far apart as --hop asks. Its methods are collective.
+/// Checks that the cores are as far apart as --hop asks. Its methods are collective.
 template <class Library>
 class Placement {
  public:

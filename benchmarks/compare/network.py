@@ -6,26 +6,22 @@ MPI runs over UCX as well as over its own TCP, and UCX is held to TCP for both l
 """
 
 import argparse
-import contextlib
 import json
-import os
 import shlex
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import comparison
 import hosts
-import one_host
 import peers
 import ratios
+from processes import Command, rank_variables
 
-_HERE = Path(__file__).resolve().parent
-_SWEEP = [sys.executable, str(_HERE / "sweep.py")]
+_SWEEP = [sys.executable, comparison.SWEEP]
 TORCH, MPI, MPI_UCX = "torch Gloo", "Open MPI", "Open MPI/UCX"
 _SMALL = 1024
 Results = dict[str, dict[tuple[str, int], list[dict[str, Any]]]]
@@ -48,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-mpi", action="store_true", help="leave Open MPI out")
     add("--timeout", type=float, default=900, help="seconds for one sweep (default: 900)")
     add("--json", type=Path, metavar="FILE", help="also write every round's results to FILE")
-    add("--peers-dir", type=Path, default=_HERE.parents[1] / "build" / "peers")
+    add("--peers-dir", type=Path, default=comparison.MPI_FOLDER)
     options = parser.parse_args()
     if options.rounds < 1 or options.largest < 8:
         parser.error("a comparison needs 1 round or more, and 8 bytes or more")
@@ -58,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def plan(ranks: int, largest: int, step: int = 4) -> dict[str, Any]:
-    """The cells, in the form that rankwise-bench writes: from 8 bytes up, in steps of 2 or 4."""
+    """Returns cells in the form that rankwise-bench writes, from 8 bytes up in steps of 2 or 4."""
     cells = []
     for name in ("all_reduce", "broadcast", "all_gather"):
         parts = ranks if name == "all_gather" else 1
@@ -74,37 +70,24 @@ def plan(ranks: int, largest: int, step: int = 4) -> dict[str, Any]:
 
 
 class Cluster:
-    def __init__(self, layout: list[int], stack: contextlib.ExitStack, delay: int = 0) -> None:
-        self.layout = layout
-        network = stack.enter_context(hosts.Network(len(layout)))
-        self.hosts = network.hosts
-        if delay:
-            network.delay(self.hosts[-1], delay)
+    def __init__(self, layout: list[int], network: hosts.Network) -> None:
+        self.layout, self.hosts = layout, network.hosts
         self.spread = len(layout) > 1
         self.interface = "eth0" if self.spread else "lo"
 
-    def prefix(self, host: int) -> list[str]:
-        return self.hosts[host].prefix()
-
-    def ranks(
-        self, library: str, transport: str = "gloo"
-    ) -> Iterator[tuple[list[str], dict[str, str]]]:
-        """A command and its variables for each rank."""
-        places = [host for host, count in enumerate(self.layout) for _ in range(count)]
+    def ranks(self, library: str, transport: str) -> Iterator[Command]:
+        places = [h for h, count in zip(self.hosts, self.layout, strict=True) for _ in range(count)]
+        address = self.hosts[0].address if self.spread else "127.0.0.1"
         for rank, host in enumerate(places):
-            variables = {
-                "RANK": str(rank),
-                "WORLD_SIZE": str(len(places)),
-                "MASTER_ADDR": self.hosts[0].address if self.spread else "127.0.0.1",
-                "MASTER_PORT": "29500",
+            variables = rank_variables(rank, len(places), address, 29500) | {
                 "GLOO_SOCKET_IFNAME": self.interface,
                 "RANKWISE_BACKEND": f"shm+{transport}" if self.spread else transport,
                 "UCX_TLS": "tcp",
             }
-            yield [*self.prefix(host), *_SWEEP, library], variables
+            yield Command([*host.prefix(), *_SWEEP, library], variables)
 
-    def mpi_job(self, mpi: peers.Mpi, scratch: Path, ucx: bool) -> tuple[list[str], dict[str, str]]:
-        ranks = sum(self.layout)
+    def mpi_job(self, mpi: peers.Mpi, scratch: Path, ucx: bool) -> Command:
+        ranks, prefix = sum(self.layout), self.hosts[0].prefix()
         variables = mpi.environment(ranks, "ucx" if ucx else "sm") | {
             "UCX_TLS": "self,sm,tcp" if self.spread else "self,tcp",
             "UCX_NET_DEVICES": self.interface,
@@ -113,7 +96,7 @@ class Cluster:
             "PRTE_MCA_if_include": self.interface,
         }
         if not self.spread:
-            return [*self.prefix(0), *mpi.launcher(ranks), *_SWEEP, "mpi4py"], variables
+            return Command([*prefix, *mpi.launcher(ranks), *_SWEEP, "mpi4py"], variables)
         # Open MPI starts its daemons as ssh would: a host, then a line for its shell.
         agent = scratch / "ssh"
         cases = "".join(f"{h.name}) set -- {shlex.join(h.prefix())};;\n" for h in self.hosts)
@@ -126,36 +109,7 @@ class Cluster:
         slots = ",".join(f"{h.name}:{n}" for h, n in zip(self.hosts, self.layout, strict=True))
         where = ["-n", str(ranks), "--host", slots, "--bind-to", "none"]
         where += ["-x", "UCX_TLS", "-x", "UCX_NET_DEVICES"]
-        return [*self.prefix(0), str(mpi.mpiexec), *where, *_SWEEP, "mpi4py"], variables
-
-
-def run_sweep(
-    jobs: list[tuple[list[str], dict[str, str]]], scratch: Path, timeout: float
-) -> dict[str, Any]:
-    output, log = scratch / "run.json", scratch / "run.log"
-    arguments = [str(scratch / "cells.json"), "--json", str(output)]
-    with contextlib.ExitStack() as stack:
-        sink = stack.enter_context(log.open("w"))
-        processes = []
-        for command, variables in jobs:
-            process = subprocess.Popen(
-                [*command, *arguments],
-                env={**os.environ, "OMP_NUM_THREADS": "1", **variables},
-                stdin=subprocess.DEVNULL,
-                stdout=sink,
-                stderr=sink,
-            )
-            processes.append(stack.enter_context(process))
-            stack.callback(process.terminate)
-        deadline = time.monotonic() + timeout
-        while set(codes := [process.poll() for process in processes]) != {0}:
-            if any(codes) or time.monotonic() > deadline:
-                problem = "failed" if any(codes) else f"took over {timeout:g} s"
-                text = log.read_text()[-3000:]
-                raise one_host.RunError(f"{shlex.join(jobs[0][0])} {problem}\n{text}")
-            time.sleep(0.2)
-    report: dict[str, Any] = json.loads(output.read_text())
-    return report
+        return Command([*prefix, str(mpi.mpiexec), *where, *_SWEEP, "mpi4py"], variables)
 
 
 def collect(rounds: dict[tuple[str, int], list[dict[str, Any]]], report: dict[str, Any]) -> None:
@@ -163,25 +117,26 @@ def collect(rounds: dict[tuple[str, int], list[dict[str, Any]]], report: dict[st
         rounds.setdefault((cell["collective"], cell["size"]), []).append(cell)
 
 
-def take_turns(options: argparse.Namespace, scratch: Path) -> tuple[Results, dict[str, str]]:
-    (scratch / "cells.json").write_text(json.dumps(plan(sum(options.layout), options.largest)))
+def measure(options: argparse.Namespace, scratch: Path) -> tuple[Results, dict[str, str]]:
+    cells = scratch / "cells.json"
+    cells.write_text(json.dumps(plan(sum(options.layout), options.largest)))
     mpis = [] if options.no_mpi else [MPI, MPI_UCX] if options.transport == "ucx" else [MPI]
     results: Results = {library: {} for library in [ratios.OURS, TORCH, *mpis]}
     versions = {}
-    with contextlib.ExitStack() as stack:
-        cluster = Cluster(options.layout, stack, options.delay)
-        for number in range(options.rounds):
-            for library in reversed(results) if number % 2 else results:
-                print(f"round {number + 1} of {options.rounds}: {library}", file=sys.stderr)
-                if library in mpis:
-                    mpi = peers.set_up("openmpi", options.peers_dir.resolve())
-                    jobs = [cluster.mpi_job(mpi, scratch, library == MPI_UCX)]
-                else:
-                    program = "torch" if library == TORCH else "rankwise"
-                    jobs = list(cluster.ranks(program, options.transport))
-                report = run_sweep(jobs, scratch, options.timeout)
-                versions[library] = report["library"]
-                collect(results[library], report)
+    with hosts.Network(len(options.layout)) as network:
+        if options.delay:
+            network.delay(network.hosts[-1], options.delay)
+        cluster = Cluster(options.layout, network)
+        for library in comparison.take_turns(results, options.rounds):
+            if library in mpis:
+                mpi = peers.set_up("openmpi", options.peers_dir.resolve())
+                commands = [cluster.mpi_job(mpi, scratch, library == MPI_UCX)]
+            else:
+                program = "torch" if library == TORCH else "rankwise"
+                commands = list(cluster.ranks(program, options.transport))
+            report = comparison.run_sweep(commands, [str(cells)], options.timeout)
+            versions[library] = report["library"]
+            collect(results[library], report)
     return results, versions
 
 
@@ -218,30 +173,23 @@ def table(results: Results, with_link: bool) -> Iterator[str]:
         yield f"  {name:12}" + "   ".join(means)
 
 
-def main() -> int:
+@comparison.exit_on_error()
+def main() -> None:
     options = parse_arguments()
-    machine = one_host.describe_machine()
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            results, versions = take_turns(options, Path(scratch))
-    except (one_host.RunError, peers.SetupError, OSError) as error:
-        print(f"network.py: {error}", file=sys.stderr)
-        return 1
-    print("{cpu}, {cores} cores, Linux {kernel}, load {load:.1f} at the start".format(**machine))
+    machine = comparison.describe_machine()
+    with tempfile.TemporaryDirectory() as scratch:
+        results, versions = measure(options, Path(scratch))
+    print(comparison.MACHINE.format(**machine))
     layout = "+".join(map(str, options.layout))
     print(f"Layout {layout}, {options.delay} ms of delay, median of {options.rounds} rounds")
-    print(
-        "; ".join(dict.fromkeys(versions.values())),
-        *table(results, len(options.layout) > 1),
-        sep="\n",
-    )
+    print("; ".join(dict.fromkeys(versions.values())))
+    print(*table(results, len(options.layout) > 1), sep="\n")
     if options.json:
         rounds = {library: list(cells.values()) for library, cells in results.items()}
         setting = {"layout": options.layout, "delay_ms": options.delay}
         outcome = {"machine": machine, **setting, "versions": versions}
         options.json.write_text(json.dumps(outcome | {"rounds": rounds}, indent=2) + "\n")
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -7,62 +7,27 @@ lists them.
 import argparse
 import json
 import os
-import platform
 import shlex
-import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import comparison
 import peers
 import ratios
 import sweep
-
-_HERE = Path(__file__).resolve().parent
-_BUILD = _HERE.parents[1] / "build"
-_OUR_LOOP = [str(_HERE / "sweep.py"), "rankwise"]
+from processes import Command, ProcessError
 
 
-class RunError(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class Contender:
+class Contender(NamedTuple):
     library: str
     transport: str
-    launcher: list[str]
-    program: list[str]
-    environment: dict[str, str]
+    command: Command
 
     def __str__(self) -> str:
         return f"{self.library} ({self.transport})"
-
-    def run(self, flags: list[str], output: Path, timeout: float) -> dict[str, Any]:
-        """Runs one sweep, and returns its JSON."""
-        command = [*self.launcher, *self.program, *flags, "--json", str(output)]
-        output.unlink(missing_ok=True)
-        with subprocess.Popen(
-            command,
-            env={**os.environ, "OMP_NUM_THREADS": "1", **self.environment},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        ) as process:
-            try:
-                text = process.communicate(timeout=timeout)[0]
-            except subprocess.TimeoutExpired:
-                raise RunError(f"{self} took over {timeout:g} s; see --timeout") from None
-            finally:
-                # Not SIGKILL, after which an MPI launcher would leave its ranks spinning.
-                process.terminate()
-        if process.returncode != 0:
-            raise RunError(f"{self} failed\n  {shlex.join(command)}\n{text[-3000:]}")
-        report: dict[str, Any] = json.loads(output.read_text())
-        return report
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
@@ -78,11 +43,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add(
         "--build-dir",
         type=Path,
-        default=os.environ.get("RANKWISE_BUILD_DIR", _BUILD / "release"),
+        default=comparison.BUILD,
         help="a build with the Python package (default: build/release, else the installed one)",
     )
     add("--against", type=Path, metavar="DIR", help="compare with that build, in place of MPI")
-    add("--peers-dir", type=Path, default=_BUILD / "peers", help="default: build/peers")
+    add("--peers-dir", type=Path, default=comparison.MPI_FOLDER, help="default: build/peers")
     options, flags = parser.parse_known_args()
     if options.ranks < 2 or options.rounds < 1:
         parser.error("a comparison needs 2 ranks or more, and 1 round or more")
@@ -99,32 +64,23 @@ def python_path(directories: list[Path]) -> dict[str, str]:
     return {"PYTHONPATH": os.pathsep.join(filter(None, entries))}
 
 
-def our_contender(options: argparse.Namespace, subcommand: str, program: list[str]) -> Contender:
-    launcher = [sys.executable, "-m", "rankwise", subcommand, "--ranks", str(options.ranks)]
-    environment = python_path([options.build_dir.resolve() / "python"])
-    return Contender(ratios.OURS, "shm", launcher, program, environment)
+def of_build(
+    options: argparse.Namespace, library: str, build: Path, flags: list[str]
+) -> tuple[Contender, Contender]:
+    """Returns a build's contender for C++, which gets `flags`, and its contender for Python."""
+    variables, ranks = python_path([build.resolve() / "python"]), f"--ranks={options.ranks}"
+    cpp = Command([*comparison.RANKWISE, "bench", ranks, *flags], variables)
+    python = Command([*comparison.RANKWISE, "run", ranks, comparison.SWEEP, "rankwise"], variables)
+    return Contender(library, "shm", cpp), Contender(library, "shm", python)
 
 
-def other_build(options: argparse.Namespace) -> tuple[list[Contender], list[Contender]]:
-    """Returns the contender for C++ and that for Python."""
-    environment = python_path([options.against.resolve() / "python"])
-    cpp, python = (
-        [replace(our_contender(options, *command), library="other", environment=environment)]
-        for command in (("bench", []), ("run", _OUR_LOOP))
-    )
-    return cpp, python
-
-
-def mpi_contenders(
-    options: argparse.Namespace, scratch: Path
-) -> tuple[list[Contender], list[Contender]]:
-    """Sets the peers up. Returns those for C++ and those for Python."""
+def mpi_contenders(options: argparse.Namespace) -> Iterator[tuple[Contender, Contender]]:
+    """Installs each MPI, and yields the contenders for C++ and Python on each of its transports."""
     directory = options.peers_dir.resolve()
     mpi4py = python_path([] if options.only == "cpp" else peers.set_up_mpi4py(directory))
-    script = [sys.executable, str(_HERE / "sweep.py"), "mpi4py"]
-    cpp, python = [], []
+    script = [sys.executable, comparison.SWEEP, "mpi4py"]
     for name, title in peers.TITLES.items():
-        if name == "mpich" and peers.is_crowded(options.ranks):
+        if name == "mpich" and peers.is_oversubscribed(options.ranks):
             print("Leaving out MPICH, which spins when ranks outnumber cores", file=sys.stderr)
             continue
         mpi = peers.set_up(name, directory)
@@ -135,92 +91,74 @@ def mpi_contenders(
             if not mpi.has(transport):
                 print(f"Leaving out {transport}, which this {title} lacks", file=sys.stderr)
                 continue
-            if transport == "coll/sm" and peers.is_crowded(options.ranks):
+            if transport == "coll/sm" and peers.is_oversubscribed(options.ranks):
                 print("Leaving out coll/sm, which spins on a shared core", file=sys.stderr)
                 continue
-            environment = mpi.environment(options.ranks, transport)
-            contender = Contender(title, transport, launcher, [str(binary)], environment)
+            variables = mpi.environment(options.ranks, transport)
+            cpp = Command([*launcher, str(binary)], variables)
             try:
-                contender.run(["-C", "barrier", "-n", "1"], scratch / "probe.json", options.timeout)
-            except RunError as error:
+                comparison.run_sweep([cpp], ["-C", "barrier", "-n", "1"], options.timeout)
+            except ProcessError as error:
                 if transport == transports[0]:
                     raise
                 print(f"Leaving out a transport that does not start: {error}", file=sys.stderr)
                 continue
-            cpp.append(contender)
-            python.append(Contender(title, transport, launcher, script, environment | mpi4py))
-    return cpp, python
+            python = Command([*launcher, *script], variables | mpi4py)
+            yield Contender(title, transport, cpp), Contender(title, transport, python)
 
 
-def take_turns(
-    options: argparse.Namespace, contenders: list[Contender], flags: list[str], scratch: Path
+def measure(
+    options: argparse.Namespace, contenders: Iterable[Contender], flags: list[str]
 ) -> dict[str, Any]:
     runs = []
     versions = {}
-    for number in range(options.rounds):
-        # Every other round is reversed, so that a drift of the machine favours nobody.
-        for contender in reversed(contenders) if number % 2 else contenders:
-            print(f"round {number + 1} of {options.rounds}: {contender}", file=sys.stderr)
-            report = contender.run(flags, scratch / "run.json", options.timeout)
-            versions[contender.library] = report["library"]
-            runs.append(ratios.Run(contender.library, contender.transport, report["results"]))
+    for library, transport, command in comparison.take_turns(contenders, options.rounds):
+        report = comparison.run_sweep([command], flags, options.timeout)
+        versions[library] = report["library"]
+        runs.append(ratios.Run(library, transport, report["results"]))
     return {"versions": versions, **ratios.summarise(runs)}
 
 
-def describe_machine() -> dict[str, Any]:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    models = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return {
-        "cpu": next(models, platform.machine()),
-        "cores": len(os.sched_getaffinity(0)),
-        "kernel": platform.release(),
-        "python": platform.python_version(),
-        "load": os.getloadavg()[0],
-    }
-
-
-def compare(options: argparse.Namespace, flags: list[str], scratch: Path) -> dict[str, Any]:
-    machine = describe_machine()
+def compare(options: argparse.Namespace, flags: list[str], cells: Path) -> dict[str, Any]:
+    machine = comparison.describe_machine()
     # This first sweep finds bad flags before any set-up, and gives the Python loop its cells.
-    ours = our_contender(options, "bench", [])
-    cells = scratch / "cells.json"
-    in_python = any(map(sweep.can_repeat, ours.run(flags, cells, options.timeout)["results"]))
+    ours, _ = of_build(options, ratios.OURS, options.build_dir, [])
+    first = comparison.run_sweep([ours.command], flags, options.timeout)
+    cells.write_text(json.dumps(first))
+    in_python = any(map(sweep.can_repeat, first["results"]))
     if options.only == "python" and not in_python:
-        raise RunError(f"the Python loop has only {', '.join(sweep.COLLECTIVES)}, of float32 sums")
-    cpp, python = other_build(options) if options.against else mpi_contenders(options, scratch)
+        names = ", ".join(sweep.COLLECTIVES)
+        raise ProcessError(f"the Python loop has only {names}, of float32 sums")
 
+    # --limits spins on a flag, which needs a core for each rank.
+    limits = [] if options.against or peers.is_oversubscribed(options.ranks) else ["--limits"]
+    pairs = [of_build(options, ratios.OURS, options.build_dir, limits)]
+    if options.against:
+        pairs.append(of_build(options, "other", options.against, []))
+    else:
+        pairs += mpi_contenders(options)
     languages = {}
     if options.only != "python":
-        # A bare flag is awaited by spinning, which needs a core for each rank.
-        plain = options.against or peers.is_crowded(options.ranks)
-        ours = our_contender(options, "bench", [] if plain else ["--limits"])
-        languages["C++"] = take_turns(options, [ours, *cpp], flags, scratch)
+        languages["C++"] = measure(options, [cpp for cpp, _ in pairs], flags)
     if options.only != "cpp" and in_python:
-        ours = our_contender(options, "run", _OUR_LOOP)
-        languages["Python"] = take_turns(options, [ours, *python], [str(cells)], scratch)
+        languages["Python"] = measure(options, [python for _, python in pairs], [str(cells)])
     settings = {"ranks": options.ranks, "rounds": options.rounds, "flags": flags}
     return {"machine": machine, **settings, "languages": languages}
 
 
-def main() -> int:
+@comparison.exit_on_error()
+def main() -> None:
     options, flags = parse_arguments()
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            outcome = compare(options, flags, Path(scratch))
-    except (RunError, peers.SetupError) as error:
-        print(f"one_host.py: {error}", file=sys.stderr)
-        return 1
-
-    machine = "{cpu}, {cores} cores, Linux {kernel}, Python {python}, load {load:.1f} at the start"
-    print(machine.format(**outcome["machine"]))
+    with tempfile.TemporaryDirectory() as scratch:
+        outcome = compare(options, flags, Path(scratch, "cells.json"))
+    print(comparison.MACHINE.format(**outcome["machine"]))
     print(f"{options.ranks} ranks, median of {options.rounds} rounds, flags: {shlex.join(flags)}")
     for language, summary in outcome["languages"].items():
         print(f"\n{language}: {'; '.join(summary['versions'].values())}")
         print(*ratios.table(language, summary), sep="\n")
     if options.json:
         options.json.write_text(json.dumps(outcome, indent=2) + "\n")
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

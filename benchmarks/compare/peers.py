@@ -1,4 +1,4 @@
-"""Installs Open MPI, MPICH and mpi4py for one_host.py, and knows how to build for and start them."""
+"""Installs Open MPI, MPICH and mpi4py, and knows how to build for them and start them."""
 
 import importlib.util
 import os
@@ -8,6 +8,8 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+from processes import ProcessError
 
 _BENCH = Path(__file__).resolve().parents[1] / "bench"
 _SOURCES = ["data.cpp", "core_latency.cpp", "options.cpp", "plan.cpp", "report.cpp", "mpi_main.cpp"]
@@ -41,10 +43,6 @@ TRANSPORTS = {
 }
 
 
-class SetupError(Exception):
-    pass
-
-
 @dataclass(frozen=True)
 class Mpi:
     name: str
@@ -71,13 +69,13 @@ class Mpi:
         listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
         return f"mca:{framework}:{component}:" in listing
 
-    def environment(self, ranks: int, transport: str) -> dict[str, str]:
+    def environment(self, ranks: int, transport: str = "") -> dict[str, str]:
         variables = {
             "UCX_TLS": "self,sm",
             "FI_PROVIDER": "shm",
             "MPI4PY_LIBMPI": str(self.library),
         }
-        crowded = is_crowded(ranks)
+        oversubscribed = is_oversubscribed(ranks)
         if self.name == "openmpi":
             variables |= {
                 "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -86,14 +84,14 @@ class Mpi:
                 "OMPI_MCA_oob_tcp_if_include": "lo",
                 "PRTE_MCA_if_include": "lo",
                 # Yielding costs time when every rank has a core, and spinning when not.
-                "OMPI_MCA_mpi_yield_when_idle": str(int(crowded)),
+                "OMPI_MCA_mpi_yield_when_idle": str(int(oversubscribed)),
             }
-        elif crowded:
+        elif oversubscribed:
             variables["MPIR_CVAR_POLLS_BEFORE_YIELD"] = "1"
-        return variables | TRANSPORTS[self.name][transport]
+        return variables | TRANSPORTS[self.name][transport or next(iter(TRANSPORTS[self.name]))]
 
 
-def is_crowded(ranks: int) -> bool:
+def is_oversubscribed(ranks: int) -> bool:
     return ranks > len(os.sched_getaffinity(0))
 
 
@@ -142,13 +140,15 @@ def _debian_mpi(name: str) -> Mpi:
     pattern = {"openmpi": "*/openmpi/include/mpi.h", "mpich": "*/mpich/include/mpi.h"}[name]
     if not (mpiexec.exists() and any(Path("/usr/lib").glob(pattern))):
         if not shutil.which("apt-get"):
-            raise SetupError(f"installing {TITLES[name]} needs micromamba or apt-get on PATH")
+            raise ProcessError(f"installing {TITLES[name]} needs micromamba or apt-get on PATH")
         apt = ["apt-get", "-qq"] if os.geteuid() == 0 else ["sudo", "apt-get", "-qq"]
         _call([*apt, "update"])
         _call([*apt, "install", "-y", "--no-install-recommends", *_DEBIAN_PACKAGES[name]])
     header = next(Path("/usr/lib").glob(pattern), None)
     if header is None:
-        raise SetupError(f"found no /usr/lib/{pattern}; put micromamba on PATH to use conda-forge")
+        raise ProcessError(
+            f"found no /usr/lib/{pattern}; put micromamba on PATH to use conda-forge"
+        )
     library = {"openmpi": "openmpi/lib/libmpi.so", "mpich": "libmpich.so"}[name]
     return Mpi(name, "Debian", mpiexec, header.parent, header.parents[2] / library)
 
@@ -158,4 +158,4 @@ def _call(command: list[str]) -> None:
     try:
         subprocess.run(command, check=True, stdout=sys.stderr)
     except (OSError, subprocess.CalledProcessError) as error:
-        raise SetupError(f"set-up failed: {error}") from error
+        raise ProcessError(f"set-up failed: {error}") from error

@@ -6,73 +6,47 @@ It runs in a network namespace, and so needs root: torch's store listens on ever
 import argparse
 import collections
 import json
-import os
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 
-import hosts
-import one_host
+import comparison
 import peers
+from processes import Command, run
 
-_HERE = Path(__file__).resolve().parent
 _VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
-Start = tuple[list[str], dict[str, str]]
 
-
-def contenders() -> dict[str, Start]:
-    loops = str(_HERE / "remote_loops.py")
-    pair = [sys.executable, "-m", "rankwise", "run", "-n", "2", loops]
-    starts: dict[str, Start] = {
-        "rankwise RPC": ([*pair, "rpc"], {}),
-        "torch RPC, TCP": ([*pair, "torch-tcp"], {}),
-        "torch RPC, shared memory": ([*pair, "torch"], {}),
-        "rankwise Session": ([sys.executable, loops, "session"], {}),
+def contenders() -> dict[str, Command]:
+    loops = str(Path(__file__).resolve().with_name("remote_loops.py"))
+    pair = [*comparison.RANKWISE, "run", "-n", "2", loops]
+    commands = {
+        "rankwise RPC": Command([*pair, "rpc"], _VARIABLES),
+        "torch RPC, TCP": Command([*pair, "torch-tcp"], _VARIABLES),
+        "torch RPC, shared memory": Command([*pair, "torch"], _VARIABLES),
+        "rankwise Session": Command([sys.executable, loops, "session"], _VARIABLES),
     }
     for name, title in peers.TITLES.items():
-        mpi = peers.set_up(name, _HERE.parents[1] / "build" / "peers")
-        command = [*mpi.launcher(3), sys.executable, "-m", "mpi4py.futures", loops, "mpi"]
-        variables = mpi.environment(3, next(iter(peers.TRANSPORTS[name])))
-        starts[f"MPIPoolExecutor, {title}"] = command, variables
-    return starts
+        mpi = peers.set_up(name, comparison.MPI_FOLDER)
+        words = [*mpi.launcher(3), sys.executable, "-m", "mpi4py.futures", loops, "mpi"]
+        commands[f"MPIPoolExecutor, {title}"] = Command(words, _VARIABLES | mpi.environment(3))
+    return commands
 
 
-def run(start: Start) -> dict[str, float]:
-    command, variables = start
-    job = subprocess.run(
-        command,
-        env=os.environ | _VARIABLES | variables,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    if job.returncode != 0:
-        raise SystemExit(f"remote_calls.py: {' '.join(command)} failed:\n{job.stdout}{job.stderr}")
-    figures: dict[str, float] = json.loads(job.stdout.splitlines()[-1])
-    return figures
-
-
+@comparison.exit_on_error()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5, help="default: 5")
+    parser.add_argument("--rounds", type=comparison.positive, default=5, help="default: 5")
     rounds = parser.parse_args().rounds
-    if rounds < 1:
-        parser.error("--rounds must be 1 or more")
-    starts = contenders()
-    machine = one_host.describe_machine()
-    print("{cpu}, {cores} cores, Linux {kernel}, load {load:.1f} at the start".format(**machine))
+    commands = contenders()
+    print(comparison.MACHINE.format(**comparison.describe_machine()))
 
     times: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
-    with hosts.Network(1) as network:
-        host = network.hosts[0]
-        host.know({host.name: host.address, "localhost": "::ffff:127.0.0.1"})
-        host.enter()
-        for number in range(rounds):
-            for name in reversed(starts) if number % 2 else starts:
-                for case, microseconds in run(starts[name]).items():
-                    times[case].setdefault(name, []).append(microseconds)
+    with comparison.isolated_host():
+        for name in comparison.take_turns(commands, rounds):
+            figures = json.loads(run(commands[name], timeout=600).splitlines()[-1])
+            for case, microseconds in figures.items():
+                times[case].setdefault(name, []).append(microseconds)
 
     for case, by_name in times.items():
         print(f"\n{case}: microseconds in {rounds} rounds, median (least to most)")

@@ -6,19 +6,18 @@ It runs in a network namespace, and so needs root: the other launchers listen on
 import argparse
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import hosts
+import comparison
 import peers
+from processes import Command, ProcessError, run
 
-_PEERS = Path(__file__).resolve().parents[2] / "build" / "peers"
 _OURS = "rankwise run + rankwise"
 
-# Each leaves `rank` and `size`, which the job then reports.
+# Each program sets `rank` and `size`, which _REPORT then prints.
 _PROGRAMS = {
     "rankwise": """
 import rankwise as rw
@@ -41,61 +40,49 @@ dist.destroy_process_group()
 }
 _REPORT = "import os; os.write(1, b'%d/%d\\n' % (rank, size))\n"
 
-Start = tuple[list[str], dict[str, str]]
 
-
-def contenders(ranks: int, folder: Path) -> dict[str, Start]:
+def contenders(ranks: int, folder: Path) -> dict[str, Command]:
     script = {name: str(folder / f"with_{name}.py") for name in _PROGRAMS}
     for name, source in _PROGRAMS.items():
         Path(script[name]).write_text(source + _REPORT)
     python = sys.executable
-    starts: dict[str, Start] = {
-        _OURS: ([python, "-m", "rankwise", "run", "-n", str(ranks), script["rankwise"]], {})
-    }
+    commands = {_OURS: Command([*comparison.RANKWISE, "run", "-n", str(ranks), script["rankwise"]])}
     for name, title in peers.TITLES.items():
-        mpi = peers.set_up(name, _PEERS)
-        variables = mpi.environment(ranks, next(iter(peers.TRANSPORTS[name])))
+        mpi = peers.set_up(name, comparison.MPI_FOLDER)
         for library in ("mpi4py", "rankwise"):
-            starts[f"{title} + {library}"] = (
-                [*mpi.launcher(ranks), python, script[library]],
-                variables,
-            )
+            words = [*mpi.launcher(ranks), python, script[library]]
+            commands[f"{title} + {library}"] = Command(words, mpi.environment(ranks))
     torchrun = [python, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     for library in ("torch", "rankwise"):
-        starts[f"torchrun + {library}"] = [*torchrun, script[library]], {}
-    return starts
+        commands[f"torchrun + {library}"] = Command([*torchrun, script[library]])
+    return commands
 
 
-def measure(start: Start, ranks: int) -> float:
-    command, variables = start
+def measure(command: Command, ranks: int) -> float:
     began = time.perf_counter()
-    job = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    output = run(command)
     seconds = time.perf_counter() - began
-    reports = {f"{rank}/{ranks}" for rank in range(ranks)}
-    if job.returncode != 0 or not reports <= set(job.stdout.split()):
-        raise SystemExit(f"startup.py: {' '.join(command)} failed:\n{job.stdout}{job.stderr}")
+    if not {f"{rank}/{ranks}" for rank in range(ranks)} <= set(output.split()):
+        raise ProcessError(f"not every rank of {' '.join(command.words)} reported:\n{output}")
     return seconds
 
 
+@comparison.exit_on_error()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=2, help="default: 2")
-    parser.add_argument("--rounds", type=int, default=15, help="default: 15")
+    parser.add_argument("--ranks", type=comparison.positive, default=2, help="default: 2")
+    parser.add_argument("--rounds", type=comparison.positive, default=15, help="default: 15")
     options = parser.parse_args()
-    if min(options.ranks, options.rounds) < 1:
-        parser.error("--ranks and --rounds must be 1 or more")
 
-    with tempfile.TemporaryDirectory() as folder, hosts.Network(1) as network:
-        starts = contenders(options.ranks, Path(folder))
-        host = network.hosts[0]
-        host.know({host.name: host.address, "localhost": "::ffff:127.0.0.1"})
-        host.enter()
+    with tempfile.TemporaryDirectory() as folder:
+        commands = contenders(options.ranks, Path(folder))
         # pip has compiled the other libraries. A build tree gets its bytecode on first use.
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        times: dict[str, list[float]] = {name: [] for name in starts}
-        for _ in range(1 + options.rounds):  # The first fills the caches.
-            for name, start in starts.items():
-                times[name].append(measure(start, options.ranks))
+        times: dict[str, list[float]] = {name: [] for name in commands}
+        with comparison.isolated_host():
+            # The extra first round fills the caches.
+            for name in comparison.take_turns(commands, 1 + options.rounds):
+                times[name].append(measure(commands[name], options.ranks))
 
     print(f"{options.ranks} ranks, {options.rounds} rounds, in seconds")
     print(f"{'launcher + library':26}{'median':>8}{'least':>8}{'most':>8}{'over ours':>11}")

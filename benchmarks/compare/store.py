@@ -8,22 +8,22 @@ It runs in a network namespace, and so needs root: torch asks DNS for the name o
 
 import argparse
 import contextlib
+import functools
 import importlib
-import os
 import re
 import resource
+import signal
 import socket
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
+from subprocess import PIPE
 from typing import Any
 
-import hosts
+from comparison import BUILD, exit_on_error, isolated_host, positive
+from processes import Child, ProcessError, running
 
-_BUILD = Path(os.environ.get("RANKWISE_BUILD_DIR", Path(__file__).parents[2] / "build" / "release"))
 _CLIENTS_PER_PROCESS = 1000  # A rankwise client has a thread and five descriptors.
 
 
@@ -40,30 +40,24 @@ def open_store(library: str, port: int) -> Any:
     return torch_store("127.0.0.1", is_master=True, wait_for_workers=False, **own)
 
 
-def play(library: str, port: int, first: int, count: int) -> None:
-    """Serves, or is `count` clients, until the input ends."""
+def serve(library: str, pipe: Connection) -> None:
+    store = open_store(library, 0)
+    pipe.send(store.port)
+    signal.pause()
+
+
+def run_clients(library: str, port: int, ranks: range, pipe: Connection) -> None:
+    """Sends the seconds that the clients took, and keeps them connected."""
     importlib.import_module("rankwise" if library == "rankwise" else "torch.distributed")
-    stores = [open_store(library, 0)] if port == 0 else []
+    stores = []
     start = time.perf_counter()
-    for rank in range(first, first + count):
+    for rank in ranks:
         stores.append(open_store(library, port))
         stores[-1].set(f"address/{rank}", "x" * 64)
         if stores[-1].add("arrived", 1) != rank + 1:
-            raise SystemExit("the counter is wrong")
-    print(stores[0].port if port == 0 else time.perf_counter() - start, flush=True)
-    sys.stdin.read()
-    os._exit(0)
-
-
-@contextlib.contextmanager
-def started(*command: object) -> Iterator[tuple[int, list[str]]]:
-    """Gives the pid and the words of the first line printed."""
-    pipe = subprocess.PIPE
-    with subprocess.Popen(list(map(str, command)), stdin=pipe, stdout=pipe, text=True) as process:
-        words = process.stdout.readline().split() if process.stdout else []
-        if not words:
-            raise SystemExit(f"store.py: {command[0]} failed")
-        yield process.pid, words
+            raise ProcessError("the counter is wrong")
+    pipe.send(time.perf_counter() - start)
+    signal.pause()
 
 
 def resident_bytes(pid: int) -> int:
@@ -72,18 +66,23 @@ def resident_bytes(pid: int) -> int:
 
 def measure(library: str, task: str, ranks: int) -> tuple[float, float, float]:
     """Returns, for each rank: microseconds, the server's bytes, and bytes downloaded."""
-    role = [sys.executable, __file__, "--play", library]
     with contextlib.ExitStack() as stack:
-        server, [port] = stack.enter_context(started(*role, 0, 0, 0))
-        before = resident_bytes(server)
+        server = stack.enter_context(Child("the server", functools.partial(serve, library), 600))
+        port = server.receive()
+        before = resident_bytes(server.pid)
         seconds = downloaded = 0.0
         if task == "join":
-            _, words = stack.enter_context(started(_BUILD / "rankwise-joiners", port, ranks))
-            seconds, downloaded = map(float, words)
+            command = [BUILD / "rankwise-joiners", port, ranks]
+            joiners = stack.enter_context(running(command, stdin=PIPE, stdout=PIPE))
+            if not (line := joiners.stdout and joiners.stdout.readline()):
+                raise ProcessError(f"{command[0]} failed")
+            seconds, downloaded = map(float, line.split())
         for first in range(0, ranks if task == "keys" else 0, _CLIENTS_PER_PROCESS):
-            count = min(_CLIENTS_PER_PROCESS, ranks - first)
-            seconds += float(stack.enter_context(started(*role, port, first, count))[1][0])
-        return seconds / ranks * 1e6, (resident_bytes(server) - before) / ranks, downloaded / ranks
+            share = range(first, min(first + _CLIENTS_PER_PROCESS, ranks))
+            body = functools.partial(run_clients, library, port, share)
+            seconds += stack.enter_context(Child("the clients", body, 600)).receive()
+        memory = resident_bytes(server.pid) - before
+    return seconds / ranks * 1e6, memory / ranks, downloaded / ranks
 
 
 def report(options: argparse.Namespace) -> None:
@@ -98,24 +97,17 @@ def report(options: argparse.Namespace) -> None:
             print(f"{library:10}{task:6}{ranks:8}{micros:12.1f}{memory:12.0f}{last}", flush=True)
 
 
+@exit_on_error()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--ranks", type=int, nargs="+", default=[1000, 10_000], help="default: 1000 10000")
-    add("--rounds", type=int, default=3, help="default: 3")
+    add("--ranks", type=positive, nargs="+", default=[1000, 10_000], help="default: 1000 10000")
+    add("--rounds", type=positive, default=3, help="default: 3")
     add("--no-torch", action="store_true", help="leave torch's TCPStore out")
-    add("--play", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.play:
-        return play(options.play[0], *map(int, options.play[1:]))
-    if min(options.rounds, *options.ranks) < 1:
-        parser.error("--ranks and --rounds must be 1 or more")
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-    with hosts.Network(1) as network:
-        network.hosts[0].know({"localhost": "::ffff:127.0.0.1"})
-        network.hosts[0].enter()
+    with isolated_host():
         report(options)
 
 

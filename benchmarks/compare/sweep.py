@@ -1,4 +1,4 @@
-"""The loop of sweep.h in Python, on rankwise, mpi4py or torch. It runs on every rank.
+"""The loop of bench/sweep.h in Python, on rankwise, mpi4py or torch. It runs on every rank.
 
 It repeats the cells of a JSON file from rankwise-bench, so both languages measure the same sizes
 with the same numbers of calls, and it writes a file of the same form.
@@ -135,7 +135,7 @@ LIBRARIES: dict[str, type[Library]] = {
 
 
 class Placement:
-    """Whether the cores of ranks 0 and 1 are as far apart as --hop asks; see bench/core_latency.h."""
+    """Checks the latency between ranks 0 and 1 against --hop, as bench/placement.h does."""
 
     def __init__(self, library: Library, hop: list[int] | None) -> None:
         self._library = library
@@ -151,18 +151,18 @@ class Placement:
     def holds(self) -> bool:
         if not self._range:
             return True
-        mine = statistics.median(self._hop() for _ in range(5)) if self._library.rank < 2 else 0
+        mine = statistics.median(self._latency() for _ in range(5)) if self._library.rank < 2 else 0
         return self._range[0] <= max(self._library.collect(mine)) <= self._range[1]
 
     def wait(self) -> bool:
-        """Returns whether it had to."""
+        """Waits until the latency is in range, and returns whether it had to wait."""
         for naps in range(6000):
             if self.holds():
                 return naps > 0
             time.sleep(0.02)
         raise TimeoutError("in two minutes the cores were never as far apart as --hop asks")
 
-    def _hop(self) -> float:
+    def _latency(self) -> float:
         flags, turns = self._flags, range(self._turn + 1, self._turn + 101)
         self._turn = turns[-1]
         start = time.perf_counter_ns()

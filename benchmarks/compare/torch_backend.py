@@ -7,21 +7,18 @@ torch's store listens on every interface.
 import argparse
 import importlib
 import json
-import os
 import re
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-import hosts
+import comparison
 import network
-import one_host
 import ratios
+from comparison import ROOT
+from processes import Command, ProcessError, run
 
-_ROOT = Path(__file__).resolve().parents[2]
-_RUN = [sys.executable, "-m", "rankwise", "run", "-n", "2"]
+_RUN = [*comparison.RANKWISE, "run", "-n", "2"]
 _BACKENDS = {ratios.OURS: "rankwise", network.TORCH: "gloo"}
 _VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 
@@ -30,43 +27,39 @@ def fetch_gpt2() -> str:
     """Returns the folder of distilgpt2."""
     files = ["model.safetensors", "*config.json", "tokenizer.json", "vocab.json", "merges.txt"]
     hub = importlib.import_module("huggingface_hub")
-    cache = _ROOT / "build" / "huggingface" / "hub"
+    cache = ROOT / "build" / "huggingface" / "hub"
     return str(
         hub.snapshot_download("distilbert/distilgpt2", allow_patterns=files, cache_dir=cache)
     )
 
 
 def figure_of(command: list[str], label: str) -> float:
-    job = subprocess.run(command, env=os.environ | _VARIABLES, capture_output=True, text=True)
-    figure = re.search(rf"^{label}: ([\d.]+)", job.stdout, re.MULTILINE)
-    accuracy = re.search(r"^Test accuracy: ([\d.]+)", job.stdout, re.MULTILINE)
-    if job.returncode != 0 or figure is None or (accuracy and float(accuracy[1]) < 95):
-        raise one_host.RunError(f"{' '.join(command)} failed:\n{job.stdout}{job.stderr}")
+    output = run(Command(command, _VARIABLES))
+    figure = re.search(rf"^{label}: ([\d.]+)", output, re.MULTILINE)
+    accuracy = re.search(r"^Test accuracy: ([\d.]+)", output, re.MULTILINE)
+    if figure is None or (accuracy and float(accuracy[1]) < 95):
+        raise ProcessError(f"{' '.join(command)} failed:\n{output}")
     return float(figure[1])
 
 
-def take_turns(rounds: int, largest: int, with_examples: bool, scratch: Path) -> None:
-    (scratch / "cells.json").write_text(json.dumps(network.plan(2, largest, step=2)))
+def compare(rounds: int, largest: int, with_examples: bool, cells: Path) -> None:
+    cells.write_text(json.dumps(network.plan(2, largest, step=2)))
     examples = {}
     if with_examples:
-        gpt2 = [str(_ROOT / "examples/torch_gpt2.py"), "--check", "--model", fetch_gpt2()]
+        gpt2 = [str(ROOT / "examples/torch_gpt2.py"), "--check", "--model", fetch_gpt2()]
         examples["distilgpt2, tokens a second"] = gpt2, "Speed"
-        examples["DDP, ms a step"] = [str(_ROOT / "examples/torch_ddp.py")], "Step time"
+        examples["DDP, ms a step"] = [str(ROOT / "examples/torch_ddp.py")], "Step time"
     results: network.Results = {name: {} for name in _BACKENDS}
     figures: dict[str, dict[str, list[float]]] = {title: {} for title in examples}
-    with hosts.Network(1) as made:
-        made.hosts[0].know({"localhost": "::ffff:127.0.0.1"})
-        run = [*made.hosts[0].prefix(), *_RUN]
-        for number in range(rounds):
-            for name in reversed(_BACKENDS) if number % 2 else _BACKENDS:
-                print(f"round {number + 1} of {rounds}: {name}", file=sys.stderr)
-                library = "torch" if name == network.TORCH else "torch-rankwise"
-                sweep = [*run, str(_ROOT / "benchmarks/compare/sweep.py"), library]
-                report = network.run_sweep([(sweep, _VARIABLES)], scratch, 900)
-                network.collect(results[name], report)
-                for title, (program, label) in examples.items():
-                    figure = figure_of([*run, *program, "--backend", _BACKENDS[name]], label)
-                    figures[title].setdefault(name, []).append(figure)
+    with comparison.isolated_host():
+        for name in comparison.take_turns(_BACKENDS, rounds):
+            library = "torch" if name == network.TORCH else "torch-rankwise"
+            sweep = Command([*_RUN, comparison.SWEEP, library], _VARIABLES)
+            report = comparison.run_sweep([sweep], [str(cells)], 900)
+            network.collect(results[name], report)
+            for title, (program, label) in examples.items():
+                figure = figure_of([*_RUN, *program, "--backend", _BACKENDS[name]], label)
+                figures[title].setdefault(name, []).append(figure)
 
     print(f"{report['library'].split(' (')[0]}, median of {rounds} rounds")
     print(*network.table(results, False), sep="\n")
@@ -76,6 +69,7 @@ def take_turns(rounds: int, largest: int, with_examples: bool, scratch: Path) ->
             print(f"  {name:12}{statistics.median(each):8.2f} ({min(each):.2f} to {max(each):.2f})")
 
 
+@comparison.exit_on_error()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -85,13 +79,11 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1 or options.largest < 8:
         parser.error("a comparison needs 1 round or more, and 8 bytes or more")
-    machine = one_host.describe_machine()
-    print("{cpu}, {cores} cores, Linux {kernel}, load {load:.1f} at the start".format(**machine))
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            take_turns(options.rounds, options.largest, not options.no_examples, Path(scratch))
-    except (one_host.RunError, OSError) as error:
-        raise SystemExit(f"torch_backend.py: {error}") from error
+    print(comparison.MACHINE.format(**comparison.describe_machine()))
+    with tempfile.TemporaryDirectory() as scratch:
+        compare(
+            options.rounds, options.largest, not options.no_examples, Path(scratch, "cells.json")
+        )
 
 
 if __name__ == "__main__":

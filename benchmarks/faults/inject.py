@@ -13,7 +13,8 @@ import sys
 import hosts
 import recovery
 from chaos import Trial
-from fault_harness import BACKENDS, TroubleError
+from fault_harness import BACKENDS
+from processes import ProcessError
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -44,9 +45,9 @@ def run_trials(options: argparse.Namespace) -> int:
         for trial in trials:
             try:
                 trial.run(network.hosts, options.patience)
-            except TroubleError as trouble:
+            except ProcessError as error:
                 wrong += 1
-                print(f"{trial}\n  {trouble}", flush=True)
+                print(f"{trial}\n  {error}", flush=True)
     counts = sorted(collections.Counter(trial.fault for trial in trials).items())
     kinds = ", ".join(f"{count} {fault}" for fault, count in counts)
     print(f"{len(trials)} trials ({kinds}): {wrong} went wrong", flush=True)
@@ -55,7 +56,7 @@ def run_trials(options: argparse.Namespace) -> int:
 
 def report_times(options: argparse.Namespace) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    # The ranks of both libraries get it, since a larger process takes longer to die.
+    # The ranks of both libraries inherit torch, since a larger process takes longer to die.
     importlib.import_module("torch.distributed")
     print(f"Milliseconds from the fault for the slowest survivor, over {options.rounds} rounds")
     print(f"{'':30}{'error':>10}{'worst':>10}{'all_reduce':>12}{'worst':>10}")
@@ -76,13 +77,13 @@ def report_times(options: argparse.Namespace) -> None:
 def main() -> int:
     options = parse_arguments()
     if not hosts.may_make_hosts():
-        sys.exit("faults.py: cannot make network namespaces; this needs root")
+        sys.exit("inject.py: cannot make network namespaces; this needs root")
     wrong = run_trials(options) if options.trials else 0
     try:
         if options.rounds:
             report_times(options)
-    except TroubleError as trouble:
-        sys.exit(f"faults.py: {trouble}")
+    except ProcessError as error:
+        sys.exit(f"inject.py: {error}")
     return 1 if wrong else 0
 
 

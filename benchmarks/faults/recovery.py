@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import rankwise as rw
-from fault_harness import HANG, Crew, TroubleError
+from fault_harness import HANG_SECONDS, forked_job
 from hosts import Network
+from processes import ProcessError
 
 RANKS = 4
 TORCH = "torch"
@@ -37,12 +38,12 @@ class _Rankwise:
 
     def recover(self, error: Exception, survivors: list[int]) -> None:
         if not isinstance(error, rw.PeerLostError) or set(error.ranks or survivors) & {*survivors}:
-            raise TroubleError(f"wrong blame: {error}")
+            raise ProcessError(f"wrong blame: {error}")
         self._group = self._group.shrink()
 
 
 class _Torch:
-    """It cannot find out who is left, so it is told."""
+    """torch cannot find out who is left, so recover() is told the survivors."""
 
     def __init__(self, rank: int, patience: float) -> None:
         self._torch = importlib.import_module("torch")
@@ -62,7 +63,7 @@ class _Torch:
 
     def _join(self, rank: int, size: int) -> None:
         store = self._dist.PrefixStore(str(size), self._store)
-        timeout = datetime.timedelta(seconds=HANG)
+        timeout = datetime.timedelta(seconds=HANG_SECONDS)
         self._dist.init_process_group(
             "gloo", store=store, rank=rank, world_size=size, timeout=timeout
         )
@@ -80,12 +81,12 @@ def measure(backend: str, fault: str, victim: int, patience: float) -> Times:
     """A partition cuts off ranks 2 and 3, whatever `victim` is. `backend` may be TORCH."""
     survivors = [0, 1] if fault == "partition" else [r for r in range(RANKS) if r != victim]
 
-    def play(rank: int, pipe: Connection) -> None:
+    def run_rank(rank: int, pipe: Connection) -> None:
         def add_up(size: int) -> None:
             x = np.ones(_LENGTH, np.float32)
             library.all_reduce(x)
             if not (x == size).all():
-                raise TroubleError("wrong result")
+                raise ProcessError("wrong result")
 
         library = (_Torch if backend == TORCH else _Rankwise)(rank, patience)
         add_up(RANKS)
@@ -110,16 +111,16 @@ def measure(backend: str, fault: str, victim: int, patience: float) -> Times:
     with Network(2) as network:
         near, far = network.hosts
         places = [near] * RANKS if backend == "shm" else [near, near, far, far]
-        with Crew(places, play, variables, *store) as crew:
-            for member in crew.ranks:
-                member.hear()
+        with forked_job(places, run_rank, variables, *store) as (ranks, _, _):
+            for child in ranks:
+                child.receive()
             time.sleep(random.uniform(0.05, 0.1))
             start = time.monotonic()
             if fault == "partition":
                 far.cut_off()
             else:
-                crew.ranks[victim].signal(signal.Signals[fault])
-            reports = [crew.ranks[rank].hear() for rank in survivors]
+                os.kill(ranks[victim].pid, signal.Signals[fault])
+            reports = [ranks[rank].receive() for rank in survivors]
     if min(noticed for noticed, _ in reports) < start:
-        raise TroubleError("a rank had an error before the fault")
+        raise ProcessError("a rank had an error before the fault")
     return Times(*(max(times) - start for times in zip(*reports, strict=True)))

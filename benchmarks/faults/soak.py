@@ -8,11 +8,12 @@ from multiprocessing.connection import Connection
 
 import rankwise as rw
 import workload
-from fault_harness import BACKENDS, Crew, TroubleError, Usage, usage
+from fault_harness import BACKENDS, Usage, forked_job, usage
+from processes import ProcessError
 
 _RANKS = 4
 _STAGES = 100
-# What allocators and the history's pages may still add after the first half.
+# Allocators and the history's pages may still add this much after the first half.
 _SLACK = Usage(resident=1 << 20, heap=32 << 10, descriptors=0, threads=0)
 
 
@@ -40,7 +41,7 @@ def make_groups(count: int, pause: Callable[[], None]) -> None:
 def soak(task: Callable[[int, Callable[[], None]], None], count: int, backend: str) -> bool:
     """Prints what each process held halfway and at the end. Returns whether one grew."""
 
-    def play(rank: int, pipe: Connection) -> None:
+    def run_rank(rank: int, pipe: Connection) -> None:
         def pause() -> None:
             pipe.send(None)
             pipe.recv()
@@ -49,22 +50,21 @@ def soak(task: Callable[[int, Callable[[], None]], None], count: int, backend: s
 
         os.environ["RANKWISE_HOST_ID"] = str(rank // 2) if "+" in backend else ""
         task(count, pause)
-        pipe.send(None)
 
     samples = []
-    with Crew([None] * _RANKS, play, {"RANKWISE_BACKEND": backend}) as crew:
+    with forked_job([None] * _RANKS, run_rank, {"RANKWISE_BACKEND": backend}) as (ranks, store, _):
         for _ in range(_STAGES):
-            for member in crew.ranks:
-                member.hear()
-            samples.append([member.ask() for member in [*crew.ranks, crew.store]])
-            for member in crew.ranks:
-                member.tell()
-        for member in crew.ranks:
-            member.hear()
+            for child in ranks:
+                child.receive()
+            samples.append([child.request() for child in [*ranks, store]])
+            for child in ranks:
+                child.send()
+        for child in ranks:
+            child.receive()
 
     grew = False
-    for member, column in zip([*crew.ranks, crew.store], zip(*samples, strict=True), strict=True):
-        # The least of a few, since a sample may catch a thread or a message on its way out.
+    for child, column in zip([*ranks, store], zip(*samples, strict=True), strict=True):
+        # Take the least of ten samples, since one may catch a thread or a message that is ending.
         middle, end = (
             Usage(*map(min, zip(*column[stop - 10 : stop], strict=True)))
             for stop in (_STAGES // 2, _STAGES)
@@ -78,7 +78,7 @@ def soak(task: Callable[[int, Callable[[], None]], None], count: int, backend: s
             f"{a >> s:,} > {b >> s:,}" for a, b, s in zip(middle, end, (10, 10, 0, 0), strict=True)
         ]
         remark = f"  GREW: {', '.join(over)}" if over else ""
-        print(f"  {member.name:10}{''.join(f'{cell:>18}' for cell in cells)}{remark}")
+        print(f"  {child.name:10}{''.join(f'{cell:>18}' for cell in cells)}{remark}")
         grew |= bool(over)
     return grew
 
@@ -103,8 +103,8 @@ def main() -> int:
         print(f"{count:,} {unit} on {options.backend}", flush=True)
         try:
             grew |= soak(task, count, options.backend)
-        except TroubleError as trouble:
-            sys.exit(f"soak.py: {trouble}")
+        except ProcessError as error:
+            sys.exit(f"soak.py: {error}")
     print("Something grew." if grew else "Nothing grew.")
     return 1 if grew else 0
 

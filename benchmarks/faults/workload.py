@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import rankwise as rw
-from fault_harness import TroubleError
+from processes import ProcessError
 
 COLLECTIVES = ("all_reduce", "async", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
 CALLS = (*COLLECTIVES, "ring", "split")
@@ -40,4 +40,4 @@ def call(group: rw.Group, kind: str, step: int, length: int) -> None:
             with half:
                 result, expected = half.all_reduce(x), values[rank % 2 :: 2].sum()
     if not (result == expected).all():
-        raise TroubleError(f"wrong result of {kind} of {length} at step {step} on {group.id}")
+        raise ProcessError(f"wrong result of {kind} of {length} at step {step} on {group.id}")

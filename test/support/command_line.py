@@ -1,16 +1,17 @@
 """Runs the `rankwise` command as a user would, for the tests of the tools and examples."""
 
-import contextlib
 import os
 import shlex
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import pytest
+
+from processes import running
 
 REPO = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("RANKWISE_BUILD_DIR", REPO / "build" / "release")).resolve()
@@ -25,7 +26,7 @@ LAUNCH_VARIABLES = (
 
 
 def prepare_for_forking() -> None:
-    """For a conftest, before it imports NumPy or the package."""
+    """A conftest calls this before it imports NumPy or the package."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     os.environ["JAX_PLATFORMS"] = "cpu"
     for name in [name for name in os.environ if name.startswith(LAUNCH_VARIABLES)]:
@@ -53,16 +54,11 @@ def compiled(source: str, directory: Path) -> Path:
     return program
 
 
-@contextlib.contextmanager
-def started(*arguments: object, **options: Any) -> Iterator["subprocess.Popen[str]"]:
+def started(*arguments: object, **options: Any) -> AbstractContextManager["subprocess.Popen[str]"]:
     """Starts `rankwise ARGUMENTS`, and kills it on the way out."""
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     options = {**streams, "env": environment(), "text": True, **options}
-    with subprocess.Popen([*RANKWISE, *map(str, arguments)], **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+    return running([*RANKWISE, *arguments], **options)
 
 
 def rankwise(

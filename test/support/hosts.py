@@ -12,6 +12,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from processes import running
+
 _KINDS = {"net": "--net", "uts": "--uts", "mnt": "--mount"}
 _CLONE_FS = 0x200
 
@@ -25,12 +27,13 @@ class Host:
     def __init__(self, name: str, address: str, stack: contextlib.ExitStack) -> None:
         self.name = name
         self.address = address
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        holder = subprocess.Popen(["unshare", *_KINDS.values(), "cat"], **pipes)  # type: ignore[call-overload]
-        stack.enter_context(holder)
-        stack.callback(holder.kill)
+        command = ["unshare", *_KINDS.values(), "cat"]
+        holder = stack.enter_context(
+            running(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        )
+        assert holder.stdin and holder.stdout
         self.pid: int = holder.pid
-        # Only once it echoes is it in its namespaces.
+        # The process holds the namespaces open. It has entered them once it echoes.
         os.write(holder.stdin.fileno(), b".")
         if holder.stdout.read(1) != b".":
             raise OSError("cannot make namespaces; this needs root")
@@ -126,12 +129,10 @@ class Network(contextlib.ExitStack):
 
         def start(*command: str) -> "subprocess.Popen[bytes]":
             # They end when their input does.
-            process = subprocess.Popen(
-                [*self.switch.prefix(), *command], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
+            words = [*self.switch.prefix(), *command]
+            return self.enter_context(
+                running(words, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
             )
-            self.enter_context(process)
-            self.callback(process.kill)
-            return process
 
         switch = start("vde_switch", "--hub", "--tap", "near", "--sock", str(hub))
         while not (hub / "ctl").exists():

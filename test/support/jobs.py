@@ -3,25 +3,23 @@
 import contextlib
 import ctypes
 import faulthandler
-import gc
-import multiprocessing
+import functools
 import os
 import signal
 import subprocess
 import sys
 import textwrap
 import time
-import traceback
 
 import pytest
 
 import rankwise as rw
 from command_line import PATIENCE, environment
 from ports import reserved_port
+from processes import Child, ProcessError, rank_variables, running
+from processes import context as context
 
 BACKENDS = ["shm", "gloo", "shm+gloo", "ucx", "shm+ucx"]
-
-context = multiprocessing.get_context("fork")
 
 
 class Job:
@@ -34,15 +32,12 @@ class Job:
         self._variables = variables
 
     def host(self, rank):
-        """For a composed backend, hosts of unequal sizes whose ranks are not consecutive."""
+        """A composed backend gets hosts of unequal sizes, whose ranks are not consecutive."""
         return "abacbaab"[rank % 8] if "+" in self.backend else ""
 
     def variables(self, rank):
         return {
-            "RANK": str(rank),
-            "WORLD_SIZE": str(self.size),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(self.port),
+            **rank_variables(rank, self.size, "127.0.0.1", self.port),
             "RANKWISE_BACKEND": self.backend,
             "RANKWISE_HOST_ID": self.host(rank),
             **self._variables,
@@ -63,37 +58,25 @@ class Job:
 
     def spawn(self, body, *, ranks=None, killed=()):
         """Returns each rank's `body(rank)`. Those in `killed` must die of SIGKILL instead."""
-        started = []
-        try:
-            for rank in range(self.size) if ranks is None else ranks:
-                reader, writer = context.Pipe(duplex=False)
-                process = context.Process(target=self._main, args=(rank, body, writer))
-                process.start()
-                writer.close()
-                started.append((rank, process, reader))
-            outcomes = [_outcome(process, reader) for _, process, reader in started]
-        finally:
-            for _, process, _ in started:
-                process.kill()
-                process.join()
 
-        problems = [
-            f"--- rank {rank}, exit code {process.exitcode}\n{problem or ''}"
-            for (rank, process, _), (_, problem) in zip(started, outcomes, strict=True)
-            if problem or process.exitcode != (-signal.SIGKILL if rank in killed else 0)
-        ]
+        def main(rank, _pipe):
+            faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
+            self.enter(rank)
+            return body(rank)
+
+        children, results, problems = [], [], []
+        with contextlib.ExitStack() as stack:
+            for rank in range(self.size) if ranks is None else ranks:
+                child = Child(f"rank {rank}", functools.partial(main, rank), PATIENCE + 10)
+                children.append((rank, stack.enter_context(child)))
+            for rank, child in children:
+                try:
+                    results.append(child.result(-signal.SIGKILL if rank in killed else 0))
+                except ProcessError as problem:
+                    problems.append(f"--- {problem}")
         if problems:
             pytest.fail("\n".join(problems), pytrace=False)
-        return [result for result, _ in outcomes]
-
-    def _main(self, rank, body, writer):
-        gc.freeze()  # Otherwise the collector would copy every page of the parent's objects.
-        faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
-        try:
-            self.enter(rank)
-            writer.send((body(rank), None))
-        except BaseException:
-            writer.send((None, traceback.format_exc()))
+        return results
 
     def scripts(self, source):
         """Runs `source` in fresh interpreters, for what happens at their start and exit."""
@@ -101,13 +84,8 @@ class Job:
         command = [sys.executable, "-c", prelude + textwrap.dedent(source)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with contextlib.ExitStack() as stack:
-            processes = []
-            for rank in range(self.size):
-                process = subprocess.Popen(
-                    command, env=environment(**self.variables(rank)), **pipes
-                )
-                processes.append(stack.enter_context(process))
-                stack.callback(process.kill)
+            variables = [environment(**self.variables(rank)) for rank in range(self.size)]
+            processes = [stack.enter_context(running(command, env=e, **pipes)) for e in variables]
             streams = [process.communicate(timeout=PATIENCE) for process in processes]
         return [(each.returncode, *texts) for each, texts in zip(processes, streams, strict=True)]
 
@@ -116,29 +94,14 @@ class Launched(Job):
     """Another process hosts the store, as a launcher does."""
 
     def spawn(self, body, **options):
-        def host():
+        def serve(pipe):
             with rw.TCPStore("127.0.0.1", self.port, is_server=True):
-                ready.set()
+                pipe.send("ready")
                 signal.pause()
 
-        ready = context.Event()
-        self.store_process = context.Process(target=host)
-        self.store_process.start()
-        try:
-            assert ready.wait(PATIENCE)
+        with Child("the store", serve, PATIENCE) as self.store_process:
+            self.store_process.receive()
             return super().spawn(body, **options)
-        finally:
-            self.store_process.kill()
-            self.store_process.join()
-
-
-def _outcome(process, reader):
-    outcome = None, None
-    with reader, contextlib.suppress(EOFError):
-        if reader.poll(PATIENCE + 10):
-            outcome = reader.recv()
-    process.join(PATIENCE)
-    return outcome
 
 
 def die():

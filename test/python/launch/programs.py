@@ -1,6 +1,5 @@
 """Scripts for launchers to start, and ways to watch their processes."""
 
-import contextlib
 import json
 import subprocess
 import textwrap
@@ -8,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import processes
 from command_line import PATIENCE, environment
 
 _PRELUDE = """
@@ -74,20 +74,12 @@ def all_in_state(pids: list[int], letter: str) -> bool:
     return all(state(pid) == letter for pid in pids)
 
 
-@contextlib.contextmanager
 def running(command, **options):
     """Starts any command with its output on one pipe, and ends it on the way out."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     options = {"env": environment(), "text": True, **streams, **options}
-    with subprocess.Popen(list(map(str, command)), **options) as process:
-        try:
-            yield process
-        finally:
-            # Other launchers take their ranks along only if they get the chance.
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(10)
-            process.kill()
+    # Other launchers end their ranks only if they get SIGTERM first.
+    return processes.running(command, grace=10, **options)
 
 
 def ended(launchers, *codes):
