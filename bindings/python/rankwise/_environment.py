@@ -27,7 +27,7 @@ MESH = Variable("RANKWISE_MESH")  # The value of `rankwise run --mesh`.
 DRIVE = Variable("RANKWISE_DRIVE")  # The value of `rankwise run --drive`.
 STORE = Variable("RANKWISE_STORE")  # The host, master port and real port of the launcher's store.
 WORKER_CONFIG = Variable("RANKWISE_WORKER_CONFIG")  # The settings of a Session's worker, as JSON.
-RANK, WORLD_SIZE = Variable("RANK"), Variable("WORLD_SIZE")  # A launcher has set these for a rank.
+RANK, WORLD_SIZE = Variable("RANK"), Variable("WORLD_SIZE")  # A launcher sets these for a rank.
 MASTER_ADDR, MASTER_PORT = Variable("MASTER_ADDR"), Variable("MASTER_PORT")  # The job's address.
 LIBRARY_PATH = Variable("LD_LIBRARY_PATH")  # The GPU benchmark finds NCCL there.
 

@@ -16,7 +16,7 @@ TOKEN = "only for this test"
 needs_hosts = pytest.mark.skipif(not may_make_hosts(), reason="network namespaces need root")
 
 
-def apart(body):
+def in_own_process(body):
     """pytest's own process must stay free of threads."""
 
     def unlaunched(_):
@@ -33,14 +33,14 @@ def node(address, *flags, token=TOKEN):
 
 
 def _local(make):
-    def drive(body, size, killed=(), **options):
+    def run(body, size, killed=(), **options):
         def controller():
             with make(size, **options) as session:
                 body(session)
 
-        apart(controller)
+        in_own_process(controller)
 
-    return drive
+    return run
 
 
 def _on_two_hosts(body, size, killed=(), **options):
@@ -54,7 +54,7 @@ def _on_two_hosts(body, size, killed=(), **options):
             assert other.returncode == bool(killed), errors
 
     with Network(2) as network:
-        apart(controller)
+        in_own_process(controller)
 
 
 def _attached(body, size, killed=(), **options):

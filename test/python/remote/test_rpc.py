@@ -20,7 +20,7 @@ def run(size, body, backend="auto", **options):
     """`body(rank)` on workers "w0", "w1" and so on, whose `builtins.here` their handlers share."""
 
     def as_worker(group):
-        builtins.here = {"gate": threading.Event(), "seen": []}
+        builtins.here = {"gate": threading.Event(), "seen": [], "group": group}
         with rpc.init_rpc(f"w{group.rank}", **options):
             return body(group.rank)
 
@@ -142,7 +142,7 @@ def test_calls_are_served_while_the_callee_computes_or_waits_in_a_collective():
                 sum(range(1000))
         else:
             rpc.rpc_sync("w1", open_gate)
-            history = lambda: rw._world.chosen(None).history()[-1].state  # noqa: E731
+            history = lambda: builtins.here["group"].history()[-1].state  # noqa: E731
             eventually(lambda: rpc.rpc_sync("w1", history) == "running")
         assert rw.all_reduce(1) == 2
 

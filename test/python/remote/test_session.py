@@ -18,11 +18,11 @@ import rankwise as rw
 from jobs import eventually, raises
 from sessions import IN_PROCESSES, KINDS
 
-every_kind = pytest.mark.parametrize("drive", KINDS)
+every_kind = pytest.mark.parametrize("with_session", KINDS)
 
 
 @every_kind
-def test_ids_groups_and_state(drive):
+def test_ids_groups_and_state(with_session):
     def describe():
         me = rw.worker()
         first_here = rw.all_gather_object(os.uname().nodename).index(os.uname().nodename)
@@ -44,11 +44,11 @@ def test_ids_groups_and_state(drive):
         with raises(rw.Error, "only in a task"):
             rw.worker()
 
-    drive(body, 4, num_groups=2)
+    with_session(body, 4, num_groups=2)
 
 
 @every_kind
-def test_tasks_from_many_threads_run_once_and_in_one_order(drive):
+def test_tasks_from_many_threads_run_once_and_in_one_order(with_session):
     def record(number):
         rw.worker().state.setdefault("order", []).append(number)
         return rw.all_reduce(number)
@@ -60,11 +60,11 @@ def test_tasks_from_many_threads_run_once_and_in_one_order(drive):
         first, second = session.submit_sync(lambda: rw.worker().state["order"])
         assert first == second and sorted(first) == list(range(200))
 
-    drive(body, 2)
+    with_session(body, 2)
 
 
 @every_kind
-def test_refs(drive, tmp_path):
+def test_refs(with_session, tmp_path):
     def at_gate():
         while not (tmp_path / "open").exists():
             time.sleep(0.002)
@@ -105,11 +105,11 @@ def test_refs(drive, tmp_path):
         del ref
         eventually(lambda: len(list(tmp_path.glob("freed*"))) == 2)
 
-    drive(body, 2)
+    with_session(body, 2)
 
 
 @every_kind
-def test_messages_arrive_in_order_and_before_the_result(drive):
+def test_messages_arrive_in_order_and_before_the_result(with_session):
     got = [[], []]
 
     def talk():
@@ -126,11 +126,11 @@ def test_messages_arrive_in_order_and_before_the_result(drive):
         for worker, (*numbers, x, last) in enumerate(got):
             assert numbers == list(range(5000)) and (x == worker).all() and last is None
 
-    drive(body, 2, on_message=lambda worker, message: got[worker].append(message))
+    with_session(body, 2, on_message=lambda worker, message: got[worker].append(message))
 
 
 @every_kind
-def test_a_task_that_raises_frees_the_others_and_leaves_the_session_whole(drive):
+def test_a_task_that_raises_frees_the_others_and_leaves_the_session_whole(with_session):
     def set_up():
         me = rw.worker()
         me.state.update(group=me.group, mesh=rw.Mesh("a=2,b=2"))
@@ -180,11 +180,11 @@ def test_a_task_that_raises_frees_the_others_and_leaves_the_session_whole(drive)
             session.submit_sync(threading.Lock)
         assert session.submit_sync(sums) == [[4, 2, 2]] * 4
 
-    drive(body, 4, num_groups=2)
+    with_session(body, 4, num_groups=2)
 
 
 @every_kind
-def test_the_default_group_of_a_task_is_the_workers_for_every_call(drive):
+def test_the_default_group_of_a_task_is_the_workers_for_every_call(with_session):
     def recover():
         me = rw.worker()
         assert rw.init_process_group() is me.group
@@ -212,11 +212,11 @@ def test_the_default_group_of_a_task_is_the_workers_for_every_call(drive):
             assert errors == [ZeroDivisionError] + [rw.AbortedError] * 3
             assert session.submit_sync(rw.all_reduce, 1) == [4] * 4
 
-    drive(body, 4)
+    with_session(body, 4)
 
 
-@pytest.mark.parametrize("drive", KINDS[:2])
-def test_the_groups_checks_hold_in_tasks_and_the_session_goes_on(drive):
+@pytest.mark.parametrize("with_session", KINDS[:2])
+def test_the_groups_checks_hold_in_tasks_and_the_session_goes_on(with_session):
     def transposed():
         rw.all_reduce(np.ones((3, 2) if rw.get_rank() else (2, 3)))
 
@@ -245,11 +245,11 @@ def test_the_groups_checks_hold_in_tasks_and_the_session_goes_on(drive):
         session.submit_sync(cancels_a_receive)
         assert session.submit_sync(message) == [42, 42]
 
-    drive(body, 2)
+    with_session(body, 2)
 
 
 @every_kind
-def test_a_failure_costs_no_message_of_a_group_that_it_did_not_touch(drive):
+def test_a_failure_costs_no_message_of_a_group_that_it_did_not_touch(with_session):
     def send():
         if rw.worker().id == 0:
             rw.worker().subgroup.send_object("early", 1)
@@ -266,11 +266,11 @@ def test_a_failure_costs_no_message_of_a_group_that_it_did_not_touch(drive):
             session.submit_sync(lambda: 1 / (3 - rw.worker().id))
         assert session.submit_sync(receive)[1] == ["early", "late"]
 
-    drive(body, 4, num_groups=2)
+    with_session(body, 4, num_groups=2)
 
 
 @every_kind
-def test_an_error_behind_a_ref_is_raised_once_it_matters(drive):
+def test_an_error_behind_a_ref_is_raised_once_it_matters(with_session):
     def fail(text):
         return rw.barrier() if rw.worker().id == 0 else {}[text]
 
@@ -286,11 +286,11 @@ def test_an_error_behind_a_ref_is_raised_once_it_matters(drive):
             session.sync()
         session.sync()
 
-    drive(body, 2)
+    with_session(body, 2)
 
 
 @every_kind
-def test_what_cannot_be_sent_is_refused(drive):
+def test_what_cannot_be_sent_is_refused(with_session):
     def body(session):
         ref = session.put(1)
         for misuse in (pickle.dumps, copy.copy, lambda s: s.submit(lambda: s)):
@@ -310,11 +310,11 @@ def test_what_cannot_be_sent_is_refused(drive):
             session.submit_sync(lambda: rw.worker().send(1))
         assert session.submit_sync(rw.all_reduce, ref) == [2, 2]
 
-    drive(body, 2, max_message_bytes=100_000)
+    with_session(body, 2, max_message_bytes=100_000)
 
 
 @every_kind
-def test_shutdown_finishes_short_tasks_and_ends_stuck_ones(drive):
+def test_shutdown_finishes_short_tasks_and_ends_stuck_ones(with_session):
     def body(session):
         short = session.submit(lambda: time.sleep(0.1) or 1)
         stuck = session.submit(lambda: rw.recv_object() if rw.get_rank() else time.sleep(1000))
@@ -325,11 +325,11 @@ def test_shutdown_finishes_short_tasks_and_ends_stuck_ones(drive):
         with raises(rw.AbortedError, "shut down"):
             session.submit(abs, 1)
 
-    drive(body, 2)
+    with_session(body, 2)
 
 
-@pytest.mark.parametrize("drive", IN_PROCESSES)
-def test_a_dead_worker_fails_every_pending_future(drive, request):
+@pytest.mark.parametrize("with_session", IN_PROCESSES)
+def test_a_dead_worker_fails_every_pending_future(with_session, request):
     def task():
         if rw.worker().id == 3:
             time.sleep(0.2)
@@ -347,4 +347,4 @@ def test_a_dead_worker_fails_every_pending_future(drive, request):
         with raises(rw.PeerLostError, *told):
             session.sync()
 
-    drive(body, 4, killed=[3])
+    with_session(body, 4, killed=[3])

@@ -19,7 +19,7 @@ import sessions
 from command_line import PATIENCE, environment, rankwise
 from jobs import eventually, raises
 from ports import reserved_port
-from sessions import TOKEN, alive, apart, node, stopped
+from sessions import TOKEN, alive, in_own_process, node, stopped
 from strangers import listening_ports, send_a_trap
 
 
@@ -92,7 +92,7 @@ def test_a_task_behind_a_ref_that_the_shutdown_cuts_short_is_reported(caplog):
             session.shutdown(0.1)
         assert "a task behind a Ref raised" in caplog.text and "shut down" in caplog.text
 
-    apart(body)
+    in_own_process(body)
 
 
 def test_a_task_that_was_interrupted_in_mid_send_is_not_run_on_changed_arguments():
@@ -155,7 +155,7 @@ def test_a_dropped_session_leaves_nothing_behind(kind):
         del futures
         eventually(lambda: all(map(int.__le__, held(), before)) and not any(map(alive, pids)))
 
-    apart(body)
+    in_own_process(body)
 
 
 def test_ctrl_c_reaches_only_the_controller_and_the_session_goes_on():
@@ -180,7 +180,7 @@ def test_on_message_may_take_the_message_alone_and_may_raise(caplog):
             session.submit_sync(lambda: [rw.worker().send(each) for each in "ab"])
         assert got == ["a", "b"] and caplog.text.count("Error: on_message cannot wait") == 2
 
-    apart(body)
+    in_own_process(body)
 
 
 def test_on_message_may_submit_while_the_queue_is_full():
@@ -199,7 +199,7 @@ def test_on_message_may_submit_while_the_queue_is_full():
             del refs
             assert session.submit_sync(lambda: len(rw.worker()._values)) == [0]
 
-    apart(body)
+    in_own_process(body)
 
 
 def test_bad_options_start_nothing():
@@ -218,7 +218,7 @@ def test_bad_options_start_nothing():
                 make()
         assert threading.active_count() == 1
 
-    apart(body)
+    in_own_process(body)
 
 
 def refused(address, *flags, **options):
@@ -251,7 +251,7 @@ def test_nodes_get_the_positions_that_they_ask_for_and_strangers_get_none(tmp_pa
             assert (placed.wait(PATIENCE), unplaced.wait(PATIENCE)) == (128 + signal.SIGTERM, 0)
         assert not (tmp_path / "sprung").exists()
 
-    apart(body)
+    in_own_process(body)
 
 
 def test_a_missing_node_or_controller_is_named():
@@ -262,7 +262,7 @@ def test_a_missing_node_or_controller_is_named():
         assert "cannot reach the controller" in refused(f"127.0.0.1:{port}", "--join-timeout", 0)
         assert "expected HOST:PORT" in refused("127.0.0.1")
 
-    apart(body)
+    in_own_process(body)
 
 
 DRIVER = """

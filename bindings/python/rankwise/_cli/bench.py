@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from rankwise import _environment
+from rankwise import _environment as env
 from rankwise._cli.common import rank_count
 from rankwise._core.group import nccl_of_wheel
 from rankwise._launch.errors import NOT_FOUND, CommandError
@@ -26,8 +26,8 @@ def main(arguments: list[str]) -> int:
         option = "RANKWISE_NCCL" if options.gpu else "RANKWISE_BENCHMARKS"
         raise CommandError(f"{binary} is missing. Build with -D{option}=ON", NOT_FOUND)
     if options.gpu and (library := nccl_of_wheel()):
-        folders = [_environment.LIBRARY_PATH.read(), os.path.dirname(library)]
-        _environment.LIBRARY_PATH.write(os.pathsep.join(filter(None, folders)))
+        folders = [env.LIBRARY_PATH.read(), os.path.dirname(library)]
+        env.LIBRARY_PATH.write(os.pathsep.join(filter(None, folders)))
     command = [str(binary), *flags]
 
     if "-h" in flags or "--help" in flags:
@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> int:
             flush=True,
         )
         exec_command(command)
-    if options.ranks is None and _environment.RANK.read() and _environment.WORLD_SIZE.read():
+    if options.ranks is None and env.RANK.read() and env.WORLD_SIZE.read():
         # A launcher has already made this process one rank of a job.
         exec_command(command)
     return launch(JobSpec(command, options.ranks or _DEFAULT_RANKS))

@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 
 import rankwise
-from rankwise import _environment
+from rankwise import _environment as env
 from rankwise._cli import run_flags
 from rankwise._launch import external_command
 from rankwise._launch.errors import NOT_EXECUTABLE, NOT_FOUND, CommandError
@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> int:
 
 def _refuse_several_nodes() -> None:
     """Where a platform has started this command on several nodes, each would run a job alone."""
-    for variable in _environment.NODE_COUNTS:
+    for variable in env.NODE_COUNTS:
         text = variable.read()
         most = text.rpartition(":")[2].strip()
         if "," in text or (most.isdecimal() and int(most) > 1):
@@ -75,7 +75,7 @@ def _place_node(given: dict[str, Any]) -> None:
 
 
 def _node_rank(nodes: int) -> int:
-    for variable in _environment.NODE_RANKS:
+    for variable in env.NODE_RANKS:
         if text := variable.read():
             if not text.isdecimal():
                 raise ValueError(f"{variable}={text!r} is not a node's number")
@@ -88,8 +88,8 @@ def _node_rank(nodes: int) -> int:
 
 def _default_port() -> int:
     """Jobs may share a node, so each id or Slurm step gets a port below the ephemeral range."""
-    step = f"{_environment.SLURM_JOB.read()}.{_environment.SLURM_STEP.read()}"
-    name = _environment.JOB_ID.read() or step
+    step = f"{env.SLURM_JOB.read()}.{env.SLURM_STEP.read()}"
+    name = env.JOB_ID.read() or step
     return _USUAL_PORT if name == "." else 20000 + zlib.crc32(os.fsencode(name)) % 9000
 
 

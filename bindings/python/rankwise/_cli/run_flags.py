@@ -88,7 +88,7 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("failures").add_argument
-    add("--max-restarts", metavar="R", type=whole_number(0), help="restart a failed job R times")
+    add("--max-restarts", metavar="R", type=whole_number(0), help="restart up to R times")
     add(
         "--min-ranks",
         metavar="M",

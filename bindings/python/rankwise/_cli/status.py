@@ -7,7 +7,8 @@ import os
 import time
 from pathlib import Path
 
-from rankwise import Error, _environment, _native
+from rankwise import Error, _native
+from rankwise import _environment as env
 from rankwise._cli.common import table
 from rankwise._cli.status_verdict import Diagnosis, Row
 from rankwise._launch.discovery import Address, adopt_launcher_store, find_stores
@@ -63,7 +64,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _stores(job: str | None) -> list[Address]:
-    master = _environment.MASTER_ADDR.read(), _environment.MASTER_PORT.read()
+    master = env.MASTER_ADDR.read(), env.MASTER_PORT.read()
     if job is None and all(master):
         job = ":".join(master)
     host, colon, number = (part.strip() for part in (job or "").rpartition(":"))

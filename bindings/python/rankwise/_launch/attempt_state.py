@@ -13,6 +13,7 @@ class AttemptState:
     def __init__(self, nodes: Sequence[events.NodeInfo], min_ranks: int | None) -> None:
         self._nodes = nodes
         self._first_ranks = [0, *itertools.accumulate(node.ranks for node in nodes)]
+        self.world_size = self._first_ranks[-1]
         self._may_fail = self.world_size - (min_ranks or self.world_size)
         self._fatal = False
         self._lost: set[int] = set()
@@ -23,10 +24,6 @@ class AttemptState:
         self.failed_ranks: set[int] = set()
         self.first_exit: Failure | events.RankSucceeded | None = None
         self.ended_by: events.NodeSignalled | None = None
-
-    @property
-    def world_size(self) -> int:
-        return self._first_ranks[-1]
 
     def ranks_of(self, node: int) -> range:
         return range(self._first_ranks[node], self._first_ranks[node + 1])

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from rankwise import _environment
+from rankwise import _environment as env
 
 _DISCOVERY_FD = "/memfd:rankwise-store (deleted)"
 
@@ -23,14 +23,10 @@ class Address(NamedTuple):
 def find_stores(ancestor: int | None = None) -> list[Address]:
     """Searches the given process and its descendants, or else all processes."""
     parents = _parents()
-    found = []
-    for pid in sorted(parents):
-        lineage = [pid]
-        while lineage[-1] != ancestor and lineage[-1] in parents and len(lineage) <= len(parents):
-            lineage.append(parents[lineage[-1]])
-        if ancestor is None or lineage[-1] == ancestor:
-            found += _addresses_in(pid)
-    return found
+    family = [] if ancestor is None else [ancestor]
+    for pid in family:
+        family += [child for child in parents if parents[child] == pid and child not in family]
+    return [address for pid in sorted(family or parents) for address in _addresses_in(pid)]
 
 
 def adopt_launcher_store(master_port: int) -> None:
@@ -40,7 +36,7 @@ def adopt_launcher_store(master_port: int) -> None:
         with contextlib.suppress(OSError):
             found = setting.search(Path(f"/proc/{pid}/environ").read_bytes())
             if found and _addresses_in(pid):
-                _environment.STORE.write(os.fsdecode(found[1]))
+                env.STORE.write(os.fsdecode(found[1]))
                 return
 
 

@@ -50,8 +50,6 @@ class NodeSignalled(NamedTuple):
 
 
 class NodeDone(NamedTuple):
-    """All of the node's ranks have ended."""
-
     node: int
 
 

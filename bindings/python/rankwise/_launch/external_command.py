@@ -8,13 +8,13 @@ import subprocess
 import sys
 from collections.abc import Collection, Mapping, Sequence
 
-from rankwise import _environment
+from rankwise import _environment as env
 from rankwise._launch import cpus
 from rankwise._launch.errors import NOT_EXECUTABLE, NOT_FOUND, CommandError
 from rankwise._launch.job_spec import LOOPBACK, JobSpec
 from rankwise._launch.processes import exec_command
 
-_MASTER = {"--master-addr": _environment.MASTER_ADDR, "--master-port": _environment.MASTER_PORT}
+_MASTER = {"--master-addr": env.MASTER_ADDR, "--master-port": env.MASTER_PORT}
 _COMMON_FLAGS = {"--ranks", "--nnodes", "--mesh", "--drive", *_MASTER}
 # Each tool has the names of its program, and the further flags of ours that it can carry out.
 TOOLS = {
@@ -29,16 +29,16 @@ def run(tool: str, job: JobSpec, flags: Mapping[str, object], dry_run: bool) -> 
     programs, supported = TOOLS[tool]
     if refused := sorted(flags.keys() - _COMMON_FLAGS - supported):
         raise CommandError(f"--launcher {tool} cannot do {', '.join(refused)}", 2)
-    inherited, variables = _environment.inherited(), job.variables(job.nnodes * job.ranks)
+    inherited, variables = env.inherited(), job.variables(job.nnodes * job.ranks)
     if tool != "torchrun":
         for flag, variable in _MASTER.items():
             if value := flags.get(flag) or (job.nnodes > 1 and variable.read()):
                 variables[variable] = str(value)
     if tool != "slurm" and job.nnodes == 1 and "OMP_NUM_THREADS" not in inherited:
         variables["OMP_NUM_THREADS"] = str(cpus.threads_each(job.ranks))
-    secret: dict[str, str] = {}
+    token: dict[str, str] = {}
     if tool != "torchrun" or job.nnodes == 1:  # Otherwise each node would make its own token.
-        secret[_environment.TOKEN] = _environment.TOKEN.read() or secrets.token_hex(32)
+        token[env.TOKEN] = env.TOKEN.read() or secrets.token_hex(32)
 
     # A tool that pip installed beside this Python need not be on PATH.
     path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
@@ -52,12 +52,12 @@ def run(tool: str, job: JobSpec, flags: Mapping[str, object], dry_run: bool) -> 
     elif tool == "slurm":
         words = _srun(job, prefix)
     else:
-        words = _mpirun(job, prefix, program, [*variables, *secret])
+        words = _mpirun(job, prefix, program, [*variables, *token])
     command = [program, *words, *job.command]
     if dry_run:
         return print_command(variables, command)
     try:
-        exec_command(command, inherited | variables | secret)
+        exec_command(command, inherited | variables | token)
     except OSError as error:
         raise CommandError(f"cannot run {program}: {error.strerror}", NOT_EXECUTABLE) from error
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 
-from rankwise import _environment
+from rankwise import _environment as env
 from rankwise._launch.job_spec import JobSpec
 
 _COMMAND = "command"
@@ -12,10 +12,10 @@ _COMMAND = "command"
 
 def of(job: JobSpec) -> dict[str, str]:
     """Returns the user's name for the job, or else the ids of the scheduler and the launch."""
-    if given := _environment.JOB_ID.read():
-        return {"launch": f"{_environment.JOB_ID}={given}"}
-    ids = {name: each.read() for name, each in _environment.SCHEDULER_JOBS.items() if each.read()}
-    for launch, size in _environment.LAUNCH_SIZES.items():
+    if given := env.JOB_ID.read():
+        return {"launch": f"{env.JOB_ID}={given}"}
+    ids = {name: each.read() for name, each in env.SCHEDULER_JOBS.items() if each.read()}
+    for launch, size in env.LAUNCH_SIZES.items():
         if launch.read() and size.read() == str(job.nnodes):
             return {**ids, "launch": f"{launch}={launch.read()}"}
     # The program's folder may differ by node. The arguments may be secret, so they are hashed.
@@ -28,7 +28,7 @@ def difference(ours: dict[str, str], theirs: object) -> str:
     if not isinstance(theirs, dict):
         return "belongs to another version of rankwise"
     # A node that was started over ssh has no scheduler's id, so only ids that both have count.
-    for name in _environment.SCHEDULER_JOBS:
+    for name in env.SCHEDULER_JOBS:
         if name in ours and theirs.get(name, ours[name]) != ours[name]:
             return f"belongs to {name} job {theirs[name]}, and this is job {ours[name]}"
     launches = [theirs["launch"], ours["launch"]]

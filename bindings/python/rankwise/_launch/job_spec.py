@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankwise import _environment, _native
+from rankwise import _environment as env
+from rankwise import _native
 from rankwise._launch.errors import CommandError
 
 LOOPBACK = "127.0.0.1"
@@ -43,11 +44,10 @@ class JobSpec:
         flag = "--mesh"
         try:
             shape = _native.MeshShape(os.fsencode(self.mesh), world_size)
-            variables: dict[str, str] = {_environment.MESH: shape.describe()}
+            variables: dict[str, str] = {env.MESH: shape.describe()}
             if self.drive is not None:
                 flag = "--drive"
-                dimension = shape.index(os.fsencode(self.drive))
-                variables[_environment.DRIVE] = shape.sizes()[dimension][0]
+                variables[env.DRIVE] = shape.sizes()[shape.index(os.fsencode(self.drive))][0]
         except ValueError as error:
             raise CommandError(f"{flag}: {error}", 2) from error
         return variables

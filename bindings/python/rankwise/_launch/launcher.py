@@ -7,7 +7,6 @@ import termios
 from collections.abc import Iterator
 
 import rankwise
-from rankwise import _environment
 from rankwise._launch import cpus, failures
 from rankwise._launch.attempt_state import AttemptState
 from rankwise._launch.errors import CommandError, name_ranks
@@ -63,7 +62,7 @@ class Launcher(Supervisor):
                 self._wait(lambda: output.flushed, _REPORT_SECONDS)
         if self._signal and not output.flushed:
             return code or 128 + self._signal
-        return code or int(output.write_failed)
+        return code or int(bool(output.write_errors))
 
     @property
     def _ended_by(self) -> signal.Signals | None:
@@ -108,11 +107,11 @@ class Launcher(Supervisor):
         shared = {
             **base_environment(job.ranks),
             **self._variables,
-            _environment.WORLD_SIZE: state.world_size,
-            _environment.MASTER_ADDR: nodes.address,
-            _environment.MASTER_PORT: nodes.master_port,
-            _environment.STORE: f"{nodes.address} {nodes.master_port} {state.store_port}",
-            _environment.TOKEN: nodes.token,
+            "WORLD_SIZE": state.world_size,
+            "MASTER_ADDR": nodes.address,
+            "MASTER_PORT": nodes.master_port,
+            "RANKWISE_STORE": f"{nodes.address} {nodes.master_port} {state.store_port}",
+            "RANKWISE_TOKEN": nodes.token,
             "LOCAL_WORLD_SIZE": job.ranks,
             "NODE_RANK": job.node_rank,
             "RANKWISE_RESTART_COUNT": restarts,
@@ -123,7 +122,7 @@ class Launcher(Supervisor):
         }
         shares = cpus.shares(cpus.cores(), job.ranks) if job.bind else [[]] * job.ranks
         for local_rank, rank in enumerate(state.ranks_of(job.node_rank)):
-            variables = {**shared, _environment.RANK: rank, "LOCAL_RANK": local_rank}
+            variables = {**shared, "RANK": rank, "LOCAL_RANK": local_rank}
             try:
                 with self._output.streams(rank, local_rank) as streams:
                     self._processes.start(rank, job.command, variables, streams, shares[local_rank])
@@ -169,13 +168,13 @@ class Launcher(Supervisor):
 
     def _report_failure(self, heading: str) -> int:
         cause = failures.first_cause(self._state.failures)
-        self._describe(cause, f"{heading}: {cause.what}", show_output=len(cause.ranks) == 1)
+        self._describe(cause, f"{heading}: {cause.what}")
         if others := self._state.failed_ranks.difference(cause.ranks):
             self._output.say(f"  {name_ranks(others)} also failed")
         return cause.code
 
-    def _describe(self, failure: failures.Failure, message: str, show_output: bool) -> None:
-        if show_output:
+    def _describe(self, failure: failures.Failure, message: str) -> None:
+        if len(failure.ranks) == 1:
             self._output.show_hidden_tail(failure.ranks[0])
         self._output.say(message)
         if failure.exception:
@@ -187,8 +186,7 @@ class Launcher(Supervisor):
         while unread and not state.complete:
             failure = state.apply(unread.popleft())
             if failure and not state.failed and not self._signal:
-                message = f"{failure.what}; the job goes on without it"
-                self._describe(failure, message, show_output=True)
+                self._describe(failure, f"{failure.what}; the job goes on without it")
                 processes.send(signal.SIGKILL, failure.ranks)  # Its children may hold memory.
         if state.first_exit and self._store_to_notify:
             # Ranks that wait at the store for a group to form would otherwise have to time out.
@@ -202,9 +200,8 @@ class Launcher(Supervisor):
             processes.send(signal.SIGKILL)
 
     def _on_exit(self, ended: Exit) -> None:
-        job, log = self._job, self._nodes.log
-        host = self._nodes.members[job.node_rank].host if job.nnodes > 1 else ""
-        what = ended.describe("rank", host)
+        log = self._nodes.log
+        what = ended.describe("rank", with_host=self._job.nnodes > 1)
         if ended.status == 0:
             if not self._succeeded and not self._stopping:
                 log.post(RankSucceeded([ended.rank], what))

@@ -48,7 +48,6 @@ class LineMerger:
 
     @property
     def next_due(self) -> float:
-        """The time at which tick() next has something to do."""
         return min([*self._due.values(), *self._decide_at.values()], default=math.inf)
 
     def feed(self, source: Source, data: bytes, now: float) -> None:
@@ -96,7 +95,6 @@ class LineMerger:
                 self._live_source, self._live_text = source, text
 
     def end(self, source: Source) -> None:
-        """Writes whatever is still held back for the source."""
         self._resolve(source, 0)
         if source.unfinished:
             self._finish(source, source.unfinished, b"")
@@ -123,10 +121,10 @@ class LineMerger:
             return
         if b"\r" in lines:
             lines = b"\n".join(map(visible, lines.split(b"\n")))
-        live, held = self._live_source, self._live_text
+        live, live_text = self._live_source, self._live_text
         self._put(source, source.prefix + lines.replace(b"\n", b"\n" + source.prefix) + b"\n")
         if self._terminal and live is not None and live is not source and live.draws_bar:
-            self._write(held)
+            self._write(live_text)
             self._live_source = live
 
     def _put(self, source: Source, text: bytes) -> None:

@@ -11,7 +11,6 @@ import termios
 import time
 import tty
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +29,6 @@ _MOST_TERMINALS = 256
 
 
 class OutputOptions(NamedTuple):
-    """The fields are named after the flags of `rankwise run`."""
-
     prefix: bool | None = None
     show_ranks: Sequence[range] | None = None
     local_ranks_filter: Sequence[range] | None = None
@@ -49,9 +46,12 @@ class _Sink:
         self.lines = LineMerger(self.writer.write, terminal=self.terminal, exact=exact)
         self.epoll = select.epoll()
 
+    @property
+    def has_room(self) -> bool:
+        return self.writer.backlog <= _BACKLOG_BYTES
 
-@dataclass(eq=False)
-class _Channel:
+
+class _Channel(NamedTuple):
     """A pipe or pseudo-terminal that carries a rank's output to a sink."""
 
     rank: int
@@ -64,7 +64,7 @@ class Output:
     """Without options there are no sinks, and the ranks inherit the launcher's streams."""
 
     def __init__(self, options: OutputOptions | None, wake: Callable[[], None]) -> None:
-        self.write_failed = self.reader_left = False
+        self.reader_left = False
         self._options = options or OutputOptions()
         self._sinks: list[_Sink] = []  # The last one is standard error.
         if options is not None:
@@ -78,15 +78,14 @@ class Output:
         self._logs: dict[int, LineMerger] = {}
         self._tails: dict[int, bytes] = {}
         self._hidden: set[int] = set()
-        self._reported: set[str] = set()
+        self.write_errors: set[str] = set()
 
     @contextlib.contextmanager
     def streams(self, rank: int, local_rank: int) -> Iterator[list[int]]:
         """Yields a descriptor for each sink, which the rank that is about to start writes to."""
         options = self._options
-        shown = _passes(options.show_ranks, rank) and _passes(
-            options.local_ranks_filter, local_rank
-        )
+        filters = (options.show_ranks, rank), (options.local_ranks_filter, local_rank)
+        shown = all(runs is None or any(n in run for run in runs) for runs, n in filters)
         if not shown:
             self._hidden.add(rank)
         self._tails[rank] = b""
@@ -106,16 +105,14 @@ class Output:
 
     def descriptors(self) -> list[int]:
         """Returns the descriptors that become readable when pump() has something to do."""
-        return [
-            sink.epoll.fileno() for sink in self._sinks if sink.writer.backlog <= _BACKLOG_BYTES
-        ]
+        return [sink.epoll.fileno() for sink in self._sinks if sink.has_room]
 
     def pump(self) -> float:
         """Forwards the output that has arrived, and returns the time to call it again."""
         for sink in self._sinks:
             if sink.writer.error is not None:
                 self._on_write_error(sink, sink.writer.error)
-            if sink.writer.backlog <= _BACKLOG_BYTES:
+            if sink.has_room:
                 for descriptor, _ in sink.epoll.poll(0, 64):
                     self._read(self._channels[descriptor])
         mergers = [*(sink.lines for sink in self._sinks), *self._logs.values()]
@@ -129,7 +126,6 @@ class Output:
         return self._tails[rank]
 
     def show_hidden_tail(self, rank: int) -> None:
-        """Shows the end of a rank's standard error, if a filter has hidden it."""
         if rank in self._hidden and (lines := self._tails[rank].split(b"\n")) != [b""]:
             source = Source(_prefix(rank))
             self._sinks[-1].lines.feed(source, b"\n".join(lines[-_TAIL_LINES - 1 :]), 0)
@@ -216,14 +212,9 @@ class Output:
             self._report_once(f"cannot write the ranks' output: {error.strerror}")
 
     def _report_once(self, message: str) -> None:
-        self.write_failed = True
-        if message not in self._reported:
-            self._reported.add(message)
+        if message not in self.write_errors:
+            self.write_errors.add(message)
             self.say(message)
-
-
-def _passes(wanted: Sequence[range] | None, rank: int) -> bool:
-    return wanted is None or any(rank in run for run in wanted)
 
 
 def _prefix(rank: int) -> bytes:

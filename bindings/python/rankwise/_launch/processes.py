@@ -13,13 +13,14 @@ import resource
 import secrets
 import select
 import signal
+import socket
 import subprocess
 import sys
 import termios
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from rankwise import _environment
+from rankwise import _environment as env
 from rankwise._launch import cpus, reaper
 from rankwise._launch.discovery import stat_fields
 from rankwise._launch.errors import NOT_EXECUTABLE, NOT_FOUND, CommandError
@@ -31,14 +32,12 @@ _prctl.argtypes = [ctypes.c_int, *[ctypes.c_ulong] * 4]
 
 
 def base_environment(ranks: int) -> dict[str, str]:
-    """Returns the variables that each of the `ranks` processes on a node starts from."""
     # With buffering, a rank that is killed would lose its last output.
     defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(cpus.threads_each(ranks))}
-    return defaults | _environment.inherited()
+    return defaults | env.inherited()
 
 
 def exec_command(command: list[str], variables: Mapping[str, str] | None = None) -> NoReturn:
-    """Replaces this process with the command, which by default keeps the environment."""
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, which exec would pass on.
     if variables is None:
         os.execvp(command[0], command)
@@ -50,8 +49,9 @@ class Exit(NamedTuple):
     pid: int
     status: int  # The exit code, or minus the signal.
 
-    def describe(self, noun: str, host: str) -> str:
-        who = f"{noun} {self.rank} ({host}{', ' if host else ''}pid {self.pid})"
+    def describe(self, noun: str, with_host: bool) -> str:
+        host = f"{socket.gethostname()}, " if with_host else ""
+        who = f"{noun} {self.rank} ({host}pid {self.pid})"
         if self.status >= 0:
             return f"{who} exited with code {self.status}"
         names = {number.value: number.name for number in signal.Signals}
@@ -105,7 +105,6 @@ class RankProcesses:
 
     @property
     def all_stopped(self) -> bool:
-        """Whether every running rank is stopped, as by SIGSTOP."""
         return all(stat_fields(pid)[0] == b"T" for pid in self._running)
 
     def start(
@@ -140,7 +139,6 @@ class RankProcesses:
         self._tell_reaper(process.pid)
 
     def send(self, number: signal.Signals, only: Sequence[int] | None = None) -> None:
-        """Signals every rank or only some, and the processes that they started."""
         for group, rank in self._groups.items():
             if only is None or rank in only:
                 with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import rankwise
-from rankwise import _environment
+from rankwise import _environment as env
 from rankwise._launch import job_id
 from rankwise._launch.errors import CommandError, name_ranks, say
 from rankwise._launch.events import EventLog, NodeInfo, NodeLost, SharedEventLog
@@ -33,8 +33,7 @@ class NodeRendezvous:
         return len(self.joined) == self.size
 
     @property
-    def free(self) -> list[int]:
-        """The node ranks that no node has yet."""
+    def missing(self) -> list[int]:
         return sorted(set(range(self.size)) - {each.node for each in self.joined.values()})
 
     def admit(self, key: int, new: NodeInfo) -> None:
@@ -44,7 +43,7 @@ class NodeRendezvous:
         self.joined[key] = new
         if self.complete:
             unplaced = [key for key, each in self.joined.items() if each.node == ANY_NODE]
-            for key, node in zip(unplaced, self.free, strict=True):
+            for key, node in zip(unplaced, self.missing, strict=True):
                 self.joined[key] = self.joined[key]._replace(node=node)
 
     def _refusal(self, new: NodeInfo) -> str:
@@ -96,7 +95,7 @@ def join_nodes(job: JobSpec) -> Iterator[NodeGroup]:
                 if job.node_rank == 0:
                     public = host_store(address, port, None)
                     until_joined.callback(public.close, 0)
-                    token = _environment.TOKEN.read() or token
+                    token = env.TOKEN.read() or token
                     store = host_store(address, 0, token)
                     public.set(_ADDRESS_KEY, json.dumps([store.port, token, job_id.of(job)]))
                 else:
@@ -130,7 +129,6 @@ def _reserve(holder: socket.socket, port: int) -> int:
 
 
 def _connect(job: JobSpec, address: str, port: int) -> tuple[rankwise.TCPStore, str]:
-    """Returns a client of node 0's private store, and the job's token."""
     try:
         with (
             _waiting_for(f"node 0 at {address}:{port}"),
@@ -150,7 +148,7 @@ def _connect(job: JobSpec, address: str, port: int) -> tuple[rankwise.TCPStore, 
 def _gather(log: SharedEventLog, rendezvous: NodeRendezvous, timeout: float) -> list[NodeInfo]:
     deadline = time.monotonic() + timeout
     while not rendezvous.complete:
-        awaited = name_ranks(rendezvous.free, "node")
+        awaited = name_ranks(rendezvous.missing, "node")
         try:
             with _waiting_for(awaited):
                 event = log.next(max(deadline - time.monotonic(), 0.1))

@@ -61,7 +61,6 @@ class Supervisor:
             yield
 
     def _wait(self, done: Callable[[], object], seconds: float = math.inf) -> None:
-        """Runs the loop until `done()` is true or the time is up."""
         deadline = time.monotonic() + seconds
         while True:
             self._poll()

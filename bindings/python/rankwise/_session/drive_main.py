@@ -4,14 +4,14 @@ import signal
 import sys
 
 import rankwise
-from rankwise import _environment
+from rankwise import _environment as env
 from rankwise._launch.errors import say
 from rankwise._launch.job_spec import JobSpec
 from rankwise._launch.processes import exec_command
 
 
 def main(command: list[str]) -> int:
-    job = JobSpec(command, 1, mesh=_environment.MESH.read(), drive=_environment.DRIVE.read())
+    job = JobSpec(command, 1, mesh=env.MESH.read(), drive=env.DRIVE.read())
     rank = rankwise.get_rank()
     if (driver := job.driver_of(rank, rankwise.get_world_size())) == rank:
         exec_command(command)

@@ -6,7 +6,8 @@ import socket
 import time
 
 import rankwise
-from rankwise import _environment, _native
+from rankwise import _environment as env
+from rankwise import _native
 from rankwise._core import work as _work
 from rankwise._launch.errors import CommandError, say
 from rankwise._launch.processes import Exit, base_environment
@@ -22,7 +23,7 @@ class NodeAgent(Supervisor):
         """Returns once all nodes have joined. If `workers` is 0, the controller chooses."""
         super().__init__(None)
         self._problem = ""
-        if not (token := os.fsencode(_environment.TOKEN.read())):
+        if not (token := os.fsencode(env.TOKEN.read())):
             problem = "set RANKWISE_TOKEN to the token of the controller's Session.listen"
             raise CommandError(problem, 2)
         try:
@@ -39,20 +40,19 @@ class NodeAgent(Supervisor):
         self._first: terms.Seat = config._replace(host=host, port=port)
 
     def run(self, quiet: bool) -> int:
-        """Runs the workers until the Session ends, and returns the exit code."""
         first, processes = self._first, self._processes
         if not quiet:
             say(f"node {first.id // self._count} of the Session, with ids from {first.id}")
         shutdown = self._shutdown = self._client.call(terms.AWAIT_SHUTDOWN)
         variables = base_environment(self._count)
-        variables.pop(_environment.MESH, None)
+        variables.pop(env.MESH, None)
         # The Session is one job, even if a scheduler started each of its nodes as a separate one.
-        variables[_environment.JOB_ID] = f"session {first.store_port}"
+        variables[env.JOB_ID] = f"session {first.store_port}"
         command = terms.python_command("rankwise._session.worker_main")
         with self._catching_signals(), processes.managed():
             for local_id in range(self._count):
                 config = first._replace(id=first.id + local_id, local_id=local_id)
-                own = {_environment.WORKER_CONFIG: json.dumps(config), "LOCAL_RANK": local_id}
+                own = {env.WORKER_CONFIG: json.dumps(config), "LOCAL_RANK": local_id}
                 processes.start(config.id, command, {**variables, **own})
             _work.when_done(shutdown, self._wake)
             self._wait(lambda: self._signal or shutdown.wait(0))
@@ -70,7 +70,7 @@ class NodeAgent(Supervisor):
 
     def _on_exit(self, ended: Exit) -> None:
         if not self._shutdown.wait(0):
-            what = ended.describe("worker", socket.gethostname())
+            what = ended.describe("worker", with_host=True)
             self._client.call(terms.WORKER_EXITED, (ended.rank, what))
             if ended.status != 0:
                 self._problem = self._problem or what

@@ -54,7 +54,6 @@ class Registry:
         return f"workers {sorted(set(range(self._config.size)) - set(self.links))} did not come"
 
     def shut_down(self) -> None:
-        """Tells the nodes and the workers to end."""
         self._shut_down = True
         while self._awaiting_shutdown:
             self._node.reply(self._awaiting_shutdown.pop(), dumps(None), False)

@@ -34,7 +34,6 @@ class Results:
         self._reported: set[int] = set()
 
     def of_all(self, calls: Calls) -> list[Any]:
-        """Returns the results, or raises the root cause if a call has failed."""
         if all(call.succeeded() for call in calls):
             return [loads(call.take()[1]) for call in calls]
         # Held in a variable, the exception would form a cycle that keeps Refs alive.
@@ -71,19 +70,17 @@ class Results:
                         self._unreported.setdefault(origin, error)
 
     def _first_cause(self, calls: Calls) -> _Failure:
-        failures = [self._failure(call) for call in calls if not call.succeeded()]
+        failures = [_failure_of(call) for call in calls if not call.succeeded()]
         first = min(failures, key=lambda each: isinstance(each.error, AbortedError))
         if isinstance(first.error, PeerLostError):
             self._registry.lost.wait(_LOSS_SECONDS)
-        if isinstance(first.error, PeerLostError | AbortedError) and (
-            loss := self._registry.loss()
-        ):
-            return _Failure(loss)
-        return first
+        loss = isinstance(first.error, PeerLostError | AbortedError) and self._registry.loss()
+        return _Failure(loss) if loss else first
 
-    def _failure(self, call: _native.RemoteCall) -> _Failure:
-        try:
-            _, parts = call.take()
-        except Error as error:
-            return _Failure(error.with_traceback(None))
-        return _Failure(errors.unpack(parts), int(bytes(parts[-1])))
+
+def _failure_of(call: _native.RemoteCall) -> _Failure:
+    try:
+        _, parts = call.take()
+    except Error as error:
+        return _Failure(error.with_traceback(None))
+    return _Failure(errors.unpack(parts), int(bytes(parts[-1])))

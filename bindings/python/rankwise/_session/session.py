@@ -1,6 +1,7 @@
 """The Session and its Refs, as the controller's program sees them."""
 
 import concurrent.futures
+import secrets
 import socket
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -50,7 +51,7 @@ class Session:
     @classmethod
     def processes(cls, n: int, **options: Any) -> "Session":
         """Workers as new processes on this host. They do not run or import the main script."""
-        return cls.listen(1, n, host=LOOPBACK, port=0, token=spawn.new_token(), **options)
+        return cls.listen(1, n, host=LOOPBACK, port=0, token=secrets.token_hex(32), **options)
 
     @classmethod
     def listen(

@@ -10,7 +10,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from rankwise import _environment, _native
+from rankwise import _environment as env
+from rankwise import _native
 from rankwise._core import world as _world
 from rankwise._core.arguments import Time, positive, text
 from rankwise._core.group import Group
@@ -47,12 +48,8 @@ class Options:
         return terms.Seat(size, groups, self.backend, timeout, limit, listens, path, host, port)
 
 
-def new_token() -> bytes:
-    return secrets.token_hex(32).encode()
-
-
 def threads(count: int, options: Options) -> Controller:
-    token = new_token()
+    token = secrets.token_hex(32).encode()
     controller = Controller(options.config(count, LOOPBACK), token, options.on_message)
     with controller.closed_on_failure():
         configs = [controller.config._replace(id=n, local_id=n) for n in range(count)]
@@ -63,7 +60,7 @@ def threads(count: int, options: Options) -> Controller:
 def nodes(
     count: int, per_node: int, host: str, port: int, given: str | bytes | None, options: Options
 ) -> Controller:
-    if not (token := text(_environment.TOKEN.read() if given is None else given, "token").strip()):
+    if not (token := text(env.TOKEN.read() if given is None else given, "token").strip()):
         raise ValueError(
             "a Session on several nodes needs a token, since its workers run whatever they are "
             "sent. Set RANKWISE_TOKEN to the same secret on every node"
@@ -75,7 +72,7 @@ def nodes(
         flags = [f"{host}:{controller.config.port}", "--node-rank=0", "--join-timeout=0", "--quiet"]
         agent = subprocess.Popen(
             [*terms.python_command("rankwise"), "worker", *flags],
-            env={**_environment.inherited(), _environment.TOKEN: os.fsdecode(token)},
+            env={**env.inherited(), env.TOKEN: os.fsdecode(token)},
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the controller.
         )
@@ -85,7 +82,7 @@ def nodes(
 
 def attached(group: Group | None, options: Options) -> Controller:
     """Only the first rank returns. The others serve as workers, and then exit."""
-    dimension = _environment.DRIVE.read() if _world.is_default(group) else ""
+    dimension = env.DRIVE.read() if _world.is_default(group) else ""
     forms = _world.is_default(group) and not _world.is_initialized()
     if forms:
         _world.init_process_group("auto" if dimension else options.backend, timeout=options.timeout)
@@ -110,7 +107,7 @@ def attached(group: Group | None, options: Options) -> Controller:
     if ranks.rank != 0:
         orderly = executor(None).run(control, others)
         sys.exit(0 if orderly else f"rankwise: worker {ranks.rank} has lost its controller")
-    token = new_token()
+    token = secrets.token_hex(32).encode()
     controller = Controller(config, token, options.on_message, hosts_store=False)
     with controller.closed_on_failure():
         first = executor((controller.config, token))

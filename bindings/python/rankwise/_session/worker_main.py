@@ -6,16 +6,16 @@ import sys
 import types
 
 import rankwise
-from rankwise import _environment
+from rankwise import _environment as env
 from rankwise._session import terms
 from rankwise._session.executor import Executor
 
 
 def main() -> int:
-    config = terms.Seat(*json.loads(_environment.WORKER_CONFIG.remove()))
+    config = terms.Seat(*json.loads(env.WORKER_CONFIG.remove()))
     sys.modules["__main__"] = types.ModuleType("__main__")  # The controller's definitions go here.
     try:
-        return 0 if Executor(config, os.fsencode(_environment.TOKEN.read()), True).run() else 1
+        return 0 if Executor(config, os.fsencode(env.TOKEN.read()), True).run() else 1
     except rankwise.Error as error:
         print(f"rankwise: worker {config.id}: {error}", file=sys.stderr)
         return 1
