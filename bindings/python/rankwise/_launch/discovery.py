@@ -1,0 +1,65 @@
+"""Finds the jobs on this host. Each rank holds a memfd with the address of its job's store."""
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from rankwise import _environment as env
+
+_DISCOVERY_FD = "/memfd:rankwise-store (deleted)"
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+    token: bytes | None  # None stands for RANKWISE_TOKEN.
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def find_stores(ancestor: int | None = None) -> list[Address]:
+    """Searches the given process and its descendants, or else all processes."""
+    parents = _parents()
+    family = [] if ancestor is None else [ancestor]
+    for pid in family:
+        family += [child for child in parents if parents[child] == pid and child not in family]
+    return [address for pid in sorted(family or parents) for address in _addresses_in(pid)]
+
+
+def adopt_launcher_store(master_port: int) -> None:
+    """Copies RANKWISE_STORE from a rank, since only the ranks know the real port of the store."""
+    setting = re.compile(rb"(?:^|\0)RANKWISE_STORE=(\S+ %d \d+)" % master_port)
+    for pid in _parents():
+        with contextlib.suppress(OSError):
+            found = setting.search(Path(f"/proc/{pid}/environ").read_bytes())
+            if found and _addresses_in(pid):
+                env.STORE.write(os.fsdecode(found[1]))
+                return
+
+
+def _parents() -> dict[int, int]:
+    parents = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            parents[int(name)] = int(stat_fields(int(name))[1])
+    return parents
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """Returns the fields of /proc/PID/stat after the name: the state, the parent and so on."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def _addresses_in(pid: int) -> list[Address]:
+    addresses = []
+    # Processes and descriptors come and go, and those of other users cannot be read.
+    with contextlib.suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError, ValueError):
+                if os.readlink(link) == _DISCOVERY_FD:
+                    host, port, token = link.read_bytes().split(b"\n", 2)
+                    addresses.append(Address(os.fsdecode(host), int(port), token))
+    return addresses

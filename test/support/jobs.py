@@ -1,0 +1,134 @@
+"""Runs a test's code as the ranks of a job, each a real process."""
+
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+
+import rankwise as rw
+from command_line import PATIENCE, environment
+from ports import reserved_port
+from processes import Child, ProcessError, rank_variables, running
+from processes import context as context
+
+BACKENDS = ["shm", "gloo", "shm+gloo", "ucx", "shm+ucx"]
+
+
+class Job:
+    """Rank 0 hosts the store, as it does without a launcher."""
+
+    def __init__(self, size, backend="auto", **variables):
+        self.size = size
+        self.backend = backend
+        self.port = reserved_port()
+        self._variables = variables
+
+    def host(self, rank):
+        """A composed backend gets hosts of unequal sizes, whose ranks are not consecutive."""
+        return "abacbaab"[rank % 8] if "+" in self.backend else ""
+
+    def variables(self, rank):
+        return {
+            **rank_variables(rank, self.size, "127.0.0.1", self.port),
+            "RANKWISE_BACKEND": self.backend,
+            "RANKWISE_HOST_ID": self.host(rank),
+            **self._variables,
+        }
+
+    def enter(self, rank):
+        """Makes this process that rank."""
+        os.environ.update(self.variables(rank))
+
+    def run(self, body, *, killed=(), **options):
+        """Returns each rank's `body(group)`, on a default group made with `options`."""
+
+        def with_group(_):
+            with rw.init_process_group(**options) as group:
+                return body(group)
+
+        return self.spawn(with_group, killed=killed)
+
+    def spawn(self, body, *, ranks=None, killed=()):
+        """Returns each rank's `body(rank)`. Those in `killed` must die of SIGKILL instead."""
+
+        def main(rank, _pipe):
+            faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
+            self.enter(rank)
+            return body(rank)
+
+        children, results, problems = [], [], []
+        with contextlib.ExitStack() as stack:
+            for rank in range(self.size) if ranks is None else ranks:
+                child = Child(f"rank {rank}", functools.partial(main, rank), PATIENCE + 10)
+                children.append((rank, stack.enter_context(child)))
+            for rank, child in children:
+                try:
+                    results.append(child.result(-signal.SIGKILL if rank in killed else 0))
+                except ProcessError as problem:
+                    problems.append(f"--- {problem}")
+        if problems:
+            pytest.fail("\n".join(problems), pytrace=False)
+        return results
+
+    def scripts(self, source):
+        """Runs `source` in fresh interpreters, for what happens at their start and exit."""
+        prelude = "import os, sys, time, numpy as np, rankwise as rw\n"
+        command = [sys.executable, "-c", prelude + textwrap.dedent(source)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        with contextlib.ExitStack() as stack:
+            variables = [environment(**self.variables(rank)) for rank in range(self.size)]
+            processes = [stack.enter_context(running(command, env=e, **pipes)) for e in variables]
+            streams = [process.communicate(timeout=PATIENCE) for process in processes]
+        return [(each.returncode, *texts) for each, texts in zip(processes, streams, strict=True)]
+
+
+class Launched(Job):
+    """Another process hosts the store, as a launcher does."""
+
+    def spawn(self, body, **options):
+        def serve(pipe):
+            with rw.TCPStore("127.0.0.1", self.port, is_server=True):
+                pipe.send("ready")
+                signal.pause()
+
+        with Child("the store", serve, PATIENCE) as self.store_process:
+            self.store_process.receive()
+            return super().spawn(body, **options)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def hold_the_gil(seconds):
+    ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE / 2
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+@contextlib.contextmanager
+def raises(kind, *parts, ranks=None):
+    """The block must raise `kind`, with all of `parts` in its message, and blame `ranks`."""
+    with pytest.raises(kind) as caught:
+        yield caught
+    for part in parts:
+        assert part in str(caught.value)
+    if ranks is not None:
+        assert caught.value.ranks == ranks, str(caught.value)
