@@ -20,7 +20,7 @@ export PYTHONPATH=$RANKWISE_BUILD_DIR/python${PYTHONPATH:+:$PYTHONPATH}
 failed=0
 python3 -m pytest --gpu -v test/python/gpu || failed=1
 
-gpus=$(PYTHONPATH=$PYTHONPATH:test/python:test/python/gpu python3 -c \
+gpus=$(PYTHONPATH=$PYTHONPATH:test/support:test/python:test/python/gpu python3 -c \
   'import gpus; print(gpus.count_real_gpus())')
 ((gpus > 0)) || exit 1
 export NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1

@@ -72,9 +72,9 @@ def measure(library: str, task: str, ranks: int) -> tuple[float, float, float]:
         before = resident_bytes(server.pid)
         seconds = downloaded = 0.0
         if task == "join":
-            command = [BUILD / "rankwise-joiners", port, ranks]
-            joiners = stack.enter_context(running(command, stdin=PIPE, stdout=PIPE))
-            if not (line := joiners.stdout and joiners.stdout.readline()):
+            command = [BUILD / "rankwise-store-load", port, ranks]
+            load = stack.enter_context(running(command, stdin=PIPE, stdout=PIPE))
+            if not (line := load.stdout and load.stdout.readline()):
                 raise ProcessError(f"{command[0]} failed")
             seconds, downloaded = map(float, line.split())
         for first in range(0, ranks if task == "keys" else 0, _CLIENTS_PER_PROCESS):

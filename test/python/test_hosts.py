@@ -288,7 +288,13 @@ def test_ranks_meet_through_a_store_that_goes_by_name(network):
 
 @pytest.mark.slow
 def test_the_network_benchmark_runs():
-    command = [sys.executable, REPO / "benchmarks" / "network.py", "--layout", "2+1", "--no-mpi"]
+    command = [
+        sys.executable,
+        REPO / "benchmarks/compare/network.py",
+        "--layout",
+        "2+1",
+        "--no-mpi",
+    ]
     flags = ["--rounds", "1", "--largest", "8", "--transport", "ucx", "--delay", "1"]
     text = subprocess.check_output([*command, *flags], env=environment(), text=True)
     assert "(shm+ucx)" in text
@@ -298,7 +304,14 @@ def test_the_network_benchmark_runs():
 
 @pytest.mark.slow
 def test_the_fault_benchmark_finds_nothing_wrong():
-    command = [sys.executable, REPO / "benchmarks" / "faults.py", "--rounds", "1", "--trials", "30"]
+    command = [
+        sys.executable,
+        REPO / "benchmarks/faults/inject.py",
+        "--rounds",
+        "1",
+        "--trials",
+        "30",
+    ]
     flags = ["--backends", "shm+gloo", "shm+ucx", "--patience", "2"]
     text = subprocess.check_output([*command, *flags], env=environment(), text=True)
     assert re.search(r"^SIGKILL +torch Gloo", text, re.MULTILINE)
@@ -308,7 +321,14 @@ def test_the_fault_benchmark_finds_nothing_wrong():
 
 
 def test_the_store_benchmark_runs():
-    command = [sys.executable, REPO / "benchmarks" / "store.py", "--ranks", "40", "--rounds", "1"]
+    command = [
+        sys.executable,
+        REPO / "benchmarks/compare/store.py",
+        "--ranks",
+        "40",
+        "--rounds",
+        "1",
+    ]
     text = subprocess.check_output(command, env=environment(), text=True, timeout=PATIENCE)
     rows = [line.split()[:3] for line in text.splitlines()[2:]]
     assert rows == [["rankwise", "join", "40"], ["rankwise", "keys", "40"], ["torch", "keys", "40"]]

@@ -117,7 +117,9 @@ def test_the_ddp_example_matches_one_process(hosts, tmp_path):
 def gpt2():
     # In another process, because the download starts threads.
     fetch = [sys.executable, "-c", "import torch_backend; print(torch_backend.fetch_gpt2())"]
-    return subprocess.check_output(fetch, cwd=REPO / "benchmarks", text=True).strip()
+    return subprocess.check_output(
+        fetch, cwd=REPO / "benchmarks/compare", env=environment(), text=True
+    ).strip()
 
 
 @pytest.mark.slow

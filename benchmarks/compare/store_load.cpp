@@ -1,7 +1,7 @@
 // Plays thousands of ranks that form a shm+gloo group, each on a socket of its own, for store.py.
 // It speaks the store's private protocol, since a real rank would need a process.
 //
-// usage: rankwise-joiners PORT RANKS
+// usage: rankwise-store-load PORT RANKS
 // It prints the seconds and the bytes downloaded, and stays connected until its input ends.
 
 #include <fcntl.h>
@@ -125,7 +125,7 @@ void run(int port, int count) {
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 3) throw std::invalid_argument("usage: rankwise-joiners PORT RANKS");
+    if (argc != 3) throw std::invalid_argument("usage: rankwise-store-load PORT RANKS");
     rankwise::run(std::stoi(argv[1]), std::stoi(argv[2]));
   } catch (const std::exception& error) {
     std::cerr << error.what() << '\n';
