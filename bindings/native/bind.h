@@ -14,7 +14,7 @@ using Timeout = std::optional<double>;
 void bind_stores(py::module_& module);
 void bind_status(py::module_& module);
 void bind_groups(py::module_& module);
-void bind_shortcuts(py::module_& module);
+void bind_fast_path(py::module_& module);
 void bind_meshes(py::module_& module);
 void bind_nodes(py::module_& module);
 

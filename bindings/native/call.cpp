@@ -117,8 +117,8 @@ void Call::read(const Group& group, std::span<PyObject* const> arguments) {
   const Operand& output = in_place ? input_ : output_;
   op_.input = input_.buffer();
   op_.output = output.buffer();
-  if (reads) to_pack_ = input_.packed();
-  if (writes) to_unpack_ = output.packed();
+  if (reads) to_pack_ = input_.copy();
+  if (writes) to_unpack_ = output.copy();
   if (to_pack_ != nullptr || to_unpack_ != nullptr) op_.staging = this;
   if (given(kParts)) add_parts(arguments[kParts]);
 }
@@ -127,28 +127,28 @@ void Call::add_parts(py::handle parts) {
   for (const py::handle part : parts) {
     const Operand& operand = parts_.emplace_back(part, false);
     part_buffers_.push_back(operand.buffer());
-    if (operand.packed() != nullptr) op_.staging = this;
+    if (operand.copy() != nullptr) op_.staging = this;
   }
   op_.parts = part_buffers_;
 }
 
 void Call::add_rooms(py::handle rooms) {
   for (const py::handle room : rooms) {
-    if (rooms_.emplace_back(room, true).packed() != nullptr) op_.staging = this;
+    if (rooms_.emplace_back(room, true).copy() != nullptr) op_.staging = this;
   }
 }
 
 void Call::before() noexcept {
   if (to_pack_ != nullptr) to_pack_->pack();
   for (const Operand& part : parts_) {
-    if (part.packed() != nullptr) part.packed()->pack();
+    if (part.copy() != nullptr) part.copy()->pack();
   }
 }
 
 void Call::after() noexcept {
   if (to_unpack_ != nullptr) to_unpack_->unpack();
   for (const Operand& room : rooms_) {
-    if (room.packed() != nullptr) room.packed()->unpack();
+    if (room.copy() != nullptr) room.copy()->unpack();
   }
 }
 

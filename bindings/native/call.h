@@ -62,8 +62,8 @@ class Call final : Staging, Inbox {
   Op op_;
   Operand input_;
   Operand output_;  ///< Empty if the call works in place.
-  const Packed* to_pack_ = nullptr;
-  const Packed* to_unpack_ = nullptr;
+  const StridedCopy* to_pack_ = nullptr;
+  const StridedCopy* to_unpack_ = nullptr;
   std::vector<Operand> parts_;
   std::vector<ConstBuffer> part_buffers_;
   std::vector<Operand> rooms_;

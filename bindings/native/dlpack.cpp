@@ -61,9 +61,10 @@ py::dtype dtype_of(const Tensor& tensor) {
   const int size = tensor.bits / 8;
   const std::size_t float8 = tensor.code - FirstFloat8;
   if (tensor.lanes == 1 && size > 0 && tensor.bits % 8 == 0) {
-    if (tensor.code == BFloat && size == 2) return stand_in("bfloat16", size);
-    if (tensor.code == Complex && size == 4) return stand_in("complex32", size);
-    if (float8 < kFloat8Names.size() && size == 1) return stand_in(kFloat8Names[float8], size);
+    if (tensor.code == BFloat && size == 2) return placeholder_dtype("bfloat16", size);
+    if (tensor.code == Complex && size == 4) return placeholder_dtype("complex32", size);
+    if (float8 < kFloat8Names.size() && size == 1)
+      return placeholder_dtype(kFloat8Names[float8], size);
     if (tensor.code < FirstFloat8 && tensor.code != Handle && tensor.code != BFloat) {
       return py::dtype("iuf  cb"[tensor.code] + std::to_string(size));
     }
@@ -73,7 +74,7 @@ py::dtype dtype_of(const Tensor& tensor) {
                        " bits) is not supported; view it as uint8");
 }
 
-struct Unpacked {
+struct CapsuleContents {
   const Tensor* tensor;
   bool writable = true;
 };
@@ -82,7 +83,7 @@ std::string_view capsule_name(const py::capsule& capsule) {
   return capsule.name() != nullptr ? capsule.name() : "";
 }
 
-Unpacked unpack(const py::capsule& capsule) {
+CapsuleContents contents_of(const py::capsule& capsule) {
   const std::string_view name = capsule_name(capsule);
   if (name == "dltensor") return {&capsule.get_pointer<LegacyTensor>()->tensor};
   if (name != "dltensor_versioned" || capsule.get_pointer<VersionedTensor>()->major != 1) {
@@ -101,7 +102,7 @@ std::optional<std::uintptr_t> legacy_deleter(const py::capsule& capsule) {
 
 /// Whether every element is within the `size` bytes at `address`. No stride may be negative.
 bool lies_in(const py::capsule& capsule, std::uintptr_t address, std::size_t size) {
-  const Tensor& tensor = *unpack(capsule).tensor;
+  const Tensor& tensor = *contents_of(capsule).tensor;
   std::int64_t count = 1;
   std::int64_t last = 0;
   for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
@@ -114,7 +115,7 @@ bool lies_in(const py::capsule& capsule, std::uintptr_t address, std::size_t siz
   return address != 0 && first >= address && end <= address + size;
 }
 
-[[noreturn]] void refuse_device() {
+[[noreturn]] void throw_wrong_device() {
   throw py::value_error("the array is neither in host memory nor on a CUDA GPU; move it first");
 }
 
@@ -122,8 +123,8 @@ bool lies_in(const py::capsule& capsule, std::uintptr_t address, std::size_t siz
 /// 8-bit floats, as stand-in dtypes. The view holds `owner`, which keeps the memory alive. That may
 /// be the capsule: it stays unused, so its own destructor frees the tensor.
 py::array view_dlpack(const py::capsule& capsule, py::handle owner) {
-  const auto [tensor, writable] = unpack(capsule);
-  if (tensor->device_type != kCpu && tensor->device_type != kPinnedForCuda) refuse_device();
+  const auto [tensor, writable] = contents_of(capsule);
+  if (tensor->device_type != kCpu && tensor->device_type != kPinnedForCuda) throw_wrong_device();
 
   const py::dtype dtype = dtype_of(*tensor);
   std::vector<py::ssize_t> shape(tensor->shape, tensor->shape + tensor->ndim);
@@ -141,8 +142,8 @@ py::array view_dlpack(const py::capsule& capsule, py::handle owner) {
 }  // namespace
 
 GpuMemory::GpuMemory(py::capsule exported, std::uintptr_t stream) : capsule(std::move(exported)) {
-  const auto [tensor, may_write] = unpack(capsule);
-  if (tensor->device_type != kCuda && tensor->device_type != kManagedByCuda) refuse_device();
+  const auto [tensor, may_write] = contents_of(capsule);
+  if (tensor->device_type != kCuda && tensor->device_type != kManagedByCuda) throw_wrong_device();
   writable = may_write;
   dtype = dtype_of(*tensor);
   shape = py::tuple(tensor->ndim);

@@ -11,7 +11,7 @@ namespace {
 
 py::handle errors;  // The module, never released.
 
-py::object text_of(const std::exception& error) { return readable(error.what()); }
+py::object text_of(const std::exception& error) { return decode_text(error.what()); }
 
 void raise(const char* name, const Error& error) {
   const py::object type = errors.attr(name);
@@ -20,7 +20,7 @@ void raise(const char* name, const Error& error) {
 
 }  // namespace
 
-py::object readable(std::string_view text) {
+py::object decode_text(std::string_view text) {
   return py::reinterpret_steal<py::object>(
       PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "backslashreplace"));
 }

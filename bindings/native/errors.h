@@ -8,7 +8,7 @@
 namespace rankwise::python {
 
 /// A str of text that may hold any bytes, as a message or a host's name may.
-py::object readable(std::string_view text);
+py::object decode_text(std::string_view text);
 
 /// Finds the Python classes of the library's errors, and tells pybind11 about them.
 void register_errors();

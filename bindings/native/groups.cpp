@@ -2,7 +2,7 @@
 #include <rankwise/world.h>
 
 #include "bind.h"
-#include "pending.h"
+#include "pending_call.h"
 #include "runner.h"
 
 namespace rankwise::python {
@@ -25,7 +25,7 @@ std::span<PyObject* const> items(const py::tuple& tuple) {
 }
 
 template <Work (Group::*Start)(const Op&) const>
-std::unique_ptr<Pending> start(const py::object& self, const py::args& arguments) {
+std::unique_ptr<PendingCall> start(const py::object& self, const py::args& arguments) {
   const auto& group = self.cast<const Group&>();
   auto call = std::make_unique<Call>(group, items(arguments));
   std::optional<Work> work;
@@ -33,11 +33,11 @@ std::unique_ptr<Pending> start(const py::object& self, const py::args& arguments
     const WithoutGil released;
     work = (group.*Start)(call->op());
   }
-  return std::make_unique<Pending>(self, std::move(call), std::move(*work));
+  return std::make_unique<PendingCall>(self, std::move(call), std::move(*work));
 }
 
-std::vector<std::unique_ptr<Pending>> start_batch(const py::object& self,
-                                                  const std::vector<py::tuple>& batch) {
+std::vector<std::unique_ptr<PendingCall>> start_batch(const py::object& self,
+                                                      const std::vector<py::tuple>& batch) {
   const auto& group = self.cast<const Group&>();
   std::vector<std::unique_ptr<Call>> calls;
   std::vector<Op> ops;
@@ -60,9 +60,10 @@ std::vector<std::unique_ptr<Pending>> start_batch(const py::object& self,
     const WithoutGil released;
     works = group.batch_p2p(ops);
   }
-  std::vector<std::unique_ptr<Pending>> started;
+  std::vector<std::unique_ptr<PendingCall>> started;
   for (std::size_t i = 0; i < calls.size(); ++i) {
-    started.push_back(std::make_unique<Pending>(self, std::move(calls[i]), std::move(works[i])));
+    started.push_back(
+        std::make_unique<PendingCall>(self, std::move(calls[i]), std::move(works[i])));
   }
   return started;
 }

@@ -4,8 +4,8 @@
 #include <algorithm>
 
 #include "bind.h"
+#include "completion_queue.h"
 #include "errors.h"
-#include "finished.h"
 
 namespace rankwise::python {
 namespace {
@@ -20,9 +20,9 @@ struct Link {
 };
 
 /// To pybind11, a Request looks as if it could be copied.
-struct Taken : Request {
-  explicit Taken(Request request) : Request(std::move(request)) {}
-  Taken(Taken&&) = default;
+struct MovableRequest : Request {
+  explicit MovableRequest(Request request) : Request(std::move(request)) {}
+  MovableRequest(MovableRequest&&) = default;
 };
 
 struct Hold {
@@ -30,14 +30,14 @@ struct Hold {
 };
 
 /// Python's buffers as messages. The library's threads cannot release a buffer, so a message that
-/// is still on its way after a timeout or an interrupt is kept until a later loan ends.
-class Loan {
+/// is still on its way after a timeout or an interrupt is kept until a later buffers ends.
+class BorrowedBuffers {
  public:
-  Loan() = default;
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
+  BorrowedBuffers() = default;
+  BorrowedBuffers(const BorrowedBuffers&) = delete;
+  BorrowedBuffers& operator=(const BorrowedBuffers&) = delete;
 
-  ~Loan() {
+  ~BorrowedBuffers() {
     auto& loans = kept();
     loans.push_back(std::move(buffers_));
     const auto returned = std::partition(loans.begin(), loans.end(),
@@ -48,7 +48,7 @@ class Loan {
   }
 
   /// The parts are contiguous.
-  detail::Message lend(const py::list& parts) {
+  detail::Message to_message(const py::list& parts) {
     detail::Message message{{}, buffers_};
     for (const py::handle part : parts) {
       const auto& info = buffers_->emplace_back(py::reinterpret_borrow<py::buffer>(part).request());
@@ -78,25 +78,25 @@ py::list views_of(std::vector<Block> blocks) {
 std::vector<detail::Call> call_each(Node& node,
                                     const std::vector<std::pair<Link, py::list>>& messages,
                                     std::string_view handler, double timeout) {
-  Loan loan;
+  BorrowedBuffers buffers;
   std::vector<Node::Order> orders;
   orders.reserve(messages.size());
-  for (const auto& [to, parts] : messages) orders.push_back({to.link, loan.lend(parts)});
+  for (const auto& [to, parts] : messages) orders.push_back({to.link, buffers.to_message(parts)});
   const WithoutGil released;
   return node.call(orders, handler, Seconds{timeout});
 }
 
-void reply(Node& node, const Taken& request, const py::list& parts, bool raised) {
-  Loan loan;
-  detail::Message message = loan.lend(parts);
+void reply(Node& node, const MovableRequest& request, const py::list& parts, bool raised) {
+  BorrowedBuffers buffers;
+  detail::Message message = buffers.to_message(parts);
   const WithoutGil released;
   node.reply(request, std::move(message), raised);
 }
 
 detail::Call call_worker(Agent& agent, int rank, std::string_view handler, const py::list& parts,
                          Timeout timeout) {
-  Loan loan;
-  detail::Message message = loan.lend(parts);
+  BorrowedBuffers buffers;
+  detail::Message message = buffers.to_message(parts);
   const WithoutGil released;
   return agent.call(rank, handler, std::move(message), std::optional<Seconds>(timeout));
 }
@@ -125,22 +125,23 @@ void bind_messages(py::module_& module) {
              detail::Reply reply = call.take();
              return std::pair(reply.raised, views_of(std::move(reply.parts)));
            })
-      .def("report_to", [](const detail::Call& call, Finished& finished, std::uint64_t ticket) {
-        call.when_done(finished.reporter(ticket));
-      });
+      .def("report_to", [](const detail::Call& call, CompletionQueue& finished,
+                           std::uint64_t ticket) { call.when_done(finished.reporter(ticket)); });
 
-  py::class_<Taken>(module, "Request")
-      .def_property_readonly("link", [](const Taken& request) { return Link{request.link}; })
+  py::class_<MovableRequest>(module, "Request")
+      .def_property_readonly("link",
+                             [](const MovableRequest& request) { return Link{request.link}; })
       .def_readonly("link_number", &Request::link_number)
       .def_property_readonly("ended",
-                             [](const Taken& request) -> py::object {
-                               return request.ended ? readable(*request.ended) : py::none();
+                             [](const MovableRequest& request) -> py::object {
+                               return request.ended ? decode_text(*request.ended) : py::none();
                              })
-      .def_property_readonly("handler",
-                             [](const Taken& request) { return readable(request.handler); })
+      .def_property_readonly(
+          "handler", [](const MovableRequest& request) { return decode_text(request.handler); })
       .def_readonly("abandoned", &Request::abandoned)
       .def_readonly("last_taker", &Request::last_taker)
-      .def("take", [](Taken& request) { return views_of(std::exchange(request.parts, {})); });
+      .def("take",
+           [](MovableRequest& request) { return views_of(std::exchange(request.parts, {})); });
 }
 
 }  // namespace
@@ -173,7 +174,7 @@ void bind_nodes(py::module_& module) {
           },
           Unlocked())
       .def(
-          "take", [](Node& node) { return std::optional<Taken>(node.take()); }, Unlocked())
+          "take", [](Node& node) { return std::optional<MovableRequest>(node.take()); }, Unlocked())
       .def("reply", reply)
       .def("hold", [](Node& node) { return Hold{node.hold()}; })
       .def("serves_here", &Node::serves_here)

@@ -11,7 +11,7 @@
 namespace rankwise::python {
 namespace {
 
-constexpr std::string_view kStandInPrefix = "rankwise.";
+constexpr std::string_view kPlaceholderPrefix = "rankwise.";
 constexpr char kForeignOrder = std::endian::native == std::endian::little ? '>' : '<';
 
 /// NumPy's own numbers, found without a call into Python.
@@ -68,13 +68,14 @@ bool gaps_are_padding(const py::array& view, bool written) {
 }
 
 /// The runs of an element's bytes that belong to the view, or nothing if all do.
-std::optional<std::vector<Packed::Field>> fields_between_gaps(const py::array& view, bool written) {
+std::optional<std::vector<StridedCopy::Field>> fields_between_gaps(const py::array& view,
+                                                                   bool written) {
   const py::dtype dtype = view.dtype();
   if (!dtype.has_fields() || gaps_are_padding(view, written)) return std::nullopt;
   std::vector<bool> used(dtype.itemsize());
   add_fields(dtype, 0, used);
   if (std::find(used.begin(), used.end(), false) == used.end()) return std::nullopt;
-  std::vector<Packed::Field> fields;
+  std::vector<StridedCopy::Field> fields;
   for (std::size_t at = 0; at < used.size(); ++at) {
     if (!used[at]) continue;
     if (at == 0 || !used[at - 1]) fields.push_back({at, 0});
@@ -83,17 +84,17 @@ std::optional<std::vector<Packed::Field>> fields_between_gaps(const py::array& v
   return fields;
 }
 
-[[noreturn]] void refuse_read_only() {
+[[noreturn]] void throw_read_only() {
   throw py::value_error(
       "the array is read-only, and the call would write to it; pass a copy, or a writable `out`");
 }
 
 Buffer buffer_of(const GpuMemory& memory, bool written) {
-  if (written && !memory.writable) refuse_read_only();
+  if (written && !memory.writable) throw_read_only();
   if (!memory.contiguous) throw py::value_error("the GPU array is not contiguous");
   const std::optional<DType> number = number_type(memory.dtype);
   Buffer buffer = memory.buffer;
-  buffer.dtype = number ? *number : DType::named(name_of(memory.dtype), memory.dtype.itemsize());
+  buffer.dtype = number ? *number : DType::named(dtype_name(memory.dtype), memory.dtype.itemsize());
   return buffer;
 }
 
@@ -125,13 +126,14 @@ bool view_plain(PyObject* value, bool written, Buffer& buffer) {
 
 bool is_number(const py::dtype& dtype) { return number_type(dtype).has_value(); }
 
-py::dtype stand_in(const std::string& name, int size) {
+py::dtype placeholder_dtype(const std::string& name, int size) {
   py::list fields;
-  fields.append(py::make_tuple(std::string(kStandInPrefix) + name, py::str("V{}").format(size)));
+  fields.append(
+      py::make_tuple(std::string(kPlaceholderPrefix) + name, py::str("V{}").format(size)));
   return py::dtype::from_args(fields);
 }
 
-std::string name_of(const py::dtype& dtype) {
+std::string dtype_name(const py::dtype& dtype) {
   if (dtype.attr("hasobject").cast<bool>()) {
     throw py::type_error("an array of dtype " + std::string(py::str(dtype)) +
                          " holds pointers, which mean nothing on another rank; use a call for "
@@ -139,7 +141,7 @@ std::string name_of(const py::dtype& dtype) {
   }
   if (dtype.has_fields() && py::len(dtype.attr("names")) == 1) {
     const auto field = dtype.attr("names")[py::int_(0)].cast<std::string>();
-    if (field.starts_with(kStandInPrefix)) return field.substr(kStandInPrefix.size());
+    if (field.starts_with(kPlaceholderPrefix)) return field.substr(kPlaceholderPrefix.size());
   }
   // A registered type's text hides its byte order.
   if (dtype.kind() == 'V' && !dtype.has_fields() && dtype.byteorder() == kForeignOrder) {
@@ -159,11 +161,11 @@ Operand::Operand(py::handle array, bool written) {
     return;
   }
   const auto view = py::reinterpret_borrow<py::array>(array);
-  if (written && !view.writeable()) refuse_read_only();
+  if (written && !view.writeable()) throw_read_only();
   const py::dtype dtype = view.dtype();
   const std::optional<DType> number = number_type(dtype);
   buffer_ = {const_cast<void*>(view.data()), static_cast<std::size_t>(view.size()),
-             number ? *number : DType::named(name_of(dtype), dtype.itemsize())};
+             number ? *number : DType::named(dtype_name(dtype), dtype.itemsize())};
   buffer_.shape = shape_of(view);
 
   const bool swapped = number && dtype.byteorder() == kForeignOrder;
@@ -171,9 +173,9 @@ Operand::Operand(py::handle array, bool written) {
   const bool is_dense = !swapped && !fields && (view.flags() & py::array::c_style) != 0;
   if (buffer_.count == 0 || is_dense) return;
   const std::size_t component = buffer_.dtype.size() / (dtype.kind() == 'c' ? 2 : 1);
-  packed_ = std::make_unique<Packed>(view, swapped ? component : 1, std::move(fields));
-  buffer_.data = packed_->data();
-  if (written && packed_->may_overlap()) {
+  copy_ = std::make_unique<StridedCopy>(view, swapped ? component : 1, std::move(fields));
+  buffer_.data = copy_->data();
+  if (written && copy_->may_overlap()) {
     throw py::value_error(
         "the array's elements overlap in memory, as those of an expanded or broadcast view do, so "
         "it cannot take a result; pass a copy, or another `out`");

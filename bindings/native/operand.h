@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "gil.h"
-#include "packed.h"
+#include "strided_copy.h"
 
 namespace rankwise::python {
 
@@ -21,13 +21,13 @@ class Operand {
   const Buffer& buffer() const { return buffer_; }
 
   /// Set if the buffer is a copy.
-  const Packed* packed() const { return packed_.get(); }
+  const StridedCopy* copy() const { return copy_.get(); }
 
  private:
   py::object array_;
   std::vector<std::int64_t> gpu_shape_;
   Buffer buffer_;
-  std::unique_ptr<Packed> packed_;
+  std::unique_ptr<StridedCopy> copy_;
 };
 
 /// Describes an ndarray that a call can use as it lies: contiguous, of NumPy's own numbers in
@@ -39,9 +39,9 @@ bool view_plain(PyObject* value, bool written, Buffer& buffer);
 bool is_number(const py::dtype& dtype);
 
 /// A dtype that stands for one that NumPy lacks, such as bfloat16. Ranks agree on it by that name.
-py::dtype stand_in(const std::string& name, int size);
+py::dtype placeholder_dtype(const std::string& name, int size);
 
 /// The name by which ranks agree on a dtype. Throws TypeError if its elements are not plain bytes.
-std::string name_of(const py::dtype& dtype);
+std::string dtype_name(const py::dtype& dtype);
 
 }  // namespace rankwise::python

@@ -27,12 +27,12 @@ void bind_status(py::module_& module) {
       .def_readonly("id", &GroupStatus::id)
       .def_readonly("replaced", &GroupStatus::replaced)
       .def_readonly("calls", &GroupStatus::calls)
-      .def_property_readonly("error", [](const GroupStatus& it) { return readable(it.error); });
+      .def_property_readonly("error", [](const GroupStatus& it) { return decode_text(it.error); });
   py::class_<RankStatus>(module, "RankStatus")
       .def_readonly("rank", &RankStatus::rank)
       .def_readonly("pid", &RankStatus::pid)
       .def_readonly("groups", &RankStatus::groups)
-      .def_property_readonly("host", [](const RankStatus& it) { return readable(it.host); })
+      .def_property_readonly("host", [](const RankStatus& it) { return decode_text(it.host); })
       .def_property_readonly("state", [](const RankStatus& it) { return kRankStates[it.state]; });
 
   module.def(
@@ -44,7 +44,7 @@ void bind_status(py::module_& module) {
   py::class_<Finding>(module, "Finding")
       .def_readonly("topic", &Finding::topic)
       .def_readonly("ok", &Finding::ok)
-      .def_property_readonly("text", [](const Finding& it) { return readable(it.text); });
+      .def_property_readonly("text", [](const Finding& it) { return decode_text(it.text); });
   module.def(
       "examine",
       [](std::string nccl_library) { return examine({.nccl_library = std::move(nccl_library)}); },

@@ -151,7 +151,7 @@ REFUSALS = {
     "an async call": (lambda: dist.all_reduce(ones(1).to("meta"), async_op=True), "meta"),
     "an operator": (lambda: dist.all_reduce(ones(1), ReduceOp.BAND), "band"),
     "a shape": (lambda: dist.all_gather([table(True), table(True)], table(False)), "(3, 2)"),
-    "on the lane": (
+    "in the queue": (
         lambda: dist.all_reduce_coalesced([ones(1).expand(2), ones(1)], async_op=True).wait(),
         "overlap",
     ),

@@ -11,7 +11,7 @@ import rankwise as rw
 from command_line import PATIENCE
 from gpus import GpuJob, cupy, held_up, only_doubles, up
 from jobs import context, die, eventually, raises
-from rankwise._arrays import views as _arrays
+from rankwise._arrays import views
 from rankwise._core.group import nccl_of_wheel
 
 pytestmark = only_doubles
@@ -62,7 +62,7 @@ def run(folder, body, **options):
             torch._C.Future.__init__(self, [])
 
         _rankwise_torch.register()
-        _arrays.view_tensor = lambda x: _arrays.view(x.array)
+        views.view_tensor = lambda x: views.view(x.array)
         torch.cuda.Stream = torch.cuda.current_stream = Stream
         torch.cuda.stream = contextlib.nullcontext
         torch.futures.Future.__init__ = new_future

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from rankwise import _native
-from rankwise._arrays import dlpack as _dlpack
+from rankwise._arrays import dlpack
 
 CUDA_MEMORY = (2, 13)
 """DLPack's numbers for device memory and managed memory."""
@@ -31,9 +31,9 @@ class Library:
 
     def export(self, x: Any) -> _native.GpuMemory:
         stream = self.stream(x.__dlpack_device__()[1])
-        capsule = _dlpack.export(x, stream=stream or _LEGACY_STREAM)
+        capsule = dlpack.export(x, stream=stream or _LEGACY_STREAM)
         memory = _native.GpuMemory(capsule, stream)
-        if self.has_immutable_arrays and _dlpack.may_be_immutable(capsule):
+        if self.has_immutable_arrays and dlpack.may_be_immutable(capsule):
             memory.writable = False
         return memory
 

@@ -1,4 +1,4 @@
-"""Every kind of array as a NumPy view or a GpuView, and results as the caller's kind again."""
+"""Every family of array as a NumPy view or a GpuView, and results as the caller's family again."""
 
 import functools
 import importlib
@@ -10,9 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from rankwise import _native
-from rankwise._arrays import dlpack as _dlpack
-from rankwise._arrays import gpu_arrays as _gpu_arrays
-from rankwise._arrays import tensors as _tensors
+from rankwise._arrays import dlpack, gpu_arrays, torch_memory
 from rankwise._arrays.gpu_arrays import GpuView
 
 Array = np.ndarray[Any, np.dtype[Any]]
@@ -27,7 +25,7 @@ _NUMBER_TYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.c
 
 
 def view(x: Any) -> tuple[View, str]:
-    """Returns an array over the memory of `x`, and the kind of `x`."""
+    """Returns an array over the memory of `x`, and the family of `x`."""
     if type(x) is np.ndarray:
         return x, NUMPY
     cls: type = type(x)
@@ -35,11 +33,11 @@ def view(x: Any) -> tuple[View, str]:
 
 
 def view_output(x: Any, name: str) -> View:
-    array, kind = view(x)
-    if kind in IMMUTABLE:
+    array, family = view(x)
+    if family in IMMUTABLE:
         raise TypeError(f"{name} is a {type(x).__name__}, which cannot be written to")
-    if kind == TORCH:
-        _tensors.mark_written(x)
+    if family == TORCH:
+        torch_memory.mark_written(x)
     return array
 
 
@@ -47,20 +45,20 @@ def empty(shape: tuple[int, ...], like: View) -> View:
     return like.new(shape) if isinstance(like, GpuView) else np.empty(shape, like.dtype)
 
 
-def restore(array: View, kind: str) -> Any:
-    """Turns a new result into that kind."""
+def restore(array: View, family: str) -> Any:
+    """Turns a new result into that family."""
     if isinstance(array, GpuView):
         return array.array
-    if kind == TORCH:
+    if family == TORCH:
         torch = importlib.import_module("torch")
         if array.dtype.names is None:
             return torch.from_numpy(array)
         bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-        return bits.view(getattr(torch, _native.name_of(array.dtype)))
-    if kind == JAX:
+        return bits.view(getattr(torch, _native.dtype_name(array.dtype)))
+    if family == JAX:
         return importlib.import_module("jax.numpy").asarray(array)
-    if array.ndim == 0 and kind != NUMPY:
-        return array.item() if kind == NUMBER else array[()]
+    if array.ndim == 0 and family != NUMPY:
+        return array.item() if family == NUMBER else array[()]
     return array
 
 
@@ -70,17 +68,17 @@ def as_sent(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def label(dtype: np.dtype[Any], shape: tuple[int, ...], kind: str) -> Array:
+def label(dtype: np.dtype[Any], shape: tuple[int, ...], family: str) -> Array:
     """Describes an array to a rank that has only its bytes."""
     registered = dtype.isbuiltin == 2  # By a package, so that only its name identifies it.
     layout = dtype.name if registered else np.lib.format.dtype_to_descr(dtype)
-    return np.frombuffer(json.dumps([registered, layout, shape, kind]).encode(), np.uint8)
+    return np.frombuffer(json.dumps([registered, layout, shape, family]).encode(), np.uint8)
 
 
 def unlabel(description: Array, data: Array) -> Any:
-    registered, layout, shape, kind = json.loads(description.tobytes())
+    registered, layout, shape, family = json.loads(description.tobytes())
     dtype = _registered(layout) if registered else np.lib.format.descr_to_dtype(layout)
-    return restore(data.view(dtype).reshape(shape), kind)
+    return restore(data.view(dtype).reshape(shape), family)
 
 
 def _registered(name: str) -> np.dtype[Any]:
@@ -106,7 +104,7 @@ def _viewer_for(cls: type) -> Callable[[Any], tuple[View, str]]:
     if derives_from("torch", "Tensor"):
         return view_tensor
     if derives_from("cupy", "ndarray"):
-        return lambda x: (GpuView(x, _gpu_arrays.CUPY), NUMPY)
+        return lambda x: (GpuView(x, gpu_arrays.CUPY), NUMPY)
     return _view_other
 
 
@@ -124,18 +122,18 @@ def _view_number(x: complex) -> tuple[Array, str]:
 
 def view_tensor(x: Any) -> tuple[View, str]:
     if type(x) is not sys.modules["torch"].Tensor:
-        x = _tensors.unwrap(x)
+        x = torch_memory.unwrap(x)
     if not x.is_cpu and not x.is_cuda:
         raise ValueError(f"the tensor is on {x.device}; move it to the CPU or a CUDA GPU first")
-    capsule, storage = _tensors.export(x)
+    capsule, storage = torch_memory.export(x)
     if x.is_conj() or x.is_neg():
         raise ValueError(
             "the tensor is a lazily conjugated or negated view, whose memory holds other values; "
             "call resolve_conj() and resolve_neg() first"
         )
     if x.is_cuda:
-        return GpuView(x, _gpu_arrays.TORCH), TORCH
-    return _native.view_dlpack(capsule, _tensors.StorageHold(storage)), TORCH
+        return GpuView(x, gpu_arrays.TORCH), TORCH
+    return _native.view_dlpack(capsule, torch_memory.StorageHold(storage)), TORCH
 
 
 def _view_other(x: Any) -> tuple[View, str]:
@@ -145,9 +143,9 @@ def _view_other(x: Any) -> tuple[View, str]:
             return np.asarray(x), JAX
         if len(devices) > 1:
             raise ValueError("the array is spread over several GPUs; pass this rank's shard")
-        return GpuView(x, _gpu_arrays.JAX), JAX
-    if hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _gpu_arrays.CUDA_MEMORY:
-        return GpuView(x, _gpu_arrays.OTHER), NUMPY
+        return GpuView(x, gpu_arrays.JAX), JAX
+    if hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in gpu_arrays.CUDA_MEMORY:
+        return GpuView(x, gpu_arrays.OTHER), NUMPY
     try:
         return np.asarray(memoryview(x)), NUMPY
     except TypeError:
@@ -156,8 +154,8 @@ def _view_other(x: Any) -> tuple[View, str]:
                 f"expected an array or a number, not {type(x).__name__}; convert it with "
                 "numpy.asarray, or use a call for objects, such as broadcast_object"
             ) from None
-    capsule = _dlpack.export(x)
+    capsule = dlpack.export(x)
     array = _native.view_dlpack(capsule, capsule)
-    if _dlpack.may_be_immutable(capsule):
+    if dlpack.may_be_immutable(capsule):
         array.setflags(write=False)
     return array, NUMPY

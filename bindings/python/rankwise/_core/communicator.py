@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, cast
 
 from rankwise import _native
-from rankwise._arrays import tensors as _tensors
-from rankwise._core import plans as _plans
+from rankwise._arrays import torch_memory
+from rankwise._core import plans
 from rankwise._core.arguments import listed
-from rankwise._core.gpu_calls import GpuCall, is_on_gpu
+from rankwise._core.calls import GpuCall, is_on_gpu
 from rankwise._core.work import Work
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,10 +29,10 @@ class P2POp(NamedTuple):
     tag: int = 0
 
 
-def shortcut(function: F, world: dict[str, Any] | None = None) -> F:
+def fast_path(function: F, world: dict[str, Any] | None = None) -> F:
     """A blocking call on plain NumPy arrays needs no plan, and skips the function's body."""
     kind = getattr(_native, function.__name__.upper())
-    return cast(F, functools.update_wrapper(_native.shortcut(kind, function, world), function))
+    return cast(F, functools.update_wrapper(_native.fast_path(kind, function, world), function))
 
 
 def collective(function: F, group_of: Callable[..., Any] = lambda group, *_, **__: group) -> F:
@@ -62,7 +62,7 @@ class Communicator:
     def _call(
         self,
         async_op: bool,
-        make_plan: Callable[..., _plans.Plan],
+        make_plan: Callable[..., plans.Plan],
         *given: Any,
         message: Addressing | None = None,
     ) -> Any:
@@ -77,7 +77,7 @@ class Communicator:
             arguments, finish = plan
             if async_op:
                 pending = self._handle.start(*arguments)
-                _tensors.lock_storages(arguments, pending)
+                torch_memory.lock_storages(arguments, pending)
                 return Work(pending, finish)
             return finish(self._run(*arguments))
         if async_op:
@@ -89,35 +89,35 @@ class Communicator:
         reason = f"{type(error).__name__}: {error}"
         self._handle.refuse(reason.encode(errors="backslashreplace"), list(messages))
 
-    def _perform(self, plan: _plans.Plan) -> Any:
+    def _perform(self, plan: plans.Plan) -> Any:
         return self._call(False, lambda: plan)
 
     def _prepare(
-        self, plan: _plans.Plan
-    ) -> tuple[tuple[Any, ...], Callable[[_native.Pending], Work]]:
+        self, plan: plans.Plan
+    ) -> tuple[tuple[Any, ...], Callable[[_native.PendingCall], Work]]:
         arguments, finish = plan
         if not is_on_gpu(arguments):
-            _tensors.lock_storages(arguments)
+            torch_memory.lock_storages(arguments)
             return arguments, lambda pending: Work(pending, finish)
         call = GpuCall(plan, self._rank, True)
         return call.arguments, call.work
 
     def _even(self, kind: int, x: Any, out: Any, op: str, root: int, async_op: bool) -> Any:
-        return self._call(async_op, _plans.even, kind, x, out, op, root, self._rank, self._size)
+        return self._call(async_op, plans.even, kind, x, out, op, root, self._rank, self._size)
 
-    @shortcut
+    @fast_path
     @collective
     def barrier(self, *, async_op: bool = False) -> Any:
         """Waits until every rank has called it, and the GPUs have finished earlier collectives."""
-        return self._call(async_op, _plans.barrier)
+        return self._call(async_op, plans.barrier)
 
-    @shortcut
+    @fast_path
     @collective
     def broadcast(self, x: Any, src: int = 0, *, out: Any = None, async_op: bool = False) -> Any:
         """Gives every rank the `x` of `src`, in place or in `out`, and returns it."""
         return self._even(_native.BROADCAST, x, out, "", src, async_op)
 
-    @shortcut
+    @fast_path
     @collective
     def all_reduce(
         self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
@@ -136,7 +136,7 @@ class Communicator:
         """As all_reduce, but only `dst` gets the result. The others keep `x`, and get None."""
         return self._even(_native.REDUCE, x, out, op, dst, async_op)
 
-    @shortcut
+    @fast_path
     @collective
     def all_gather(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Returns the ranks' `x` stacked in rank order, with shape `(size, *x.shape)`."""
@@ -156,9 +156,9 @@ class Communicator:
         On a GPU they need `x` or `out`. If `x` has one row for each rank, rank r gets `x[r]`. If it
         has a multiple of that, rank r gets the r-th block of rows.
         """
-        return self._call(async_op, _plans.scatter, x, out, src, self._rank, self._size)
+        return self._call(async_op, plans.scatter, x, out, src, self._rank, self._size)
 
-    @shortcut
+    @fast_path
     @collective
     def reduce_scatter(
         self, x: Any, op: str = "sum", *, out: Any = None, async_op: bool = False
@@ -166,7 +166,7 @@ class Communicator:
         """Combines the ranks' `x`, and returns this rank's part, divided as in scatter."""
         return self._even(_native.REDUCE_SCATTER, x, out, op, 0, async_op)
 
-    @shortcut
+    @fast_path
     @collective
     def all_to_all(self, x: Any, *, out: Any = None, async_op: bool = False) -> Any:
         """Sends part r of `x` to rank r, and returns the parts that arrive, shaped like `x`."""
@@ -175,7 +175,7 @@ class Communicator:
     @collective
     def all_gather_v(self, x: Any, *, async_op: bool = False) -> Any:
         """Returns a list of the ranks' `x`, whose first dimensions may differ."""
-        return self._call(async_op, _plans.all_gather_v, x)
+        return self._call(async_op, plans.all_gather_v, x)
 
     @collective
     def all_to_all_v(self, parts: Iterable[Any], *, async_op: bool = False) -> Any:
@@ -183,35 +183,35 @@ class Communicator:
 
         The parts' first dimensions may differ.
         """
-        return self._call(async_op, _plans.all_to_all_v, parts, self._size)
+        return self._call(async_op, plans.all_to_all_v, parts, self._size)
 
-    @shortcut
+    @fast_path
     def send(self, x: Any, dst: int, tag: int = 0) -> None:
         """Sends `x`. Messages with the same sender, receiver and tag arrive in order.
 
         Up to 8 KiB it returns at once, until 32 MiB of such messages wait for their receives at one
         rank. A longer send waits for its receive.
         """
-        self._call(False, _plans.send, x, dst, tag, message=(_native.SEND, dst, tag))
+        self._call(False, plans.send, x, dst, tag, message=(_native.SEND, dst, tag))
 
-    @shortcut
+    @fast_path
     def recv(self, x: Any, src: int | None = None, tag: int = 0) -> int:
         """Fills `x` from `src`, or from any rank, and returns the sender.
 
         The message must have the dtype and the number of elements of `x`, and its shape unless one
         of them is flat.
         """
-        sender: int = self._call(False, _plans.recv, x, src, tag, message=(_native.RECV, src, tag))
+        sender: int = self._call(False, plans.recv, x, src, tag, message=(_native.RECV, src, tag))
         return sender
 
     def isend(self, x: Any, dst: int, tag: int = 0) -> Work:
         """Starts a send, which goes on while the caller computes."""
-        work: Work = self._call(True, _plans.send, x, dst, tag, message=(_native.SEND, dst, tag))
+        work: Work = self._call(True, plans.send, x, dst, tag, message=(_native.SEND, dst, tag))
         return work
 
     def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Work:
         """Starts a receive, which goes on while the caller computes. `wait` returns the sender."""
-        work: Work = self._call(True, _plans.recv, x, src, tag, message=(_native.RECV, src, tag))
+        work: Work = self._call(True, plans.recv, x, src, tag, message=(_native.RECV, src, tag))
         return work
 
     def batch_p2p(self, ops: Iterable[P2POp | tuple[Any, ...]]) -> list[Work]:
@@ -223,7 +223,7 @@ class Communicator:
         entries = [_read_entry(op) for op in listed(ops, "ops")]
         try:
             calls = [
-                self._prepare((_plans.send if kind == _native.SEND else _plans.recv)(x, peer, tag))
+                self._prepare((plans.send if kind == _native.SEND else plans.recv)(x, peer, tag))
                 for x, (kind, peer, tag) in entries
             ]
         except BaseException as error:
@@ -235,35 +235,33 @@ class Communicator:
     @collective
     def broadcast_object(self, obj: Any = None, src: int = 0, *, async_op: bool = False) -> Any:
         """Returns the `obj` of `src` on every rank. Objects travel pickled."""
-        return self._call(async_op, _plans.broadcast_object, obj, src, self._rank)
+        return self._call(async_op, plans.broadcast_object, obj, src, self._rank)
 
     @collective
     def all_gather_object(self, obj: Any, *, async_op: bool = False) -> Any:
         """Returns a list of the ranks' `obj`."""
-        return self._call(async_op, _plans.all_gather_object, obj)
+        return self._call(async_op, plans.all_gather_object, obj)
 
     @collective
     def gather_object(self, obj: Any, dst: int = 0, *, async_op: bool = False) -> Any:
         """Returns a list of the ranks' `obj` on `dst`, and None elsewhere."""
-        return self._call(async_op, _plans.gather_object, obj, dst)
+        return self._call(async_op, plans.gather_object, obj, dst)
 
     @collective
     def scatter_object(
         self, objects: Iterable[Any] | None = None, src: int = 0, *, async_op: bool = False
     ) -> Any:
         """Returns this rank's entry of the `objects` of `src`. The other ranks may pass None."""
-        return self._call(async_op, _plans.scatter_object, objects, src, self._rank)
+        return self._call(async_op, plans.scatter_object, objects, src, self._rank)
 
     def send_object(self, obj: Any, dst: int, tag: int = 0) -> None:
         """Sends `obj` to a recv_object."""
-        self._call(
-            False, _plans.send_object, obj, dst, tag, message=(_native.SEND_OBJECT, dst, tag)
-        )
+        self._call(False, plans.send_object, obj, dst, tag, message=(_native.SEND_OBJECT, dst, tag))
 
     def recv_object(self, src: int | None = None, tag: int = 0) -> Any:
         """Returns the object that `src`, or any rank, sends."""
         return self._call(
-            False, _plans.recv_object, src, tag, message=(_native.RECV_OBJECT, src, tag)
+            False, plans.recv_object, src, tag, message=(_native.RECV_OBJECT, src, tag)
         )
 
 

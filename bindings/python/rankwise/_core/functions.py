@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from rankwise._core import world as _world
-from rankwise._core.communicator import P2POp, collective, shortcut
+from rankwise._core import world
+from rankwise._core.communicator import P2POp, collective, fast_path
 from rankwise._core.group import Group
 from rankwise._core.work import Work
 from rankwise._core.world import DEFAULT, chosen
@@ -22,17 +22,17 @@ def _collective(function: F) -> F:
     return collective(function, lambda *_, group=DEFAULT, **__: chosen(group))
 
 
-def _with_shortcut(function: F) -> F:
-    return shortcut(_documented(function), vars(_world))
+def _with_fast_path(function: F) -> F:
+    return fast_path(_documented(function), vars(world))
 
 
-@_with_shortcut
+@_with_fast_path
 @_collective
 def barrier(*, group: Group | None = DEFAULT, async_op: bool = False) -> Any:
     return chosen(group).barrier(async_op=async_op)
 
 
-@_with_shortcut
+@_with_fast_path
 @_collective
 def broadcast(
     x: Any, src: int = 0, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
@@ -40,7 +40,7 @@ def broadcast(
     return chosen(group).broadcast(x, src, out=out, async_op=async_op)
 
 
-@_with_shortcut
+@_with_fast_path
 @_collective
 def all_reduce(
     x: Any,
@@ -67,7 +67,7 @@ def reduce(
     return chosen(group).reduce(x, dst, op, out=out, async_op=async_op)
 
 
-@_with_shortcut
+@_with_fast_path
 @_collective
 def all_gather(
     x: Any, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
@@ -96,7 +96,7 @@ def scatter(
     return chosen(group).scatter(x, src, out=out, async_op=async_op)
 
 
-@_with_shortcut
+@_with_fast_path
 @_collective
 def reduce_scatter(
     x: Any,
@@ -109,7 +109,7 @@ def reduce_scatter(
     return chosen(group).reduce_scatter(x, op, out=out, async_op=async_op)
 
 
-@_with_shortcut
+@_with_fast_path
 @_collective
 def all_to_all(
     x: Any, *, out: Any = None, group: Group | None = DEFAULT, async_op: bool = False
@@ -131,12 +131,12 @@ def all_to_all_v(
     return chosen(group).all_to_all_v(parts, async_op=async_op)
 
 
-@_with_shortcut
+@_with_fast_path
 def send(x: Any, dst: int, tag: int = 0, *, group: Group | None = DEFAULT) -> None:
     chosen(group).send(x, dst, tag)
 
 
-@_with_shortcut
+@_with_fast_path
 def recv(x: Any, src: int | None = None, tag: int = 0, *, group: Group | None = DEFAULT) -> int:
     return chosen(group).recv(x, src, tag)
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from rankwise import _native
-from rankwise._arrays import tensors as _tensors
-from rankwise._arrays import views as _arrays
+from rankwise._arrays import torch_memory, views
 from rankwise._arrays.gpu_arrays import GpuView
 from rankwise._arrays.views import Array, View
 from rankwise._core.arguments import integer, listed
@@ -27,9 +26,9 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
     """A collective in which all ranks give an array of one size."""
     if x is None and out is not None and kind == _native.BROADCAST and root != rank:
         x = out
-    source, family = _arrays.view(x)
+    source, family = views.view(x)
     exact = None
-    if family == _arrays.NUMBER and source.dtype.kind in "bi" and isinstance(op, str):
+    if family == views.NUMBER and source.dtype.kind in "bi" and isinstance(op, str):
         name = op.strip().lower()
         if name == "avg":
             source = np.asarray(source, np.float64)
@@ -41,12 +40,12 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
     if exact is not None:
         return _reduce_integer(kind, source, out, op, root, exact)
     if out is not None:
-        in_place = out is x and family not in _arrays.IMMUTABLE
+        in_place = out is x and family not in views.IMMUTABLE
         target = _written(x, source, family, kind, root, rank) if in_place else _output(out)
         if kind == _native.BROADCAST:
             _require_alike(source, target)
         return (kind, source, target, op, root), lambda _: out
-    if kind in _IN_PLACE and family not in _arrays.IMMUTABLE:
+    if kind in _IN_PLACE and family not in views.IMMUTABLE:
         return (kind, source, _written(x, source, family, kind, root, rank), op, root), lambda _: x
 
     shape = source.shape
@@ -56,8 +55,8 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
         shape = _share_of(shape, size, "reduce_scatter")
     elif kind == _native.ALL_TO_ALL:
         _share_of(shape, size, "all_to_all")
-    result = _arrays.empty(shape, source)
-    return (kind, source, result, op, root), lambda _: _arrays.restore(result, family)
+    result = views.empty(shape, source)
+    return (kind, source, result, op, root), lambda _: views.restore(result, family)
 
 
 def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Plan:
@@ -65,18 +64,18 @@ def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Plan:
     source = result = None
     labels = []
     if is_source or (x is not None and out is None):
-        source, family = _arrays.view(x)
+        source, family = views.view(x)
         shape = _share_of(source.shape, size, "scatter")
-        labels = [_arrays.label(_arrays.as_sent(source.dtype), shape, family)]
+        labels = [views.label(views.as_sent(source.dtype), shape, family)]
     if out is not None:
         result = _output(out)
     elif source is not None:
-        result = _arrays.empty(shape, source)
+        result = views.empty(shape, source)
 
     def finish(received: list[Array]) -> Any:
         if result is None:
-            return _arrays.unlabel(*received)
-        return _arrays.restore(result, family) if out is None else out
+            return views.unlabel(*received)
+        return views.restore(result, family) if out is None else out
 
     sent = source if is_source else None
     if isinstance(result, GpuView) or isinstance(sent, GpuView):
@@ -86,12 +85,12 @@ def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Plan:
 
 
 def all_gather_v(x: Any) -> Plan:
-    rows = _Rows(*_arrays.view(x), "all_gather_v")
+    rows = _Rows(*views.view(x), "all_gather_v")
     return (_native.ALL_GATHER_V, rows.sent, None, None, 0, 0, (), *rows.details), rows.restore
 
 
 def all_to_all_v(parts: Iterable[Any], size: int) -> Plan:
-    each = [_Rows(*_arrays.view(part), "all_to_all_v") for part in listed(parts, "parts")]
+    each = [_Rows(*views.view(part), "all_to_all_v") for part in listed(parts, "parts")]
     if len(each) != size:
         raise ValueError(f"all_to_all_v: got {len(each)} parts for {size} ranks")
     first = each[0]
@@ -106,11 +105,11 @@ def all_to_all_v(parts: Iterable[Any], size: int) -> Plan:
 
 
 def send(x: Any, dst: int, tag: int) -> Plan:
-    return (_native.SEND, _arrays.view(x)[0], None, None, dst, tag), _unchanged
+    return (_native.SEND, views.view(x)[0], None, None, dst, tag), _unchanged
 
 
 def recv(x: Any, src: int | None, tag: int) -> Plan:
-    target = _arrays.view_output(x, "the buffer of a receive")
+    target = views.view_output(x, "the buffer of a receive")
     return (_native.RECV, None, target, None, src, tag), _unchanged
 
 
@@ -156,13 +155,13 @@ class _Rows:
         self._length = math.prod(self.shape) or 1
         self._like = array
         self._family = family
-        self._dtype = _arrays.as_sent(array.dtype)
-        self._hollow = 0 in self.shape
+        self._dtype = views.as_sent(array.dtype)
+        self._has_empty_rows = 0 in self.shape
         self._on_gpu: list[View] = []
         self.sent = array
-        if self._hollow:  # A byte stands for each row, so that their number arrives.
-            name = f"empty rows of {_native.name_of(self._dtype)}"
-            self.sent = np.zeros(len(array), _native.stand_in(name, 1))
+        if self._has_empty_rows:  # A byte stands for each row, so that their number arrives.
+            name = f"empty rows of {_native.dtype_name(self._dtype)}"
+            self.sent = np.zeros(len(array), _native.placeholder_dtype(name, 1))
 
     @property
     def details(self) -> tuple[Any, ...]:
@@ -171,7 +170,7 @@ class _Rows:
 
     def restore(self, received: list[Array]) -> list[Any]:
         parts = self._on_gpu or [self._shaped(data) for data in received]
-        return [_arrays.restore(part, self._family) for part in parts]
+        return [views.restore(part, self._family) for part in parts]
 
     def _allocate(self, size: int) -> _native.GpuMemory:
         assert isinstance(self._like, GpuView)
@@ -180,7 +179,7 @@ class _Rows:
         return part.memory
 
     def _shaped(self, data: Array) -> View:
-        if not self._hollow:
+        if not self._has_empty_rows:
             return data.view(self._dtype).reshape(-1, *self.shape)
         shape = (len(data), *self.shape)
         like = self._like
@@ -189,13 +188,13 @@ class _Rows:
 
 def _written(x: Any, array: View, family: str, kind: int, root: int, rank: int) -> View:
     """The view of an `x` that takes the result in place. A broadcast only reads its source."""
-    if family == _arrays.TORCH and (kind != _native.BROADCAST or root != rank):
-        _tensors.mark_written(x)
+    if family == views.TORCH and (kind != _native.BROADCAST or root != rank):
+        torch_memory.mark_written(x)
     return array
 
 
 def _output(out: Any) -> View:
-    return _arrays.view_output(out, "out")
+    return views.view_output(out, "out")
 
 
 def _require_alike(source: View, target: View) -> None:
@@ -207,7 +206,7 @@ def _reduce_integer(
     kind: int, source: View, out: Any, op: str, root: int, exact: Callable[[list[int]], int]
 ) -> Plan:
     """The sum or product of a Python int or bool, which Python computes from the ranks' values."""
-    target = _arrays.empty((), source) if out is None else _output(out)
+    target = views.empty((), source) if out is None else _output(out)
 
     def finish(received: list[Array]) -> Any:
         result = exact(received[0].view(source.dtype).tolist())

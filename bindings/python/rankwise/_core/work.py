@@ -12,7 +12,7 @@ from typing import Any
 from rankwise import _native
 from rankwise._core.arguments import Time, optional_seconds
 
-Watchable = _native.Pending | _native.RemoteCall
+Watchable = _native.PendingCall | _native.RemoteCall
 
 
 class Work:
@@ -24,7 +24,7 @@ class Work:
 
     __module__ = "rankwise"
 
-    def __init__(self, pending: _native.Pending, finish: Callable[[Any], Any]) -> None:
+    def __init__(self, pending: _native.PendingCall, finish: Callable[[Any], Any]) -> None:
         self._pending = pending
         self._finish: Callable[[Any], Any] | None = finish
         self._taken = False
@@ -131,7 +131,7 @@ class _Notifier:
     """Runs callbacks on a Python thread, so that no library thread ever needs the GIL."""
 
     def __init__(self) -> None:
-        self._finished = _native.Finished()
+        self._finished = _native.CompletionQueue()
         self._watched: dict[int, Callable[[], object]] = {}
         self._tickets = itertools.count()
 

@@ -119,7 +119,7 @@ def is_default(group: Group | None) -> bool:
 
 
 def chosen(group: Group | None = DEFAULT) -> Group:
-    """`group`, or else the default group. native/shortcut.cpp repeats its usual case."""
+    """`group`, or else the default group. native/fast_path.cpp repeats its usual case."""
     global _default
     if group is DEFAULT or is_default(group):
         if (worker := here.worker) is not None:

@@ -26,8 +26,10 @@ class Agent:
         self, name: str, group: Group, timeout: float | None, threads: int, limit: int
     ) -> None:
         self._definitions = script.definitions()
-        self._prints = {name: script.fingerprint(each) for name, each in self._definitions.items()}
-        note = json.dumps([_PYTHON, self._prints])
+        self._fingerprints = {
+            name: script.fingerprint(each) for name, each in self._definitions.items()
+        }
+        note = json.dumps([_PYTHON, self._fingerprints])
         self.native = _native.Agent(_encoded(name), group._handle, timeout, threads, limit, note)
         self.node = self.native.node()
         self.names = [each.decode(errors="surrogatepass") for each in self.native.names()]
@@ -36,13 +38,16 @@ class Agent:
         self._shared_with = functools.cache(self._find_shared)
 
     def _find_shared(self, rank: int) -> Shared:
-        python, prints = self._notes[rank]
+        python, fingerprints = self._notes[rank]
         if python not in (None, _PYTHON):
             raise ValueError(
                 f'worker "{self.names[rank]}" has Python {python} and this one {_PYTHON}; '
                 "functions can only be sent to the same version"
             )
-        return {name: self._definitions[name] for name, _ in self._prints.items() & prints.items()}
+        return {
+            name: self._definitions[name]
+            for name, _ in self._fingerprints.items() & fingerprints.items()
+        }
 
     def start(
         self, to: str, fn: Any, args: tuple[Any, ...], kwargs: Any, timeout: float | None

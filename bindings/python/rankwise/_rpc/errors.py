@@ -37,11 +37,11 @@ def pack(error: BaseException, who: str, shared: Shared | None = None) -> Parts:
     if isinstance(error, Exception):  # A remote SystemExit must not end the caller.
         # Many classes cannot be made again from their args, and some hold what cannot be pickled.
         kind = type(error)
-        forms: list[Any] = [error, _Bare(kind, error.args, vars(error))]
+        forms: list[Any] = [error, _WithoutInit(kind, error.args, vars(error))]
         if _ADDED in text:  # It is passed on, and its own report is in the new one.
             text = text.partition(_ADDED)[0]
-            forms = [_Bare(kind, (text,), vars(error))]
-        for form in (*forms, _Bare(kind, (text,), {})):
+            forms = [_WithoutInit(kind, (text,), vars(error))]
+        for form in (*forms, _WithoutInit(kind, (text,), {})):
             with contextlib.suppress(Exception):
                 parts = dumps(form, shared)
                 if sum(map(len, parts)) <= _LARGEST_COPY:
@@ -76,17 +76,19 @@ def _best_of(copies: list[list[bytes]], text: str) -> Exception | None:
     return usable[0] if usable else None
 
 
-class _Bare:
+class _WithoutInit:
     """Pickles as an exception that is made without its __init__."""
 
     def __init__(self, *parts: Any) -> None:
         self._parts = parts
 
     def __reduce__(self) -> Any:
-        return _make_bare, self._parts
+        return _make_without_init, self._parts
 
 
-def _make_bare(kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]) -> Exception:
+def _make_without_init(
+    kind: type[Exception], args: tuple[Any, ...], state: dict[str, Any]
+) -> Exception:
     error = kind.__new__(kind, *args)
     error.args = args
     vars(error).update(state)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rankwise import _native
-from rankwise._core import work as _work
+from rankwise._core import work
 
 Decoder = Callable[[_native.RemoteCall], Any]
 
@@ -28,7 +28,7 @@ class Future(concurrent.futures.Future[Any]):
         self.set_running_or_notify_cancel()
         self._call, self._check = call, check
         self._unclaimed = [(decode, hold)]
-        _work.when_done(call, self._settle)
+        work.when_done(call, self._settle)
 
     def result(self, timeout: float | None = None) -> Any:
         return super().result(self._await(timeout))

@@ -14,8 +14,8 @@ import cloudpickle
 import numpy as np
 
 from rankwise import _native
-from rankwise._arrays import tensors as _tensors
-from rankwise._core import world as _world
+from rankwise._arrays import torch_memory
+from rankwise._core import world
 from rankwise._errors import AbortedError
 
 Parts = list[bytes | memoryview]
@@ -156,7 +156,7 @@ def _reduce_tensor(x: Any) -> Any:
 
 
 def _reduce_lazy_tensor(x: Any) -> Any:
-    tensor = _tensors.unwrap(x)
+    tensor = torch_memory.unwrap(x)
     return NotImplemented if tensor is x else (_same, (tensor,))
 
 
@@ -168,7 +168,7 @@ def _tensor(memory: memoryview, dtype: Any, layout: Any, requires_grad: bool, on
     shape, axes = layout
     x = sys.modules["torch"].frombuffer(memory.obj, dtype=dtype).view(shape).permute(axes).detach()
     if on_gpu:
-        x = x.to(_world.here.worker.device if _world.here.worker else "cuda")
+        x = x.to(world.here.worker.device if world.here.worker else "cuda")
     return x.requires_grad_(requires_grad)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rankwise import _native
-from rankwise._core import world as _world
+from rankwise._core import world
 from rankwise._core.group import Group
 from rankwise._errors import Error
 from rankwise._rpc import errors
@@ -86,7 +86,7 @@ class Executor:
         stack.callback(made._values.clear)
         stack.callback(made.state.clear)
         # On the class, it is seen by the threads that tasks start too.
-        place = type(_world.here) if self._whole_process else _world.here
+        place = type(world.here) if self._whole_process else world.here
         place.worker = made
         stack.callback(setattr, place, "worker", None)
         if self._main_module is not None:

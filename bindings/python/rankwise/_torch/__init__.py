@@ -5,8 +5,8 @@ from typing import Any
 import torch.distributed as dist
 
 from rankwise._torch import refusals
-from rankwise._torch.meeting import meet
 from rankwise._torch.process_group import ProcessGroup
+from rankwise._torch.rendezvous import meet
 
 refusals.listen()
 

@@ -9,20 +9,20 @@ from torch import Tensor
 from rankwise import _native
 from rankwise._arrays.views import Array
 from rankwise._torch import reductions, shapes, uneven
-from rankwise._torch.agreement import noting_complex
+from rankwise._torch.consistency import flag_if_complex
 from rankwise._torch.reductions import reduction
 from rankwise._torch.tensors import (
     Action,
     Run,
+    concatenate,
     fill,
-    in_turn,
-    joined,
-    one_for_each,
+    one_per_rank,
     only,
+    sequence,
     source,
     target,
-    to_fill,
     view,
+    writable_alias,
 )
 
 Tensors = Sequence[Tensor]
@@ -42,7 +42,7 @@ class Collectives:
 
     def broadcast(self, tensors: Tensors, options: Any) -> Planned:
         x = (view if options.rootRank == self._rank else target)(only(tensors))
-        return noting_complex(
+        return flag_if_complex(
             (_native.BROADCAST, x, x, None, options.rootRank), tensors[0]
         ), tensors
 
@@ -51,7 +51,7 @@ class Collectives:
 
     def allreduce_coalesced(self, tensors: Tensors, options: Any) -> Planned:
         each = [reductions.all_reduce(x, options.reduceOp, self._ranks) for x in tensors]
-        return in_turn(each), tensors
+        return sequence(each), tensors
 
     def reduce(self, tensors: Tensors, options: Any) -> Planned:
         return self._reduce(
@@ -65,7 +65,7 @@ class Collectives:
 
     def allgather(self, lists: Sequence[Tensors], inputs: Tensors, _: Any) -> Planned:
         x = only(inputs)
-        outputs = one_for_each(only(lists), self._size, x)
+        outputs = one_per_rank(only(lists), self._size, x)
         return self._all_gather(outputs, x), outputs
 
     def allgather_coalesced(self, lists: Sequence[Tensors], inputs: Tensors, _: Any) -> Planned:
@@ -75,59 +75,61 @@ class Collectives:
                 f"each output list must have a tensor for each of {len(inputs)} inputs"
             )
         each = [
-            self._all_gather(one_for_each([row[i] for row in lists], self._size, x), x)
+            self._all_gather(one_per_rank([row[i] for row in lists], self._size, x), x)
             for i, x in enumerate(inputs)
         ]
-        return in_turn(each), [output for row in lists for output in row]
+        return sequence(each), [output for row in lists for output in row]
 
     def _all_gather(self, outputs: Tensors, x: Tensor) -> Action:
         shapes.require_alike(x.shape, outputs[self._rank].shape)
-        return noting_complex(uneven.all_gather(outputs, x), x)
+        return flag_if_complex(uneven.all_gather(outputs, x), x)
 
     def all_gather_single(self, output: Tensor, x: Tensor, _: Any) -> Planned:
-        return noting_complex((_native.ALL_GATHER, source(x), target(output)), x), [output]
+        return flag_if_complex((_native.ALL_GATHER, source(x), target(output)), x), [output]
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, _: Any) -> Planned:
         pairs = zip(outputs, inputs, strict=True)
-        return in_turn([self.all_gather_single(*pair, None)[0] for pair in pairs]), outputs
+        return sequence([self.all_gather_single(*pair, None)[0] for pair in pairs]), outputs
 
     def gather(self, lists: Sequence[Tensors], inputs: Tensors, options: Any) -> Planned:
         x, root = only(inputs), options.rootRank
         if root != self._rank:
             return self.gather_single(x, x, options)
         outputs = self._alike(only(lists), x)
-        sent, rooms = source(x), list(map(to_fill, outputs))
+        sent, targets = source(x), list(map(writable_alias, outputs))
         shape = shapes.common(each.shape for each in (x, *outputs))
 
         def through_a_copy(run: Run) -> None:
-            stacked = rooms[0].new_empty(self._size * rooms[0].numel())
+            stacked = targets[0].new_empty(self._size * targets[0].numel())
             if shape != shapes.FLAT:
                 stacked = stacked.view(self._size, *shape)
             run((_native.GATHER, sent, view(stacked), None, root))
-            for room, part in zip(rooms, stacked.view(self._size, rooms[0].numel()), strict=True):
-                fill(room, part)
+            for received, part in zip(
+                targets, stacked.view(self._size, targets[0].numel()), strict=True
+            ):
+                fill(received, part)
 
         return through_a_copy, outputs
 
     def gather_single(self, output: Tensor, x: Tensor, options: Any) -> Planned:
         outputs = [output] * (options.rootRank == self._rank)
-        room = target(output) if outputs else None
-        return (_native.GATHER, source(x), room, None, options.rootRank), outputs
+        received = target(output) if outputs else None
+        return (_native.GATHER, source(x), received, None, options.rootRank), outputs
 
     def scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
         output, root = only(outputs), options.rootRank
         sent = source(_stacked(self._alike(only(lists), output))) if root == self._rank else None
         action = _native.PLAIN_SCATTER, sent, target(output), None, root
-        return noting_complex(action, output), outputs
+        return flag_if_complex(action, output), outputs
 
     def reduce_scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
         output = only(outputs)
-        inputs = one_for_each(only(lists), self._size, output)
+        inputs = one_per_rank(only(lists), self._size, output)
         shapes.require_alike(inputs[self._rank].shape, output.shape)
         if len({x.numel() for x in inputs}) == 1:
             return self.reduce_scatter_single(output, _stacked(inputs), options)
         each = [self._reduce(x, output, options.reduceOp, root) for root, x in enumerate(inputs)]
-        return in_turn(each), outputs
+        return sequence(each), outputs
 
     def reduce_scatter_single(self, output: Tensor, x: Tensor, options: Any) -> Planned:
         return reduction(_native.REDUCE_SCATTER, x, output, options.reduceOp, self._ranks), [output]
@@ -136,15 +138,15 @@ class Collectives:
         self, outputs: Tensors, inputs: Tensors, options: Any
     ) -> Planned:
         pairs = zip(outputs, inputs, strict=True)
-        return in_turn([self.reduce_scatter_single(*pair, options)[0] for pair in pairs]), outputs
+        return sequence([self.reduce_scatter_single(*pair, options)[0] for pair in pairs]), outputs
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, _: Any) -> Planned:
         rows = shapes.rows_of_exchanged(tuple(x.shape for x in (*outputs, *inputs)))
-        return noting_complex(self._all_to_all(outputs, inputs, rows), inputs[0]), outputs
+        return flag_if_complex(self._all_to_all(outputs, inputs, rows), inputs[0]), outputs
 
     def _all_to_all(self, outputs: Tensors, inputs: Tensors, rows: Array) -> Action:
         for tensors in (outputs, inputs):
-            one_for_each(tensors, self._size, inputs[0] if inputs else torch.empty(0))
+            one_per_rank(tensors, self._size, inputs[0] if inputs else torch.empty(0))
         shapes.require_alike(inputs[self._rank].shape, outputs[self._rank].shape)
         return uneven.all_to_all(outputs, inputs, rows)
 
@@ -155,12 +157,12 @@ class Collectives:
         outputs = uneven.split_rows(output, output_rows, self._size)
         inputs = uneven.split_rows(x, input_rows, self._size)
         if x.is_cuda and not output_rows and not input_rows:  # There it would make the host wait.
-            return noting_complex((_native.ALL_TO_ALL, source(x), target(output)), x), [output]
+            return flag_if_complex((_native.ALL_TO_ALL, source(x), target(output)), x), [output]
         rows = shapes.rows_of_split(x.shape[1:], output.shape[1:])
-        return noting_complex(self._all_to_all(outputs, inputs, rows), x), [output]
+        return flag_if_complex(self._all_to_all(outputs, inputs, rows), x), [output]
 
     def _alike(self, tensors: Tensors, like: Tensor) -> Tensors:
-        for tensor in one_for_each(tensors, self._size, like):
+        for tensor in one_per_rank(tensors, self._size, like):
             if tensor.numel() != like.numel():
                 raise ValueError(
                     f"a tensor of the list has {tensor.numel()} elements, and the other argument "
@@ -173,5 +175,5 @@ class Collectives:
 def _stacked(tensors: Tensors) -> Tensor:
     """Of tensors of one size. The result is flat unless they have a shape in common."""
     shape = shapes.common(x.shape for x in tensors)
-    flat = joined(tensors)
+    flat = concatenate(tensors)
     return flat if shape == shapes.FLAT else flat.view(len(tensors), *shape)

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.futures import Future
 
 import rankwise
-from rankwise._torch.eager import never_compiled
+from rankwise._torch.no_dynamo import no_dynamo
 from rankwise._torch.work import Call, Work, seconds_in, with_real_errors
 
 
-@never_compiled
+@no_dynamo
 class GpuWork(Work):
     """Calls that are on `stream`, followed by any copies into their outputs.
 
@@ -112,7 +112,7 @@ def on_side_stream(
     return GpuWork(calls, outputs, stream)
 
 
-@never_compiled
+@no_dynamo
 class BatchedMessage(Work):
     """A message that starts only with the rest of its batch, whose Work it then stands for."""
 

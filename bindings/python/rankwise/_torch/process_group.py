@@ -19,14 +19,13 @@ from torch.autograd import profiler
 
 import rankwise
 from rankwise import _native
-from rankwise._arrays import tensors as _tensors
-from rankwise._core.gpu_calls import GpuCall, is_on_gpu
-from rankwise._torch import registry
+from rankwise._arrays import torch_memory
+from rankwise._core.calls import GpuCall, is_on_gpu
+from rankwise._torch import work_registry
 from rankwise._torch.backend import NAME, Backend
 from rankwise._torch.collectives import Collectives, Planned
-from rankwise._torch.eager import never_compiled
 from rankwise._torch.gpu_work import BatchedMessage, GpuWork, on_side_stream
-from rankwise._torch.lane import Lane
+from rankwise._torch.no_dynamo import no_dynamo
 from rankwise._torch.tensors import (
     Action,
     Arguments,
@@ -37,6 +36,7 @@ from rankwise._torch.tensors import (
     view,
     with_flags,
 )
+from rankwise._torch.thread_pool import Lane
 from rankwise._torch.work import Call, Work
 
 _NO_TIME = timedelta()
@@ -92,7 +92,7 @@ def _may_count_joiners(x: Tensor) -> bool:
     return bool(x.untyped_storage().nbytes() == x.element_size())
 
 
-@never_compiled
+@no_dynamo
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, group: rankwise.Group, store: dist.Store) -> None:
         super().__init__(group.rank, group.size)
@@ -196,14 +196,14 @@ class ProcessGroup(dist.ProcessGroup):
         self, action: Action, limit: timedelta | None, tensors: Sequence[Tensor]
     ) -> Call:
         if isinstance(action, tuple) and not (self._lane.tasks or limit):
-            _tensors.lock_storages(action)
+            torch_memory.lock_storages(action)
             return rankwise.Work(self._group._handle.start(*action), _unchanged)
         held = []
         for x in tensors:
             # One that has no view is sparse, or the plan would have refused it had it any use.
             with contextlib.suppress(TypeError, ValueError):
                 held.append(view(x))
-        _tensors.lock_storages(held)
+        torch_memory.lock_storages(held)
 
         def perform_at_its_turn() -> None:
             self._perform(action, limit, [])
@@ -212,7 +212,7 @@ class ProcessGroup(dist.ProcessGroup):
         return self._lane.add(perform_at_its_turn)
 
     def _started(self, work: Work) -> Work:
-        if registry.is_enabled():
+        if work_registry.is_enabled():
             work.register()
         if self._batch is not None:
             self._batched.append(work)

@@ -8,18 +8,18 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from rankwise import _native
-from rankwise._arrays import tensors as _tensors
-from rankwise._torch.agreement import noting_complex, require_agreement
+from rankwise._arrays import torch_memory
+from rankwise._torch.consistency import flag_if_complex, require_same_call
 from rankwise._torch.tensors import (
     Action,
     Run,
+    concatenate,
     fill,
-    for_later,
-    joined,
     source,
+    stable_alias,
     target,
-    to_fill,
     view,
+    writable_alias,
 )
 from rankwise._torch.uneven import gather_parts
 
@@ -58,7 +58,7 @@ def reduction(
         raise TypeError(f"{op.op.name} is not defined for {dtype}")
     if out is not None and out.dtype != dtype:
         raise TypeError(f"the input is {dtype} and the output is {out.dtype}")
-    x, out = for_later(x), None if out is None else to_fill(out)
+    x, out = stable_alias(x), None if out is None else writable_alias(out)
     # The sum of small integers would wrap around before it is divided.
     wider = torch.int64 if whole_average else _WIDER.get(dtype, dtype)
     kind |= _native.AVERAGED * whole_average
@@ -73,7 +73,7 @@ def reduction(
         summed = "sum" if name is None or whole_average else name
         run((kind, source(values), None if result is None else view(result), summed, root))
         if wider != dtype:
-            require_agreement(f"a reduction of {dtype}", ranks, run)
+            require_same_call(f"a reduction of {dtype}", ranks, run)
         if out is not None and result is not None:
             fill(out, result.div(len(ranks), rounding_mode="trunc") if whole_average else result)
 
@@ -88,13 +88,13 @@ def sparse_sum(x: Tensor, op: Any, ranks: Sequence[int]) -> Action:
         f"all_reduce(sparse {x.dtype} of shape {tuple(x.shape)} with {x.sparse_dim()} sparse "
         f"dimensions, {op.op.name})"
     )
-    _tensors.mark_written(x)
+    torch_memory.mark_written(x)
 
     def add_up(run: Run) -> None:
-        require_agreement(description, ranks, run)
+        require_same_call(description, ranks, run)
         mine = x.detach().coalesce()
-        places = joined(gather_parts(mine.indices().t(), run)).view(-1, mine.sparse_dim())
-        values = joined(gather_parts(mine.values(), run)).view(-1, *mine.values().shape[1:])
+        places = concatenate(gather_parts(mine.indices().t(), run)).view(-1, mine.sparse_dim())
+        values = concatenate(gather_parts(mine.values(), run)).view(-1, *mine.values().shape[1:])
         total = torch.sparse_coo_tensor(places.t(), values, x.shape, check_invariants=True)
         with torch.inference_mode(x.is_inference()), torch.no_grad():
             x.copy_((total / len(ranks) if op.op == ReduceOp.AVG else total).coalesce())
@@ -105,4 +105,4 @@ def sparse_sum(x: Tensor, op: Any, ranks: Sequence[int]) -> Action:
 def all_reduce(x: Tensor, op: Any, ranks: Sequence[int]) -> Action:
     if x.is_sparse:
         return sparse_sum(x, op, ranks)
-    return noting_complex(reduction(_native.ALL_REDUCE, x, x, op, ranks), x)
+    return flag_if_complex(reduction(_native.ALL_REDUCE, x, x, op, ranks), x)

@@ -24,14 +24,19 @@ def _is_flat(shape: Shape) -> bool:
     return 0 in shape or len(_squeezed(shape)) < 2
 
 
-def require_alike(sent: Shape, room: Shape) -> None:
+def require_alike(sent: Shape, received: Shape) -> None:
     """A difference in size is left to the group, which can tell the rank at fault."""
-    if sent == room or _is_flat(sent) or _is_flat(room) or _squeezed(sent) == _squeezed(room):
+    if (
+        sent == received
+        or _is_flat(sent)
+        or _is_flat(received)
+        or _squeezed(sent) == _squeezed(received)
+    ):
         return
-    if math.prod(sent) == math.prod(room):
+    if math.prod(sent) == math.prod(received):
         raise ValueError(
-            f"a tensor of shape {tuple(sent)} is meant for an output of shape {tuple(room)}; give "
-            "the output that shape, or make it flat"
+            f"a tensor of shape {tuple(sent)} is meant for an output of shape {tuple(received)}; "
+            "give the output that shape, or make it flat"
         )
 
 
@@ -47,10 +52,10 @@ def _expecting(rows: set[Shape]) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def rows_of_gathered(sent: Shape, rooms: tuple[Shape, ...]) -> Array:
+def rows_of_gathered(sent: Shape, targets: tuple[Shape, ...]) -> Array:
     """Every rank lists the same tensors, so one that is not flat tells what all must list."""
-    even = len({math.prod(shape) for shape in rooms}) == 1
-    shapes = (sent, *rooms) if even else rooms
+    even = len({math.prod(shape) for shape in targets}) == 1
+    shapes = (sent, *targets) if even else targets
     return _expecting({_squeezed(shape)[1:] for shape in shapes if not _is_flat(shape)})
 
 
@@ -62,6 +67,6 @@ def rows_of_exchanged(parts: tuple[Shape, ...]) -> Array:
 
 
 @functools.lru_cache(maxsize=256)
-def rows_of_split(sent: Shape, room: Shape) -> Array:
+def rows_of_split(sent: Shape, received: Shape) -> Array:
     """For one input and one output, each split along its first dimension."""
-    return _expecting({_squeezed(sent), _squeezed(room)})
+    return _expecting({_squeezed(sent), _squeezed(received)})

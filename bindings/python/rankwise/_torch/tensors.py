@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise._arrays import tensors as _tensors
-from rankwise._arrays import views as _arrays
+from rankwise._arrays import torch_memory, views
 from rankwise._arrays.views import View
 
 Arguments = tuple[Any, ...]
@@ -23,18 +22,18 @@ _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def view(tensor: Tensor) -> View:
     """Its own memory, whatever its strides."""
     try:
-        return _arrays.view_tensor(tensor)[0]
+        return views.view_tensor(tensor)[0]
     except TypeError:
         if tensor.is_quantized or _has_dlpack_name(tensor.dtype):
             raise
-        return _arrays.view_tensor(tensor.detach().view(_SAME_SIZE[tensor.element_size()]))[0]
+        return views.view_tensor(tensor.detach().view(_SAME_SIZE[tensor.element_size()]))[0]
 
 
 @functools.cache
 def _has_dlpack_name(dtype: torch.dtype) -> bool:
     """Some have none, such as bits8."""
     try:
-        _arrays.view_tensor(torch.empty(0, dtype=dtype, device="cpu"))
+        views.view_tensor(torch.empty(0, dtype=dtype, device="cpu"))
     except TypeError:
         return False
     return True
@@ -43,7 +42,7 @@ def _has_dlpack_name(dtype: torch.dtype) -> bool:
 def target(tensor: Tensor) -> View:
     """Of a tensor that is written."""
     array = view(tensor)
-    _tensors.mark_written(tensor)
+    torch_memory.mark_written(tensor)
     return array
 
 
@@ -55,27 +54,27 @@ def source(tensor: Tensor) -> View:
         return view(tensor.resolve_conj().resolve_neg())
 
 
-def checked(tensor: Tensor) -> Tensor:
+def checked_alias(tensor: Tensor) -> Tensor:
     """An alias for torch's own operators, which would crash on a tensor without memory."""
     source(tensor)
-    alias: Tensor = _tensors.unwrap(tensor).detach()
+    alias: Tensor = torch_memory.unwrap(tensor).detach()
     return alias
 
 
-def for_later(tensor: Tensor) -> Tensor:
+def stable_alias(tensor: Tensor) -> Tensor:
     """An alias for an action that may run on another thread. It stays on the tensor's present
     memory, even if the program then gives the tensor another storage or frees this one.
     """
-    x = checked(tensor).resolve_conj().resolve_neg()
+    x = checked_alias(tensor).resolve_conj().resolve_neg()
     if not x.is_cpu or x.numel() == 0:
         return x
     return x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
 
 
-def to_fill(tensor: Tensor) -> Tensor:
-    """As for_later, of a tensor that is written."""
+def writable_alias(tensor: Tensor) -> Tensor:
+    """As stable_alias, of a tensor that is written."""
     target(tensor)
-    return for_later(tensor)
+    return stable_alias(tensor)
 
 
 def only(tensors: Sequence[Any]) -> Any:
@@ -84,7 +83,7 @@ def only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
-def one_for_each(tensors: Sequence[Tensor], size: int, like: Tensor) -> Sequence[Tensor]:
+def one_per_rank(tensors: Sequence[Tensor], size: int, like: Tensor) -> Sequence[Tensor]:
     if len(tensors) != size:
         raise ValueError(f"the list has {len(tensors)} tensors, and the group {size} ranks")
     for tensor in tensors:
@@ -97,16 +96,16 @@ def one_for_each(tensors: Sequence[Tensor], size: int, like: Tensor) -> Sequence
 
 
 def fill(tensor: Tensor, values: Tensor) -> None:
-    """`tensor` comes from to_fill."""
+    """`tensor` comes from writable_alias."""
     if tensor.numel() != values.numel():
         raise ValueError(f"{values.numel()} elements arrived for a tensor of {tensor.numel()}")
     with torch.inference_mode():  # The caller may have been in it, on another thread.
         tensor.data.copy_(values.reshape(tensor.shape))
 
 
-def joined(tensors: Sequence[Tensor]) -> Tensor:
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
     """Their elements in a row."""
-    flat = [checked(tensor).reshape(-1) for tensor in tensors]
+    flat = [checked_alias(tensor).reshape(-1) for tensor in tensors]
     return torch.cat(flat, out=flat[0].new_empty(0))  # `out` keeps autocast away.
 
 
@@ -124,7 +123,7 @@ def with_flags(action: Action, flags: int) -> Action:
     return lambda run: action(lambda arguments: run((arguments[0] | flags, *arguments[1:])))
 
 
-def in_turn(actions: Sequence[Action]) -> Action:
+def sequence(actions: Sequence[Action]) -> Action:
     def perform_all(run: Run) -> None:
         for action in actions:
             perform(action, run)

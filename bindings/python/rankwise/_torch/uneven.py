@@ -7,24 +7,33 @@ from torch import Tensor
 
 from rankwise import _native
 from rankwise._arrays.views import Array
-from rankwise._core import plans as _plans
+from rankwise._core import plans
 from rankwise._torch import shapes
-from rankwise._torch.tensors import Action, Run, checked, fill, source, target, to_fill, view
+from rankwise._torch.tensors import (
+    Action,
+    Run,
+    checked_alias,
+    fill,
+    source,
+    target,
+    view,
+    writable_alias,
+)
 
 
 def gather_parts(x: Tensor, run: Run) -> list[Tensor]:
     """Returns every rank's elements."""
-    arguments, finish = _plans.all_gather_v(x.reshape(-1))
+    arguments, finish = plans.all_gather_v(x.reshape(-1))
     parts: list[Tensor] = finish(run(arguments))
     return parts
 
 
 def all_gather(outputs: Sequence[Tensor], x: Tensor) -> Action:
     if x.is_cpu:
-        sent, rooms = source(x), list(map(target, outputs))
-        rows = shapes.rows_of_gathered(sent.shape, tuple(room.shape for room in rooms))
-        return _native.ALL_GATHER_V, sent, rows, None, 0, 0, (), 1, rooms
-    x, outputs = checked(x), list(map(to_fill, outputs))
+        sent, targets = source(x), list(map(target, outputs))
+        rows = shapes.rows_of_gathered(sent.shape, tuple(received.shape for received in targets))
+        return _native.ALL_GATHER_V, sent, rows, None, 0, 0, (), 1, targets
+    x, outputs = checked_alias(x), list(map(writable_alias, outputs))
 
     def on_a_gpu(run: Run) -> None:
         parts: Sequence[Tensor]
@@ -43,12 +52,12 @@ def all_gather(outputs: Sequence[Tensor], x: Tensor) -> Action:
 def all_to_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rows: Array) -> Action:
     """`rows` comes from the module `shapes`."""
     if inputs[0].is_cpu:
-        sent, rooms = list(map(source, inputs)), list(map(target, outputs))
-        return _native.ALL_TO_ALL_V, None, rows, None, 0, 0, sent, 1, rooms
-    inputs, outputs = list(map(checked, inputs)), list(map(to_fill, outputs))
+        sent, targets = list(map(source, inputs)), list(map(target, outputs))
+        return _native.ALL_TO_ALL_V, None, rows, None, 0, 0, sent, 1, targets
+    inputs, outputs = list(map(checked_alias, inputs)), list(map(writable_alias, outputs))
 
     def on_a_gpu(run: Run) -> None:
-        arguments, finish = _plans.all_to_all_v([x.reshape(-1) for x in inputs], len(inputs))
+        arguments, finish = plans.all_to_all_v([x.reshape(-1) for x in inputs], len(inputs))
         for output, part in zip(outputs, finish(run(arguments)), strict=True):
             fill(output, part)
 
@@ -62,4 +71,4 @@ def split_rows(x: Tensor, rows: Sequence[int], size: int) -> Sequence[Tensor]:
         raise ValueError(f"the splits {rows} do not divide {len(x)} rows among {size} ranks")
     # Each part is checked later, but split() itself needs a plain tensor that has its memory.
     usual = type(x) is Tensor and x.layout == torch.strided and x.untyped_storage().nbytes() > 0
-    return list((x.detach() if usual else checked(x)).split(rows))
+    return list((x.detach() if usual else checked_alias(x)).split(rows))

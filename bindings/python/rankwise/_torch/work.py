@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.futures import Future
 
 import rankwise
-from rankwise._torch import registry
-from rankwise._torch.eager import never_compiled
-from rankwise._torch.lane import Lane, Task, crew, holding_a_lane
+from rankwise._torch import work_registry
+from rankwise._torch.no_dynamo import no_dynamo
+from rankwise._torch.thread_pool import Lane, Task, crew, holding_a_lane
 
 Call = rankwise.Work | Task
 
@@ -34,14 +34,14 @@ def with_real_errors(future: Future[list[Tensor]]) -> Future[list[Tensor]]:
     return future.then(lambda done: done.wait())
 
 
-@never_compiled
+@no_dynamo
 class Work(dist.Work):
     """Any number of calls on the CPU, and the tensors that they fill."""
 
     _future: Future[list[Tensor]] | None = None
     _turn: Task | None = None
     """In the lane, for the future's callbacks."""
-    _entries: Sequence[registry.Entry] = ()
+    _entries: Sequence[work_registry.Entry] = ()
 
     def __init__(self, calls: Sequence[Call], outputs: Sequence[Tensor], lane: Lane | None) -> None:
         """Without a lane, the calls are messages, which no collective has to wait for."""
@@ -66,7 +66,7 @@ class Work(dist.Work):
 
     def register(self) -> None:
         """Lets `wait_tensor` wait for it."""
-        self._entries = registry.enter(self, self._outputs)
+        self._entries = work_registry.enter(self, self._outputs)
 
     def _unregister(self) -> None:
         entries, self._entries = self._entries, ()

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from rankwise._arrays import tensors as _tensors
-from rankwise._torch.eager import never_compiled
+from rankwise._arrays import torch_memory
+from rankwise._torch.no_dynamo import no_dynamo
 
 is_enabled = c10d._allow_inflight_collective_as_graph_input
 
@@ -27,7 +27,7 @@ class _Removal(threading.local):
 _removal = _Removal()
 
 
-@never_compiled
+@no_dynamo
 class Entry(dist.Work):
     """Stands for a Work under one of its tensors."""
 
@@ -62,4 +62,4 @@ class Entry(dist.Work):
 
 
 def enter(work: dist.Work, tensors: Sequence[Tensor]) -> list[Entry]:
-    return [Entry(work, _tensors.unwrap(x).detach()) for x in tensors if not x.is_sparse]
+    return [Entry(work, torch_memory.unwrap(x).detach()) for x in tensors if not x.is_sparse]

@@ -8,7 +8,7 @@ from torch._C._dynamo import eval_frame
 T = TypeVar("T", bound=type)
 
 
-def never_compiled(cls: T) -> T:
+def no_dynamo(cls: T) -> T:
     """As torch.compiler.disable on each method, without its import and its cost for each call."""
     skip = eval_frame._FrameAction.SKIP
     for member in vars(cls).values():

@@ -9,13 +9,13 @@
 namespace rankwise::python {
 
 /// A call that was started. Its arrays live until it has finished, even if this object does not.
-class Pending {
+class PendingCall {
  public:
   /// Holding `group` keeps it from closing under the call.
-  Pending(py::object group, std::unique_ptr<Call> call, Work work);
-  Pending(const Pending&) = delete;
-  Pending& operator=(const Pending&) = delete;
-  ~Pending();
+  PendingCall(py::object group, std::unique_ptr<Call> call, Work work);
+  PendingCall(const PendingCall&) = delete;
+  PendingCall& operator=(const PendingCall&) = delete;
+  ~PendingCall();
 
   const Work& work() const { return work_; }
 

@@ -10,7 +10,7 @@ from rankwise import _native
 from rankwise._torch.tensors import Action, Run, with_flags
 
 
-def noting_complex(action: Action, x: Tensor) -> Action:
+def flag_if_complex(action: Action, x: Tensor) -> Action:
     """torch turns a complex tensor into pairs of reals, which must not meet a real tensor."""
     base = x._base
     if base is None or not base.is_complex() or x.is_complex() or x.shape[-1:] != (2,):
@@ -18,7 +18,7 @@ def noting_complex(action: Action, x: Tensor) -> Action:
     return with_flags(action, _native.FROM_COMPLEX) if x.stride(-1) == 1 else action
 
 
-def require_agreement(description: str, global_ranks: Sequence[int], run: Run) -> None:
+def require_same_call(description: str, global_ranks: Sequence[int], run: Run) -> None:
     """Collective. Raises MismatchError on every rank unless all describe their call alike."""
     text = np.frombuffer(description.encode(), np.uint8)
     sides: dict[str, list[int]] = {}

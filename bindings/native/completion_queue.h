@@ -11,7 +11,7 @@ namespace rankwise::python {
 
 /// Carries the news of finished calls from the library's threads, which never take the GIL, to a
 /// Python thread.
-class Finished {
+class CompletionQueue {
  public:
   std::function<void()> reporter(std::uint64_t ticket) {
     return [this, ticket] {

@@ -11,7 +11,7 @@ namespace rankwise::python {
 
 /// A contiguous copy, in native byte order, of an array that is strided or byte-swapped, or has
 /// gaps between its fields. Only making it needs the GIL.
-class Packed {
+class StridedCopy {
  public:
   /// Bytes of an element.
   struct Field {
@@ -21,7 +21,8 @@ class Packed {
 
   /// Each run of `swap` bytes is reversed on the way; 1 for none. With `fields`, an element's other
   /// bytes are zeros in the copy, and are left alone in the array. The array has elements.
-  Packed(const pybind11::array& array, std::size_t swap, std::optional<std::vector<Field>> fields);
+  StridedCopy(const pybind11::array& array, std::size_t swap,
+              std::optional<std::vector<Field>> fields);
 
   std::byte* data() const { return copy_.get(); }
 
@@ -38,7 +39,7 @@ class Packed {
   };
 
   template <bool Packs>
-  std::byte* walk(std::size_t axis, std::byte* spread, std::byte* packed) const;
+  std::byte* walk(std::size_t axis, std::byte* strided, std::byte* packed) const;
   void swap_bytes() const;
 
   std::byte* first_;

@@ -1,4 +1,4 @@
-#include "pending.h"
+#include "pending_call.h"
 
 #include <pybind11/stl.h>
 
@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "finished.h"
+#include "completion_queue.h"
 
 namespace rankwise::python {
 namespace {
@@ -45,47 +45,48 @@ class Orphans {
 
 }  // namespace
 
-Pending::Pending(py::object group, std::unique_ptr<Call> call, Work work)
+PendingCall::PendingCall(py::object group, std::unique_ptr<Call> call, Work work)
     : group_(std::move(group)), call_(std::move(call)), work_(std::move(work)) {
   Orphans::get().release_finished();
 }
 
-Pending::~Pending() {
+PendingCall::~PendingCall() {
   if (!work_.done()) Orphans::get().adopt(std::move(call_), std::move(work_));
 }
 
-void Pending::wait(std::optional<double> timeout) const {
+void PendingCall::wait(std::optional<double> timeout) const {
   work_.wait(std::optional<Seconds>(timeout));
 }
 
-py::object Pending::take_result() {
+py::object PendingCall::take_result() {
   if (!call_ || !work_.done()) throw py::value_error("the call has no result to take");
   return std::exchange(call_, nullptr)->take_result(work_.wait());
 }
 
 void bind_pending(py::module_& module) {
-  py::class_<Pending>(module, "Pending")
-      .def("wait", &Pending::wait, Unlocked())
+  py::class_<PendingCall>(module, "PendingCall")
+      .def("wait", &PendingCall::wait, Unlocked())
       .def(
           "wait_on",
-          [](const Pending& pending, std::uintptr_t stream, std::optional<double> timeout) {
+          [](const PendingCall& pending, std::uintptr_t stream, std::optional<double> timeout) {
             return pending.work().wait_on(reinterpret_cast<void*>(stream),
                                           std::optional<Seconds>(timeout));
           },
           Unlocked())
       .def(
-          "cancel", [](const Pending& pending) { return pending.work().cancel(); }, Unlocked())
-      .def("take_result", &Pending::take_result)
+          "cancel", [](const PendingCall& pending) { return pending.work().cancel(); }, Unlocked())
+      .def("take_result", &PendingCall::take_result)
       .def("report_to",
-           [](const Pending& pending, Finished& finished, std::uint64_t ticket) {
+           [](const PendingCall& pending, CompletionQueue& finished, std::uint64_t ticket) {
              pending.work().add_done_callback(finished.reporter(ticket));
            })
-      .def("done", [](const Pending& pending) { return pending.work().done(); });
+      .def("done", [](const PendingCall& pending) { return pending.work().done(); });
 
   // Never deleted: a library thread may report to it at any time.
-  py::class_<Finished, std::unique_ptr<Finished, py::nodelete>>(module, "Finished")
+  py::class_<CompletionQueue, std::unique_ptr<CompletionQueue, py::nodelete>>(module,
+                                                                              "CompletionQueue")
       .def(py::init())
-      .def("take", &Finished::take, Unlocked());
+      .def("take", &CompletionQueue::take, Unlocked());
 }
 
 }  // namespace rankwise::python

@@ -54,7 +54,7 @@ class StorageHold:
         self._lock = _ResizeLock.of(self._storage)
 
 
-def lock_storages(arguments: Iterable[Any], pending: _native.Pending | None = None) -> None:
+def lock_storages(arguments: Iterable[Any], pending: _native.PendingCall | None = None) -> None:
     """For the arguments of an async native call, during which the program goes on.
 
     `pending` is that call, if it has started. A short message has often finished by then.

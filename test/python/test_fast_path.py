@@ -1,4 +1,4 @@
-"""Plain arrays skip the Python methods, and short messages skip the queues. Neither shows."""
+"""Plain arrays skip the Python methods and short messages skip the queues, with the same results."""
 
 import inspect
 import pickle
@@ -23,7 +23,7 @@ NAMES = [
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_shortcut_looks_like_its_method(name):
+def test_a_native_method_looks_like_a_python_one(name):
     method = getattr(rw.Group, name)
     assert (method.__name__, inspect.isroutine(method)) == (name, True)
     assert inspect.getdoc(method) == inspect.getdoc(getattr(rw, name)) is not None

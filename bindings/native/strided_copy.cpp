@@ -1,4 +1,4 @@
-#include "packed.h"
+#include "strided_copy.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -6,8 +6,8 @@
 
 namespace rankwise::python {
 
-Packed::Packed(const pybind11::array& array, std::size_t swap,
-               std::optional<std::vector<Field>> fields)
+StridedCopy::StridedCopy(const pybind11::array& array, std::size_t swap,
+                         std::optional<std::vector<Field>> fields)
     : first_(static_cast<std::byte*>(const_cast<void*>(array.data()))),
       bytes_(array.nbytes()),
       swap_(swap),
@@ -24,7 +24,7 @@ Packed::Packed(const pybind11::array& array, std::size_t swap,
   if (axes_.empty()) axes_.push_back({1, static_cast<std::ptrdiff_t>(run_)});
 }
 
-bool Packed::may_overlap() const {
+bool StridedCopy::may_overlap() const {
   std::vector<Axis> axes = axes_;
   std::ranges::sort(axes, {}, [](const Axis& axis) { return std::abs(axis.stride); });
   auto extent = static_cast<std::ptrdiff_t>(run_);
@@ -37,26 +37,26 @@ bool Packed::may_overlap() const {
 
 /// Copies what lies under `axis`, and returns where the packed bytes go on.
 template <bool Packs>
-std::byte* Packed::walk(std::size_t axis, std::byte* spread, std::byte* packed) const {
+std::byte* StridedCopy::walk(std::size_t axis, std::byte* strided, std::byte* packed) const {
   const Axis along = axes_[axis];
   if (axis + 1 < axes_.size()) {
     for (std::ptrdiff_t i = 0; i < along.length; ++i) {
-      packed = walk<Packs>(axis + 1, spread + i * along.stride, packed);
+      packed = walk<Packs>(axis + 1, strided + i * along.stride, packed);
     }
     return packed;
   }
   if (fields_) {
-    for (std::ptrdiff_t i = 0; i < along.length; ++i, packed += run_, spread += along.stride) {
+    for (std::ptrdiff_t i = 0; i < along.length; ++i, packed += run_, strided += along.stride) {
       if (Packs) std::memset(packed, 0, run_);
       for (const auto& [offset, size] : *fields_) {
-        std::memcpy((Packs ? packed : spread) + offset, (Packs ? spread : packed) + offset, size);
+        std::memcpy((Packs ? packed : strided) + offset, (Packs ? strided : packed) + offset, size);
       }
     }
     return packed;
   }
   const auto copy_runs = [&](auto run) {
     for (std::ptrdiff_t i = 0; i < along.length; ++i, packed += run) {
-      std::byte* place = spread + i * along.stride;
+      std::byte* place = strided + i * along.stride;
       std::memcpy(Packs ? packed : place, Packs ? place : packed, run);
     }
     return packed;
@@ -68,18 +68,18 @@ std::byte* Packed::walk(std::size_t axis, std::byte* spread, std::byte* packed) 
   return copy_runs(run_);
 }
 
-void Packed::swap_bytes() const {
+void StridedCopy::swap_bytes() const {
   for (std::size_t at = 0; swap_ > 1 && at < bytes_; at += swap_) {
     std::reverse(data() + at, data() + at + swap_);
   }
 }
 
-void Packed::pack() const {
+void StridedCopy::pack() const {
   walk<true>(0, first_, data());
   swap_bytes();
 }
 
-void Packed::unpack() const {
+void StridedCopy::unpack() const {
   swap_bytes();
   walk<false>(0, first_, data());
   swap_bytes();  // A receive that is cancelled gives its message back from the copy.

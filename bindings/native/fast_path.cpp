@@ -24,7 +24,7 @@ struct Parameter {
   Role role;
 };
 
-struct Shortcut {
+struct FastPath {
   PyObject head;
   vectorcallfunc call;
   PyObject* attributes;
@@ -45,15 +45,15 @@ struct {
 } names;
 
 /// Returns whether the arguments fit the parameters.
-bool bind(const Shortcut& shortcut, PyObject* const* arguments, Py_ssize_t count,
+bool bind(const FastPath& fast_path, PyObject* const* arguments, Py_ssize_t count,
           PyObject* keywords, Values& values) {
-  if (count > shortcut.positional) return false;
-  for (Py_ssize_t i = 0; i < count; ++i) values[shortcut.parameters[i].role] = arguments[i];
+  if (count > fast_path.positional) return false;
+  for (Py_ssize_t i = 0; i < count; ++i) values[fast_path.parameters[i].role] = arguments[i];
   for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
     const auto* found =
-        std::ranges::find(shortcut.parameters.begin() + count, shortcut.parameters.end(),
+        std::ranges::find(fast_path.parameters.begin() + count, fast_path.parameters.end(),
                           PyTuple_GET_ITEM(keywords, i), &Parameter::name);
-    if (found == shortcut.parameters.end()) return false;
+    if (found == fast_path.parameters.end()) return false;
     values[found->role] = arguments[count + i];
   }
   return true;
@@ -82,7 +82,7 @@ bool read_operator(PyObject* value, ReduceOp& op) {
 }
 
 /// Returns whether the call is a plain one. Then `kOut` is what it returns, unless it is a receive.
-bool describe(const Shortcut& shortcut, Values& values, Op& op) {
+bool describe(const FastPath& fast_path, Values& values, Op& op) {
   using enum OpKind;
   if (values[kAsync] != Py_False) return false;
   if (op.kind == Barrier) return true;
@@ -110,7 +110,7 @@ bool describe(const Shortcut& shortcut, Values& values, Op& op) {
   } else if (!view_plain(values[kOut], true, op.output)) {
     return false;
   }
-  return values[kOp] == shortcut.defaults[kOp] || read_operator(values[kOp], op.reduce_op);
+  return values[kOp] == fast_path.defaults[kOp] || read_operator(values[kOp], op.reduce_op);
 }
 
 py::object attribute(PyObject* owner, PyObject* name) {
@@ -121,37 +121,38 @@ py::object attribute(PyObject* owner, PyObject* name) {
 
 /// The Group of a function's call, where `chosen` would do no more than look it up. Else null, as
 /// where a subclass or a patch may have replaced the method.
-PyObject* choose(const Shortcut& shortcut, PyObject* given) {
-  PyObject* world = shortcut.world;
+PyObject* choose(const FastPath& fast_path, PyObject* given) {
+  PyObject* world = fast_path.world;
   PyObject* group = given;
-  if (given == shortcut.defaults[kGroup]) {
+  if (given == fast_path.defaults[kGroup]) {
     if (!attribute(PyDict_GetItem(world, names.here), names.worker).is_none()) return nullptr;
     group = PyDict_GetItem(world, names.default_group);
   }
   const py::handle group_class = PyDict_GetItem(world, names.group_class);
   if (!py::type::handle_of(group).is(group_class)) return nullptr;
-  const py::object found = attribute(group, shortcut.method_name);
+  const py::object found = attribute(group, fast_path.method_name);
   const bool usual = PyMethod_Check(found.ptr()) && PyMethod_GET_SELF(found.ptr()) == group &&
-                     PyMethod_GET_FUNCTION(found.ptr()) == shortcut.method;
+                     PyMethod_GET_FUNCTION(found.ptr()) == fast_path.method;
   return usual ? group : nullptr;
 }
 
 PyObject* call(PyObject* self, PyObject* const* arguments, std::size_t flags, PyObject* keywords) {
   return for_python([&] {
-    const auto& shortcut = *reinterpret_cast<Shortcut*>(self);
+    const auto& fast_path = *reinterpret_cast<FastPath*>(self);
     const auto in_python = [&] {
-      return PyObject_Vectorcall(shortcut.function, arguments, flags, keywords);
+      return PyObject_Vectorcall(fast_path.function, arguments, flags, keywords);
     };
-    Values values = shortcut.defaults;
-    if (!bind(shortcut, arguments, PyVectorcall_NARGS(flags), keywords, values)) return in_python();
-    PyObject* owner = shortcut.world ? choose(shortcut, values[kGroup]) : values[kGroup];
+    Values values = fast_path.defaults;
+    if (!bind(fast_path, arguments, PyVectorcall_NARGS(flags), keywords, values))
+      return in_python();
+    PyObject* owner = fast_path.world ? choose(fast_path, values[kGroup]) : values[kGroup];
     Op op;  // With braces, GCC would first clear it with a slow string instruction.
-    op.kind = shortcut.kind;
-    if (owner == nullptr || !describe(shortcut, values, op)) return in_python();
+    op.kind = fast_path.kind;
+    if (owner == nullptr || !describe(fast_path, values, op)) return in_python();
 
     const py::object runner = attribute(owner, names.run);  // It keeps the group alive.
     const Group* group = group_of(runner);
-    if (group == nullptr || (shortcut.world && group->closed())) return in_python();
+    if (group == nullptr || (fast_path.world && group->closed())) return in_python();
     const int sender = run_without_gil(*group, op);
     return op.kind == OpKind::Recv ? PyLong_FromLong(sender) : Py_NewRef(values[kOut]);
   });
@@ -168,8 +169,8 @@ PyObject* reduce(PyObject* self, PyObject* /*unused*/) {
 
 py::handle make_type() {
   static PyMemberDef members[] = {
-      {"__vectorcalloffset__", T_PYSSIZET, offsetof(Shortcut, call), READONLY, nullptr},
-      {"__dictoffset__", T_PYSSIZET, offsetof(Shortcut, attributes), READONLY, nullptr},
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(FastPath, call), READONLY, nullptr},
+      {"__dictoffset__", T_PYSSIZET, offsetof(FastPath, attributes), READONLY, nullptr},
       {}};
   static PyGetSetDef properties[] = {
       {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
@@ -180,7 +181,7 @@ py::handle make_type() {
                          {Py_tp_getset, properties},
                          {Py_tp_methods, methods},
                          {}};
-  PyType_Spec spec{"rankwise._native.Shortcut", sizeof(Shortcut), 0,
+  PyType_Spec spec{"rankwise._native.FastPath", sizeof(FastPath), 0,
                    Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
                        Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                    slots};
@@ -195,27 +196,27 @@ Role role_of(const std::string& name) {
   const auto* found = std::ranges::find(kNames, name == "dst"    ? "src"
                                                 : name == "self" ? "group"
                                                                  : name);
-  if (found == kNames.end()) throw py::value_error("a shortcut has no parameter " + name);
+  if (found == kNames.end()) throw py::value_error("a fast_path has no parameter " + name);
   return static_cast<Role>(found - kNames.begin());
 }
 
-/// The shortcut is never released either, since it belongs to a class or a module.
+/// The fast_path is never released either, since it belongs to a class or a module.
 py::object make_shortcut(py::handle type, int kind, const py::function& function,
                          const std::optional<py::dict>& world) {
   PyObject* made = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0);
   if (made == nullptr) throw py::error_already_set();
-  auto& shortcut = *reinterpret_cast<Shortcut*>(made);
-  shortcut.call = call;
-  shortcut.function = function.inc_ref().ptr();
+  auto& fast_path = *reinterpret_cast<FastPath*>(made);
+  fast_path.call = call;
+  fast_path.function = function.inc_ref().ptr();
   if (world) {
-    shortcut.world = world->inc_ref().ptr();
-    shortcut.method_name = py::getattr(function, "__name__").release().ptr();
+    fast_path.world = world->inc_ref().ptr();
+    fast_path.method_name = py::getattr(function, "__name__").release().ptr();
     const py::object group_class = (*world)[py::handle(names.group_class)];
-    shortcut.method = attribute(group_class.ptr(), shortcut.method_name).release().ptr();
+    fast_path.method = attribute(group_class.ptr(), fast_path.method_name).release().ptr();
   }
-  shortcut.kind = static_cast<OpKind>(kind);
-  shortcut.defaults.fill(Py_None);
-  shortcut.defaults[kAsync] = Py_False;
+  fast_path.kind = static_cast<OpKind>(kind);
+  fast_path.defaults.fill(Py_None);
+  fast_path.defaults[kAsync] = Py_False;
 
   const py::list parameters(py::module_::import("inspect")
                                 .attr("signature")(function)
@@ -226,20 +227,20 @@ py::object make_shortcut(py::handle type, int kind, const py::function& function
     const py::object name = each.attr("name");
     const py::object value = each.attr("default");
     const Role role = role_of(name.cast<std::string>());
-    shortcut.parameters.at(i) = {name.ptr(), role};
-    shortcut.defaults[role] = value.is(each.attr("empty")) ? nullptr : value.ptr();
-    shortcut.positional += each.attr("kind").is(each.attr("POSITIONAL_OR_KEYWORD"));
+    fast_path.parameters.at(i) = {name.ptr(), role};
+    fast_path.defaults[role] = value.is(each.attr("empty")) ? nullptr : value.ptr();
+    fast_path.positional += each.attr("kind").is(each.attr("POSITIONAL_OR_KEYWORD"));
   }
   return py::reinterpret_borrow<py::object>(made);
 }
 
 }  // namespace
 
-void bind_shortcuts(py::module_& module) {
+void bind_fast_path(py::module_& module) {
   const auto intern = PyUnicode_InternFromString;
   names = {intern("_run"), intern("here"), intern("worker"), intern("_default"), intern("Group")};
-  module.def("shortcut", [type = make_type()](int kind, const py::function& function,
-                                              const std::optional<py::dict>& world) {
+  module.def("fast_path", [type = make_type()](int kind, const py::function& function,
+                                               const std::optional<py::dict>& world) {
     return make_shortcut(type, kind, function, world);
   });
 }

@@ -29,7 +29,7 @@ def is_on_gpu(arguments: tuple[Any, ...]) -> bool:
 
 class GpuWork(Work):
     def __init__(
-        self, pending: _native.Pending, finish: Callable[[Any], Any], like: GpuView
+        self, pending: _native.PendingCall, finish: Callable[[Any], Any], like: GpuView
     ) -> None:
         super().__init__(pending, finish)
         self._result = finish
@@ -73,7 +73,7 @@ class GpuCall:
         self._views.append(array.contiguous())
         return self._views[-1].memory
 
-    def work(self, pending: _native.Pending) -> Work:
+    def work(self, pending: _native.PendingCall) -> Work:
         work = GpuWork(pending, self._finish, self._views[0])
         if any(view.size * view.dtype.itemsize >= _LARGE for view in self._views):
             work.add_done_callback(_let_go)
