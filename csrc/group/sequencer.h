@@ -6,23 +6,33 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <variant>
 
 #include "backends/interface/backend.h"
-#include "group/comparison.h"
-#include "group/health.h"
-#include "group/journal.h"
+#include "group/gpu/deferred_check.h"
+#include "group/group_context.h"
 
 namespace rankwise::group {
+
+/// A collective on host memory that the Sequencer's worker runs.
+struct AsyncCall final : Completion {
+  AsyncCall(const Op& call, const backends::Signature& checked) : op(call), signature(checked) {}
+
+  const Op op;
+  backends::Signature signature;
+  std::uint64_t ticket = 0;
+  std::thread::id starter;  ///< It is not set if the caller keeps its threads' calls in order.
+};
 
 /// Runs a group's collectives one at a time, in the order in which they were called. Each takes a
 /// ticket. A blocking call runs on its caller's thread, and the others on one worker.
 ///
 /// If two threads wait for collectives of their own at once, then chance has ordered those calls,
 /// and may have ordered them differently on another rank. That fails the group.
-class Sequencer final : private backends::Stopwatch::Listener {
+class Sequencer final : private backends::TimestampHook::Listener {
  public:
-  Sequencer(backends::Backend& backend, Health& health, Journal& journal)
-      : backend_(backend), stopwatch_(backend.stopwatch()), health_(health), journal_(journal) {}
+  Sequencer(backends::Backend& backend, GroupContext& context)
+      : backend_(backend), timestamp_hook_(backend.timestamp_hook()), context_(context) {}
   /// The group must have failed or closed.
   ~Sequencer();
 
@@ -30,10 +40,10 @@ class Sequencer final : private backends::Stopwatch::Listener {
   std::uint64_t run(const Op& op, backends::Signature& signature) {
     return execute(take_ticket(op.ordered ? 1 : kBlocking), op, signature);
   }
-  void start(const Op& op, const backends::Signature& signature, std::shared_ptr<Started> end);
+  std::shared_ptr<AsyncCall> start(const Op& op, const backends::Signature& signature);
 
   /// Waits for a started call until the deadline. After an exception the call is done.
-  void await(Started& call, const Deadline& deadline);
+  void await(AsyncCall& call, const Deadline& deadline);
 
   /// Uses up the next call's number, and tells the peers why. It does not wait.
   void refuse(std::string reason);
@@ -42,9 +52,9 @@ class Sequencer final : private backends::Stopwatch::Listener {
   bool has_started_calls() const { return unfinished_ > 0; }
 
   /// Has the worker compare a GPU call. While such calls keep coming it looks for them every
-  /// millisecond, so that the caller makes no system call. hurry() makes it look now.
-  void compare(std::shared_ptr<Comparison> call);
-  void hurry() { queued_.notify_one(); }
+  /// millisecond, so that the caller makes no system call. wake_worker() makes it look now.
+  void compare(DeferredCheckPtr call);
+  void wake_worker() { queued_.notify_one(); }
 
   /// Waits for the calls made so far. Once the group has failed, no later one uses the backend.
   void drain();
@@ -63,13 +73,11 @@ class Sequencer final : private backends::Stopwatch::Listener {
     std::uint64_t count = 1;
   };
 
+  /// What the worker does at one ticket. The string is the reason for a refusal.
   struct Task {
+    using Kind = std::variant<std::shared_ptr<AsyncCall>, DeferredCheckPtr, std::string>;
     std::uint64_t ticket;
-    Op op;
-    backends::Signature signature;
-    std::shared_ptr<Started> end;
-    std::shared_ptr<Comparison> comparison{};  ///< In place of the three above.
-    std::optional<std::string> refusal{};      ///< Likewise.
+    Kind what;
   };
 
   /// Holds the turn of one ticket.
@@ -97,7 +105,7 @@ class Sequencer final : private backends::Stopwatch::Listener {
   }
   void pass(Ticket ticket) {
     serving_.store(ticket.first + ticket.count, std::memory_order_release);
-    turns_.ring();
+    turns_.notify();
   }
   void wait_for_turn(Ticket ticket);
 
@@ -108,26 +116,25 @@ class Sequencer final : private backends::Stopwatch::Listener {
 
   void skip(Ticket ticket, std::string_view reason);
   std::uint64_t execute(Ticket ticket, const Op& op, backends::Signature& signature);
-  void began(std::uint64_t when) override { journal_.begin(calls_, *running_, when); }
-  void push(Task task);
+  void began(std::uint64_t when) override { context_.recorder.begin(calls_, *running_, when); }
+  void push(Task::Kind what);
   void work();
   void compare_oldest(std::unique_lock<std::mutex>& lock);
   void await_gpu();
 
   backends::Backend& backend_;
-  backends::Stopwatch* stopwatch_;
-  Health& health_;
-  Journal& journal_;
+  backends::TimestampHook* timestamp_hook_;
+  GroupContext& context_;
   std::atomic<std::uint64_t> next_{0};
   std::atomic<std::uint64_t> serving_{0};
   std::atomic<std::uint64_t> awaited_{kNoTicket};  ///< A call that its starter is waiting for.
   std::atomic<std::size_t> unfinished_{0};
-  Bell turns_;
+  EventCount turns_;
   std::uint64_t calls_ = 0;  ///< Guarded by the turn, as are the next four.
   std::thread::id last_caller_ = std::this_thread::get_id();
   int watches_left_ = 4;
   const backends::Signature* running_ = nullptr;
-  std::shared_ptr<Comparison> last_on_gpu_;
+  DeferredCheckPtr last_on_gpu_;
 
   std::mutex mutex_;
   std::condition_variable queued_;

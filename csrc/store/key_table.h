@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "base/failure.h"
-#include "store/request.h"
+#include "store/key_request.h"
 
 namespace rankwise::store {
 
@@ -12,7 +12,7 @@ namespace rankwise::store {
 class KeyTable {
  public:
   /// Carries out a valid request. One that waits must have all its keys present.
-  Store::Strings apply(const Request& request);
+  Store::Strings apply(const KeyRequest& request);
 
   /// Null if the key is not set.
   const std::string* find(const std::string& key) const;

@@ -3,26 +3,27 @@
 #include <mutex>
 
 #include "base/environment.h"
+#include "coordinator/connect.h"
 #include "net/address.h"
 #include "net/client.h"
 #include "rankwise/store.h"
-#include "store/dial.h"
-#include "store/request.h"
+#include "store/key_request.h"
 #include "store/server.h"
 
 namespace rankwise {
 
 struct TCPStore::State {
-  Origin origin;
+  ForkGuard fork_guard;
   net::Endpoint endpoint;
   std::mutex closing;
   std::unique_ptr<store::Server> server;
   std::unique_ptr<net::Client> client;
 
-  std::string call(store::Topic topic, const store::Request& request, Seconds timeout) const {
-    origin.require_same_process("TCPStore");
+  std::string call(coordinator::Topic topic, const store::KeyRequest& request,
+                   Seconds timeout) const {
+    fork_guard.require_same_process("TCPStore");
     request.validate();
-    return store::ask(*client, endpoint, encode(topic, request), Deadline(timeout));
+    return coordinator::ask(*client, endpoint, encode(topic, request), Deadline(timeout));
   }
 };
 
@@ -31,7 +32,7 @@ TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& opt
   net::Endpoint& endpoint = state_->endpoint = net::Endpoint::checked(host, port);
   const std::string token = options.token.value_or(env::token());
   net::Endpoint target = endpoint;
-  if (const auto hosted = store::launcher_store(endpoint)) {
+  if (const auto hosted = coordinator::launcher_store(endpoint)) {
     target = *hosted;
   } else if (options.is_server) {
     Fd listener = net::listen_on(endpoint);
@@ -52,10 +53,10 @@ TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& opt
   const Deadline deadline(timeout());
   if (!poll_until(deadline, [&] {
         state_->client =
-            net::Client::connect(loop, target, store::client_options(token), deadline, why);
+            net::Client::connect(loop, target, coordinator::client_options(token), deadline, why);
         return state_->client != nullptr;
       })) {
-    throw RendezvousError(store::unreachable(endpoint, deadline, why));
+    throw RendezvousError(coordinator::unreachable(endpoint, deadline, why));
   }
 }
 
@@ -76,7 +77,7 @@ std::string TCPStore::local_address() const {
 }
 
 void TCPStore::close(Seconds linger) {
-  if (state_->origin.forked()) return;
+  if (state_->fork_guard.forked()) return;
   checked_timeout(linger);
   state_->client->close();
   std::unique_lock lock(state_->closing);
@@ -86,21 +87,24 @@ void TCPStore::close(Seconds linger) {
 }
 
 void TCPStore::post(const std::string& log, std::string_view entry) {
-  state_->call(store::Topic::Post, {store::Request::Set, {log}, {entry}}, timeout());
+  state_->call(coordinator::Topic::Post, {store::KeyRequest::Set, {log}, {entry}}, timeout());
 }
 
 void TCPStore::post_on_disconnect(const std::string& log, std::string_view entry) {
-  state_->call(store::Topic::Will, {store::Request::Set, {log}, {entry}}, timeout());
+  state_->call(coordinator::Topic::PostOnDisconnect, {store::KeyRequest::Set, {log}, {entry}},
+               timeout());
 }
 
 void TCPStore::report_exit(int world_size, const std::vector<int>& ranks, const std::string& what) {
-  state_->origin.require_same_process("TCPStore");
-  store::ask(*state_->client, state_->endpoint,
-             encode(store::Topic::Exit, store::Exit{world_size, ranks, what}), Deadline(timeout()));
+  state_->fork_guard.require_same_process("TCPStore");
+  coordinator::ask(
+      *state_->client, state_->endpoint,
+      encode(coordinator::Topic::ReportExit, coordinator::ExitReport{world_size, ranks, what}),
+      Deadline(timeout()));
 }
 
-Store::Strings TCPStore::execute(store::Request request, Seconds timeout) {
-  return decode<Strings>(state_->call(store::Topic::Keys, request, timeout));
+Store::Strings TCPStore::execute(store::KeyRequest request, Seconds timeout) {
+  return decode<Strings>(state_->call(coordinator::Topic::Keys, request, timeout));
 }
 
 }  // namespace rankwise

@@ -1,0 +1,271 @@
+#include "bootstrap/rendezvous.h"
+
+#include <fmt/format.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "base/environment.h"
+#include "base/text.h"
+#include "bootstrap/rendezvous_stores.h"
+#include "bootstrap/store_host.h"
+#include "coordinator/connect.h"
+#include "diagnostics/discovery.h"
+
+namespace rankwise::bootstrap {
+namespace {
+
+/// How long a port's previous user gets to let go of it, or to answer as a store.
+constexpr Seconds kPortTimeout{2};
+
+/// How long rank 0 stays after a failed attempt, so that late ranks hear why it failed.
+constexpr Seconds kFailureLinger{3};
+
+constexpr const char* kAddressKey = "rankwise/invitation";
+
+/// Equal for processes that can pass memory to each other: those of one running kernel and one
+/// network namespace, which is the scope of abstract sockets. Host names would mislead.
+std::string host_key(const std::string& host_id) {
+  std::string boot;
+  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
+  struct stat network {};
+  stat("/proc/self/ns/net", &network);
+  return encode(boot, network.st_ino, host_id);
+}
+
+/// Ports that every rank of a job arrives at alone. They lie below those that the kernel hands out.
+std::vector<int> ports_of(const std::string& job) {
+  constexpr int kFirst = 20000;
+  constexpr int kSpan = 9000;
+  std::vector<int> ports(8);
+  for (std::size_t i = 0; i < ports.size(); ++i) {
+    ports[i] = kFirst + fingerprint(encode(i, job)) % kSpan;
+  }
+  return ports;
+}
+
+/// Whether a store that accepts the token answers there.
+bool answers(const net::Endpoint& endpoint, const std::string& token, std::string& why) {
+  try {
+    return net::Client::connect(std::make_shared<net::Loop>(), endpoint,
+                                coordinator::client_options(token), Deadline(kPortTimeout),
+                                why) != nullptr;
+  } catch (const RendezvousError& error) {
+    why = error.what();
+    return false;
+  }
+}
+
+class Rendezvous {
+ public:
+  explicit Rendezvous(const Settings& settings)
+      : settings_(settings),
+        join_request_{std::string(version()),        settings.rank,
+                      settings.world_size,           settings.backend,
+                      host_key(settings.host_id),    env::job_id(),
+                      launch_id(settings.world_size)},
+        job_(settings.launch ? settings.launch->job : ""),
+        deadline_(settings.timeout) {}
+
+  JobConnection run() {
+    try {
+      meet();
+    } catch (const Error&) {
+      connection_.leave(kFailureLinger);
+      throw;
+    }
+    return std::move(connection_);
+  }
+
+ private:
+  /// What rank 0 leaves on a board: where the job's own store is.
+  struct StoreAddress {
+    net::Endpoint endpoint;
+    std::string secret;
+
+    RANKWISE_FIELDS(endpoint.host, endpoint.port, secret)
+  };
+
+  bool join(const net::Endpoint& endpoint, const std::string& token) {
+    connection_.discovery_fd = diagnostics::make_discovery_fd(endpoint, token);
+    connection_.coordinator =
+        coordinator::CoordinatorClient::join(endpoint, token, join_request_, deadline_, why_);
+    return connection_.coordinator != nullptr;
+  }
+
+  void meet() {
+    switch (settings_.init_method) {
+      case Settings::AtMaster:
+      case Settings::ThroughTorchrun:
+        return meet_at_master();
+      case Settings::ThroughStore:
+        return meet_through(*settings_.store, settings_.master_addr);
+      case Settings::OnThisHost:
+        return meet_through(*unix_socket_store(job_), "127.0.0.1");
+      case Settings::AtJobPort:
+        return meet_at_job_port();
+    }
+  }
+
+  void meet_at_master() {
+    connection_.master = {settings_.master_addr.value_or("127.0.0.1"),
+                          settings_.master_port.value_or(0)};
+    const auto hosted = coordinator::launcher_store(connection_.master);
+    // That store is for one job, whose launchers have compared their ids.
+    if (hosted) join_request_.job = join_request_.launch = "";
+    const auto attempt = [&] {
+      if (hosted) return join(*hosted, settings_.token);
+      // A script that has set a MASTER_PORT of its own finds no agent there.
+      if (settings_.init_method == Settings::ThroughTorchrun) {
+        if (const auto rendezvous_store = torchrun_store(connection_.master, deadline_)) {
+          meet_through(*rendezvous_store,
+                       settings_.one_host ? std::optional("127.0.0.1") : std::nullopt);
+          return true;
+        }
+      }
+      return join(settings_.rank == 0 ? claim_port() : connection_.master, settings_.token);
+    };
+    if (poll_until(deadline_, attempt)) return;
+    const std::string problem =
+        coordinator::unreachable(hosted.value_or(connection_.master), deadline_, why_);
+    if (hosted) throw RendezvousError(problem + ". `rankwise run` hosts it, on node 0.");
+    throw RendezvousError(
+        problem +
+            ". Rank 0 hosts it: check that rank 0 was started, and MASTER_ADDR and MASTER_PORT.",
+        {0});
+  }
+
+  /// Rank 0 hosts the store, unless a launcher already does. Returns where to reach it.
+  net::Endpoint claim_port() {
+    HostedStore hosted;
+    if (!poll_until(Deadline(kPortTimeout), [&] {
+          hosted = host_store(connection_.master, settings_.token, join_request_);
+          return hosted.server || answers(connection_.master, settings_.token, why_);
+        })) {
+      throw RendezvousError(
+          fmt::format("MASTER_PORT={} is in use on {}, and not by this job's store ({}). Choose "
+                      "another port, or let `rankwise run` pick one.",
+                      connection_.master.port, connection_.master.host, why_),
+          {0});
+    }
+    connection_.server = hosted.server;
+    if (!hosted.server) return connection_.master;
+    connection_.master.port = hosted.own.port;
+    return hosted.own;
+  }
+
+  /// Rank 0 takes the first of the job's ports that is free. The others know it by the token, which
+  /// no other job has.
+  void meet_at_job_port() {
+    const std::string token = net::sign(settings_.token, job_);
+    const std::string host = settings_.master_addr.value_or("");
+    std::vector<int> ports = ports_of(job_);
+    // The others would find the store of an earlier group, even if a better port is free by now.
+    std::stable_partition(ports.begin(), ports.end(), hosts_store);
+    const auto try_port = [&](int port) {
+      connection_.master = {host, port};
+      if (settings_.rank != 0) {
+        return answers(connection_.master, token, why_) && join(connection_.master, token);
+      }
+      const HostedStore hosted = host_store(connection_.master, token, join_request_);
+      connection_.server = hosted.server;
+      why_ = "they are in use";
+      return hosted.server && join(hosted.own, token);
+    };
+    if (poll_until(deadline_, [&] { return std::ranges::any_of(ports, try_port); })) return;
+    throw RendezvousError(
+        fmt::format("rank 0 did not appear within {:g} s on {}, at any of the ports {}: {}. "
+                    "MASTER_ADDR and MASTER_PORT choose another place.",
+                    deadline_.timeout().count(), host, fmt::join(ports, ", "), why_),
+        {0});
+  }
+
+  void meet_through(RendezvousStore& rendezvous_store, const std::optional<std::string>& host) {
+    is_private_ = rendezvous_store.is_private();
+    if (settings_.rank == 0) {
+      const std::string own = host ? *host : rendezvous_store.local_address();
+      return publish_address(rendezvous_store, own.empty() ? "127.0.0.1" : own);
+    }
+    // The note may be left from a rank 0 that died, until the new one replaces it.
+    const auto attempt = [&] {
+      std::string value;
+      try {
+        value = rendezvous_store.get(kAddressKey, deadline_.left());
+      } catch (const TimeoutError&) {
+        return false;
+      }
+      if (value.empty()) return false;
+      const auto address = decode<StoreAddress>(value);
+      connection_.master = address.endpoint;
+      return join_at(address);
+    };
+    why_ = "it has not said where its store is";
+    if (poll_until(deadline_, attempt)) return;
+    throw RendezvousError(
+        fmt::format("rank 0 did not appear within {:g} s: {}", deadline_.timeout().count(), why_),
+        {0});
+  }
+
+  void publish_address(RendezvousStore& rendezvous_store, const std::string& host) {
+    StoreAddress address;
+    address.endpoint.host = host;
+    address.secret = net::make_secret();
+    const std::string token = token_for(address);
+    const HostedStore hosted = host_store(address.endpoint, token, join_request_);
+    connection_.server = hosted.server;
+    address.endpoint.port = hosted.own.port;
+    connection_.master = address.endpoint;
+
+    const std::string mine = encode(address);
+    std::string seen;
+    const auto publish = [&] {
+      seen = rendezvous_store.compare_set(kAddressKey, seen, mine);
+      // If another rank 0 is alive, its store refuses us and names both.
+      if (seen != mine && !seen.empty()) join_at(decode<StoreAddress>(seen));
+      return seen == mine;
+    };
+    const bool joined = poll_until(deadline_, publish) && join(hosted.own, token);
+    rendezvous_store.delete_key(kAddressKey);
+    if (!joined) throw RendezvousError(coordinator::unreachable(hosted.own, deadline_, why_), {0});
+  }
+
+  bool join_at(const StoreAddress& address) {
+    const std::string token = token_for(address);
+    return answers(address.endpoint, token, why_) && join(address.endpoint, token);
+  }
+
+  /// Anyone can read torchrun's store, so there the note alone must not let a stranger in.
+  std::string token_for(const StoreAddress& address) const {
+    if (is_private_) return address.secret;
+    return net::sign(settings_.token, address.secret);
+  }
+
+  const Settings& settings_;
+  coordinator::JoinRequest join_request_;
+  std::string job_;
+  Deadline deadline_;
+  JobConnection connection_;
+  std::string why_;
+  bool is_private_ = false;
+};
+
+}  // namespace
+
+void JobConnection::leave(Seconds linger) {
+  coordinator.reset();
+  const auto hosted = std::move(server);
+  if (hosted.use_count() == 1) hosted->linger(linger);
+}
+
+JobConnection rendezvous(const Settings& settings) {
+  // One rank needs no store, unless it is asked to pick a port.
+  if (settings.world_size == 1 && (settings.store || settings.master_port != 0)) {
+    return {{settings.master_addr.value_or(""), settings.master_port.value_or(0)},
+            nullptr,
+            std::make_shared<coordinator::CoordinatorClient>()};
+  }
+  return Rendezvous(settings).run();
+}
+
+}  // namespace rankwise::bootstrap

@@ -1,0 +1,74 @@
+#include "coordinator/protocol.h"
+
+#include <fmt/core.h>
+
+namespace rankwise::coordinator {
+
+JoinRequest JoinRequest::read(Reader& in) {
+  JoinRequest join;
+  in.read(join.version, join.rank, join.world_size, join.backend, join.host, join.job);
+  // Another version's request may end here, and must get as far as the comparison of versions.
+  if (!in.rest().empty()) in.read(join.launch);
+  return join;
+}
+
+RankRuns RankRuns::of(std::span<const int> ranks) {
+  std::vector<int> bounds;
+  for (const int rank : ranks) {
+    if (!bounds.empty() && bounds.back() + 1 == rank) {
+      bounds.back() = rank;
+    } else {
+      bounds.insert(bounds.end(), 2, rank);
+    }
+  }
+  return {std::move(bounds)};
+}
+
+std::vector<int> RankRuns::expand(int size) const {
+  std::vector<int> ranks;
+  for (std::size_t i = 0; i + 1 < bounds.size(); i += 2) {
+    for (int rank = bounds[i]; rank <= bounds[i + 1]; ++rank) {
+      if (rank < 0 || rank >= size || std::ssize(ranks) == size) {
+        throw Error("received a malformed list of ranks");
+      }
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
+}
+
+View View::of(std::uint32_t epoch, std::span<const int> members,
+              std::span<const int> host_by_rank) {
+  View view{epoch, RankRuns::of(members), {}};
+  for (const int rank : members) {
+    const int host = host_by_rank[rank];
+    if (view.hosts.empty() || view.hosts.back().host != host) view.hosts.push_back({host});
+    ++view.hosts.back().ranks;
+  }
+  return view;
+}
+
+std::vector<int> View::member_hosts() const {
+  std::vector<int> each;
+  for (const HostRun& run : hosts) each.insert(each.end(), run.ranks, run.host);
+  return each;
+}
+
+Payloads decode_payloads(std::string_view reply) {
+  Payloads payloads;
+  for (Reader in(reply); !in.rest().empty();) {
+    const int participant = in.get<int>();
+    in.read(payloads[participant]);
+  }
+  return payloads;
+}
+
+Failure evicted_error(int rank, const Process& process) {
+  return {Failure::PeerLost,
+          fmt::format("{} was declared lost, because it was stopped or cut off for longer than "
+                      "RANKWISE_HEARTBEAT_TIMEOUT. It cannot rejoin the job.",
+                      describe_rank(rank, process)),
+          {rank}};
+}
+
+}  // namespace rankwise::coordinator
