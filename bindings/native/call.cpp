@@ -10,6 +10,21 @@ namespace {
 
 using enum OpKind;
 
+/// The fields of a Python Op. Looking up an interned name is several times faster.
+struct Fields {
+  static py::handle intern(const char* name) { return PyUnicode_InternFromString(name); }
+
+  py::handle kind = intern("kind"), input = intern("input"), output = intern("output"),
+             reduce_op = intern("reduce_op"), peer = intern("peer"), tag = intern("tag"),
+             parts = intern("parts"), row = intern("row"), inbox = intern("inbox"),
+             variant = intern("variant"), ordered = intern("ordered"), timeout = intern("timeout");
+};
+
+const Fields& fields() {
+  static const Fields interned;
+  return interned;
+}
+
 template <class Integer>
 Integer integer(py::handle value, const char* name) {
   if (PyIndex_Check(value.ptr()) == 0) {
@@ -49,92 +64,77 @@ int peer_of(OpKind kind, py::handle peer) {
   return rank;
 }
 
+/// Reads the fields that say which ranks expect the call.
+void read_address(py::handle from, Op& op) {
+  op.kind = static_cast<OpKind>(integer<std::uint8_t>(from.attr(fields().kind), "kind"));
+  op.peer = peer_of(op.kind, from.attr(fields().peer));
+  if (op.kind >= Send) op.tag = integer<std::int64_t>(from.attr(fields().tag), "tag");
+}
+
 }  // namespace
 
-void refuse(const Group& group, std::string_view reason, const std::vector<Addressing>& messages) {
-  std::vector<Op> ops;
-  try {
-    for (const auto& [number, peer, tag] : messages) {
-      const auto kind = static_cast<OpKind>(number);
-      ops.push_back(
-          {.kind = kind, .peer = peer_of(kind, peer), .tag = integer<std::int64_t>(tag, "tag")});
+void refuse(const Group& group, std::string_view reason, const py::sequence& ops) {
+  std::vector<Op> messages;
+  for (const py::object op : ops) {
+    if (op.attr(fields().kind).cast<int>() < static_cast<int>(Send)) break;
+    try {
+      read_address(op, messages.emplace_back());
+    } catch (const std::exception&) {
+      return;
     }
-  } catch (const std::exception&) {
-    return;
   }
   const WithoutGil released;
-  ops.empty() ? group.refuse(reason) : group.refuse(ops, reason);
+  messages.empty() ? group.refuse(reason) : group.refuse(messages, reason);
 }
 
-Addressing Call::addressing_of(std::span<PyObject* const> arguments) {
-  const auto given = [&](std::size_t place) {
-    return place < arguments.size() ? arguments[place] : Py_None;
-  };
-  return {integer<std::uint16_t>(given(kKind), "kind") % (1 << kVariantShift), given(kPeer),
-          given(kTag)};
-}
-
-Call::Call(const Group& group, std::span<PyObject* const> arguments, bool in_batch) {
-  try {
-    read(group, arguments);
-  } catch (const std::exception& error) {
-    if (op_.kind < Send) refuse(group, error.what(), {});
-    if (op_.kind >= Send && !in_batch) refuse(group, error.what(), {addressing_of(arguments)});
-    throw;
-  }
-}
-
-void Call::read(const Group& group, std::span<PyObject* const> arguments) {
-  const auto given = [&](std::size_t place) { return place < arguments.size(); };
-  if (!given(kKind)) throw py::type_error("a call needs a kind");
-  const int kind = integer<std::uint16_t>(arguments[kKind], "kind");
-  op_.kind = static_cast<OpKind>(kind % (1 << kVariantShift));
-  op_.variant = static_cast<std::uint8_t>(kind % kOrdered >> kVariantShift);
-  op_.ordered = (kind & kOrdered) != 0;
-  if ((kind & kWithTerms) != 0) op_.inbox = this;
-  if (!given(kOutput)) return;
-
+Call::Call(const Group& group, py::handle op) {
+  const Fields& names = fields();
+  read_address(op, op_);
   if (op_.kind == AllReduce || op_.kind == Reduce || op_.kind == ReduceScatter) {
-    if (given(kOp)) op_.reduce_op = operator_named(arguments[kOp]);
+    op_.reduce_op = operator_named(op.attr(names.reduce_op));
+    if (op.attr(names.inbox).ptr() == Py_True) op_.inbox = this;
   }
-  if (given(kPeer)) op_.peer = peer_of(op_.kind, arguments[kPeer]);
-  if (given(kTag)) op_.tag = integer<std::int64_t>(arguments[kTag], "tag");
-  if (given(kRow)) op_.row = integer<std::size_t>(arguments[kRow], "row");
-  if (given(kAllocator) && PyList_Check(arguments[kAllocator])) {
-    add_rooms(arguments[kAllocator]);
-  } else if (given(kAllocator)) {
-    allocator_ = py::reinterpret_borrow<py::object>(arguments[kAllocator]);
-  }
-  if (op_.kind > AllToAll && op_.kind != Send && op_.kind != Recv) op_.inbox = this;
+  op_.variant = integer<std::uint8_t>(op.attr(names.variant), "variant");
+  op_.ordered = op.attr(names.ordered).cast<bool>();
+  op_.timeout = Seconds(op.attr(names.timeout).cast<double>());
+  read_arrays(group, op.attr(names.input), op.attr(names.output));
+  if (op_.kind > AllToAll && op_.kind != Send && op_.kind != Recv) read_uneven_parts(op);
+}
 
+void Call::read_arrays(const Group& group, py::handle input, py::handle output) {
   // In place, a broadcast's source is only read, and its other ranks are only written.
-  const bool in_place = arguments[kInput] == arguments[kOutput];
+  const bool in_place = input.is(output);
   const bool is_source = op_.kind == Broadcast && op_.peer == group.rank();
   const bool reads = op_.kind != Broadcast || is_source;
   const bool writes = !(in_place && is_source);
-  input_ = Operand(arguments[kInput], in_place && writes);
-  if (!in_place) output_ = Operand(arguments[kOutput], true);
-  const Operand& output = in_place ? input_ : output_;
+  input_ = Operand(input, in_place && writes);
+  if (!in_place) output_ = Operand(output, true);
+  const Operand& result = in_place ? input_ : output_;
   op_.input = input_.buffer();
-  op_.output = output.buffer();
+  op_.output = result.buffer();
   if (reads) to_pack_ = input_.copy();
-  if (writes) to_unpack_ = output.copy();
+  if (writes) to_unpack_ = result.copy();
   if (to_pack_ != nullptr || to_unpack_ != nullptr) op_.staging = this;
-  if (given(kParts)) add_parts(arguments[kParts]);
 }
 
-void Call::add_parts(py::handle parts) {
+void Call::read_uneven_parts(py::handle op) {
+  op_.inbox = this;
+  op_.row = integer<std::size_t>(op.attr(fields().row), "row");
+  const py::object parts = op.attr(fields().parts);
   for (const py::handle part : parts) {
     const Operand& operand = parts_.emplace_back(part, false);
     part_buffers_.push_back(operand.buffer());
     if (operand.copy() != nullptr) op_.staging = this;
   }
   op_.parts = part_buffers_;
-}
 
-void Call::add_rooms(py::handle rooms) {
-  for (const py::handle room : rooms) {
-    if (rooms_.emplace_back(room, true).copy() != nullptr) op_.staging = this;
+  const py::object inbox = op.attr(fields().inbox);
+  if (py::isinstance<py::list>(inbox)) {
+    for (const py::handle output : inbox) {
+      if (part_outputs_.emplace_back(output, true).copy() != nullptr) op_.staging = this;
+    }
+  } else if (!inbox.is_none()) {
+    allocator_ = inbox;
   }
 }
 
@@ -147,19 +147,19 @@ void Call::before() noexcept {
 
 void Call::after() noexcept {
   if (to_unpack_ != nullptr) to_unpack_->unpack();
-  for (const Operand& room : rooms_) {
-    if (room.copy() != nullptr) room.copy()->unpack();
+  for (const Operand& output : part_outputs_) {
+    if (output.copy() != nullptr) output.copy()->unpack();
   }
 }
 
 void* Call::allocate(int index, std::size_t bytes) {
-  if (!rooms_.empty()) {
-    const Buffer& room = rooms_.at(index).buffer();
-    if (room.bytes() == bytes) return room.data;
-    throw MismatchError("whose output for it has " + std::to_string(room.bytes()));
+  if (!part_outputs_.empty()) {
+    const Buffer& output = part_outputs_.at(index).buffer();
+    if (output.bytes() == bytes) return output.data;
+    throw MismatchError("whose output for it has " + std::to_string(output.bytes()));
   }
   if (allocator_) {
-    const py::gil_scoped_acquire held;  // This is the caller's thread.
+    const py::gil_scoped_acquire held;  // On a GPU, the library calls this on the caller's thread.
     return parts_.emplace_back(allocator_(bytes), true).buffer().data;
   }
   if (std::cmp_less_equal(received_.size(), index)) received_.resize(index + 1);

@@ -1,36 +1,41 @@
 #pragma once
 
 #include <condition_variable>
-#include <cstdint>
+#include <deque>
 #include <functional>
 #include <mutex>
-#include <utility>
-#include <vector>
+
+#include "gil.h"
 
 namespace rankwise::python {
 
-/// Carries the news of finished calls from the library's threads, which never take the GIL, to a
-/// Python thread.
+/// Carries the Python callbacks of finished calls from the library's threads, which never take the
+/// GIL, to the Python thread that runs them.
 class CompletionQueue {
  public:
-  std::function<void()> reporter(std::uint64_t ticket) {
-    return [this, ticket] {
+  /// Returns a function that any thread may call, once, to add `callback` to the queue.
+  std::function<void()> pusher_of(py::object callback) {
+    return [this, owned = callback.release()] {
       const std::lock_guard lock(mutex_);
-      tickets_.push_back(ticket);
+      callbacks_.push_back(owned);
       changed_.notify_one();
     };
   }
 
-  std::vector<std::uint64_t> take() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return !tickets_.empty(); });
-    return std::exchange(tickets_, {});
+  py::object pop() {
+    return py::reinterpret_steal<py::object>(without_gil([this] {
+      std::unique_lock lock(mutex_);
+      changed_.wait(lock, [this] { return !callbacks_.empty(); });
+      const py::handle first = callbacks_.front();
+      callbacks_.pop_front();
+      return first;
+    }));
   }
 
  private:
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<std::uint64_t> tickets_;
+  std::deque<py::handle> callbacks_;
 };
 
 }  // namespace rankwise::python

@@ -120,8 +120,8 @@ bool lies_in(const py::capsule& capsule, std::uintptr_t address, std::size_t siz
 }
 
 /// A NumPy view of the host memory in a capsule. Unlike numpy.from_dlpack it takes bfloat16 and the
-/// 8-bit floats, as stand-in dtypes. The view holds `owner`, which keeps the memory alive. That may
-/// be the capsule: it stays unused, so its own destructor frees the tensor.
+/// 8-bit floats, as placeholder dtypes. The view holds `owner`, which keeps the memory alive. That
+/// may be the capsule: it stays unused, so its own destructor frees the tensor.
 py::array view_dlpack(const py::capsule& capsule, py::handle owner) {
   const auto [tensor, writable] = contents_of(capsule);
   if (tensor->device_type != kCpu && tensor->device_type != kPinnedForCuda) throw_wrong_device();

@@ -14,7 +14,7 @@ struct GpuMemory {
   pybind11::capsule capsule;
   pybind11::tuple shape;
   pybind11::dtype dtype;
-  Buffer buffer;  ///< Without its dtype. It means nothing unless `contiguous`.
+  Buffer buffer;  ///< Its dtype is not set, and it is valid only if `contiguous`.
   bool writable = true;
   bool contiguous = true;
   bool repeats = false;  ///< Whether an axis does not advance, as in an expanded view.

@@ -7,7 +7,7 @@
 
 namespace rankwise::python {
 
-/// A str of text that may hold any bytes, as a message or a host's name may.
+/// Returns a str, escaping any bytes that are not UTF-8, as a host's name may have.
 py::object decode_text(std::string_view text);
 
 /// Finds the Python classes of the library's errors, and tells pybind11 about them.

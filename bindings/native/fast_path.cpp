@@ -1,8 +1,7 @@
-// Stands in for a method of Group, or for the function of the same name. A blocking call on plain
-// NumPy arrays goes straight to the library, since a Python frame costs as much as a small
-// collective. Any other call, a wrong one too, goes to the Python code.
+// The callable objects behind rankwise's functions and the most used methods of Group. A Python
+// frame costs as much as a small collective, so a blocking call on plain NumPy arrays runs none.
+// Any other call, a wrong one too, goes on to the method's Python body.
 
-#include <pybind11/stl.h>
 #include <structmember.h>
 
 #include <algorithm>
@@ -10,60 +9,55 @@
 #include <climits>
 
 #include "bind.h"
+#include "errors.h"
+#include "groups.h"
 #include "operand.h"
-#include "runner.h"
 
 namespace rankwise::python {
 namespace {
 
-enum Role : std::uint8_t { kGroup, kX, kOut, kOp, kPeer, kTag, kAsync, kRoles };
-using Values = std::array<PyObject*, kRoles>;
+enum Role : std::uint8_t { kSelf, kX, kOut, kOp, kSrc, kDst, kTag, kAsync, kRoles };
+constexpr std::array<const char*, kRoles> kRoleNames{"self", "x",   "out", "op",
+                                                     "src",  "dst", "tag", "async_op"};
 
-struct Parameter {
-  PyObject* name;  ///< Interned, as the keywords in a program's text are.
-  Role role;
-};
+/// A call's arguments by role. Null means that the caller has left one out.
+using Arguments = std::array<PyObject*, kRoles>;
 
-struct FastPath {
+/// It belongs to a class or a module, and is never released.
+struct FastCallable {
   PyObject head;
   vectorcallfunc call;
   PyObject* attributes;
-  PyObject* function;  ///< It keeps the names and the defaults alive.
-  /// For a function of the module: the globals of rankwise._world, and the method that it calls.
-  PyObject* world;
-  PyObject* method;
-  PyObject* method_name;
+  PyObject* fallback;     ///< A method's Python body, or a function's check of its `group`.
+  PyObject* method_name;  ///< For a function, the method of Group that it calls.
+  // The rest describes a method.
   OpKind kind;
-  std::array<Parameter, kRoles> parameters;
-  Py_ssize_t positional;  ///< How many of them may be given by position.
-  Values defaults;
+  std::array<PyObject*, kRoles> names;  ///< Of its parameters. Interned, as keywords usually are.
+  std::array<Role, kRoles> roles;
+  Py_ssize_t positional;  ///< How many parameters may be given by position.
 };
 
-// These are never released.
-struct {
-  PyObject *run, *here, *worker, *default_group, *group_class;
-} names;
-
-/// Returns whether the arguments fit the parameters.
-bool bind(const FastPath& fast_path, PyObject* const* arguments, Py_ssize_t count,
-          PyObject* keywords, Values& values) {
-  if (count > fast_path.positional) return false;
-  for (Py_ssize_t i = 0; i < count; ++i) values[fast_path.parameters[i].role] = arguments[i];
+/// Returns whether the arguments fit the method's parameters.
+bool bind(const FastCallable& method, PyObject* const* given, Py_ssize_t count, PyObject* keywords,
+          Arguments& arguments) {
+  if (count == 0 || count > method.positional) return false;
+  for (Py_ssize_t i = 0; i < count; ++i) arguments[method.roles[i]] = given[i];
   for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
     const auto* found =
-        std::ranges::find(fast_path.parameters.begin() + count, fast_path.parameters.end(),
-                          PyTuple_GET_ITEM(keywords, i), &Parameter::name);
-    if (found == fast_path.parameters.end()) return false;
-    values[found->role] = arguments[count + i];
+        std::find(method.names.begin() + count, method.names.end(), PyTuple_GET_ITEM(keywords, i));
+    if (found == method.names.end()) return false;
+    arguments[method.roles[found - method.names.begin()]] = given[count + i];
   }
   return true;
 }
 
-/// Leaves `number` alone if the value is None and `optional`.
+// Each of these returns false for an argument that only the Python body can judge, and leaves the
+// Op's default in place of a missing one.
+
 template <class Integer>
-bool read_natural(PyObject* value, bool optional, Integer& number) {
-  if (value == Py_None) return optional;
-  if (value == nullptr || !PyLong_CheckExact(value)) return false;
+bool read_natural(PyObject* value, Integer& number) {
+  if (value == nullptr) return true;
+  if (!PyLong_CheckExact(value)) return false;
   int overflow = 0;
   const long wide = PyLong_AsLongAndOverflow(value, &overflow);
   number = static_cast<Integer>(wide);
@@ -71,6 +65,7 @@ bool read_natural(PyObject* value, bool optional, Integer& number) {
 }
 
 bool read_operator(PyObject* value, ReduceOp& op) {
+  if (value == nullptr) return true;
   if (!PyUnicode_CheckExact(value) || !PyUnicode_IS_COMPACT_ASCII(value)) return false;
   try {
     op = parse_reduce_op({static_cast<const char*>(PyUnicode_DATA(value)),
@@ -81,168 +76,194 @@ bool read_operator(PyObject* value, ReduceOp& op) {
   }
 }
 
-/// Returns whether the call is a plain one. Then `kOut` is what it returns, unless it is a receive.
-bool describe(const FastPath& fast_path, Values& values, Op& op) {
+/// A plain array is an ndarray, not of a subclass, that is contiguous and holds NumPy's own numbers
+/// in native byte order.
+template <class Void>
+bool read_plain_array(PyObject* value, bool written, BasicBuffer<Void>& buffer) {
+  // The GIL guards these. Equal dtypes of this kind are nearly always one object.
+  static py::handle ndarray;
+  static py::handle last_dtype;
+  static DType last_type;
+  if (!ndarray) ndarray = py::object(py::module_::import("numpy").attr("ndarray")).release();
+  if (value == nullptr || !py::type::handle_of(value).is(ndarray)) return false;
+
+  const auto array = py::reinterpret_borrow<py::array>(value);
+  if ((array.flags() & py::array::c_style) == 0 || (written && !array.writeable())) return false;
+  if (py::dtype dtype = array.dtype(); !dtype.is(last_dtype)) {
+    const std::optional<DType> number = number_type(dtype);
+    if (!number || dtype.byteorder() == kForeignOrder) return false;
+    std::exchange(last_dtype, dtype.release()).dec_ref();
+    last_type = *number;
+  }
+  buffer.data = const_cast<void*>(array.data());
+  buffer.count = array.size();
+  buffer.dtype = last_type;
+  buffer.shape = {array.shape(), static_cast<std::size_t>(array.ndim())};
+  return true;
+}
+
+/// Fills in `op`, and sets the argument `kOut` to the array that takes a collective's result.
+bool read_op(Arguments& arguments, Op& op) {
   using enum OpKind;
-  if (values[kAsync] != Py_False) return false;
+  PyObject* x = arguments[kX];
+  if (arguments[kAsync] != nullptr && arguments[kAsync] != Py_False) return false;
   if (op.kind == Barrier) return true;
-  if (op.kind == Recv) op.peer = kAnySource;
-  if (op.kind == Send || op.kind == Recv) {
-    if (!read_natural(values[kTag], false, op.tag)) return false;
-  }
-  if (op.kind == Send || op.kind == Recv || op.kind == Broadcast) {
-    if (!read_natural(values[kPeer], op.kind == Recv, op.peer)) return false;
-  }
-  if (op.kind == Recv) return view_plain(values[kX], true, op.output);
-
-  const bool in_place = values[kOut] == Py_None && op.kind != Send;
-  if (in_place ? op.kind != Broadcast && op.kind != AllReduce : op.kind == Broadcast) return false;
-  Buffer& input = op.output;
-  if (!view_plain(values[kX], in_place, input)) return false;
-  op.input.data = input.data;
-  op.input.count = input.count;
-  op.input.dtype = input.dtype;
-  op.input.shape = input.shape;
+  if (!read_natural(arguments[kTag], op.tag)) return false;
   if (op.kind == Send) {
-    op.output = {};
-  } else if (in_place) {
-    values[kOut] = values[kX];
-  } else if (!view_plain(values[kOut], true, op.output)) {
-    return false;
+    return arguments[kDst] != nullptr && read_natural(arguments[kDst], op.peer) &&
+           read_plain_array(x, false, op.input);
   }
-  return values[kOp] == fast_path.defaults[kOp] || read_operator(values[kOp], op.reduce_op);
-}
-
-py::object attribute(PyObject* owner, PyObject* name) {
-  auto value = py::reinterpret_steal<py::object>(PyObject_GetAttr(owner, name));
-  if (!value) throw py::error_already_set();
-  return value;
-}
-
-/// The Group of a function's call, where `chosen` would do no more than look it up. Else null, as
-/// where a subclass or a patch may have replaced the method.
-PyObject* choose(const FastPath& fast_path, PyObject* given) {
-  PyObject* world = fast_path.world;
-  PyObject* group = given;
-  if (given == fast_path.defaults[kGroup]) {
-    if (!attribute(PyDict_GetItem(world, names.here), names.worker).is_none()) return nullptr;
-    group = PyDict_GetItem(world, names.default_group);
+  if (op.kind == Recv) {
+    op.peer = kAnySource;
+    return (arguments[kSrc] == Py_None || read_natural(arguments[kSrc], op.peer)) &&
+           read_plain_array(x, true, op.output);
   }
-  const py::handle group_class = PyDict_GetItem(world, names.group_class);
-  if (!py::type::handle_of(group).is(group_class)) return nullptr;
-  const py::object found = attribute(group, fast_path.method_name);
-  const bool usual = PyMethod_Check(found.ptr()) && PyMethod_GET_SELF(found.ptr()) == group &&
-                     PyMethod_GET_FUNCTION(found.ptr()) == fast_path.method;
-  return usual ? group : nullptr;
+  const bool in_place = arguments[kOut] == nullptr || arguments[kOut] == Py_None;
+  if (in_place ? op.kind != Broadcast && op.kind != AllReduce : op.kind == Broadcast) return false;
+  if (in_place) arguments[kOut] = x;
+  return read_natural(arguments[kSrc], op.peer) && read_operator(arguments[kOp], op.reduce_op) &&
+         read_plain_array(x, false, op.input) && read_plain_array(arguments[kOut], true, op.output);
 }
 
-PyObject* call(PyObject* self, PyObject* const* arguments, std::size_t flags, PyObject* keywords) {
-  return for_python([&] {
-    const auto& fast_path = *reinterpret_cast<FastPath*>(self);
-    const auto in_python = [&] {
-      return PyObject_Vectorcall(fast_path.function, arguments, flags, keywords);
-    };
-    Values values = fast_path.defaults;
-    if (!bind(fast_path, arguments, PyVectorcall_NARGS(flags), keywords, values))
-      return in_python();
-    PyObject* owner = fast_path.world ? choose(fast_path, values[kGroup]) : values[kGroup];
+/// Returns the new reference that `body` returns, or sets Python's error and returns null.
+template <class Body>
+PyObject* translating_errors(Body body) {
+  try {
+    return body();
+  } catch (const std::exception&) {
+    translate(std::current_exception());
+  } catch (const Interrupt&) {
+    translate(std::current_exception());
+  }
+  return nullptr;
+}
+
+PyObject* call_method(PyObject* self, PyObject* const* given, std::size_t flags,
+                      PyObject* keywords) {
+  return translating_errors([&] {
+    const auto& method = *reinterpret_cast<FastCallable*>(self);
+    Arguments arguments{};
     Op op;  // With braces, GCC would first clear it with a slow string instruction.
-    op.kind = fast_path.kind;
-    if (owner == nullptr || !describe(fast_path, values, op)) return in_python();
-
-    const py::object runner = attribute(owner, names.run);  // It keeps the group alive.
-    const Group* group = group_of(runner);
-    if (group == nullptr || (fast_path.world && group->closed())) return in_python();
-    const int sender = run_without_gil(*group, op);
-    return op.kind == OpKind::Recv ? PyLong_FromLong(sender) : Py_NewRef(values[kOut]);
+    op.kind = method.kind;
+    const bool is_plain = bind(method, given, PyVectorcall_NARGS(flags), keywords, arguments) &&
+                          read_op(arguments, op);
+    const GroupBase* base = is_plain ? as_group(arguments[kSelf]) : nullptr;
+    if (base == nullptr || base->group == nullptr) {
+      return PyObject_Vectorcall(method.fallback, given, flags, keywords);
+    }
+    // Another thread may give the Group a new handle meanwhile.
+    const auto handle = py::reinterpret_borrow<py::object>(base->handle);
+    const int sender = without_gil([&, group = base->group] { return group->run(op); });
+    if (op.kind == OpKind::Recv) return PyLong_FromLong(sender);
+    return Py_NewRef(arguments[kOut] != nullptr ? arguments[kOut] : Py_None);
   });
 }
 
-PyObject* bound(PyObject* self, PyObject* group, PyObject* /*type*/) {
-  return group == nullptr ? Py_NewRef(self) : PyMethod_New(self, group);
+/// Takes out the keyword `group`, and calls that group's method with the other arguments. It finds
+/// the method by name, so that a subclass or a patch can replace it.
+PyObject* call_function(PyObject* self, PyObject* const* given, std::size_t flags,
+                        PyObject* keywords) {
+  return translating_errors([&] {
+    const auto& function = *reinterpret_cast<FastCallable*>(self);
+    const Py_ssize_t positional = PyVectorcall_NARGS(flags);
+    const Py_ssize_t named = keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0;
+    const std::span names(named > 0 ? &PyTuple_GET_ITEM(keywords, 0) : nullptr, named);
+    const auto is_group = [](PyObject* name) {
+      return PyUnicode_CompareWithASCIIString(name, "group") == 0;
+    };
+    const Py_ssize_t at = std::ranges::find_if(names, is_group) - names.begin();
+
+    std::array<PyObject*, kRoles> few;
+    std::vector<PyObject*> many(positional + named < kRoles ? 0 : 1 + positional + named);
+    PyObject** passed = many.empty() ? few.data() : many.data();
+    for (Py_ssize_t i = 0, next = 1; i < positional + named; ++i) {
+      if (i != positional + at) passed[next++] = given[i];
+    }
+
+    py::object group;
+    py::object other_names;
+    if (at == named) {
+      group = current_default_group();
+      other_names = py::reinterpret_borrow<py::object>(keywords);
+    } else {
+      group = py::reinterpret_borrow<py::object>(given[positional + at]);
+      if (as_group(group.ptr()) == nullptr) group = py::handle(function.fallback)(group);
+      if (named > 1) other_names = py::tuple(named - 1);
+      for (Py_ssize_t i = 0; i < named - 1; ++i) {
+        PyTuple_SET_ITEM(other_names.ptr(), i, Py_NewRef(names[i < at ? i : i + 1]));
+      }
+    }
+    passed[0] = group.ptr();
+    return PyObject_VectorcallMethod(function.method_name, passed, 1 + positional,
+                                     other_names.ptr());
+  });
 }
 
-/// It is pickled by name, as a function is.
-PyObject* reduce(PyObject* self, PyObject* /*unused*/) {
+PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject* /*type*/) {
+  return instance == nullptr ? Py_NewRef(self) : PyMethod_New(self, instance);
+}
+
+PyObject* pickle_by_name(PyObject* self, PyObject* /*unused*/) {
   return PyObject_GetAttrString(self, "__qualname__");
 }
 
-py::handle make_type() {
+PyTypeObject* make_callable_type() {
   static PyMemberDef members[] = {
-      {"__vectorcalloffset__", T_PYSSIZET, offsetof(FastPath, call), READONLY, nullptr},
-      {"__dictoffset__", T_PYSSIZET, offsetof(FastPath, attributes), READONLY, nullptr},
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(FastCallable, call), READONLY, nullptr},
+      {"__dictoffset__", T_PYSSIZET, offsetof(FastCallable, attributes), READONLY, nullptr},
       {}};
   static PyGetSetDef properties[] = {
       {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
-  static PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS, nullptr}, {}};
+  static PyMethodDef methods[] = {{"__reduce__", pickle_by_name, METH_NOARGS, nullptr}, {}};
   PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
-                         {Py_tp_descr_get, reinterpret_cast<void*>(bound)},
+                         {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
                          {Py_tp_members, members},
                          {Py_tp_getset, properties},
                          {Py_tp_methods, methods},
                          {}};
-  PyType_Spec spec{"rankwise._native.FastPath", sizeof(FastPath), 0,
+  PyType_Spec spec{"rankwise._native.FastCallable", sizeof(FastCallable), 0,
                    Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
                        Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                    slots};
   PyObject* type = PyType_FromSpec(&spec);
   if (type == nullptr) throw py::error_already_set();
-  return type;
+  return reinterpret_cast<PyTypeObject*>(type);
 }
 
-Role role_of(const std::string& name) {
-  constexpr std::array<std::string_view, kRoles> kNames{"group", "x",   "out",     "op",
-                                                        "src",   "tag", "async_op"};
-  const auto* found = std::ranges::find(kNames, name == "dst"    ? "src"
-                                                : name == "self" ? "group"
-                                                                 : name);
-  if (found == kNames.end()) throw py::value_error("a fast_path has no parameter " + name);
-  return static_cast<Role>(found - kNames.begin());
-}
-
-/// The fast_path is never released either, since it belongs to a class or a module.
-py::object make_shortcut(py::handle type, int kind, const py::function& function,
-                         const std::optional<py::dict>& world) {
-  PyObject* made = PyType_GenericAlloc(reinterpret_cast<PyTypeObject*>(type.ptr()), 0);
+FastCallable& make_callable(vectorcallfunc call, py::handle fallback) {
+  static PyTypeObject* const type = make_callable_type();
+  auto* made = reinterpret_cast<FastCallable*>(PyType_GenericAlloc(type, 0));
   if (made == nullptr) throw py::error_already_set();
-  auto& fast_path = *reinterpret_cast<FastPath*>(made);
-  fast_path.call = call;
-  fast_path.function = function.inc_ref().ptr();
-  if (world) {
-    fast_path.world = world->inc_ref().ptr();
-    fast_path.method_name = py::getattr(function, "__name__").release().ptr();
-    const py::object group_class = (*world)[py::handle(names.group_class)];
-    fast_path.method = attribute(group_class.ptr(), fast_path.method_name).release().ptr();
-  }
-  fast_path.kind = static_cast<OpKind>(kind);
-  fast_path.defaults.fill(Py_None);
-  fast_path.defaults[kAsync] = Py_False;
+  made->call = call;
+  made->fallback = fallback.inc_ref().ptr();
+  return *made;
+}
 
-  const py::list parameters(py::module_::import("inspect")
-                                .attr("signature")(function)
-                                .attr("parameters")
-                                .attr("values")());
+py::handle make_method(int kind, py::handle body, const std::vector<std::string>& parameters,
+                       int positional) {
+  FastCallable& method = make_callable(call_method, body);
+  method.kind = static_cast<OpKind>(kind);
+  method.positional = positional;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const py::object each = parameters[i];
-    const py::object name = each.attr("name");
-    const py::object value = each.attr("default");
-    const Role role = role_of(name.cast<std::string>());
-    fast_path.parameters.at(i) = {name.ptr(), role};
-    fast_path.defaults[role] = value.is(each.attr("empty")) ? nullptr : value.ptr();
-    fast_path.positional += each.attr("kind").is(each.attr("POSITIONAL_OR_KEYWORD"));
+    const auto* role = std::find(kRoleNames.begin(), kRoleNames.end(), parameters[i]);
+    if (role == kRoleNames.end()) throw py::value_error("unknown parameter " + parameters[i]);
+    method.names.at(i) = PyUnicode_InternFromString(*role);
+    method.roles.at(i) = static_cast<Role>(role - kRoleNames.begin());
   }
-  return py::reinterpret_borrow<py::object>(made);
+  return &method.head;
+}
+
+py::handle make_function(const char* method_name, py::handle check_group) {
+  FastCallable& function = make_callable(call_function, check_group);
+  function.method_name = PyUnicode_InternFromString(method_name);
+  return &function.head;
 }
 
 }  // namespace
 
 void bind_fast_path(py::module_& module) {
-  const auto intern = PyUnicode_InternFromString;
-  names = {intern("_run"), intern("here"), intern("worker"), intern("_default"), intern("Group")};
-  module.def("fast_path", [type = make_type()](int kind, const py::function& function,
-                                               const std::optional<py::dict>& world) {
-    return make_shortcut(type, kind, function, world);
-  });
+  module.def("fast_method", make_method);
+  module.def("group_function", make_function);
 }
 
 }  // namespace rankwise::python

@@ -3,9 +3,22 @@
 #include <cxxabi.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
+#include <vector>
 
 namespace rankwise::python {
+namespace {
+
+using KeptObjects = std::vector<std::pair<std::shared_ptr<void>, std::function<bool()>>>;
+
+/// It is never destroyed, because its objects cannot be released after the interpreter has ended.
+KeptObjects& kept_objects() {
+  static auto* const kept = new KeptObjects();
+  return *kept;
+}
+
+}  // namespace
 
 WithoutGil::~WithoutGil() {
   try {
@@ -13,6 +26,23 @@ WithoutGil::~WithoutGil() {
   } catch (const abi::__forced_unwind&) {
     for (;;) pause();
   }
+}
+
+void keep_while(std::shared_ptr<void> owner, std::function<bool()> in_use) {
+  kept_objects().emplace_back(std::move(owner), std::move(in_use));
+}
+
+void release_unused() {
+  // A long list is scanned less often, so that a call checks 16 entries on average.
+  static std::size_t calls_since_scan = 0;
+  KeptObjects& kept = kept_objects();
+  if (++calls_since_scan * 16 < kept.size()) return;
+  calls_since_scan = 0;
+  const auto unused =
+      std::partition(kept.begin(), kept.end(), [](auto& it) { return it.second(); });
+  // Releasing an object can run Python code that comes back here, so the list is updated first.
+  const KeptObjects released(std::make_move_iterator(unused), std::make_move_iterator(kept.end()));
+  kept.erase(unused, kept.end());
 }
 
 void run_signal_handlers() {

@@ -2,6 +2,9 @@
 
 #include <pybind11/pybind11.h>
 
+#include <functional>
+#include <memory>
+
 namespace rankwise::python {
 
 namespace py = pybind11;
@@ -21,7 +24,13 @@ class WithoutGil {
 
 using Unlocked = py::call_guard<WithoutGil>;
 
-/// For objects whose destructor may wait for other processes.
+template <class Function>
+auto without_gil(Function function) {
+  const WithoutGil released;
+  return function();
+}
+
+/// The deleter for objects whose destructor may wait for other processes.
 struct DeleteWithoutGil {
   template <class T>
   void operator()(T* object) const {
@@ -30,6 +39,11 @@ struct DeleteWithoutGil {
     delete object;
   }
 };
+
+/// Keeps `owner`, which holds Python objects, alive while a library thread may use their memory.
+/// That thread cannot release them, so a later release_unused() does. Both need the GIL.
+void keep_while(std::shared_ptr<void> owner, std::function<bool()> in_use);
+void release_unused();
 
 /// What a signal handler raised during a wait. It is no std::exception, so the library passes it
 /// on.

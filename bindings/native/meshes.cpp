@@ -1,4 +1,3 @@
-#include <pybind11/stl.h>
 #include <rankwise/mesh.h>
 
 #include "bind.h"
@@ -37,8 +36,7 @@ void bind_meshes(py::module_& module) {
   py::class_<Mesh, MeshHolder>(module, "Mesh")
       .def("shape", &Mesh::shape)
       .def("coords", &Mesh::coords)
-      .def("group",
-           [](const Mesh& mesh, std::string_view name) { return to_python(mesh.group(name)); })
+      .def("group", &Mesh::group)
       .def("neighbours",
            [](const Mesh& mesh, std::string_view name, bool wrap) {
              const auto [previous, next] = mesh.neighbours(name, wrap);

@@ -5,7 +5,7 @@
 #include "bind.h"
 #include "dlpack.h"
 #include "errors.h"
-#include "pending_call.h"
+#include "operand.h"
 
 PYBIND11_MODULE(_native, module) {
   using namespace rankwise::python;  // NOLINT(google-build-using-namespace)
@@ -14,11 +14,11 @@ PYBIND11_MODULE(_native, module) {
 
   module.def("version", rankwise::version);
   module.def("placeholder_dtype", placeholder_dtype);
-  module.def("is_number", is_number);
+  module.def("is_number", [](const py::dtype& dtype) { return number_type(dtype).has_value(); });
   module.def("dtype_name", dtype_name);
   bind_dlpack(module);
   bind_stores(module);
-  bind_pending(module);
+  bind_calls(module);
   bind_status(module);
   bind_groups(module);
   bind_fast_path(module);

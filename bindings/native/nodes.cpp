@@ -1,7 +1,4 @@
-#include <pybind11/stl.h>
 #include <rankwise/detail/agent.h>
-
-#include <algorithm>
 
 #include "bind.h"
 #include "completion_queue.h"
@@ -19,7 +16,7 @@ struct Link {
   detail::Link link;
 };
 
-/// To pybind11, a Request looks as if it could be copied.
+/// pybind11 would try to copy a plain Request, which does not compile.
 struct MovableRequest : Request {
   explicit MovableRequest(Request request) : Request(std::move(request)) {}
   MovableRequest(MovableRequest&&) = default;
@@ -29,8 +26,8 @@ struct Hold {
   std::shared_ptr<void> token;
 };
 
-/// Python's buffers as messages. The library's threads cannot release a buffer, so a message that
-/// is still on its way after a timeout or an interrupt is kept until a later buffers ends.
+/// Turns Python's buffers into messages. They stay alive while such a message is on its way, even
+/// if its sender has timed out or was interrupted.
 class BorrowedBuffers {
  public:
   BorrowedBuffers() = default;
@@ -38,16 +35,12 @@ class BorrowedBuffers {
   BorrowedBuffers& operator=(const BorrowedBuffers&) = delete;
 
   ~BorrowedBuffers() {
-    auto& loans = kept();
-    loans.push_back(std::move(buffers_));
-    const auto returned = std::partition(loans.begin(), loans.end(),
-                                         [](const auto& each) { return each.use_count() > 1; });
-    // Releasing one can run Python code that comes back here, so the list is settled first.
-    const std::vector gone(std::make_move_iterator(returned), std::make_move_iterator(loans.end()));
-    loans.erase(returned, loans.end());
+    const auto in_use = [users = std::weak_ptr(buffers_)] { return users.use_count() > 1; };
+    if (in_use()) keep_while(std::move(buffers_), in_use);
+    release_unused();
   }
 
-  /// The parts are contiguous.
+  /// The parts must be contiguous.
   detail::Message to_message(const py::list& parts) {
     detail::Message message{{}, buffers_};
     for (const py::handle part : parts) {
@@ -60,12 +53,6 @@ class BorrowedBuffers {
  private:
   using Buffers = std::vector<py::buffer_info>;
 
-  /// Never destroyed: its buffers cannot be released after the interpreter has gone.
-  static std::vector<std::shared_ptr<Buffers>>& kept() {
-    static auto* const loans = new std::vector<std::shared_ptr<Buffers>>();
-    return *loans;
-  }
-
   std::shared_ptr<Buffers> buffers_ = std::make_shared<Buffers>();
 };
 
@@ -77,13 +64,13 @@ py::list views_of(std::vector<Block> blocks) {
 
 std::vector<detail::Call> call_each(Node& node,
                                     const std::vector<std::pair<Link, py::list>>& messages,
-                                    std::string_view handler, double timeout) {
+                                    std::string_view handler, Seconds timeout) {
   BorrowedBuffers buffers;
   std::vector<Node::Order> orders;
   orders.reserve(messages.size());
   for (const auto& [to, parts] : messages) orders.push_back({to.link, buffers.to_message(parts)});
   const WithoutGil released;
-  return node.call(orders, handler, Seconds{timeout});
+  return node.call(orders, handler, timeout);
 }
 
 void reply(Node& node, const MovableRequest& request, const py::list& parts, bool raised) {
@@ -98,7 +85,7 @@ detail::Call call_worker(Agent& agent, int rank, std::string_view handler, const
   BorrowedBuffers buffers;
   detail::Message message = buffers.to_message(parts);
   const WithoutGil released;
-  return agent.call(rank, handler, std::move(message), std::optional<Seconds>(timeout));
+  return agent.call(rank, handler, std::move(message), timeout);
 }
 
 std::vector<py::bytes> as_bytes(const std::vector<std::string>& strings) {
@@ -113,20 +100,16 @@ void bind_messages(py::module_& module) {
   py::class_<Hold>(module, "Hold").def("release", [](Hold& hold) { hold.token.reset(); });
 
   py::class_<detail::Call>(module, "RemoteCall")
-      .def(
-          "wait",
-          [](const detail::Call& call, Timeout timeout) {
-            return call.wait(std::optional<Seconds>(timeout));
-          },
-          Unlocked())
+      .def("wait", &detail::Call::wait, Unlocked())
       .def("succeeded", &detail::Call::succeeded)
       .def("take",
            [](const detail::Call& call) {
              detail::Reply reply = call.take();
              return std::pair(reply.raised, views_of(std::move(reply.parts)));
            })
-      .def("report_to", [](const detail::Call& call, CompletionQueue& finished,
-                           std::uint64_t ticket) { call.when_done(finished.reporter(ticket)); });
+      .def("when_done", [](const detail::Call& call, CompletionQueue& queue, py::object callback) {
+        call.when_done(queue.pusher_of(std::move(callback)));
+      });
 
   py::class_<MovableRequest>(module, "Request")
       .def_property_readonly("link",
@@ -159,8 +142,8 @@ void bind_nodes(py::module_& module) {
       .def(
           "connect",
           [](Node& node, const std::string& host, int port, const std::string& name,
-             double timeout) {
-            return Link{node.connect(host, port, name, std::nullopt, Seconds{timeout})};
+             Seconds timeout) {
+            return Link{node.connect(host, port, name, std::nullopt, timeout)};
           },
           Unlocked())
       .def("call", call_each)
@@ -185,17 +168,14 @@ void bind_nodes(py::module_& module) {
       .def(py::init([](const std::string& name, const Group& group, Timeout timeout, int threads,
                        std::size_t limit, const std::string& note) {
         const WithoutGil released;
-        return new Agent(name, {group, std::optional<Seconds>(timeout), threads, limit}, note);
+        return new Agent(name, {group, timeout, threads, limit}, note);
       }))
       .def("names", [](const Agent& agent) { return as_bytes(agent.names()); })
       .def("notes", [](const Agent& agent) { return as_bytes(agent.notes()); })
       .def("node", &Agent::node, py::return_value_policy::reference_internal)
       .def("rank_of", &Agent::rank_of)
       .def("call", call_worker)
-      .def(
-          "sync",
-          [](Agent& agent, Timeout timeout) { agent.sync(std::optional<Seconds>(timeout)); },
-          Unlocked())
+      .def("sync", &Agent::sync, Unlocked())
       .def("close", &Agent::close, Unlocked());
 }
 

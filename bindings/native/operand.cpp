@@ -1,8 +1,6 @@
 #include "operand.h"
 
 #include <algorithm>
-#include <bit>
-#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -12,36 +10,8 @@ namespace rankwise::python {
 namespace {
 
 constexpr std::string_view kPlaceholderPrefix = "rankwise.";
-constexpr char kForeignOrder = std::endian::native == std::endian::little ? '>' : '<';
 
-/// NumPy's own numbers, found without a call into Python.
-std::optional<DType> number_type(const py::dtype& dtype) {
-  constexpr int kLastBuiltIn = 23;  // Later types, such as ml_dtypes', reuse the kind letters.
-  if (dtype.num() > kLastBuiltIn) return std::nullopt;
-  const auto size = static_cast<std::size_t>(dtype.itemsize());
-  switch (dtype.kind()) {
-    case 'b':
-      return DType::Bool;
-    case 'i':
-      return static_cast<DType::Code>(DType::Int8 + std::countr_zero(size));
-    case 'u':
-      return static_cast<DType::Code>(DType::UInt8 + std::countr_zero(size));
-    case 'f':
-      if (size > 8) return std::nullopt;
-      return size == 2 ? DType::Float16 : size == 4 ? DType::Float32 : DType::Float64;
-    case 'c':
-      if (size > 16) return std::nullopt;
-      return size == 8 ? DType::Complex64 : DType::Complex128;
-    default:
-      return std::nullopt;
-  }
-}
-
-std::span<const std::int64_t> shape_of(const py::array& array) {
-  return {array.shape(), static_cast<std::size_t>(array.ndim())};
-}
-
-/// Adds the bytes of an element that belong to its fields, at that offset.
+/// Marks in `used` the bytes that the fields of a record at `offset` occupy.
 void add_fields(const py::dtype& dtype, std::size_t offset, std::vector<bool>& used) {
   const auto size = static_cast<std::size_t>(dtype.itemsize());
   if (const auto base = dtype.attr("base").cast<py::dtype>();
@@ -100,31 +70,27 @@ Buffer buffer_of(const GpuMemory& memory, bool written) {
 
 }  // namespace
 
-bool view_plain(PyObject* value, bool written, Buffer& buffer) {
-  // The GIL guards these, and the objects are never released at exit. Equal dtypes of this kind
-  // are nearly always one object.
-  static py::handle ndarray;
-  static py::handle last_dtype;
-  static DType last_type;
-  if (!ndarray) ndarray = py::object(py::module_::import("numpy").attr("ndarray")).release();
-  if (value == nullptr || !py::type::handle_of(value).is(ndarray)) return false;
-
-  const auto array = py::reinterpret_borrow<py::array>(value);
-  if ((array.flags() & py::array::c_style) == 0 || (written && !array.writeable())) return false;
-  if (py::dtype dtype = array.dtype(); !dtype.is(last_dtype)) {
-    const std::optional<DType> number = number_type(dtype);
-    if (!number || dtype.byteorder() == kForeignOrder) return false;
-    std::exchange(last_dtype, dtype.release()).dec_ref();
-    last_type = *number;
+std::optional<DType> number_type(const py::dtype& dtype) {
+  constexpr int kLastBuiltIn = 23;  // Later types, such as ml_dtypes', reuse the kind letters.
+  if (dtype.num() > kLastBuiltIn) return std::nullopt;
+  const auto size = static_cast<std::size_t>(dtype.itemsize());
+  switch (dtype.kind()) {
+    case 'b':
+      return DType::Bool;
+    case 'i':
+      return static_cast<DType::Code>(DType::Int8 + std::countr_zero(size));
+    case 'u':
+      return static_cast<DType::Code>(DType::UInt8 + std::countr_zero(size));
+    case 'f':
+      if (size > 8) return std::nullopt;
+      return size == 2 ? DType::Float16 : size == 4 ? DType::Float32 : DType::Float64;
+    case 'c':
+      if (size > 16) return std::nullopt;
+      return size == 8 ? DType::Complex64 : DType::Complex128;
+    default:
+      return std::nullopt;
   }
-  buffer.data = const_cast<void*>(array.data());
-  buffer.count = array.size();
-  buffer.dtype = last_type;
-  buffer.shape = shape_of(array);
-  return true;
 }
-
-bool is_number(const py::dtype& dtype) { return number_type(dtype).has_value(); }
 
 py::dtype placeholder_dtype(const std::string& name, int size) {
   py::list fields;
@@ -166,7 +132,7 @@ Operand::Operand(py::handle array, bool written) {
   const std::optional<DType> number = number_type(dtype);
   buffer_ = {const_cast<void*>(view.data()), static_cast<std::size_t>(view.size()),
              number ? *number : DType::named(dtype_name(dtype), dtype.itemsize())};
-  buffer_.shape = shape_of(view);
+  buffer_.shape = {view.shape(), static_cast<std::size_t>(view.ndim())};
 
   const bool swapped = number && dtype.byteorder() == kForeignOrder;
   auto fields = fields_between_gaps(view, written);

@@ -2,7 +2,9 @@
 
 #include <rankwise/buffer.h>
 
+#include <bit>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "gil.h"
@@ -20,7 +22,7 @@ class Operand {
 
   const Buffer& buffer() const { return buffer_; }
 
-  /// Set if the buffer is a copy.
+  /// Null unless the array has to pass through a contiguous copy.
   const StridedCopy* copy() const { return copy_.get(); }
 
  private:
@@ -30,13 +32,11 @@ class Operand {
   std::unique_ptr<StridedCopy> copy_;
 };
 
-/// Describes an ndarray that a call can use as it lies: contiguous, of NumPy's own numbers in
-/// native byte order, and writable if it is `written`. Returns false for anything else, a subclass
-/// too.
-bool view_plain(PyObject* value, bool written, Buffer& buffer);
+/// The `byteorder` of a dtype whose bytes are swapped.
+inline constexpr char kForeignOrder = std::endian::native == std::endian::little ? '>' : '<';
 
-/// Whether it is one of NumPy's own types that can be reduced.
-bool is_number(const py::dtype& dtype);
+/// Returns nothing unless `dtype` is one of NumPy's own types that can be reduced.
+std::optional<DType> number_type(const py::dtype& dtype);
 
 /// A dtype that stands for one that NumPy lacks, such as bfloat16. Ranks agree on it by that name.
 py::dtype placeholder_dtype(const std::string& name, int size);

@@ -1,92 +1,121 @@
-#include "pending_call.h"
+// Runs and starts the calls that Python has planned.
 
-#include <pybind11/stl.h>
-
-#include <algorithm>
-#include <utility>
-#include <vector>
-
+#include "bind.h"
+#include "call.h"
 #include "completion_queue.h"
 
 namespace rankwise::python {
 namespace {
 
-/// Calls in flight that nobody refers to. The GIL guards it.
-class Orphans {
- public:
-  /// Never destroyed: its arrays cannot be released after the interpreter has gone.
-  static Orphans& get() {
-    static auto* const orphans = new Orphans();
-    return *orphans;
+/// A call that was started. Its arrays live until it has finished, even if this object does not.
+struct PendingCall {
+  PendingCall(py::object owner, std::unique_ptr<Call> started, Work started_work)
+      : handle(std::move(owner)), call(std::move(started)), work(std::move(started_work)) {
+    release_unused();
+  }
+  PendingCall(const PendingCall&) = delete;
+  PendingCall& operator=(const PendingCall&) = delete;
+
+  ~PendingCall() {
+    if (!work.done()) keep_while(std::move(call), [running = work] { return !running.done(); });
   }
 
-  void adopt(std::unique_ptr<Call> call, Work work) {
-    calls_.emplace_back(std::move(call), std::move(work));
+  /// It may be called once, after a wait has succeeded, and releases the arrays.
+  py::object take_result() {
+    if (!call || !work.done()) throw py::value_error("the call has no result to take");
+    return std::exchange(call, nullptr)->take_result(work.wait());
   }
 
-  /// Its cost is constant on average, however many there are.
-  void release_finished() {
-    if (++visits_ * kCallsPerVisit < calls_.size()) return;
-    visits_ = 0;
-    const auto running = [](const auto& call) { return !call.second.done(); };
-    const auto finished = std::partition(calls_.begin(), calls_.end(), running);
-    // Releasing an array can run Python code that comes back here, so the list is settled first.
-    const Calls gone(std::make_move_iterator(finished), std::make_move_iterator(calls_.end()));
-    calls_.erase(finished, calls_.end());
-  }
-
- private:
-  using Calls = std::vector<std::pair<std::unique_ptr<Call>, Work>>;
-  static constexpr std::size_t kCallsPerVisit = 16;
-
-  Calls calls_;
-  std::size_t visits_ = 0;
+  py::object handle;  ///< Keeps the group from closing under the call.
+  std::unique_ptr<Call> call;
+  Work work;
 };
+
+/// If `op` cannot be read, it refuses the call, or the whole batch that the call belongs to.
+std::unique_ptr<Call> read_or_refuse(const Group& group, py::handle op, py::handle batch = {}) {
+  try {
+    return std::make_unique<Call>(group, op);
+  } catch (const std::exception& error) {
+    refuse(group, error.what(), batch ? py::tuple(batch.cast<py::list>()) : py::make_tuple(op));
+    throw;
+  }
+}
+
+py::object run_call(const Group& group, py::handle op) {
+  const auto call = read_or_refuse(group, op);
+  return call->take_result(without_gil([&] { return group.run(call->op()); }));
+}
+
+template <Work (Group::*Start)(const Op&) const>
+std::unique_ptr<PendingCall> start_call(const py::object& handle, py::handle op) {
+  const auto& group = handle.cast<const Group&>();
+  auto call = read_or_refuse(group, op);
+  Work work = without_gil([&] { return (group.*Start)(call->op()); });
+  return std::make_unique<PendingCall>(handle, std::move(call), std::move(work));
+}
+
+auto start_batch(const py::object& handle, const py::list& batch) {
+  const auto& group = handle.cast<const Group&>();
+  std::vector<std::unique_ptr<Call>> calls;
+  std::vector<Op> ops;
+  for (const py::handle op : batch) {
+    ops.push_back(calls.emplace_back(read_or_refuse(group, op, batch))->op());
+  }
+  const std::vector<Work> works = without_gil([&] { return group.batch_p2p(ops); });
+  std::vector<std::unique_ptr<PendingCall>> started(calls.size());
+  for (std::size_t i = 0; i < calls.size(); ++i) {
+    started[i] = std::make_unique<PendingCall>(handle, std::move(calls[i]), works[i]);
+  }
+  return started;
+}
+
+void bind_constants(py::module_& module) {
+  for (int kind = 0; kind <= static_cast<int>(OpKind::RecvObject); ++kind) {
+    const py::str name(to_string(static_cast<OpKind>(kind)));
+    module.attr(name.attr("upper")()) = kind;
+  }
+  // Messages to the user call both of these "scatter".
+  module.attr("SCATTER") = static_cast<int>(OpKind::Scatter);
+  module.attr("LABELLED_SCATTER") = static_cast<int>(OpKind::LabelledScatter);
+  module.attr("AVERAGED") = static_cast<int>(Op::Averaged);
+  module.attr("PREMULTIPLIED") = static_cast<int>(Op::Premultiplied);
+  module.attr("WIDENED") = static_cast<int>(Op::Widened);
+  module.attr("FROM_COMPLEX") = static_cast<int>(Op::FromComplex);
+}
 
 }  // namespace
 
-PendingCall::PendingCall(py::object group, std::unique_ptr<Call> call, Work work)
-    : group_(std::move(group)), call_(std::move(call)), work_(std::move(work)) {
-  Orphans::get().release_finished();
-}
+void bind_calls(py::module_& module) {
+  bind_constants(module);
+  module.def("run", run_call);
+  module.def("start", start_call<&Group::start>);
+  module.def("enqueue", start_call<&Group::enqueue>);
+  module.def("start_batch", start_batch);
 
-PendingCall::~PendingCall() {
-  if (!work_.done()) Orphans::get().adopt(std::move(call_), std::move(work_));
-}
-
-void PendingCall::wait(std::optional<double> timeout) const {
-  work_.wait(std::optional<Seconds>(timeout));
-}
-
-py::object PendingCall::take_result() {
-  if (!call_ || !work_.done()) throw py::value_error("the call has no result to take");
-  return std::exchange(call_, nullptr)->take_result(work_.wait());
-}
-
-void bind_pending(py::module_& module) {
   py::class_<PendingCall>(module, "PendingCall")
-      .def("wait", &PendingCall::wait, Unlocked())
+      .def(
+          "wait", [](const PendingCall& self, Timeout timeout) { self.work.wait(timeout); },
+          Unlocked())
       .def(
           "wait_on",
-          [](const PendingCall& pending, std::uintptr_t stream, std::optional<double> timeout) {
-            return pending.work().wait_on(reinterpret_cast<void*>(stream),
-                                          std::optional<Seconds>(timeout));
+          [](const PendingCall& self, std::uintptr_t stream, Timeout timeout) {
+            return self.work.wait_on(reinterpret_cast<void*>(stream), timeout);
           },
           Unlocked())
       .def(
-          "cancel", [](const PendingCall& pending) { return pending.work().cancel(); }, Unlocked())
+          "cancel", [](const PendingCall& self) { return self.work.cancel(); }, Unlocked())
       .def("take_result", &PendingCall::take_result)
-      .def("report_to",
-           [](const PendingCall& pending, CompletionQueue& finished, std::uint64_t ticket) {
-             pending.work().add_done_callback(finished.reporter(ticket));
+      .def("when_done",
+           [](const PendingCall& self, CompletionQueue& queue, py::object callback) {
+             self.work.add_done_callback(queue.pusher_of(std::move(callback)));
            })
-      .def("done", [](const PendingCall& pending) { return pending.work().done(); });
+      .def("done", [](const PendingCall& self) { return self.work.done(); });
 
-  // Never deleted: a library thread may report to it at any time.
+  // It is never deleted, because a library thread may push to it at any time.
   py::class_<CompletionQueue, std::unique_ptr<CompletionQueue, py::nodelete>>(module,
                                                                               "CompletionQueue")
       .def(py::init())
-      .def("take", &CompletionQueue::take, Unlocked());
+      .def("pop", &CompletionQueue::pop);
 }
 
 }  // namespace rankwise::python

@@ -1,4 +1,3 @@
-#include <pybind11/stl.h>
 #include <rankwise/examine.h>
 #include <rankwise/status.h>
 
@@ -20,9 +19,8 @@ void bind_status(py::module_& module) {
       .def_readonly("peer", &CallRecord::peer)
       .def_property_readonly("state", [](const CallRecord& it) { return kCallStates[it.state]; })
       .def_property_readonly(
-          "start",
-          [](const CallRecord& it) { return Seconds(it.start.time_since_epoch()).count(); })
-      .def_property_readonly("duration", [](const CallRecord& it) { return it.duration.count(); });
+          "start", [](const CallRecord& it) { return Seconds(it.start.time_since_epoch()); })
+      .def_readonly("duration", &CallRecord::duration);
   py::class_<GroupStatus>(module, "GroupStatus")
       .def_readonly("id", &GroupStatus::id)
       .def_readonly("replaced", &GroupStatus::replaced)

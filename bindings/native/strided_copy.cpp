@@ -35,7 +35,7 @@ bool StridedCopy::may_overlap() const {
   return false;
 }
 
-/// Copies what lies under `axis`, and returns where the packed bytes go on.
+/// Copies the elements along `axis` and the axes inside it. Returns the end of their packed bytes.
 template <bool Packs>
 std::byte* StridedCopy::walk(std::size_t axis, std::byte* strided, std::byte* packed) const {
   const Axis along = axes_[axis];

@@ -13,14 +13,14 @@ namespace rankwise::python {
 /// gaps between its fields. Only making it needs the GIL.
 class StridedCopy {
  public:
-  /// Bytes of an element.
+  /// A range of bytes within an element.
   struct Field {
     std::size_t offset;
     std::size_t size;
   };
 
   /// Each run of `swap` bytes is reversed on the way; 1 for none. With `fields`, an element's other
-  /// bytes are zeros in the copy, and are left alone in the array. The array has elements.
+  /// bytes are zeros in the copy, and are left alone in the array. The array must not be empty.
   StridedCopy(const pybind11::array& array, std::size_t swap,
               std::optional<std::vector<Field>> fields);
 
@@ -46,7 +46,7 @@ class StridedCopy {
   std::size_t bytes_;
   std::size_t swap_;
   std::optional<std::vector<Field>> fields_;
-  std::size_t run_;         ///< The bytes that lie together in the array too.
+  std::size_t run_;         ///< How many bytes at a time are contiguous in the array.
   std::vector<Axis> axes_;  ///< Over the runs, outermost first. There is at least one.
   std::unique_ptr<std::byte[]> copy_;
 };

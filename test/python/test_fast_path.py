@@ -1,4 +1,4 @@
-"""Plain arrays skip the Python methods and short messages skip the queues, with the same results."""
+"""Plain arrays skip the Python methods and short messages skip the queues, with equal results."""
 
 import inspect
 import pickle

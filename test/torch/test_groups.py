@@ -1,5 +1,6 @@
 """How groups begin and end, and what happens to calls in flight."""
 
+import concurrent.futures
 import os
 import threading
 import time
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 import rankwise as rw
 from command_line import PATIENCE
-from jobs import context, die, raises
+from jobs import context, die, eventually, raises
 from torch_jobs import TorchJob, same
 
 
@@ -208,6 +209,31 @@ def test_a_timeout_names_the_rank_as_the_world_does(tmp_path, way):
         over.set()
 
     TorchJob(3, tmp_path).run(body)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_calls_timeout_does_not_apply_to_another_threads_call(pair, async_op):
+    timed_out = context.Event()
+
+    def body(rank, _):
+        options = dist.AllreduceOptions()
+        options.asyncOp, options.timeout = async_op, timedelta(seconds=PATIENCE)
+        short = dist.new_group()
+        dist.barrier()
+        if rank == 1:
+            assert timed_out.wait(2 * PATIENCE)
+            return
+        # The group's short timeout must end the receive, while a call with a long one is waiting.
+        short.set_timeout(timedelta(seconds=1))
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            long = pool.submit(lambda: short.allreduce([torch.ones(1)], options).wait())
+            eventually(short._get_sequence_number_for_group)
+            with raises(rw.TimeoutError, "1 s", "recv"):
+                dist.recv(torch.ones(1), 1, short)
+            assert isinstance(long.exception(), rw.Error)
+        timed_out.set()
+
+    pair.run(body)
 
 
 @pytest.mark.parametrize("rank", [0, 1])

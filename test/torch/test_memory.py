@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, distribute_tensor
 
 import rankwise as rw
+from autograd_checks import check_autograd_notices
 from command_line import PATIENCE
 from jobs import context, raises
 from rankwise import rpc
@@ -118,15 +119,7 @@ def test_autograd_notices_every_write_and_no_read(pair):
             (lambda y: dist.all_to_all_single(ones(2), y), False),
             (lambda y: dist.recv(y, 0) if rank else dist.send(y, 1), rank == 1),
         ]
-        for call, writes in cases:
-            x = torch.zeros(2, requires_grad=True)
-            call(y := x.exp())
-            if writes:
-                with raises(RuntimeError, "modified by an inplace operation"):
-                    y.sum().backward()
-            else:
-                y.sum().backward()
-                assert x.grad.tolist() == [1, 1]
+        check_autograd_notices(cases)
 
     pair.run(body)
 

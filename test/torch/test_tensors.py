@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import torch
 
+from autograd_checks import check_autograd_notices
 from command_line import PATIENCE
 from jobs import Job, context, raises
 
@@ -143,15 +144,7 @@ def test_autograd_notices_every_write_and_no_read():
             (message, rank == 1),
             (batch, rank == 1),
         ]
-        for call, writes in cases:
-            x = torch.zeros(2, requires_grad=True)
-            call(y := x.exp())
-            if writes:
-                with raises(RuntimeError, "modified by an inplace operation"):
-                    y.sum().backward()
-            else:
-                y.sum().backward()
-                assert x.grad.tolist() == [1, 1]
+        check_autograd_notices(cases)
         with torch.inference_mode():
             x = ones(2)
         assert group.all_reduce(x).tolist() == [2, 2]

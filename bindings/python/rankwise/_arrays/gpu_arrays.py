@@ -11,7 +11,7 @@ CUDA_MEMORY = (2, 13)
 """DLPack's numbers for device memory and managed memory."""
 
 _LEGACY_STREAM = 1
-"""CUDA calls it 0 too, which DLPack forbids."""
+"""DLPack's number for the default stream. CUDA also calls it 0, which DLPack forbids."""
 
 
 class Library:
@@ -24,7 +24,6 @@ class Library:
     """
 
     has_immutable_arrays = True
-    """Whether it may have some."""
 
     def stream(self, device: int) -> int:
         return 0

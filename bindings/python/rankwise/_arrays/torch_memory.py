@@ -54,14 +54,14 @@ class StorageHold:
         self._lock = _ResizeLock.of(self._storage)
 
 
-def lock_storages(arguments: Iterable[Any], pending: _native.PendingCall | None = None) -> None:
-    """For the arguments of an async native call, during which the program goes on.
+def lock_storages(arrays: Iterable[Any], pending: _native.PendingCall | None = None) -> None:
+    """Keeps the program from resizing the tensors behind these views while an async call uses them.
 
     `pending` is that call, if it has started. A short message has often finished by then.
     """
     if "torch" not in sys.modules or (pending is not None and pending.done()):
         return
-    for each in arguments:
+    for each in arrays:
         base: object = each.base if type(each) is np.ndarray else None
         if isinstance(base, StorageHold):
             base.lock()

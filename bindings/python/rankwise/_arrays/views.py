@@ -1,4 +1,4 @@
-"""Every family of array as a NumPy view or a GpuView, and results as the caller's family again."""
+"""Views any array as a NumPy array or a GpuView, and converts results back to the caller's type."""
 
 import functools
 import importlib
@@ -17,9 +17,10 @@ Array = np.ndarray[Any, np.dtype[Any]]
 View = Array | GpuView
 
 NUMPY, TORCH, JAX, NUMBER, SCALAR = "numpy", "torch", "jax", "number", "scalar"
+"""The families of values. A result belongs to the family of the input."""
 
 IMMUTABLE = frozenset({JAX, NUMBER, SCALAR})
-"""The kinds for which a call gives a new value, where it would work in place."""
+"""The families for which a call gives a new value, where it would work in place."""
 
 _NUMBER_TYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
@@ -46,7 +47,7 @@ def empty(shape: tuple[int, ...], like: View) -> View:
 
 
 def restore(array: View, family: str) -> Any:
-    """Turns a new result into that family."""
+    """Converts a new result to that family."""
     if isinstance(array, GpuView):
         return array.array
     if family == TORCH:

@@ -1,107 +1,112 @@
-"""Carries out a plan whose arrays are on a GPU."""
+"""Runs, starts or refuses an Op on a group's Handle. The torch backend makes its calls here too."""
 
-import math
-from collections.abc import Callable
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rankwise import _native
 from rankwise._arrays.gpu_arrays import GpuView
-from rankwise._core.arguments import Time, optional_seconds
-from rankwise._core.plans import Plan
+from rankwise._arrays.torch_memory import lock_storages
+from rankwise._core.op import Op
 from rankwise._core.work import Work
 
-_INPUT, _OUTPUT, _PEER, _PARTS = 1, 2, 4, 6
-
-_KIND_BITS = 0xFF
-"""The others are flags."""
-
 _LARGE = 1 << 20
-"""Arrays of this many bytes are let go as soon as the GPU has. Others may wait for a later call."""
+"""GPU arrays of this many bytes are released as soon as their call has finished. Smaller ones may
+be kept until a later call."""
 
 
-def is_on_gpu(arguments: tuple[Any, ...]) -> bool:
-    if len(arguments) <= _OUTPUT:
-        return False
-    if type(arguments[_INPUT]) is GpuView or type(arguments[_OUTPUT]) is GpuView:
+def run(handle: _native.Handle, op: Op, gpu_works: list[Work] | None = None) -> Any:
+    """Makes a blocking call. One on a GPU can still fail later, so it joins `gpu_works`."""
+    if not _is_on_gpu(op):
+        return op.finish(_native.run(handle, op))
+    target = op.output
+    with refusing(handle, op):
+        views = _prepare_gpu_arrays(op, handle.rank, async_op=False)
+    work = _work_of(_native.enqueue(handle, op), op, views)
+    if gpu_works is not None:
+        gpu_works.append(work)
+    result = work.wait()
+    if type(target) is GpuView and _needs_copy_back(op, target, handle.rank):
+        target.library.assign(target.array, views[-1].array)
+    return result
+
+
+def start(handle: _native.Handle, op: Op) -> Work:
+    if _is_on_gpu(op):
+        with refusing(handle, op):
+            views = _prepare_gpu_arrays(op, handle.rank, async_op=True)
+        return _work_of(_native.start(handle, op), op, views)
+    pending = _native.start(handle, op)
+    lock_storages((op.input, op.output, op.inbox, op.parts), pending)
+    return Work(pending, op.finish)
+
+
+def start_batch(handle: _native.Handle, ops: list[Op]) -> list[Work]:
+    with refusing(handle, *ops):
+        lock_storages([array for op in ops for array in (op.input, op.output)])
+        views = [_prepare_gpu_arrays(op, handle.rank, async_op=True) for op in ops]
+    return list(map(_work_of, _native.start_batch(handle, ops), ops, views))
+
+
+def refuse(handle: _native.Handle, error: BaseException, *ops: Op) -> None:
+    """Tells the ranks that expect these calls why this rank will not make them.
+
+    Otherwise they would pair their call with this rank's next one. A collective needs no Op.
+    """
+    handle.refuse(f"{type(error).__name__}: {error}".encode(errors="backslashreplace"), ops)
+
+
+@contextlib.contextmanager
+def refusing(handle: _native.Handle, *ops: Op) -> Iterator[None]:
+    """Refuses the calls if the block, which checks their arguments, raises."""
+    try:
+        yield
+    except BaseException as error:
+        refuse(handle, error, *ops)
+        raise
+
+
+def _is_on_gpu(op: Op) -> bool:
+    if type(op.input) is GpuView or type(op.output) is GpuView:
         return True
-    return len(arguments) > _PARTS and GpuView in map(type, arguments[_PARTS])
+    return bool(op.parts) and GpuView in map(type, op.parts)
 
 
-class GpuWork(Work):
-    def __init__(
-        self, pending: _native.PendingCall, finish: Callable[[Any], Any], like: GpuView
-    ) -> None:
-        super().__init__(pending, finish)
-        self._result = finish
-        self._library = like.library
-        self._device = like.memory.device
+def _prepare_gpu_arrays(op: Op, rank: int, async_op: bool) -> list[GpuView]:
+    """Replaces each GpuView in `op` by contiguous memory. Returns its views, the output's last."""
+    views = []
 
-    def wait(self, timeout: Time | None = None) -> Any:
-        limit = optional_seconds(timeout)
-        if limit is None and not self._library.has_streams:
-            limit = math.inf
-        sender = self._pending.wait_on(self._library.stream(self._device), limit)
-        return self._result(None if sender < 0 else sender)
-
-
-class GpuCall:
-    """A plan with contiguous arrays, as the native call takes them."""
-
-    def __init__(self, plan: Plan, rank: int, async_op: bool) -> None:
-        given, self._finish = plan
-        self._views: list[GpuView] = []
-        self._copy_back: tuple[GpuView, GpuView] | None = None
-        source, target = given[_INPUT], given[_OUTPUT]
-        arguments = list(given)
-        arguments[_INPUT] = self._memory(source)
-        if target is source:
-            arguments[_OUTPUT] = arguments[_INPUT]
-        else:
-            arguments[_OUTPUT] = self._memory(target)
-        is_broadcast = given[0] & _KIND_BITS == _native.BROADCAST
-        only_read = target is source and is_broadcast and given[_PEER] == rank
-        if type(target) is GpuView and not target.memory.contiguous and not only_read:
-            _require_writable(target, async_op)
-            self._copy_back = target, self._views[-1]
-        if len(given) > _PARTS:
-            arguments[_PARTS] = [self._memory(part) for part in given[_PARTS]]
-        self.arguments = tuple(arguments)
-
-    def _memory(self, array: Any) -> Any:
+    def memory_of(array: Any) -> Any:
         if type(array) is not GpuView:
             return array
-        self._views.append(array.contiguous())
-        return self._views[-1].memory
+        views.append(array.contiguous())
+        return views[-1].memory
 
-    def work(self, pending: _native.PendingCall) -> Work:
-        work = GpuWork(pending, self._finish, self._views[0])
-        if any(view.size * view.dtype.itemsize >= _LARGE for view in self._views):
-            work.add_done_callback(_let_go)
-        return work
-
-    def run(self, handle: _native.Handle, works: list[Work] | None = None) -> Any:
-        """Adds the call to `works`, for a caller that will ask later whether it has failed."""
-        work = self.work(handle.enqueue(*self.arguments))
-        if works is not None:
-            works.append(work)
-        result = work.wait()
-        if self._copy_back is not None:
-            target, copy = self._copy_back
-            target.library.assign(target.array, copy.array)
-        return result
-
-
-def _require_writable(target: GpuView, async_op: bool) -> None:
-    if not target.memory.writable or target.memory.repeats:
-        raise ValueError(
-            "the array is read-only or its elements overlap in memory, so it cannot take a result; "
-            "pass a copy, or another `out`"
-        )
-    if async_op:
-        raise ValueError(
-            "an async call cannot write to a strided GPU array; pass a contiguous one, or `out`"
-        )
+    source, target = op.input, op.output
+    op.parts = [memory_of(part) for part in op.parts]
+    op.input = memory_of(source)
+    op.output = op.input if target is source else memory_of(target)
+    if type(target) is GpuView and _needs_copy_back(op, target, rank):
+        if not target.memory.writable or target.memory.repeats:
+            raise ValueError(
+                "the array is read-only or its elements overlap in memory, so it cannot take a "
+                "result; pass a copy, or another `out`"
+            )
+        if async_op:
+            raise ValueError(
+                "an async call cannot write to a strided GPU array; pass a contiguous one, or `out`"
+            )
+    return views
 
 
-def _let_go(_: Work) -> None:
-    """The callbacks' thread holds a Work, and so its arrays, just until it is done."""
+def _needs_copy_back(op: Op, target: GpuView, rank: int) -> bool:
+    only_read = op.output is op.input and op.kind == _native.BROADCAST and op.peer == rank
+    return not target.memory.contiguous and not only_read
+
+
+def _work_of(pending: _native.PendingCall, op: Op, views: Sequence[GpuView]) -> Work:
+    work = Work(pending, op.finish, views[0] if views else None)
+    if any(view.size * view.dtype.itemsize >= _LARGE for view in views):
+        # The callback thread holds the Work, and with it the arrays, exactly until it is done.
+        work.add_done_callback(lambda _: None)
+    return work

@@ -1,21 +1,18 @@
-"""The calls that move data. Group adds how a group begins and ends."""
+"""The methods of Group that move data. group.py adds how a group begins and ends."""
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar, cast
 
 from rankwise import _native
-from rankwise._arrays import torch_memory
-from rankwise._core import plans
+from rankwise._core import calls, plans
 from rankwise._core.arguments import listed
-from rankwise._core.calls import GpuCall, is_on_gpu
+from rankwise._core.op import Op
 from rankwise._core.work import Work
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-Addressing = tuple[int, Any, Any]
-"""The kind, the peer and the tag of a send or a receive."""
 
 
 class P2POp(NamedTuple):
@@ -29,78 +26,54 @@ class P2POp(NamedTuple):
     tag: int = 0
 
 
-def fast_path(function: F, world: dict[str, Any] | None = None) -> F:
-    """A blocking call on plain NumPy arrays needs no plan, and skips the function's body."""
-    kind = getattr(_native, function.__name__.upper())
-    return cast(F, functools.update_wrapper(_native.fast_path(kind, function, world), function))
+def fast_path(method: F) -> F:
+    """Lets a blocking call on plain NumPy arrays skip the method's body, in fast_path.cpp."""
+    kind, parameters = (
+        getattr(_native, method.__name__.upper()),
+        inspect.signature(method).parameters,
+    )
+    positional = sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters.values())
+    native = _native.fast_method(kind, method, list(parameters), positional)
+    return cast(F, functools.update_wrapper(native, method))
 
 
-def collective(function: F, group_of: Callable[..., Any] = lambda group, *_, **__: group) -> F:
-    """A call whose arguments do not fit the function's parameters is refused like any other."""
+def collective(method: F) -> F:
+    """Refuses a call whose arguments do not fit the parameters, like any other bad call."""
 
-    @functools.wraps(function)
+    @functools.wraps(method)
     def checked(*arguments: Any, **named: Any) -> Any:
         try:
-            return function(*arguments, **named)
+            return method(*arguments, **named)
         except TypeError as error:
             if error.__traceback__ is not None and error.__traceback__.tb_next is None:
-                # With no group, or a bad one, there is nobody to tell.
-                with contextlib.suppress(Exception):
-                    group_of(*arguments, **named)._refuse(error)
+                with contextlib.suppress(Exception):  # Without a group there is nobody to tell.
+                    calls.refuse(arguments[0]._handle, error)
             raise
 
     return cast(F, checked)
 
 
-class Communicator:
-    def _attach(self, handle: _native.Handle) -> None:
-        self._handle = handle
-        self._run = handle.runner()
-        self._rank = handle.rank
-        self._size = handle.size
+class Communicator(_native.GroupBase):
+    _rank: int
+    _size: int
 
-    def _call(
-        self,
-        async_op: bool,
-        make_plan: Callable[..., plans.Plan],
-        *given: Any,
-        message: Addressing | None = None,
-    ) -> Any:
-        """Makes the call that `make_plan(*given)` describes."""
+    def _call(self, async_op: bool, plan: Callable[..., Op], *given: Any) -> Any:
+        """Makes the collective that `plan(*given)` describes."""
         try:
-            plan = make_plan(*given)
-            on_gpu = GpuCall(plan, self._rank, async_op) if is_on_gpu(plan[0]) else None
+            op = plan(*given)
         except BaseException as error:
-            self._refuse(error, *[message] if message else [])
+            calls.refuse(self._handle, error)
             raise
-        if on_gpu is None:
-            arguments, finish = plan
-            if async_op:
-                pending = self._handle.start(*arguments)
-                torch_memory.lock_storages(arguments, pending)
-                return Work(pending, finish)
-            return finish(self._run(*arguments))
-        if async_op:
-            return on_gpu.work(self._handle.start(*on_gpu.arguments))
-        return on_gpu.run(self._handle)
+        return calls.start(self._handle, op) if async_op else calls.run(self._handle, op)
 
-    def _refuse(self, error: BaseException, *messages: Addressing) -> None:
-        """Tells the ranks that expect those messages, or else a collective, why none will come."""
-        reason = f"{type(error).__name__}: {error}"
-        self._handle.refuse(reason.encode(errors="backslashreplace"), list(messages))
-
-    def _perform(self, plan: plans.Plan) -> Any:
-        return self._call(False, lambda: plan)
-
-    def _prepare(
-        self, plan: plans.Plan
-    ) -> tuple[tuple[Any, ...], Callable[[_native.PendingCall], Work]]:
-        arguments, finish = plan
-        if not is_on_gpu(arguments):
-            torch_memory.lock_storages(arguments)
-            return arguments, lambda pending: Work(pending, finish)
-        call = GpuCall(plan, self._rank, True)
-        return call.arguments, call.work
+    def _message(self, kind: int, x: Any, peer: int | None, tag: int) -> Op:
+        op = Op(kind, peer=peer, tag=tag)
+        try:
+            plans.add_payload(op, x)
+        except BaseException as error:
+            calls.refuse(self._handle, error, op)
+            raise
+        return op
 
     def _even(self, kind: int, x: Any, out: Any, op: str, root: int, async_op: bool) -> Any:
         return self._call(async_op, plans.even, kind, x, out, op, root, self._rank, self._size)
@@ -109,7 +82,7 @@ class Communicator:
     @collective
     def barrier(self, *, async_op: bool = False) -> Any:
         """Waits until every rank has called it, and the GPUs have finished earlier collectives."""
-        return self._call(async_op, plans.barrier)
+        return self._call(async_op, Op, _native.BARRIER)
 
     @fast_path
     @collective
@@ -192,7 +165,7 @@ class Communicator:
         Up to 8 KiB it returns at once, until 32 MiB of such messages wait for their receives at one
         rank. A longer send waits for its receive.
         """
-        self._call(False, plans.send, x, dst, tag, message=(_native.SEND, dst, tag))
+        calls.run(self._handle, self._message(_native.SEND, x, dst, tag))
 
     @fast_path
     def recv(self, x: Any, src: int | None = None, tag: int = 0) -> int:
@@ -201,18 +174,15 @@ class Communicator:
         The message must have the dtype and the number of elements of `x`, and its shape unless one
         of them is flat.
         """
-        sender: int = self._call(False, plans.recv, x, src, tag, message=(_native.RECV, src, tag))
-        return sender
+        return int(calls.run(self._handle, self._message(_native.RECV, x, src, tag)))
 
     def isend(self, x: Any, dst: int, tag: int = 0) -> Work:
         """Starts a send, which goes on while the caller computes."""
-        work: Work = self._call(True, plans.send, x, dst, tag, message=(_native.SEND, dst, tag))
-        return work
+        return calls.start(self._handle, self._message(_native.SEND, x, dst, tag))
 
     def irecv(self, x: Any, src: int | None = None, tag: int = 0) -> Work:
         """Starts a receive, which goes on while the caller computes. `wait` returns the sender."""
-        work: Work = self._call(True, plans.recv, x, src, tag, message=(_native.RECV, src, tag))
-        return work
+        return calls.start(self._handle, self._message(_native.RECV, x, src, tag))
 
     def batch_p2p(self, ops: Iterable[P2POp | tuple[Any, ...]]) -> list[Work]:
         """Starts sends and receives together, and returns a Work for each.
@@ -221,16 +191,11 @@ class Communicator:
         has a bad argument, none starts.
         """
         entries = [_read_entry(op) for op in listed(ops, "ops")]
-        try:
-            calls = [
-                self._prepare((plans.send if kind == _native.SEND else plans.recv)(x, peer, tag))
-                for x, (kind, peer, tag) in entries
-            ]
-        except BaseException as error:
-            self._refuse(error, *(addressing for _, addressing in entries))
-            raise
-        started = self._handle.start_batch([arguments for arguments, _ in calls])
-        return [make_work(each) for each, (_, make_work) in zip(started, calls, strict=True)]
+        batch = [op for op, _ in entries]
+        with calls.refusing(self._handle, *batch):
+            for op, x in entries:
+                plans.add_payload(op, x)
+        return calls.start_batch(self._handle, batch)
 
     @collective
     def broadcast_object(self, obj: Any = None, src: int = 0, *, async_op: bool = False) -> Any:
@@ -256,22 +221,20 @@ class Communicator:
 
     def send_object(self, obj: Any, dst: int, tag: int = 0) -> None:
         """Sends `obj` to a recv_object."""
-        self._call(False, plans.send_object, obj, dst, tag, message=(_native.SEND_OBJECT, dst, tag))
+        calls.run(self._handle, self._message(_native.SEND_OBJECT, obj, dst, tag))
 
     def recv_object(self, src: int | None = None, tag: int = 0) -> Any:
         """Returns the object that `src`, or any rank, sends."""
-        return self._call(
-            False, plans.recv_object, src, tag, message=(_native.RECV_OBJECT, src, tag)
-        )
+        return calls.run(self._handle, self._message(_native.RECV_OBJECT, None, src, tag))
 
 
-def _read_entry(entry: Any) -> tuple[Any, Addressing]:
+def _read_entry(entry: Any) -> tuple[Op, Any]:
     if not isinstance(entry, tuple | list) or len(entry) not in (3, 4):
         raise TypeError("batch_p2p takes P2POps, or tuples of (op, x, peer) or (op, x, peer, tag)")
     op, x, peer, tag = (*entry, 0)[:4]
     name = str(getattr(op, "__name__", op)).strip().lower()
     if name in ("send", "isend"):
-        return x, (_native.SEND, peer, tag)
+        return Op(_native.SEND, peer=peer, tag=tag), x
     if name in ("recv", "irecv"):
-        return x, (_native.RECV, peer, tag)
+        return Op(_native.RECV, peer=peer, tag=tag), x
     raise ValueError(f'batch_p2p: op is {op!r}; use "send" or "recv"')

@@ -19,6 +19,7 @@ from rankwise._core.arguments import (
     seconds,
     text,
 )
+from rankwise._core.calls import refusing
 from rankwise._core.communicator import Communicator, collective
 from rankwise._core.history import CallRecord, record_of
 from rankwise._core.stores import Store, native_store
@@ -26,14 +27,20 @@ from rankwise._core.stores import Store, native_store
 _handles: "weakref.WeakSet[_native.Handle]" = weakref.WeakSet()
 
 
-class Omissions:
-    """Whether split or new_group has given None to this rank, which it might pass as a group."""
+class Scope:
+    """The groups of this process, or of one Session worker. A group passes its scope on to those
+    that are made from it.
+    """
 
-    any = False
+    def __init__(self, groups: Iterable["Group"] = ()) -> None:
+        self.groups = weakref.WeakSet(groups)
+        self.left_out = False
+        """Whether split or new_group has returned None, which a caller might pass as a group."""
+        for group in self.groups:
+            group._scope = self
 
 
-omissions = Omissions()
-"""Those of this process. A Session's worker has its own."""
+process_scope = Scope()
 
 
 class Group(Communicator):
@@ -48,10 +55,7 @@ class Group(Communicator):
 
     __module__ = "rankwise"
 
-    _kin: "weakref.WeakSet[Group] | None" = None
-    """If set, it collects the groups that are made from this one."""
-
-    _omissions = omissions
+    _scope = process_scope
 
     def __init__(
         self,
@@ -70,21 +74,19 @@ class Group(Communicator):
         self._attach(join(False, *options, token))
 
     def _attach(self, handle: _native.Handle) -> None:
-        super()._attach(handle)
+        self._handle, self._rank, self._size = handle, handle.rank, handle.size
         _handles.add(handle)
 
     def _child(self, handle: _native.Handle) -> "Group":
-        child = adopt(handle)
-        child._omissions = self._omissions
-        if self._kin is not None:
-            child._kin = self._kin
-            self._kin.add(child)
+        child = wrap(handle)
+        child._scope = self._scope
+        self._scope.groups.add(child)
         return child
 
     def _child_or_none(self, handle: _native.Handle | None) -> "Group | None":
         if handle is not None:
             return self._child(handle)
-        self._omissions.any = True
+        self._scope.left_out = True
         return None
 
     @property
@@ -138,11 +140,8 @@ class Group(Communicator):
 
         A rank whose color is None gets None.
         """
-        try:
+        with refusing(self._handle):
             numbers = optional_integer(color, "color", 64), optional_integer(key, "key", 64)
-        except BaseException as error:
-            self._refuse(error)
-            raise
         return self._child_or_none(self._handle.split(*numbers))
 
     @collective
@@ -151,11 +150,8 @@ class Group(Communicator):
 
         The other ranks get None.
         """
-        try:
+        with refusing(self._handle):
             members = [integer(rank, "a rank for new_group") for rank in listed(ranks, "ranks")]
-        except BaseException as error:
-            self._refuse(error)
-            raise
         return self._child_or_none(self._handle.new_group(members))
 
     def subgroup(self, ranks: Iterable[int], timeout: Time | None = None) -> "Group":
@@ -216,10 +212,23 @@ class Group(Communicator):
         return f'<rankwise.Group "{self.id}": rank {self.rank} of {self.size} on {self.backend}>'
 
 
-def adopt(handle: _native.Handle) -> Group:
+def handle_of(group: Group) -> _native.Handle:
+    """Returns the native group, for the package's own use with the module `calls`."""
+    return group._handle
+
+
+def reconnect(group: Group, replacement: Group) -> None:
+    """Makes a failed `group` work again, on the connections of a new one with the same ranks."""
+    group._attach(replacement._handle)
+
+
+def wrap(handle: _native.Handle) -> Group:
     group = Group.__new__(Group)
     group._attach(handle)
     return group
+
+
+_native.wrap_default_group_with(wrap)
 
 
 def join(
@@ -241,7 +250,7 @@ def join(
         optional_integer(world_size, "world_size"),
         optional_text(master_addr, "master_addr"),
         optional_integer(master_port, "master_port"),
-        None if store is None else native_store(store),
+        store if isinstance(store, _native.RendezvousStore | None) else native_store(store),
         None if device is None else str(device),
         optional_seconds(timeout),
         optional_text(token, "token"),
@@ -250,9 +259,9 @@ def join(
 
 
 def nccl_of_wheel() -> str:
-    """The library of the nvidia-nccl wheel, or "".
+    """Returns the path of the library in the nvidia-nccl wheel, or "".
 
-    It goes before the system's, because a framework that is imported later expects this one.
+    It is preferred to the system's, because a framework that is imported later expects it.
     """
     paths = (os.path.join(entry, "nvidia", "nccl", "lib", "libnccl.so.2") for entry in sys.path)
     return next((os.path.abspath(path) for path in paths if os.path.isfile(path)), "")
@@ -260,12 +269,12 @@ def nccl_of_wheel() -> str:
 
 @atexit.register
 def close_all() -> None:
-    """Finishes the started calls and says goodbye, before the interpreter frees their arrays."""
+    """Finishes the started calls and leaves every group, before the interpreter frees the arrays."""
     # After an uncaught exception, the other ranks may never make the calls that are in flight.
     if not hasattr(sys, "last_value"):
         with contextlib.suppress(KeyboardInterrupt):
             for handle in list(_handles):
                 handle.drain()
     for handle in list(_handles):
-        with contextlib.suppress(KeyboardInterrupt):  # It only cuts the store's lingering short.
+        with contextlib.suppress(KeyboardInterrupt):  # It only cuts the closing short.
             handle.close(False)

@@ -6,13 +6,15 @@ from typing import Any
 
 from rankwise import _native
 from rankwise._core.arguments import integer, text
+from rankwise._core.calls import refusing
 from rankwise._core.group import Group
 from rankwise._core.world import DEFAULT, chosen, is_default
 
 DRIVE_VARIABLE = "RANKWISE_DRIVE"
 
-_driven: list["Mesh"] = []
-"""Under `rankwise run --drive` the serving ranks make the launcher's mesh once, and so do all."""
+_launcher_mesh: list["Mesh"] = []
+"""Under `rankwise run --drive` the serving ranks make the launcher's mesh only once. Making a mesh
+is collective, so the driver must reuse the first one too."""
 
 
 class Mesh:
@@ -34,22 +36,19 @@ class Mesh:
         **sizes: int,
     ) -> None:
         shared = shape is None and is_default(group) and not sizes and DRIVE_VARIABLE in os.environ
-        if shared and _driven:
-            vars(self).update(vars(_driven[0]))
+        if shared and _launcher_mesh:
+            vars(self).update(vars(_launcher_mesh[0]))
             return
         whole = chosen(group)
-        try:
+        with refusing(whole._handle):
             if shape is not None and sizes:
                 raise TypeError("give the mesh's shape or its sizes as keywords, not both")
             checked = _shape_of(sizes or shape, whole.size)
-        except BaseException as error:
-            whole._refuse(error)
-            raise
         self._mesh = _native.mesh(checked, whole._handle)
         self._shape = self._mesh.shape()
         self._groups = [whole._child(self._mesh.group(name.encode())) for name in self.names]
         if shared:
-            _driven.append(self)
+            _launcher_mesh.append(self)
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Turns a user's arguments into a native call, and says how to get the result from its return."""
+"""Checks the arguments of Group's methods, allocates their results and describes each as an Op."""
 
 import math
 import pickle
@@ -12,17 +12,14 @@ from rankwise._arrays import torch_memory, views
 from rankwise._arrays.gpu_arrays import GpuView
 from rankwise._arrays.views import Array, View
 from rankwise._core.arguments import integer, listed
-
-Finish = Callable[[Any], Any]
-Plan = tuple[tuple[Any, ...], Finish]
-"""The arguments are kind, input, output, op, peer, tag, parts, row and allocator."""
+from rankwise._core.op import Op
 
 _IN_PLACE = (_native.BROADCAST, _native.ALL_REDUCE, _native.REDUCE)
 _ONE_RECEIVER = (_native.REDUCE, _native.GATHER)
 _EXACT: dict[str, Callable[[list[int]], int]] = {"sum": sum, "prod": math.prod}
 
 
-def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) -> Plan:
+def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) -> Op:
     """A collective in which all ranks give an array of one size."""
     if x is None and out is not None and kind == _native.BROADCAST and root != rank:
         x = out
@@ -36,17 +33,21 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
             exact = _EXACT.get(name)
 
     if kind in _ONE_RECEIVER and integer(root, "dst") != rank:
-        return (kind, source, None, op, root), lambda _: None
+        return Op(kind, source, None, op, root)
     if exact is not None:
         return _reduce_integer(kind, source, out, op, root, exact)
     if out is not None:
-        in_place = out is x and family not in views.IMMUTABLE
-        target = _written(x, source, family, kind, root, rank) if in_place else _output(out)
-        if kind == _native.BROADCAST:
-            _require_alike(source, target)
-        return (kind, source, target, op, root), lambda _: out
+        if out is x and family not in views.IMMUTABLE:
+            _mark_written(x, family, kind, root, rank)
+            target = source
+        else:
+            target = views.view_output(out, "out")
+        if kind == _native.BROADCAST and source.size != target.size:
+            raise ValueError(f"broadcast: x has {source.size} elements and out has {target.size}")
+        return Op(kind, source, target, op, root, finish=lambda _: out)
     if kind in _IN_PLACE and family not in views.IMMUTABLE:
-        return (kind, source, _written(x, source, family, kind, root, rank), op, root), lambda _: x
+        _mark_written(x, family, kind, root, rank)
+        return Op(kind, source, source, op, root, finish=lambda _: x)
 
     shape = source.shape
     if kind in (_native.ALL_GATHER, _native.GATHER):
@@ -56,10 +57,10 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
     elif kind == _native.ALL_TO_ALL:
         _share_of(shape, size, "all_to_all")
     result = views.empty(shape, source)
-    return (kind, source, result, op, root), lambda _: views.restore(result, family)
+    return Op(kind, source, result, op, root, finish=lambda _: views.restore(result, family))
 
 
-def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Plan:
+def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Op:
     is_source = integer(src, "src") == rank
     source = result = None
     labels = []
@@ -68,7 +69,7 @@ def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Plan:
         shape = _share_of(source.shape, size, "scatter")
         labels = [views.label(views.as_sent(source.dtype), shape, family)]
     if out is not None:
-        result = _output(out)
+        result = views.view_output(out, "out")
     elif source is not None:
         result = views.empty(shape, source)
 
@@ -79,17 +80,17 @@ def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Plan:
 
     sent = source if is_source else None
     if isinstance(result, GpuView) or isinstance(sent, GpuView):
-        # A label would make the host wait.
-        return (_native.PLAIN_SCATTER, sent, result, None, src), finish
-    return (_native.SCATTER, sent, result, None, src, 0, labels), finish
+        # Reading a label would make the host wait for the GPU.
+        return Op(_native.SCATTER, sent, result, peer=src, finish=finish)
+    return Op(_native.LABELLED_SCATTER, sent, result, peer=src, parts=labels, finish=finish)
 
 
-def all_gather_v(x: Any) -> Plan:
+def all_gather_v(x: Any) -> Op:
     rows = _Rows(*views.view(x), "all_gather_v")
-    return (_native.ALL_GATHER_V, rows.sent, None, None, 0, 0, (), *rows.details), rows.restore
+    return rows.op(_native.ALL_GATHER_V, rows.sent, [])
 
 
-def all_to_all_v(parts: Iterable[Any], size: int) -> Plan:
+def all_to_all_v(parts: Iterable[Any], size: int) -> Op:
     each = [_Rows(*views.view(part), "all_to_all_v") for part in listed(parts, "parts")]
     if len(each) != size:
         raise ValueError(f"all_to_all_v: got {len(each)} parts for {size} ranks")
@@ -100,49 +101,41 @@ def all_to_all_v(parts: Iterable[Any], size: int) -> Plan:
                 "all_to_all_v: parts may differ in their first dimension only, but one has rows "
                 f"of shape {first.shape} and another of {rows.shape}"
             )
-    sent = [rows.sent for rows in each]
-    return (_native.ALL_TO_ALL_V, None, None, None, 0, 0, sent, *first.details), first.restore
+    return first.op(_native.ALL_TO_ALL_V, None, [rows.sent for rows in each])
 
 
-def send(x: Any, dst: int, tag: int) -> Plan:
-    return (_native.SEND, views.view(x)[0], None, None, dst, tag), _unchanged
+def add_payload(message: Op, x: Any) -> None:
+    """Completes the Op of a send or a receive, which has its peer and its tag already."""
+    if message.kind == _native.SEND:
+        message.input = views.view(x)[0]
+    elif message.kind == _native.RECV:
+        message.output = views.view_output(x, "the buffer of a receive")
+    elif message.kind == _native.SEND_OBJECT:
+        message.input = _dump(x)
+    else:
+        message.finish = _load_one
 
 
-def recv(x: Any, src: int | None, tag: int) -> Plan:
-    target = views.view_output(x, "the buffer of a receive")
-    return (_native.RECV, None, target, None, src, tag), _unchanged
-
-
-def barrier() -> Plan:
-    return (_native.BARRIER,), _unchanged
-
-
-def broadcast_object(obj: Any, src: int, rank: int) -> Plan:
+def broadcast_object(obj: Any, src: int, rank: int) -> Op:
     if integer(src, "src") == rank:
-        return (_native.BROADCAST_OBJECT, _dump(obj), None, None, src), lambda _: obj
-    return (_native.BROADCAST_OBJECT, None, None, None, src), _load_one
+        return Op(_native.BROADCAST_OBJECT, _dump(obj), peer=src, finish=lambda _: obj)
+    return Op(_native.BROADCAST_OBJECT, peer=src, finish=_load_one)
 
 
-def all_gather_object(obj: Any) -> Plan:
-    return (_native.ALL_GATHER_OBJECT, _dump(obj), None), _load_all
+def all_gather_object(obj: Any) -> Op:
+    return Op(_native.ALL_GATHER_OBJECT, _dump(obj), finish=_load_all)
 
 
-def gather_object(obj: Any, dst: int) -> Plan:
-    return (_native.GATHER_OBJECT, _dump(obj), None, None, dst), lambda got: _load_all(got) or None
+def gather_object(obj: Any, dst: int) -> Op:
+    return Op(
+        _native.GATHER_OBJECT, _dump(obj), peer=dst, finish=lambda got: _load_all(got) or None
+    )
 
 
-def scatter_object(objects: Any, src: int, rank: int) -> Plan:
+def scatter_object(objects: Any, src: int, rank: int) -> Op:
     is_source = integer(src, "src") == rank
     parts = [_dump(obj) for obj in listed(objects, "objects")] if is_source else []
-    return (_native.SCATTER_OBJECT, None, None, None, src, 0, parts), _load_one
-
-
-def send_object(obj: Any, dst: int, tag: int) -> Plan:
-    return (_native.SEND_OBJECT, _dump(obj), None, None, dst, tag), lambda _: None
-
-
-def recv_object(src: int | None, tag: int) -> Plan:
-    return (_native.RECV_OBJECT, None, None, None, src, tag), _load_one
+    return Op(_native.SCATTER_OBJECT, peer=src, parts=parts, finish=_load_one)
 
 
 class _Rows:
@@ -159,16 +152,15 @@ class _Rows:
         self._has_empty_rows = 0 in self.shape
         self._on_gpu: list[View] = []
         self.sent = array
-        if self._has_empty_rows:  # A byte stands for each row, so that their number arrives.
+        if self._has_empty_rows:  # Send a byte for each row, so that peers can count the rows.
             name = f"empty rows of {_native.dtype_name(self._dtype)}"
             self.sent = np.zeros(len(array), _native.placeholder_dtype(name, 1))
 
-    @property
-    def details(self) -> tuple[Any, ...]:
-        """The call's row and allocator."""
-        return (self._length, self._allocate) if isinstance(self.sent, GpuView) else (self._length,)
+    def op(self, kind: int, source: View | None, parts: list[View]) -> Op:
+        inbox = self._allocate if isinstance(self.sent, GpuView) else None
+        return Op(kind, source, parts=parts, row=self._length, inbox=inbox, finish=self._restore)
 
-    def restore(self, received: list[Array]) -> list[Any]:
+    def _restore(self, received: list[Array]) -> list[Any]:
         parts = self._on_gpu or [self._shaped(data) for data in received]
         return [views.restore(part, self._family) for part in parts]
 
@@ -186,27 +178,17 @@ class _Rows:
         return like.new(shape) if isinstance(like, GpuView) else np.empty(shape, self._dtype)
 
 
-def _written(x: Any, array: View, family: str, kind: int, root: int, rank: int) -> View:
-    """The view of an `x` that takes the result in place. A broadcast only reads its source."""
+def _mark_written(x: Any, family: str, kind: int, root: int, rank: int) -> None:
+    """Tells autograd that `x` takes the result in place. A broadcast only reads its source."""
     if family == views.TORCH and (kind != _native.BROADCAST or root != rank):
         torch_memory.mark_written(x)
-    return array
-
-
-def _output(out: Any) -> View:
-    return views.view_output(out, "out")
-
-
-def _require_alike(source: View, target: View) -> None:
-    if source.size != target.size:
-        raise ValueError(f"broadcast: x has {source.size} elements and out has {target.size}")
 
 
 def _reduce_integer(
     kind: int, source: View, out: Any, op: str, root: int, exact: Callable[[list[int]], int]
-) -> Plan:
+) -> Op:
     """The sum or product of a Python int or bool, which Python computes from the ranks' values."""
-    target = views.empty((), source) if out is None else _output(out)
+    target = views.empty((), source) if out is None else views.view_output(out, "out")
 
     def finish(received: list[Array]) -> Any:
         result = exact(received[0].view(source.dtype).tolist())
@@ -216,7 +198,7 @@ def _reduce_integer(
             raise OverflowError(f"the result {result} does not fit in `out`, which is int64")
         return out
 
-    return (kind | _native.WITH_TERMS, source, target, op, root), finish
+    return Op(kind, source, target, op, root, inbox=True, finish=finish)
 
 
 def _share_of(shape: tuple[int, ...], size: int, call: str) -> tuple[int, ...]:
@@ -226,10 +208,6 @@ def _share_of(shape: tuple[int, ...], size: int, call: str) -> tuple[int, ...]:
             f"{call}: the first dimension of shape {shape} does not divide among {size} ranks"
         )
     return shape[1:] if shape[0] == size else (shape[0] // size, *shape[1:])
-
-
-def _unchanged(returned: Any) -> Any:
-    return returned
 
 
 def _dump(obj: Any) -> Array:

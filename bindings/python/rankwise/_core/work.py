@@ -1,8 +1,8 @@
 """Calls in flight, and the thread that runs their callbacks."""
 
 import contextlib
-import itertools
 import logging
+import math
 import os
 import sys
 import threading
@@ -10,9 +10,8 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from rankwise import _native
+from rankwise._arrays.gpu_arrays import GpuView
 from rankwise._core.arguments import Time, optional_seconds
-
-Watchable = _native.PendingCall | _native.RemoteCall
 
 
 class Work:
@@ -24,8 +23,11 @@ class Work:
 
     __module__ = "rankwise"
 
-    def __init__(self, pending: _native.PendingCall, finish: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, pending: _native.PendingCall, finish: Callable[[Any], Any], gpu: GpuView | None = None
+    ) -> None:
         self._pending = pending
+        self._gpu = gpu
         self._finish: Callable[[Any], Any] | None = finish
         self._taken = False
         self._value: Any = None
@@ -39,7 +41,14 @@ class Work:
         If `timeout` passes first, raises TimeoutError, and the call and the group carry on.
         On NCCL it makes the current stream wait for the call, and blocks only if given a timeout.
         """
-        self._pending.wait(optional_seconds(timeout))
+        limit = optional_seconds(timeout)
+        if self._gpu is not None and self._finish is not None:
+            library = self._gpu.library
+            if limit is None and not library.has_streams:
+                limit = math.inf  # With any limit, the host waits.
+            sender = self._pending.wait_on(library.stream(self._gpu.memory.device), limit)
+            return self._finish(None if sender < 0 else sender)
+        self._pending.wait(limit)
         with self._lock:
             if not self._taken:
                 self._value, self._taken = self._pending.take_result(), True
@@ -98,7 +107,7 @@ class Work:
 
     # asyncio wraps a mere awaitable in a coroutine, and never awaits it if the task is cancelled
     # before its first step, as by wait_for(work, 0). With a coroutine's three methods, a Work is
-    # the task's own coroutine, and hears of that too.
+    # the task's own coroutine, so it sees that cancellation too.
 
     def send(self, _: None) -> Any:
         """For asyncio only."""
@@ -127,38 +136,26 @@ def _run_callback(callback: Callable[[Work], object], work: Work) -> None:
         logging.getLogger("rankwise").exception("a Work's callback raised")
 
 
-class _Notifier:
-    """Runs callbacks on a Python thread, so that no library thread ever needs the GIL."""
-
-    def __init__(self) -> None:
-        self._finished = _native.CompletionQueue()
-        self._watched: dict[int, Callable[[], object]] = {}
-        self._tickets = itertools.count()
-
-    def watch(self, call: Watchable, callback: Callable[[], object]) -> None:
-        ticket = next(self._tickets)
-        if ticket == 0:
-            threading.Thread(target=self._serve, name="rankwise-callbacks", daemon=True).start()
-        self._watched[ticket] = callback
-        call.report_to(self._finished, ticket)
-
-    def _serve(self) -> None:
-        while True:
-            for ticket in self._finished.take():
-                # Not even SystemExit may end the thread that the other callbacks need.
-                with contextlib.suppress(BaseException):
-                    self._watched.pop(ticket)()
+def when_done(
+    call: _native.PendingCall | _native.RemoteCall, callback: Callable[[], object]
+) -> None:
+    """Runs `callback` on the callback thread, so that no library thread ever needs the GIL."""
+    if _first_use.acquire(blocking=False):
+        threading.Thread(target=_run_callbacks, name="rankwise-callbacks", daemon=True).start()
+    call.when_done(_completions, callback)
 
 
-def when_done(call: Watchable, callback: Callable[[], object]) -> None:
-    """Runs `callback` on the callbacks' thread."""
-    _notifier.watch(call, callback)
+def _run_callbacks() -> None:
+    while True:
+        # Not even SystemExit may end the thread that the other callbacks need.
+        with contextlib.suppress(BaseException):
+            _completions.pop()()
 
 
-def _reset_notifier() -> None:
-    global _notifier
-    _notifier = _Notifier()
+def _reset_callbacks() -> None:
+    global _completions, _first_use
+    _completions, _first_use = _native.CompletionQueue(), threading.Lock()
 
 
-_notifier = _Notifier()
-os.register_at_fork(after_in_child=_reset_notifier)
+_completions, _first_use = _native.CompletionQueue(), threading.Lock()
+os.register_at_fork(after_in_child=_reset_callbacks)

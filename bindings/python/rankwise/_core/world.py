@@ -1,23 +1,23 @@
-"""The default group, and the helpers around it."""
+"""The default group, and the helpers around it.
+
+The C++ library holds the default group. `_native.default_group()` returns it, or in a Session's
+task the group of `_native.current_worker()`.
+"""
 
 import contextlib
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from rankwise import _native
 from rankwise._core.arguments import Time, integer, optional_seconds
-from rankwise._core.group import Group, adopt, join, omissions
+from rankwise._core.group import Group, join, process_scope
 from rankwise._core.stores import Store
 from rankwise._errors import Error
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_default: Group | None = None
-"""The wrapper of the library's default group, which C++ code in this process shares."""
 
 
 class _DefaultGroup:
@@ -29,23 +29,7 @@ class _DefaultGroup:
 
 
 DEFAULT: Any = _DefaultGroup()
-"""Stands for a `group` that is not given. None may be what split gave a rank that it left out."""
-
-
-class _Worker(Protocol):
-    group: Group
-    local_id: int
-
-    @property
-    def device(self) -> str: ...
-
-
-class _Here(threading.local):
-    worker: _Worker | None = None
-    """The Session's worker that this thread runs tasks for. Its group stands for the default."""
-
-
-here = _Here()
+"""Stands for a `group` that is not given. None cannot, since split returns it for no group."""
 
 
 def init_process_group(
@@ -69,17 +53,16 @@ def init_process_group(
     each later wait, by default to 600 seconds. `device` is the GPU for NCCL, such as "cuda:1", or
     "cuda" for that of the local rank. In a Session's task it returns the worker's group.
     """
-    global _default
-    if (worker := here.worker) is not None:
+    if (worker := _native.current_worker()) is not None:
         if any(each is not None for each in (rank, world_size, master_addr, master_port, store)):
             raise Error(
                 "in a Session's task the default group is the worker's; make another with rw.Group"
             )
         return worker.group
     options = (backend, rank, world_size, master_addr, master_port, store, device, timeout, token)
-    _default = adopt(join(True, *options))
-    omissions.any = False
-    return _default
+    join(True, *options)
+    process_scope.left_out = False
+    return _native.default_group()
 
 
 def destroy_process_group() -> None:
@@ -87,29 +70,26 @@ def destroy_process_group() -> None:
 
     Nor does it in a Session's task, whose default group belongs to the Session.
     """
-    global _default
-    if here.worker is not None:
-        return
-    _default = None
-    omissions.any = False
-    _native.destroy_process_group()
+    if _native.current_worker() is None:
+        process_scope.left_out = False
+        _native.destroy_process_group()
 
 
 def shrink(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Group:
     """As Group.shrink. Without `group`, the result replaces the default group."""
-    global _default
     if not is_default(group):
         return chosen(group).shrink(timeout)
-    if (worker := here.worker) is not None:
+    if (worker := _native.current_worker()) is not None:
         worker.group = worker.group.shrink(timeout)
         return worker.group
-    _default = adopt(_native.shrink(optional_seconds(timeout)))
-    return _default
+    _native.shrink(optional_seconds(timeout))
+    return _native.default_group()
 
 
 def is_default(group: Group | None) -> bool:
-    """Whether the argument asks for the default group. Raises if it may be a rank's missing one."""
-    if group is None and (here.worker.group._omissions if here.worker else omissions).any:
+    """Whether the argument asks for the default group. Raises if a None may come from split."""
+    worker = _native.current_worker()
+    if group is None and (worker.group._scope if worker else process_scope).left_out:
         raise ValueError(
             "group is None, which is what split() or new_group() gave this rank for a group that "
             "it is not in. Skip the call where the group is None; for the default group, leave "
@@ -119,14 +99,9 @@ def is_default(group: Group | None) -> bool:
 
 
 def chosen(group: Group | None = DEFAULT) -> Group:
-    """`group`, or else the default group. native/fast_path.cpp repeats its usual case."""
-    global _default
-    if group is DEFAULT or is_default(group):
-        if (worker := here.worker) is not None:
-            return worker.group
-        if _default is None or _default._handle.closed():
-            _default = adopt(_native.default_group())
-        return _default
+    """Returns the group that a `group=` argument means."""
+    if is_default(group):
+        return _native.default_group()
     if not isinstance(group, Group):
         raise TypeError(f"group must be a rankwise.Group, not {type(group).__name__}")
     return group
@@ -134,27 +109,32 @@ def chosen(group: Group | None = DEFAULT) -> Group:
 
 def is_initialized() -> bool:
     """Whether there is a default group."""
-    return here.worker is not None or _native.is_initialized()
+    return _native.is_initialized()
 
 
 def is_distributed() -> bool:
     """Whether there is a default group with more than one rank."""
-    return here.worker.group.size > 1 if here.worker else _native.is_distributed()
+    return is_initialized() and chosen().size > 1
 
 
 def get_rank(group: Group | None = DEFAULT) -> int:
-    """This process's rank. Without any group: the launcher's word for it, or 0."""
-    return _native.get_rank() if is_default(group) and not here.worker else chosen(group).rank
+    """This process's rank. Without any group: what the launcher has set, or 0."""
+    return _native.get_rank() if is_default(group) and not is_initialized() else chosen(group).rank
 
 
 def get_world_size(group: Group | None = DEFAULT) -> int:
-    """The number of ranks. Without any group: the launcher's word for it, or 1."""
-    return _native.get_world_size() if is_default(group) and not here.worker else chosen(group).size
+    """The number of ranks. Without any group: what the launcher has set, or 1."""
+    return (
+        _native.get_world_size()
+        if is_default(group) and not is_initialized()
+        else chosen(group).size
+    )
 
 
 def get_local_rank() -> int:
-    """This process's number on its host: the launcher's word for it, or the default group's."""
-    return here.worker.local_id if here.worker else _native.get_local_rank()
+    """This process's number on its host: what the launcher has set, or the default group's."""
+    worker = _native.current_worker()
+    return worker.local_id if worker else _native.get_local_rank()
 
 
 def get_backend(group: Group | None = DEFAULT) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rankwise import _native
-from rankwise._core.group import Group
+from rankwise._core.group import Group, handle_of
 from rankwise._rpc import errors, script
 from rankwise._rpc.pickling import Parts, Shared, dumps, loads, require_intact
 
@@ -30,29 +30,27 @@ class Agent:
             name: script.fingerprint(each) for name, each in self._definitions.items()
         }
         note = json.dumps([_PYTHON, self._fingerprints])
-        self.native = _native.Agent(_encoded(name), group._handle, timeout, threads, limit, note)
+        self.native = _native.Agent(_encoded(name), handle_of(group), timeout, threads, limit, note)
         self.node = self.native.node()
         self.names = [each.decode(errors="surrogatepass") for each in self.native.names()]
         self._rank = group.rank
-        self._notes = [json.loads(each or "[null, {}]") for each in self.native.notes()]
+        self._peer_scripts = [json.loads(each or "[null, {}]") for each in self.native.notes()]
         self._shared_with = functools.cache(self._find_shared)
 
     def _find_shared(self, rank: int) -> Shared:
-        python, fingerprints = self._notes[rank]
+        python, fingerprints = self._peer_scripts[rank]
         if python not in (None, _PYTHON):
             raise ValueError(
                 f'worker "{self.names[rank]}" has Python {python} and this one {_PYTHON}; '
                 "functions can only be sent to the same version"
             )
-        return {
-            name: self._definitions[name]
-            for name, _ in self._fingerprints.items() & fingerprints.items()
-        }
+        alike = self._fingerprints.items() & fingerprints.items()
+        return {name: self._definitions[name] for name, _ in alike}
 
     def start(
         self, to: str, fn: Any, args: tuple[Any, ...], kwargs: Any, timeout: float | None
     ) -> tuple[_native.RemoteCall, Callable[[_native.RemoteCall], Any]]:
-        """Returns the call, and what gives its result once it has finished."""
+        """Returns the call, and a function that decodes its result once it has finished."""
         rank = self.native.rank_of(_encoded(to))
         if not isinstance(fn, str):
             parts = dumps((self._rank, fn, args, kwargs), self._shared_with(rank))
@@ -63,7 +61,7 @@ class Agent:
         return self.native.call(rank, fn, [argument], timeout), _bytes_of
 
     def serve(self, handlers: Mapping[str, Handler]) -> None:
-        """Starts a thread that waits for requests. The last one to wait starts another."""
+        """Starts a thread that takes requests. When no idle one is left, another is started."""
 
         def take_requests() -> None:
             while (request := self.node.take()) is not None:

@@ -9,7 +9,8 @@ from typing import Any
 
 from rankwise import _native
 from rankwise._core.arguments import Time, optional_seconds, positive
-from rankwise._core.group import Group
+from rankwise._core.calls import refusing
+from rankwise._core.group import Group, handle_of
 from rankwise._core.world import DEFAULT, chosen
 from rankwise._errors import Error
 from rankwise._rpc import futures
@@ -37,14 +38,11 @@ def init_rpc(
     """
     global _agent
     ranks = chosen(group)
-    try:
+    with refusing(handle_of(ranks)):
         if _agent is not None:
             raise Error("RPC is running already; call join_rpc() first")
         limits = positive(threads, "threads"), positive(max_message_bytes, "max_message_bytes", 64)
         name, seconds = _name(name, "name"), optional_seconds(timeout)
-    except Exception as error:
-        ranks._refuse(error)
-        raise
     _agent = Agent(name, ranks, seconds, *limits)
     _agent.serve(_handlers)
     return _Serving()
@@ -104,7 +102,7 @@ def rpc_async(
     It waits while that worker has too many of this one's calls unanswered.
     """
     agent = _running()
-    hold = agent.node.hold()  # The future's callbacks may make more calls.
+    hold = agent.node.hold()  # sync_rpc must wait for the future's callbacks, which may make calls.
     try:
         return futures.Future(*agent.start(*_checked(to, fn, args, kwargs, timeout)), hold)
     except BaseException as error:

@@ -10,7 +10,7 @@ from rankwise._rpc.pickling import Parts, Shared, dumps, loads
 
 _LONGEST_REPORT = 1 << 16
 _LARGEST_COPY = 1 << 17
-_ADDED = "\n\nOn worker "
+_REPORT_START = "\n\nOn worker "
 
 
 class RemoteError(RuntimeError):
@@ -24,8 +24,8 @@ class RemoteTraceback(Exception):
 
 
 def pack(error: BaseException, who: str, shared: Shared | None = None) -> Parts:
-    """It never raises, and its result is under the limit for errors."""
-    frames = error.__traceback__ and error.__traceback__.tb_next  # The first one is ours.
+    """Turns an exception into a reply. It never raises, and the reply fits the size limit."""
+    frames = error.__traceback__ and error.__traceback__.tb_next  # Skip the library's own frame.
     lines = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if len(lines) > _LONGEST_REPORT:
         lines = f"{lines[: _LONGEST_REPORT // 2]}\n...\n{lines[-_LONGEST_REPORT // 2 :]}"
@@ -38,8 +38,10 @@ def pack(error: BaseException, who: str, shared: Shared | None = None) -> Parts:
         # Many classes cannot be made again from their args, and some hold what cannot be pickled.
         kind = type(error)
         forms: list[Any] = [error, _WithoutInit(kind, error.args, vars(error))]
-        if _ADDED in text:  # It is passed on, and its own report is in the new one.
-            text = text.partition(_ADDED)[0]
+        if (
+            _REPORT_START in text
+        ):  # It came from another worker, whose report is part of the new one.
+            text = text.partition(_REPORT_START)[0]
             forms = [_WithoutInit(kind, (text,), vars(error))]
         for form in (*forms, _WithoutInit(kind, (text,), {})):
             with contextlib.suppress(Exception):

@@ -12,8 +12,8 @@ Decoder = Callable[[_native.RemoteCall], Any]
 
 
 class Future(concurrent.futures.Future[Any]):
-    """It cannot be cancelled. A thread that asks for the outcome settles it, so that this takes no
-    detour over the callbacks' thread, and works there too.
+    """A remote call, which cannot be cancelled. A thread that asks for the outcome completes the
+    future itself, so it does not depend on the callback thread, and a callback may ask too.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class Future(concurrent.futures.Future[Any]):
         self.set_running_or_notify_cancel()
         self._call, self._check = call, check
         self._unclaimed = [(decode, hold)]
-        work.when_done(call, self._settle)
+        work.when_done(call, self._complete)
 
     def result(self, timeout: float | None = None) -> Any:
         return super().result(self._await(timeout))
@@ -42,10 +42,10 @@ class Future(concurrent.futures.Future[Any]):
         if timeout is None and self._unclaimed and not self._call.wait(0):
             self._check()
         if self._unclaimed and self._call.wait(timeout and max(timeout, 0)):
-            self._settle()
+            self._complete()
         return timeout and timeout - (time.monotonic() - began)
 
-    def _settle(self) -> None:
+    def _complete(self) -> None:
         try:
             decode, hold = self._unclaimed.pop()
         except IndexError:

@@ -15,7 +15,6 @@ import numpy as np
 
 from rankwise import _native
 from rankwise._arrays import torch_memory
-from rankwise._core import world
 from rankwise._errors import AbortedError
 
 Parts = list[bytes | memoryview]
@@ -29,7 +28,7 @@ _received_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 def dumps(value: Any, shared: Shared | None = None, reducers: Reducers | None = None) -> Parts:
-    """`shared` is what the receiver's `__main__` has too. The rest of ours travels by value."""
+    """Definitions in `shared`, which the receiver's `__main__` has too, are sent by name."""
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(file, protocol=5, buffer_callback=buffers.append)
@@ -118,7 +117,7 @@ def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
 
 
 def _fill_class(fill: Callable[[type, Any], None], qualname: str, cls: type, state: Any) -> None:
-    """A class that comes home would get copies of its methods, cut off from their globals."""
+    """Leaves a class that was defined here alone, since copied methods would lose their globals."""
     if cls not in _own_classes:
         _received_classes.add(cls)
         fill(cls, state)
@@ -168,7 +167,8 @@ def _tensor(memory: memoryview, dtype: Any, layout: Any, requires_grad: bool, on
     shape, axes = layout
     x = sys.modules["torch"].frombuffer(memory.obj, dtype=dtype).view(shape).permute(axes).detach()
     if on_gpu:
-        x = x.to(world.here.worker.device if world.here.worker else "cuda")
+        worker = _native.current_worker()
+        x = x.to(worker.device if worker else "cuda")
     return x.requires_grad_(requires_grad)
 
 

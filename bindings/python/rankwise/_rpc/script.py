@@ -1,4 +1,4 @@
-"""What workers that run the same script have in common."""
+"""Finds the functions and classes that are the same in two workers' scripts."""
 
 import inspect
 import sys

@@ -1,4 +1,4 @@
-"""A worker's life: it runs its controller's commands, one at a time."""
+"""The main loop of a Session's worker, which runs the controller's commands one at a time."""
 
 import contextlib
 import os
@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from rankwise import _native
-from rankwise._core import world
 from rankwise._core.group import Group
 from rankwise._errors import Error
 from rankwise._rpc import errors
@@ -23,14 +22,14 @@ _LONGEST_REASON = 300
 
 
 class _Failed(BaseException):
-    """In place of the value of a Ref whose task raised. A task that needs it fails the same way."""
+    """Stands for the value of a Ref whose task raised. A task that needs it fails the same way."""
 
     def __init__(self, reply: Parts) -> None:
         self.reply = reply
 
 
 def value_of(key: int) -> Any:
-    """What a Ref is unpickled as."""
+    """A Ref in a task's arguments is unpickled by a call of this function."""
     value = worker()._values[key]
     if type(value) is _Failed:
         raise _Failed(value.reply)
@@ -41,7 +40,7 @@ class Executor:
     def __init__(self, seat: terms.Seat, token: bytes, whole_process: bool) -> None:
         self._seat, self._token, self._whole_process = seat, token, whole_process
         self._line = terms.Line(seat.host, seat.port, token, seat.max_message_bytes)
-        self._stay = self._line.call(terms.WORKER, seat.id)
+        self._membership = self._line.call(terms.WORKER, seat.id)
         self._groups: Groups | None = None
         self._main_module = MainModule() if whole_process else None
         self._busy = False
@@ -56,7 +55,7 @@ class Executor:
             # The first command waits for this, and carries its error.
             first = self._line.node.take()
             if first is None:
-                return self._stay.succeeded()
+                return self._membership.succeeded()
             try:
                 self._worker = self._join(control, others, stack)
             except Exception as error:
@@ -65,7 +64,7 @@ class Executor:
             self._answer(first)
             while (request := self._line.node.take()) is not None:
                 self._answer(request)
-        return self._stay.succeeded()
+        return self._membership.succeeded()
 
     def _join(
         self, control: Group | None, others: Iterable[Group], stack: contextlib.ExitStack
@@ -85,26 +84,25 @@ class Executor:
         made = Worker(seat.local_id, groups.group, groups.subgroup, self._send)
         stack.callback(made._values.clear)
         stack.callback(made.state.clear)
-        # On the class, it is seen by the threads that tasks start too.
-        place = type(world.here) if self._whole_process else world.here
-        place.worker = made
-        stack.callback(setattr, place, "worker", None)
+        # In a process of its own, the threads that tasks start see the worker too.
+        _native.set_worker(made, self._whole_process)
+        stack.callback(_native.set_worker, None, self._whole_process)
         if self._main_module is not None:
             stack.callback(self._main_module.restore)
             sys.path[:] = dict.fromkeys([*seat.path, *sys.path, os.getcwd()])
         return made
 
     def _watch(self) -> None:
-        self._stay.wait(None)
+        self._membership.wait(None)
         self._line.node.close("the controller has gone")
         if self._busy and self._groups is not None:
-            self._groups.dismiss("the Session has ended")
+            self._groups.abort_all("the Session has ended")
         if self._whole_process and not self._finished.wait(terms.GRACE_SECONDS / 2):
-            os._exit(0 if self._stay.succeeded() else 1)
+            os._exit(0 if self._membership.succeeded() else 1)
 
     def _answer(self, request: _native.Request) -> None:
         header, *parts = request.take()
-        number, settled, keep, dropped = pickle.loads(header)
+        number, known_healthy, keep, dropped = pickle.loads(header)
         values, is_task = self._worker._values, request.handler == terms.TASK
         assert self._groups is not None
         self._busy = True
@@ -112,8 +110,8 @@ class Executor:
             for key in dropped:
                 values.pop(key, None)
             if is_task:
-                if not settled:
-                    self._groups.settle()
+                if not known_healthy:
+                    self._groups.repair()
                 self._worker.group = self._groups.group  # The last task may have shrunk it.
                 require_intact(request)
                 result = self._run_task(*loads(parts))

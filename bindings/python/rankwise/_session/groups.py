@@ -1,10 +1,9 @@
 """A worker's groups, which outlast the failure of a task."""
 
 import math
-import weakref
 from collections.abc import Iterable
 
-from rankwise._core.group import Group, Omissions
+from rankwise._core.group import Group, Scope, handle_of, reconnect
 
 
 class Groups:
@@ -15,7 +14,7 @@ class Groups:
     def __init__(
         self, control: Group, timeout: float, num_groups: int, others: Iterable[Group] = ()
     ) -> None:
-        """`control` is only ours, and never fails unless a worker is lost."""
+        """Tasks never see the group `control`, so it fails only if a worker is lost."""
         self._control = control
         self._failed = False
         self.group = self.subgroup = control.subgroup(range(control.size), timeout)
@@ -23,12 +22,8 @@ class Groups:
             size = control.size // num_groups
             first = control.rank - control.rank % size
             self.subgroup = control.subgroup(range(first, first + size), timeout)
-        control.timeout = math.inf  # It waits for tasks.
-        self._all = weakref.WeakSet([self.group, self.subgroup, *others])
-        omissions = Omissions()
-        for group in self._all:
-            group._kin = self._all
-            group._omissions = omissions
+        control.timeout = math.inf  # Its calls wait for other workers' tasks.
+        self._all = Scope([self.group, self.subgroup, *others]).groups
 
     def abort(self, reason: str) -> None:
         self._failed = True
@@ -36,16 +31,16 @@ class Groups:
             group.abort(reason)
 
     def find_failure(self) -> bool:
-        """For a task that may have caught a group's error."""
-        self._failed = any(group._handle.failed() for group in self._in_use())
+        """Whether a group has failed, which a task hides if it catches the error."""
+        self._failed = any(handle_of(group).failed() for group in self._in_use())
         return self._failed
 
     def _in_use(self) -> list[Group]:
         kept = (self.group, self.subgroup)
-        return [each for each in list(self._all) if each in kept or not each._handle.closed()]
+        return [each for each in list(self._all) if each in kept or not handle_of(each).closed()]
 
-    def settle(self) -> None:
-        """Collective. Waits until all have finished the task before, and repairs what it broke."""
+    def repair(self) -> None:
+        """Collective. Waits until all have finished the last task, and reconnects what it broke."""
         if not self._control.all_reduce(self._failed, "max"):
             return
         ours = {group.id: group for group in self._in_use()}
@@ -57,18 +52,18 @@ class Groups:
             states = [everyones[member].get(name) for member in members]
             # A healthy group is left alone, since it may hold messages that are yet to be received.
             if None not in states and any(states):
-                group._attach(self._control.subgroup(members, group.timeout)._handle)
+                reconnect(group, self._control.subgroup(members, group.timeout))
         self._failed = False
 
-    def dismiss(self, reason: str) -> None:
+    def abort_all(self, reason: str) -> None:
         """Ends the waits of a task that is still running."""
         self.abort(reason)
         self._control.abort(reason)
 
     def close(self) -> None:
         for group in (*self._all, self._control):
-            group._handle.close(False)
+            handle_of(group).close(False)
 
 
 def _is_broken(group: Group) -> bool:
-    return group._handle.failed() or group._handle.closed()
+    return handle_of(group).failed() or handle_of(group).closed()

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from rankwise import _native
-from rankwise._core import world
 from rankwise._core.group import Group
 from rankwise._errors import Error
 
@@ -58,7 +57,6 @@ class Worker:
 
 def worker() -> Worker:
     """The worker that runs this task of a Session."""
-    if (found := world.here.worker) is None:
+    if (found := _native.current_worker()) is None:
         raise Error("rw.worker() works only in a task of a Session")
-    assert isinstance(found, Worker)
     return found

@@ -4,22 +4,27 @@ from typing import Any
 
 import torch.distributed as dist
 
+import rankwise
 from rankwise._torch import refusals
 from rankwise._torch.process_group import ProcessGroup
-from rankwise._torch.rendezvous import meet
+from rankwise._torch.rendezvous import TorchStore
 
 refusals.listen()
 
 
 def create(options: Any) -> ProcessGroup:
-    """torch calls this on a new group's members alone."""
+    """torch calls this only on the members of a new group."""
     world = dist.group.WORLD
     if isinstance(world, ProcessGroup):
-        # As part of one job, it names ranks as torch's world does.
+        # As a subgroup of the world, it names ranks in errors as torch's world does.
         return world.subgroup(options.global_ranks_in_group, options.timeout, options.store)
     device = getattr(getattr(options, "process_group", None), "bound_device_id", None)
     gpu = str(device) if device is not None and device.type == "cuda" else None
-    group = meet(options.store, options.group_rank, options.group_size, options.timeout, gpu)
+    store: Any = TorchStore(options.store)
+    rank, size = options.group_rank, options.group_size
+    group = rankwise.Group(
+        rank=rank, world_size=size, store=store, timeout=options.timeout, device=gpu
+    )
     made = ProcessGroup(group, options.store)
     made.bound_device_id = device
     return made

@@ -10,7 +10,7 @@ NAME = "rankwise"
 
 
 def _base() -> Any:
-    """The versions of torch that insist on their own class are those that let us derive from it."""
+    """Newer versions of torch require their own Backend class. Older ones cannot derive from it."""
     try:
         type("Trial", (c10d.Backend,), {})(0, 1)
     except TypeError:

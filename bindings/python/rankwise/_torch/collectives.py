@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rankwise import _native
 from rankwise._arrays.views import Array
+from rankwise._core.op import Op
 from rankwise._torch import reductions, shapes, uneven
 from rankwise._torch.consistency import flag_if_complex
 from rankwise._torch.reductions import reduction
@@ -38,13 +39,12 @@ class Collectives:
         self._size = len(global_ranks)
 
     def barrier(self, _: Any) -> Planned:
-        return (_native.BARRIER,), []
+        return Op(_native.BARRIER), []
 
     def broadcast(self, tensors: Tensors, options: Any) -> Planned:
         x = (view if options.rootRank == self._rank else target)(only(tensors))
-        return flag_if_complex(
-            (_native.BROADCAST, x, x, None, options.rootRank), tensors[0]
-        ), tensors
+        op = Op(_native.BROADCAST, x, x, peer=options.rootRank)
+        return flag_if_complex(op, tensors[0]), tensors
 
     def allreduce(self, tensors: Tensors, options: Any) -> Planned:
         return reductions.all_reduce(only(tensors), options.reduceOp, self._ranks), tensors
@@ -54,9 +54,8 @@ class Collectives:
         return sequence(each), tensors
 
     def reduce(self, tensors: Tensors, options: Any) -> Planned:
-        return self._reduce(
-            only(tensors), only(tensors), options.reduceOp, options.rootRank
-        ), tensors
+        x = only(tensors)
+        return self._reduce(x, x, options.reduceOp, options.rootRank), tensors
 
     def _reduce(self, x: Tensor, out: Tensor, op: Any, root: int) -> Action:
         return reduction(
@@ -85,7 +84,7 @@ class Collectives:
         return flag_if_complex(uneven.all_gather(outputs, x), x)
 
     def all_gather_single(self, output: Tensor, x: Tensor, _: Any) -> Planned:
-        return flag_if_complex((_native.ALL_GATHER, source(x), target(output)), x), [output]
+        return flag_if_complex(Op(_native.ALL_GATHER, source(x), target(output)), x), [output]
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, _: Any) -> Planned:
         pairs = zip(outputs, inputs, strict=True)
@@ -103,23 +102,22 @@ class Collectives:
             stacked = targets[0].new_empty(self._size * targets[0].numel())
             if shape != shapes.FLAT:
                 stacked = stacked.view(self._size, *shape)
-            run((_native.GATHER, sent, view(stacked), None, root))
-            for received, part in zip(
-                targets, stacked.view(self._size, targets[0].numel()), strict=True
-            ):
-                fill(received, part)
+            run(Op(_native.GATHER, sent, view(stacked), peer=root))
+            parts = stacked.view(self._size, targets[0].numel())
+            for output, part in zip(targets, parts, strict=True):
+                fill(output, part)
 
         return through_a_copy, outputs
 
     def gather_single(self, output: Tensor, x: Tensor, options: Any) -> Planned:
         outputs = [output] * (options.rootRank == self._rank)
         received = target(output) if outputs else None
-        return (_native.GATHER, source(x), received, None, options.rootRank), outputs
+        return Op(_native.GATHER, source(x), received, peer=options.rootRank), outputs
 
     def scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
         output, root = only(outputs), options.rootRank
         sent = source(_stacked(self._alike(only(lists), output))) if root == self._rank else None
-        action = _native.PLAIN_SCATTER, sent, target(output), None, root
+        action = Op(_native.SCATTER, sent, target(output), peer=root)
         return flag_if_complex(action, output), outputs
 
     def reduce_scatter(self, outputs: Tensors, lists: Sequence[Tensors], options: Any) -> Planned:
@@ -156,8 +154,8 @@ class Collectives:
         # One rank may give splits where another gives none, so all make the uneven call.
         outputs = uneven.split_rows(output, output_rows, self._size)
         inputs = uneven.split_rows(x, input_rows, self._size)
-        if x.is_cuda and not output_rows and not input_rows:  # There it would make the host wait.
-            return flag_if_complex((_native.ALL_TO_ALL, source(x), target(output)), x), [output]
+        if x.is_cuda and not output_rows and not input_rows:  # An uneven one makes the host wait.
+            return flag_if_complex(Op(_native.ALL_TO_ALL, source(x), target(output)), x), [output]
         rows = shapes.rows_of_split(x.shape[1:], output.shape[1:])
         return flag_if_complex(self._all_to_all(outputs, inputs, rows), x), [output]
 
@@ -173,7 +171,7 @@ class Collectives:
 
 
 def _stacked(tensors: Tensors) -> Tensor:
-    """Of tensors of one size. The result is flat unless they have a shape in common."""
+    """Stacks tensors of one size. The result is flat unless they have a shape in common."""
     shape = shapes.common(x.shape for x in tensors)
     flat = concatenate(tensors)
     return flat if shape == shapes.FLAT else flat.view(len(tensors), *shape)

@@ -1,4 +1,4 @@
-"""What ranks must agree on in torch's calls, beyond the native call that carries the data."""
+"""Compares between ranks what a call of torch's means, where the native call does not show it."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,8 @@ from torch import Tensor
 
 import rankwise
 from rankwise import _native
-from rankwise._torch.tensors import Action, Run, with_flags
+from rankwise._core.op import Op
+from rankwise._torch.tensors import Action, Run
 
 
 def flag_if_complex(action: Action, x: Tensor) -> Action:
@@ -15,14 +16,23 @@ def flag_if_complex(action: Action, x: Tensor) -> Action:
     base = x._base
     if base is None or not base.is_complex() or x.is_complex() or x.shape[-1:] != (2,):
         return action
-    return with_flags(action, _native.FROM_COMPLEX) if x.stride(-1) == 1 else action
+    if x.stride(-1) != 1:
+        return action
+
+    def flagged(op: Op) -> Op:
+        op.variant |= _native.FROM_COMPLEX
+        return op
+
+    if isinstance(action, Op):
+        return flagged(action)
+    return lambda run: action(lambda op: run(flagged(op)))
 
 
 def require_same_call(description: str, global_ranks: Sequence[int], run: Run) -> None:
     """Collective. Raises MismatchError on every rank unless all describe their call alike."""
     text = np.frombuffer(description.encode(), np.uint8)
     sides: dict[str, list[int]] = {}
-    for rank, part in zip(global_ranks, run((_native.ALL_GATHER_OBJECT, text, None)), strict=True):
+    for rank, part in zip(global_ranks, run(Op(_native.ALL_GATHER_OBJECT, text)), strict=True):
         sides.setdefault(part.tobytes().decode(errors="replace"), []).append(rank)
     if len(sides) == 1:
         return

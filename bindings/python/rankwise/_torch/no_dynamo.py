@@ -1,4 +1,4 @@
-"""Keeps torch.compile out of our Python, which stands where it expects C++."""
+"""Keeps torch.compile from tracing these classes, which it expects to be written in C++."""
 
 import types
 from typing import TypeVar

@@ -19,31 +19,22 @@ from torch.autograd import profiler
 
 import rankwise
 from rankwise import _native
-from rankwise._arrays import torch_memory
-from rankwise._core.calls import GpuCall, is_on_gpu
+from rankwise._arrays.torch_memory import lock_storages
+from rankwise._core import calls
+from rankwise._core.arguments import seconds
+from rankwise._core.group import handle_of
+from rankwise._core.op import Op
 from rankwise._torch import work_registry
 from rankwise._torch.backend import NAME, Backend
 from rankwise._torch.collectives import Collectives, Planned
-from rankwise._torch.gpu_work import BatchedMessage, GpuWork, on_side_stream
 from rankwise._torch.no_dynamo import no_dynamo
-from rankwise._torch.tensors import (
-    Action,
-    Arguments,
-    only,
-    perform,
-    source,
-    target,
-    view,
-    with_flags,
-)
-from rankwise._torch.thread_pool import Lane
+from rankwise._torch.tensors import Action, only, perform, source, target, view
+from rankwise._torch.thread_pool import ThreadPool, current_pool
 from rankwise._torch.work import Call, Work
-
-_NO_TIME = timedelta()
 
 
 def _collective(name: str, options_class: Any, old_name: str = "") -> Callable[..., Any]:
-    """The method for that one of Collectives. Before torch 2.13 it had `old_name`."""
+    """Makes the method that Collectives plans. Before torch 2.13 it was called `old_name`."""
     plan = getattr(Collectives, name)
     inherited = name if hasattr(dist.ProcessGroup, name) else old_name or name
 
@@ -58,7 +49,7 @@ def _collective(name: str, options_class: Any, old_name: str = "") -> Callable[.
                 if error.__traceback__ is not None and error.__traceback__.tb_next is None:
                     self.refuse(error)  # torch did not get as far as calling back.
                 raise
-        submit = self._start if options.asyncOp else self._make
+        submit = self._start if options.asyncOp else self._run
         if profiler._is_profiler_enabled:
             with profiler.record_function(f"{NAME}:{name}"):
                 return submit(plan, arguments)
@@ -75,17 +66,15 @@ def _tensors_in(arguments: Sequence[Any]) -> Iterator[Tensor]:
             yield from _tensors_in(each)
 
 
-def _limit_in(options: Any) -> timedelta | None:
-    return options.timeout if options.timeout > _NO_TIME else None
-
-
-def _unchanged(returned: Any) -> Any:
-    return returned
+def _timeout_of(options: Any) -> float:
+    """torch leaves a call's timeout unset with a negative one, and an Op with 0."""
+    timeout: float = options.timeout.total_seconds()
+    return timeout if timeout > 0 else 0.0
 
 
 def _may_count_joiners(x: Tensor) -> bool:
-    """DDP's join() hands the Work of such a sum to C++, which does not keep its Python half alive,
-    and would wait for the other half for ever.
+    """Whether it could be the sum with which DDP's join() counts the active ranks. DDP hands that
+    Work to C++, which would wait for ever unless something keeps the Python object alive.
     """
     if x.shape != (1,) or x.is_sparse or x.requires_grad:
         return False
@@ -98,12 +87,13 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(group.rank, group.size)
         self._group = group
         self._store = store
-        self._run = group._run
+        self._handle = handle_of(group)
         self._collectives = Collectives(group.rank, group.global_ranks)
-        self._lane = Lane()
+        # Async calls that need Python run here. While it is busy, all collectives wait their turn.
+        self._queue = ThreadPool(serial=True)
         self._side_stream = functools.cache(torch.cuda.Stream)
         self._name = self._description = ""
-        self._batch: list[tuple[rankwise.P2POp, BatchedMessage]] | None = None
+        self._batch: list[tuple[rankwise.P2POp, Work]] | None = None
         self._batched: list[Work] = []
         self._kept: collections.deque[dist.Work] = collections.deque(maxlen=1024)
 
@@ -137,79 +127,72 @@ class ProcessGroup(dist.ProcessGroup):
         "all_to_all_single", c10d.AllToAllOptions, "alltoall_base"
     )
 
-    def refuse(self, error: BaseException) -> None:
-        """Takes the place of a collective that this rank could not make, so the others are told."""
-        if self._lane.tasks:
-            self._lane.add(lambda: self._group._refuse(error))
+    def refuse(self, error: BaseException, *messages: Op) -> None:
+        """Tells the other ranks that this one cannot make those messages, or else a collective."""
+        if self._queue.unfinished and not messages:
+            self._queue.submit(lambda: calls.refuse(self._handle, error))
         else:
-            self._group._refuse(error)
+            calls.refuse(self._handle, error, *messages)
 
-    def _plan(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> Planned:
+    def _plan(self, plan: Callable[..., Planned], arguments: Sequence[Any], drain: bool) -> Planned:
+        """With `drain` it also waits for the queue, during which a signal handler may raise."""
         try:
-            return plan(self._collectives, *arguments)
+            planned = plan(self._collectives, *arguments)
+            if drain:
+                self._queue.drain()
         except BaseException as error:
             self.refuse(error)
             raise
+        return planned
 
-    def _drain(self) -> None:
-        """Before a collective that is not made on the lane. A signal handler may raise in here."""
-        try:
-            self._lane.drain()
-        except BaseException as error:
-            self.refuse(error)
-            raise
-
-    def _make(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> Work:
-        action, outputs = self._plan(plan, arguments)
-        if type(action) is tuple and outputs and outputs[0].is_cpu and not self._lane.tasks:
-            self._run(*action)
-            return Work((), outputs, None)
-        self._drain()
-        on_gpu: list[rankwise.Work] = []
-        self._perform(action, _limit_in(arguments[-1]), on_gpu)
-        if on_gpu:
-            device = next(_tensors_in(arguments)).device
-            return GpuWork(on_gpu, outputs, torch.cuda.current_stream(device))
-        return Work((), outputs, None)
+    def _run(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> Work:
+        action, outputs = self._plan(plan, arguments, drain=True)
+        if on_gpu := self._perform(action, _timeout_of(arguments[-1])):
+            stream = torch.cuda.current_stream(next(_tensors_in(arguments)).device)
+            return Work(on_gpu, outputs, stream=stream)
+        return Work((), outputs)
 
     def _start(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> Work:
         options = arguments[-1]
-        tensors, limit = list(_tensors_in(arguments)), _limit_in(options)
-        work: Work
+        tensors, timeout = list(_tensors_in(arguments)), _timeout_of(options)
         if tensors and tensors[0].is_cuda:
-
-            def enqueue(on_gpu: list[rankwise.Work]) -> Sequence[Tensor]:
-                action, outputs = self._plan(plan, arguments)  # It notes the stream.
-                self._perform(action, limit, on_gpu)
-                return outputs
-
-            self._drain()
-            work = on_side_stream(self._side_stream(tensors[0].device), enqueue, tensors)
+            with self._on_side_stream(tensors) as stream:
+                action, outputs = self._plan(plan, arguments, drain=True)
+                work = Work(self._perform(action, timeout), outputs, stream=stream)
         else:
-            action, outputs = self._plan(plan, arguments)
-            work = Work([self._start_on_cpu(action, limit, tensors)], outputs, self._lane)
+            action, outputs = self._plan(plan, arguments, drain=False)
+            work = Work([self._start_on_cpu(action, timeout, tensors)], outputs, self._queue)
         if type(options) is c10d.AllreduceOptions and _may_count_joiners(tensors[0]):
             self._kept.append(work)
         return self._started(work)
 
-    def _start_on_cpu(
-        self, action: Action, limit: timedelta | None, tensors: Sequence[Tensor]
-    ) -> Call:
-        if isinstance(action, tuple) and not (self._lane.tasks or limit):
-            torch_memory.lock_storages(action)
-            return rankwise.Work(self._group._handle.start(*action), _unchanged)
+    def _start_on_cpu(self, action: Action, timeout: float, tensors: Sequence[Tensor]) -> Call:
+        if isinstance(action, Op) and not self._queue.unfinished:
+            action.timeout = timeout
+            return calls.start(self._handle, action)
         held = []
         for x in tensors:
-            # One that has no view is sparse, or the plan would have refused it had it any use.
+            # A tensor without a view is sparse or unused, or the plan would have refused it.
             with contextlib.suppress(TypeError, ValueError):
                 held.append(view(x))
-        torch_memory.lock_storages(held)
+        lock_storages(held)
 
         def perform_at_its_turn() -> None:
-            self._perform(action, limit, [])
+            self._perform(action, timeout)
             held.clear()
 
-        return self._lane.add(perform_at_its_turn)
+        return self._queue.submit(perform_at_its_turn)
+
+    @contextlib.contextmanager
+    def _on_side_stream(self, tensors: Sequence[Tensor]) -> Iterator[torch.cuda.Stream]:
+        """Puts the block's calls on the group's own stream, after what the current one has now."""
+        stream = self._side_stream(tensors[0].device)
+        stream.wait_stream(torch.cuda.current_stream(stream.device))
+        with torch.cuda.stream(stream):
+            yield stream
+        for tensor in tensors:
+            if not tensor.is_sparse:
+                tensor.record_stream(stream)
 
     def _started(self, work: Work) -> Work:
         if work_registry.is_enabled():
@@ -218,42 +201,39 @@ class ProcessGroup(dist.ProcessGroup):
             self._batched.append(work)
         return work
 
-    def _perform(
-        self, action: Action, limit: timedelta | None, on_gpu: list[rankwise.Work]
-    ) -> None:
-        """Adds to `on_gpu` the calls that go on after it has returned."""
-        in_group = False
+    def _perform(self, action: Action, timeout: float) -> list[rankwise.Work]:
+        """Makes the action's calls, blocking. Returns those that are still running on a GPU."""
+        on_gpu: list[rankwise.Work] = []
+        ordered = self._queue.unfinished > 0 and current_pool() is self._queue
+        in_call = False
 
-        def run(arguments: Arguments) -> Any:
-            nonlocal in_group
-            rank, handle = self._group.rank, self._group._handle
-            call = GpuCall((arguments, _unchanged), rank, False) if is_on_gpu(arguments) else None
-            in_group = True  # From here the group tells the other ranks of any error itself.
-            returned = self._run(*arguments) if call is None else call.run(handle, on_gpu)
-            in_group = False
+        def run(op: Op) -> Any:
+            nonlocal in_call
+            op.timeout, op.ordered = timeout, ordered
+            in_call = True  # A call tells the other ranks of its own errors.
+            returned = calls.run(self._handle, op, on_gpu)
+            in_call = False
             return returned
 
-        if self._lane.is_current:
-            action = with_flags(action, _native.ORDERED)
-        usual = self._group.timeout
         try:
-            if limit is not None:
-                self._group.timeout = limit
             perform(action, run)
         except BaseException as error:
-            if not in_group and not isinstance(error, rankwise.Error):
-                self._group._refuse(error)
+            if not in_call and not isinstance(error, rankwise.Error):
+                calls.refuse(self._handle, error)
             raise
-        finally:
-            if limit is not None:
-                self._group.timeout = usual
+        return on_gpu
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
     ) -> None:
-        """Any barrier of ours names all the ranks that have not come."""
-        self._drain()
-        self._perform(self._collectives.barrier(None)[0], timeout, [])
+        """It is a plain barrier, since any barrier names all the ranks that have not come."""
+
+        def plan(_: Collectives) -> Planned:
+            if timeout is not None and seconds(timeout) <= 0:
+                raise ValueError("timeout must be above 0 seconds")
+            return Op(_native.BARRIER), []
+
+        self._perform(self._plan(plan, (), drain=True)[0], seconds(timeout or 0))
 
     def send(self, tensors: Sequence[Tensor], dstRank: int, tag: int) -> Any:
         return self._message(rankwise.P2POp("send", only(tensors), dstRank, tag))
@@ -272,10 +252,11 @@ class ProcessGroup(dist.ProcessGroup):
             # The group itself refuses a tensor that has no view.
             with contextlib.suppress(TypeError, ValueError):
                 message = message._replace(x=(source if message.op == "send" else target)(tensor))
-            return self._started(Work([self._start_message(message)], [tensor], None))
+            return self._started(Work([self._start_message(message)], [tensor]))
         if self._batch is None:
             return self._started(self._start_on_gpu([message]))
-        self._batch.append((message, work := BatchedMessage(tensor)))
+        self._batch.append((message, work := Work((), [tensor])))
+        work.started = False
         return work
 
     def _start_message(self, message: rankwise.P2POp) -> rankwise.Work:
@@ -283,20 +264,17 @@ class ProcessGroup(dist.ProcessGroup):
         work: rankwise.Work = start(message.x, message.peer, message.tag)
         return work
 
-    def _start_on_gpu(self, messages: Sequence[rankwise.P2POp]) -> GpuWork:
+    def _start_on_gpu(self, messages: Sequence[rankwise.P2POp]) -> Work:
         tensors = [message.x for message in messages]
-
-        def enqueue(on_gpu: list[rankwise.Work]) -> Sequence[Tensor]:
+        self._queue.drain()
+        with self._on_side_stream(tensors) as stream:
             if len(messages) == 1:
-                on_gpu.append(self._start_message(messages[0]))
+                on_gpu = [self._start_message(messages[0])]
             else:
-                on_gpu += self._group.batch_p2p(messages)
+                on_gpu = self._group.batch_p2p(messages)
             for work in on_gpu:
                 work.wait()
-            return tensors
-
-        self._lane.drain()
-        return on_side_stream(self._side_stream(tensors[0].device), enqueue, tensors)
+            return Work(on_gpu, tensors, stream=stream)
 
     def start_coalescing(self, device: torch.device) -> None:
         self._batch, self._batched = [], []
@@ -307,10 +285,8 @@ class ProcessGroup(dist.ProcessGroup):
         if batch:
             works.append(self._started(self._start_on_gpu([message for message, _ in batch])))
             for _, waiting in batch:
-                waiting.batch = works[-1]
-        if works and all(isinstance(work, GpuWork) for work in works):
-            return works[-1].joined_with(works[:-1])  # They share a stream.
-        return Work.of_all(works, self._lane)
+                waiting.stand_for(works[-1:])
+        return Work((), (), self._queue).stand_for(works)
 
     _start_coalescing = start_coalescing
     _end_coalescing = end_coalescing
@@ -340,11 +316,11 @@ class ProcessGroup(dist.ProcessGroup):
         self.shutdown()
 
     def shutdown(self) -> None:
-        self._lane.drain()
-        self._lane.close()
+        self._queue.drain()
+        self._queue.close()
         self._group.close()
 
-    # torch asks its C++ backends for the rest, and this group has none.
+    # torch would get the following from C++ backends, and this group has none.
 
     def getBackendName(self) -> str:
         return NAME

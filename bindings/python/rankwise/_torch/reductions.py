@@ -1,4 +1,4 @@
-"""torch's reductions as ours, with the operators and dtypes that ours lack."""
+"""torch's reductions. Operators and dtypes that the library lacks go through a converted copy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ from torch.distributed import ReduceOp
 
 from rankwise import _native
 from rankwise._arrays import torch_memory
+from rankwise._core.op import Op
 from rankwise._torch.consistency import flag_if_complex, require_same_call
 from rankwise._torch.tensors import (
     Action,
@@ -49,39 +50,40 @@ def reduction(
     """
     name = _NAMES.get(op.op.value)
     dtype = x.dtype
-    whole_average = name == "avg" and not (dtype.is_floating_point or dtype.is_complex)
-    if name is not None and not whole_average and dtype not in _WIDER:
+    integer_average = name == "avg" and not (dtype.is_floating_point or dtype.is_complex)
+    if name is not None and not integer_average and dtype not in _WIDER:
         if out is x:
-            return kind, (both := target(x)), both, name, root
-        return kind, source(x), None if out is None else target(out), name, root
+            return Op(kind, both := target(x), both, name, root)
+        return Op(kind, source(x), None if out is None else target(out), name, root)
     if dtype == torch.bool or (name is None and not (dtype.is_floating_point or dtype.is_complex)):
         raise TypeError(f"{op.op.name} is not defined for {dtype}")
     if out is not None and out.dtype != dtype:
         raise TypeError(f"the input is {dtype} and the output is {out.dtype}")
     x, out = stable_alias(x), None if out is None else writable_alias(out)
     # The sum of small integers would wrap around before it is divided.
-    wider = torch.int64 if whole_average else _WIDER.get(dtype, dtype)
-    kind |= _native.AVERAGED * whole_average
-    kind |= _native.PREMULTIPLIED * (name is None)
-    kind |= _native.WIDENED * (wider != dtype)
+    wider = torch.int64 if integer_average else _WIDER.get(dtype, dtype)
+    variant = _native.AVERAGED * integer_average
+    variant |= _native.PREMULTIPLIED * (name is None)
+    variant |= _native.WIDENED * (wider != dtype)
 
     def through_a_copy(run: Run) -> None:
         values = x.to(wider)
         if name is None:  # PREMUL_SUM. As in NCCL, each rank has a factor of its own.
             values = (values * op.__getstate__()[1]).to(wider)
         result = None if out is None else values.new_empty(out.shape)
-        summed = "sum" if name is None or whole_average else name
-        run((kind, source(values), None if result is None else view(result), summed, root))
+        summed = "sum" if name is None or integer_average else name
+        output = None if result is None else view(result)
+        run(Op(kind, source(values), output, summed, root, variant=variant))
         if wider != dtype:
             require_same_call(f"a reduction of {dtype}", ranks, run)
         if out is not None and result is not None:
-            fill(out, result.div(len(ranks), rounding_mode="trunc") if whole_average else result)
+            fill(out, result.div(len(ranks), rounding_mode="trunc") if integer_average else result)
 
     return through_a_copy
 
 
 def sparse_sum(x: Tensor, op: Any, ranks: Sequence[int]) -> Action:
-    """As DDP needs it for sparse gradients."""
+    """Gathers and adds sparse tensors, as DDP needs for sparse gradients."""
     if op.op not in (ReduceOp.SUM, ReduceOp.AVG):
         raise ValueError(f"a sparse tensor takes SUM or AVG, not {op.op.name}")
     description = (

@@ -14,9 +14,11 @@ import torch.distributed as dist
 from torch.distributed import c10d_logger
 
 from rankwise import _native
+from rankwise._core.op import Op
 from rankwise._torch.process_group import ProcessGroup
 
-_FAMILIES = ("all_gather", "all_reduce", "all_to_all", "broadcast", "gather", "reduce", "scatter")
+_PREFIXES = ("all_gather", "all_reduce", "all_to_all", "broadcast", "gather", "reduce", "scatter")
+"""The names of torch's collectives begin with these."""
 
 _BEFORE_SENDING = {
     "_object_to_tensor",
@@ -50,12 +52,12 @@ class _Handler(logging.Handler):
 
 
 def _refuse(group: ProcessGroup, name: str, given: dict[str, Any], error: BaseException) -> None:
-    if name.startswith(_FAMILIES):
+    if name.startswith(_PREFIXES):
         group.refuse(error)
     elif name in ("send", "send_object_list"):
         ranks = dist.get_process_group_ranks(group)
         peer = ranks.index(given["dst"]) if given.get("dst") in ranks else given.get("group_dst")
-        group._group._refuse(error, (_native.SEND, peer, given.get("tag", 0)))
+        group.refuse(error, Op(_native.SEND, peer=peer, tag=given.get("tag", 0)))
 
 
 def listen() -> None:

@@ -26,14 +26,9 @@ def _is_flat(shape: Shape) -> bool:
 
 def require_alike(sent: Shape, received: Shape) -> None:
     """A difference in size is left to the group, which can tell the rank at fault."""
-    if (
-        sent == received
-        or _is_flat(sent)
-        or _is_flat(received)
-        or _squeezed(sent) == _squeezed(received)
-    ):
+    if sent == received or _is_flat(sent) or _is_flat(received):
         return
-    if math.prod(sent) == math.prod(received):
+    if _squeezed(sent) != _squeezed(received) and math.prod(sent) == math.prod(received):
         raise ValueError(
             f"a tensor of shape {tuple(sent)} is meant for an output of shape {tuple(received)}; "
             "give the output that shape, or make it flat"

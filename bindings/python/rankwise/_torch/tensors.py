@@ -9,18 +9,17 @@ from torch import Tensor
 
 from rankwise._arrays import torch_memory, views
 from rankwise._arrays.views import View
+from rankwise._core.op import Op
 
-Arguments = tuple[Any, ...]
-"""Of one native call, as in a Plan."""
-Run = Callable[[Arguments], Any]
-Action = Arguments | Callable[[Run], None]
+Run = Callable[[Op], Any]
+Action = Op | Callable[[Run], None]
 """One native call, or a function that makes blocking ones, with copies before and after."""
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def view(tensor: Tensor) -> View:
-    """Its own memory, whatever its strides."""
+    """Views the tensor's own memory, whatever its strides."""
     try:
         return views.view_tensor(tensor)[0]
     except TypeError:
@@ -31,7 +30,7 @@ def view(tensor: Tensor) -> View:
 
 @functools.cache
 def _has_dlpack_name(dtype: torch.dtype) -> bool:
-    """Some have none, such as bits8."""
+    """Some dtypes, such as bits8, cannot be exported."""
     try:
         views.view_tensor(torch.empty(0, dtype=dtype, device="cpu"))
     except TypeError:
@@ -40,39 +39,39 @@ def _has_dlpack_name(dtype: torch.dtype) -> bool:
 
 
 def target(tensor: Tensor) -> View:
-    """Of a tensor that is written."""
+    """Views a tensor that the call writes."""
     array = view(tensor)
     torch_memory.mark_written(tensor)
     return array
 
 
 def source(tensor: Tensor) -> View:
-    """Of a tensor that is only read."""
+    """Views a tensor that the call only reads."""
     try:
         return view(tensor)
     except ValueError:
         return view(tensor.resolve_conj().resolve_neg())
 
 
-def checked_alias(tensor: Tensor) -> Tensor:
+def alias(tensor: Tensor) -> Tensor:
     """An alias for torch's own operators, which would crash on a tensor without memory."""
     source(tensor)
-    alias: Tensor = torch_memory.unwrap(tensor).detach()
-    return alias
+    detached: Tensor = torch_memory.unwrap(tensor).detach()
+    return detached
 
 
 def stable_alias(tensor: Tensor) -> Tensor:
     """An alias for an action that may run on another thread. It stays on the tensor's present
     memory, even if the program then gives the tensor another storage or frees this one.
     """
-    x = checked_alias(tensor).resolve_conj().resolve_neg()
+    x = alias(tensor).resolve_conj().resolve_neg()
     if not x.is_cpu or x.numel() == 0:
         return x
     return x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
 
 
 def writable_alias(tensor: Tensor) -> Tensor:
-    """As stable_alias, of a tensor that is written."""
+    """As stable_alias, for a tensor that the call writes."""
     target(tensor)
     return stable_alias(tensor)
 
@@ -104,23 +103,16 @@ def fill(tensor: Tensor, values: Tensor) -> None:
 
 
 def concatenate(tensors: Sequence[Tensor]) -> Tensor:
-    """Their elements in a row."""
-    flat = [checked_alias(tensor).reshape(-1) for tensor in tensors]
+    """Returns all their elements as one flat tensor."""
+    flat = [alias(tensor).reshape(-1) for tensor in tensors]
     return torch.cat(flat, out=flat[0].new_empty(0))  # `out` keeps autocast away.
 
 
 def perform(action: Action, run: Run) -> None:
-    if isinstance(action, tuple):
+    if isinstance(action, Op):
         run(action)
     else:
         action(run)
-
-
-def with_flags(action: Action, flags: int) -> Action:
-    """Adds flags to the kind of each native call."""
-    if isinstance(action, tuple):
-        return (action[0] | flags, *action[1:])
-    return lambda run: action(lambda arguments: run((arguments[0] | flags, *arguments[1:])))
 
 
 def sequence(actions: Sequence[Action]) -> Action:

@@ -1,165 +1,119 @@
-"""Threads for what an async call needs of Python: copies, and its future's callbacks."""
+"""Threads for the parts of an async call that run Python: copies, and its future's callbacks."""
 
 import atexit
 import collections
-import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 
-import rankwise
 from rankwise._core.group import close_all
 
-_lanes: "weakref.WeakSet[Lane]" = weakref.WeakSet()
-_PARTING_SECONDS = 5.0
+_EXIT_SECONDS = 5.0
 _IDLE_SECONDS = 5.0
-_IN_LINE = "rankwise-torch"
+
+_pools: "weakref.WeakSet[ThreadPool]" = weakref.WeakSet()
+_this_thread = threading.local()
 
 
-class Task:
-    """A function's turn, with the wait() and done() of a native call."""
-
-    def __init__(self, function: Callable[[], object], lane: "Lane") -> None:
-        self._lane = lane
-        self._function: Callable[[], object] | None = function
-        self._error: BaseException | None = None
-        self._finished = threading.Event()
-        self._callbacks: list[Callable[[Task], object]] = []
-
-    def run(self) -> None:
-        function, self._function = self._function, None
-        try:
-            assert function is not None
-            function()
-        except BaseException as error:
-            self._error = error
-
-    def finish(self) -> None:
-        self._finished.set()
-        with contextlib.suppress(IndexError):
-            while True:
-                self._callbacks.pop()(self)
-
-    def add_done_callback(self, callback: Callable[["Task"], object]) -> None:
-        self._callbacks.append(callback)
-        if self.done():
-            self.finish()
-
-    def done(self) -> bool:
-        return self._finished.is_set()
-
-    def wait(self, timeout: float | None) -> None:
-        if self._lane.is_current and not self.done():
-            raise rankwise.Error(
-                "a callback of a future from a backward pass cannot wait for a later call of its "
-                "group, because that call waits for the callback"
-            )
-        if not self._finished.wait(timeout):
-            raise rankwise.TimeoutError(
-                f"the call has not finished within {timeout:g} s; it is still running"
-            )
-        if self._error is not None:
-            raise self._error
+def current_pool() -> "ThreadPool | None":
+    return getattr(_this_thread, "pool", None)
 
 
-class Lane:
-    """Runs tasks in turn. While it has any, a group's other calls line up behind them.
+class ThreadPool:
+    """A serial pool runs its tasks in order on one thread. Any other gives each task a thread of
+    its own, so that one task may wait for another.
 
-    Calls that a task makes itself run at once, and so come before those.
+    ThreadPoolExecutor does not serve, because Python joins its threads before the groups close at
+    exit, and a task may be waiting in a collective that only closing can end.
     """
 
-    def __init__(self, name: str = _IN_LINE) -> None:
-        self._name = name
-        self.tasks: collections.deque[Task] = collections.deque()
-        """The first may be running."""
+    def __init__(self, serial: bool) -> None:
+        self.serial = serial
+        self.unfinished = 0
+        self._waiting: collections.deque[tuple[Callable[[], object], Future[None]]]
+        self._waiting = collections.deque()
         self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self._threads: set[threading.Thread] = set()
         self._closed = False
 
-    @property
-    def is_current(self) -> bool:
-        return threading.current_thread() is self._thread
-
-    def add(self, function: Callable[[], object]) -> Task:
-        task = Task(function, self)
-        if self.is_current:
-            task.run()
-            task.finish()
-            return task
+    def submit(self, task: Callable[[], object]) -> Future[None]:
+        """What a serial pool's own task submits runs at once, ahead of the tasks that wait."""
+        future: Future[None] = Future()
+        if self.serial and current_pool() is self:
+            _complete(future, _error_of(task))
+            return future
         with self._changed:
-            self.tasks.append(task)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
-                self._thread.start()
-                _lanes.add(self)
+            if self._closed and not self.serial:
+                return future
+            self._waiting.append((task, future))
+            self.unfinished += 1
+            if len(self._threads) < (1 if self.serial else self.unfinished):
+                thread = threading.Thread(target=self._serve, name="rankwise-torch", daemon=True)
+                thread.start()
+                self._threads.add(thread)
+                _pools.add(self)
             self._changed.notify_all()
-        return task
+        return future
 
     def drain(self) -> None:
-        if not self.is_current:
+        if self.unfinished and current_pool() is not self:
             with self._changed:
-                self._changed.wait_for(lambda: not self.tasks)
+                self._changed.wait_for(lambda: not self.unfinished)
 
-    def close(self, patience: float = 0) -> None:
-        """The thread ends once it has nothing to do."""
+    def close(self, timeout: float = 0) -> None:
+        """Lets the threads end once they have nothing to do, and waits that long for each."""
         with self._changed:
-            self._closed, thread = True, self._thread
+            self._closed, others = True, self._threads - {threading.current_thread()}
             self._changed.notify_all()
-        if thread is not None and not self.is_current:
-            thread.join(patience)
+        for thread in others:
+            thread.join(timeout)
 
     def _serve(self) -> None:
+        _this_thread.pool = self
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self.tasks or self._closed, _IDLE_SECONDS)
-                if not self.tasks:
-                    self._thread = None
-                    return
-            self.tasks[0].run()
+                self._changed.wait_for(lambda: self._waiting or self._closed, _IDLE_SECONDS)
+                if not self._waiting:
+                    return self._threads.remove(threading.current_thread())
+                task, future = self._waiting.popleft()
+            error = _error_of(task)
+            del task  # It may hold tensors.
             with self._changed:
-                # First, so that whoever has waited for it finds the lane free.
-                self.tasks.popleft().finish()
+                self.unfinished -= 1  # First, so that whoever waited for it finds the pool idle.
+                _complete(future, error)
                 self._changed.notify_all()
+            del future, error
 
 
-def holding_a_lane() -> bool:
-    """Whether some group's calls are lined up behind this thread."""
-    return threading.current_thread().name == _IN_LINE
+def _error_of(task: Callable[[], object]) -> BaseException | None:
+    try:
+        task()
+    except BaseException as error:
+        return error
+    return None
 
 
-class _Crew:
-    """Runs each function on a thread that has nothing else to do, so one may wait for another."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._lanes: list[Lane] = []
-        self._dismissed = False
-
-    def run(self, function: Callable[[], object]) -> None:
-        with self._lock:
-            if self._dismissed:
-                return
-            if all(lane.tasks for lane in self._lanes):
-                self._lanes.append(Lane("rankwise-futures"))
-            next(lane for lane in self._lanes if not lane.tasks).add(function)
-
-    def dismiss(self) -> None:
-        with self._lock:
-            self._dismissed = True
+def _complete(future: Future[None], error: BaseException | None) -> None:
+    if error is None:
+        future.set_result(None)
+    else:
+        future.set_exception(error)
 
 
-crew = _Crew()
+callback_pool = ThreadPool(serial=False)
+"""Completes torch's futures, and so runs their callbacks."""
 
 
 @atexit.register
 def _end_threads() -> None:
     """A thread that is inside torch when the interpreter ends would abort the process."""
-    crew.dismiss()
+    callback_pool.close()
     close_all()
-    for lane in list(_lanes):
-        lane.close(_PARTING_SECONDS)
+    for pool in list(_pools):
+        pool.close(_EXIT_SECONDS)
 
 
-os.register_at_fork(after_in_child=_lanes.clear)
-os.register_at_fork(after_in_child=lambda: _Crew.__init__(crew))
+os.register_at_fork(after_in_child=_pools.clear)
+os.register_at_fork(after_in_child=lambda: ThreadPool.__init__(callback_pool, serial=False))

@@ -8,38 +8,29 @@ from torch import Tensor
 from rankwise import _native
 from rankwise._arrays.views import Array
 from rankwise._core import plans
+from rankwise._core.op import Op
 from rankwise._torch import shapes
-from rankwise._torch.tensors import (
-    Action,
-    Run,
-    checked_alias,
-    fill,
-    source,
-    target,
-    view,
-    writable_alias,
-)
+from rankwise._torch.tensors import Action, Run, alias, fill, source, target, view, writable_alias
 
 
 def gather_parts(x: Tensor, run: Run) -> list[Tensor]:
     """Returns every rank's elements."""
-    arguments, finish = plans.all_gather_v(x.reshape(-1))
-    parts: list[Tensor] = finish(run(arguments))
+    parts: list[Tensor] = run(plans.all_gather_v(x.reshape(-1)))
     return parts
 
 
 def all_gather(outputs: Sequence[Tensor], x: Tensor) -> Action:
     if x.is_cpu:
         sent, targets = source(x), list(map(target, outputs))
-        rows = shapes.rows_of_gathered(sent.shape, tuple(received.shape for received in targets))
-        return _native.ALL_GATHER_V, sent, rows, None, 0, 0, (), 1, targets
-    x, outputs = checked_alias(x), list(map(writable_alias, outputs))
+        rows = shapes.rows_of_gathered(sent.shape, tuple(each.shape for each in targets))
+        return Op(_native.ALL_GATHER_V, sent, rows, inbox=targets)
+    x, outputs = alias(x), list(map(writable_alias, outputs))
 
     def on_a_gpu(run: Run) -> None:
         parts: Sequence[Tensor]
         if all(output.numel() == x.numel() for output in outputs):  # Then the host need not wait.
             stacked = x.new_empty(len(outputs), *x.shape)
-            run((_native.ALL_GATHER, source(x), view(stacked)))
+            run(Op(_native.ALL_GATHER, source(x), view(stacked)))
             parts = stacked.unbind()
         else:
             parts = gather_parts(x, run)
@@ -53,22 +44,22 @@ def all_to_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rows: Array)
     """`rows` comes from the module `shapes`."""
     if inputs[0].is_cpu:
         sent, targets = list(map(source, inputs)), list(map(target, outputs))
-        return _native.ALL_TO_ALL_V, None, rows, None, 0, 0, sent, 1, targets
-    inputs, outputs = list(map(checked_alias, inputs)), list(map(writable_alias, outputs))
+        return Op(_native.ALL_TO_ALL_V, None, rows, parts=sent, inbox=targets)
+    inputs, outputs = list(map(alias, inputs)), list(map(writable_alias, outputs))
 
     def on_a_gpu(run: Run) -> None:
-        arguments, finish = plans.all_to_all_v([x.reshape(-1) for x in inputs], len(inputs))
-        for output, part in zip(outputs, finish(run(arguments)), strict=True):
+        parts = run(plans.all_to_all_v([x.reshape(-1) for x in inputs], len(inputs)))
+        for output, part in zip(outputs, parts, strict=True):
             fill(output, part)
 
     return on_a_gpu
 
 
 def split_rows(x: Tensor, rows: Sequence[int], size: int) -> Sequence[Tensor]:
-    """Into equal parts if there are no `rows`."""
+    """Splits along the first dimension, into equal parts if `rows` is empty."""
     rows = list(rows) or [len(x) // size] * size
     if len(rows) != size or min(rows) < 0 or sum(rows) != len(x):
         raise ValueError(f"the splits {rows} do not divide {len(x)} rows among {size} ranks")
     # Each part is checked later, but split() itself needs a plain tensor that has its memory.
     usual = type(x) is Tensor and x.layout == torch.strided and x.untyped_storage().nbytes() > 0
-    return list((x.detach() if usual else checked_alias(x)).split(rows))
+    return list((x.detach() if usual else alias(x)).split(rows))

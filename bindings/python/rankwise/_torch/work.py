@@ -1,9 +1,11 @@
 """Calls in flight, as torch's Work and Future."""
 
+import concurrent.futures
 import threading
+import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,83 +15,91 @@ from torch.futures import Future
 import rankwise
 from rankwise._torch import work_registry
 from rankwise._torch.no_dynamo import no_dynamo
-from rankwise._torch.thread_pool import Lane, Task, crew, holding_a_lane
+from rankwise._torch.thread_pool import ThreadPool, callback_pool, current_pool
 
-Call = rankwise.Work | Task
-
-
-def seconds_in(timeout: timedelta | None) -> float | None:
-    """torch says "no limit" with 0 or less."""
-    return timeout.total_seconds() if timeout and timeout > timedelta() else None
-
-
-def in_backward_pass() -> bool:
-    return bool(torch._C._current_graph_task_id() >= 0)
-
-
-def with_real_errors(future: Future[list[Tensor]]) -> Future[list[Tensor]]:
-    """C++ takes the exception of a future that Python has set for a value, and DDP crashes on it.
-    One that a callback raises is a real error to both.
-    """
-    return future.then(lambda done: done.wait())
+Call = rankwise.Work | concurrent.futures.Future[None]
+"""A native call, or a task in the group's queue."""
 
 
 @no_dynamo
 class Work(dist.Work):
-    """Any number of calls on the CPU, and the tensors that they fill."""
+    """Any number of calls, and the tensors that they fill.
 
+    CPU collectives come with their group's `queue`, and CUDA calls with the `stream` that they are
+    on. A stream also moves past a call that has failed, so every way of waiting checks the calls.
+    """
+
+    started = True
+    """False for a CUDA message until its batch has ended."""
     _future: Future[list[Tensor]] | None = None
-    _turn: Task | None = None
-    """In the lane, for the future's callbacks."""
+    _promise: Future[list[Tensor]] | None = None
+    """On the CPU, setting this one completes `_future`."""
+    _callbacks_task: Call | None = None
     _entries: Sequence[work_registry.Entry] = ()
+    _event: Any = None
 
-    def __init__(self, calls: Sequence[Call], outputs: Sequence[Tensor], lane: Lane | None) -> None:
-        """Without a lane, the calls are messages, which no collective has to wait for."""
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        outputs: Sequence[Tensor],
+        queue: ThreadPool | None = None,
+        stream: Any = None,
+    ) -> None:
         super().__init__()
-        self._calls = calls
-        self._outputs = outputs
-        self._lane = lane
+        self._calls, self._outputs, self._queue, self.stream = calls, outputs, queue, stream
+        if stream is not None:
+            self._event = stream.record_event()
 
-    @classmethod
-    def of_all(cls, works: Sequence["Work"], lane: Lane) -> "Work":
-        if any(type(work) is not Work for work in works):
+    def stand_for(self, works: Sequence["Work"]) -> "Work":
+        """Takes on the calls of those, which are all on the CPU or all on one stream."""
+        if len({work.stream is None for work in works}) > 1:
             raise ValueError("calls that are coalesced must be on one kind of device")
-        return cls((), (), lane).joined_with(works)
-
-    def joined_with(self, earlier: Sequence["Work"]) -> "Work":
-        """From now on it also stands for those calls."""
-        works = [*earlier, self]
         self._calls = [call for work in works for call in work._calls]
         self._outputs = [tensor for work in works for tensor in work._outputs]
         self._entries = [entry for work in works for entry in work._entries]
+        if works:
+            self.stream, self._event = works[-1].stream, works[-1]._event
+        self.started = True
         return self
 
     def register(self) -> None:
         """Lets `wait_tensor` wait for it."""
         self._entries = work_registry.enter(self, self._outputs)
 
-    def _unregister(self) -> None:
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """For CUDA calls the current stream waits, and with a timeout the host too."""
+        self._require_started()
+        # torch says "no limit" with 0 or less.
+        seconds = timeout.total_seconds() if timeout and timeout > timedelta() else None
+        if self.stream is not None and seconds is not None:
+            deadline, seconds = time.monotonic() + seconds, None
+            while not self.is_completed():
+                if time.monotonic() > deadline:
+                    raise rankwise.TimeoutError(f"the GPU has not finished the call in {timeout}")
+                time.sleep(1e-4)
+        for call in self._calls:
+            self._wait_for(call, seconds)
+        if self.stream is not None:
+            torch.cuda.current_stream(self.stream.device).wait_event(self._event)
         entries, self._entries = self._entries, ()
         for entry in entries:
             entry.remove()
-
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = seconds_in(timeout)
-        for call in self._calls:
-            call.wait(seconds)
-        if self._entries:
-            self._unregister()
-        if self._turn is not None and not holding_a_lane():
-            self._turn.wait(seconds)
-        elif self._turn is None and self._future is not None:
-            self._settle()
+        if self._callbacks_task is None:
+            self._complete_future()
+        elif not _in_a_queue():
+            self._wait_for(self._callbacks_task, seconds)
         return True
 
     def is_completed(self) -> bool:
-        return all(call.done() for call in self._calls)
+        """Raises if a CUDA call has failed, since the caller would go on to read the outputs."""
+        if not (done := self._is_done()) or self.stream is None:
+            return done
+        if (error := self._error()) is not None:
+            raise error
+        return bool(self._event.query())
 
     def exception(self) -> Any:
-        return self._outcome() if all(call.done() for call in self._calls) else None
+        return self._error() if self._is_done() else None
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -101,55 +111,135 @@ class Work(dist.Work):
     def synchronize(self) -> None:
         self.wait()
 
-    def source_rank(self) -> int:
-        return cast(int, self._calls[0].wait(None))
+    block_current_stream = synchronize
+
+    def source_rank(self) -> Any:
+        return self._wait_for(self._calls[0], None)
 
     _source_rank = source_rank
 
     def get_future(self) -> Future[list[Tensor]]:
+        self._require_started()
         if self._future is None:
-            self._future = self._make_future()
-            if in_backward_pass():
+            self._future = self._cpu_future() if self.stream is None else self._cuda_future()
+            if _in_backward_pass():
                 # A future turns any error into a RuntimeError. This comes before DDP's wait for it,
                 # at the end of the backward pass, and raises the error as it is.
                 torch.autograd.Variable._execution_engine.queue_callback(self.wait)
         return self._future
 
-    def _outcome(self) -> Exception | None:
+    def _require_started(self) -> None:
+        if not self.started:
+            raise RuntimeError("a CUDA message cannot be waited for before its batch has ended")
+
+    def _is_done(self) -> bool:
+        return self.started and all(call.done() for call in self._calls)
+
+    def _wait_for(self, call: Call, seconds: float | None) -> Any:
+        if isinstance(call, rankwise.Work):
+            return call.wait(seconds)
+        if current_pool() is self._queue and not call.done():
+            raise rankwise.Error(
+                "a callback of a future from a backward pass cannot wait for a later call of its "
+                "group, because that call waits for the callback"
+            )
+        if not concurrent.futures.wait([call], seconds).done:
+            raise rankwise.TimeoutError(
+                f"the call has not finished within {seconds:g} s; it is still running"
+            )
+        return call.result()
+
+    def _error(self) -> Exception | None:
+        """Waits for CPU calls. For CUDA calls, none of the caller's streams is made to wait."""
         try:
-            for call in self._calls:
-                call.wait(None)
+            if self.stream is not None:
+                _check_on_stream(self._calls, self.stream)
+            else:
+                for call in self._calls:
+                    self._wait_for(call, None)
         except Exception as error:
             return error
         return None
 
-    def _make_future(self) -> Future[list[Tensor]]:
-        self._inner: Future[list[Tensor]] = Future()
-        self._settling = threading.RLock()
-        outer = with_real_errors(self._inner)
-        if self.is_completed() or (self._lane is not None and holding_a_lane()):
-            self._settle()
-        elif self._lane is not None and in_backward_pass():
+    def _cuda_future(self) -> Future[list[Tensor]]:
+        """As with NCCL it is complete at once, and whoever uses it waits for the stream."""
+        if (error := self._error()) is not None:
+            failed: Future[list[Tensor]] = Future()
+            failed.set_exception(error)
+            return _with_real_errors(failed)
+        future = _CheckedFuture(self._calls, self.stream)
+        with torch.cuda.stream(self.stream):
+            future.set_result(list(self._outputs))
+        return future
+
+    def _cpu_future(self) -> Future[list[Tensor]]:
+        self._completing = threading.RLock()
+        future = _with_real_errors(promise := Future())
+        self._promise = promise
+        if self._is_done() or (self._queue is not None and _in_a_queue()):
+            self._complete_future()
+        elif self._queue is not None and _in_backward_pass():
             # The callbacks of DDP's hooks make calls themselves. Those must come before the next
             # bucket's on every rank, whichever is ready first.
-            self._turn = self._lane.add(self._settle)
+            self._callbacks_task = self._queue.submit(self._complete_future)
         else:
-            self._settle_when_done()
-        return outer
+            self._complete_future_when_done()
+        return future
 
-    def _settle_when_done(self, _: object = None) -> None:
+    def _complete_future_when_done(self, _: object = None) -> None:
         call = next((call for call in self._calls if not call.done()), None)
         if call is None:
-            return crew.run(self._settle)
-        call.add_done_callback(self._settle_when_done)
+            callback_pool.submit(self._complete_future)
+        else:
+            call.add_done_callback(self._complete_future_when_done)
 
-    def _settle(self) -> None:
+    def _complete_future(self) -> None:
         """Returns once the future's callbacks have run, unless it is one of them that asks."""
-        error = self._outcome()
-        with self._settling:
-            if self._inner.done():
+        if self._promise is None:
+            return
+        error = self._error()
+        with self._completing:
+            if self._promise.done():
                 return
             if error is None:
-                self._inner.set_result(list(self._outputs))
+                self._promise.set_result(list(self._outputs))
             else:
-                self._inner.set_exception(error)
+                self._promise.set_exception(error)
+
+
+class _CheckedFuture(Future[list[Tensor]]):
+    """The future of CUDA calls. It raises if they have failed since it was completed."""
+
+    def __init__(self, calls: Sequence[Call], stream: torch.cuda.Stream) -> None:
+        super().__init__(devices=[stream.device])
+        self._calls, self._stream = calls, stream
+
+    def wait(self) -> list[Tensor]:
+        _check_on_stream(self._calls, self._stream)
+        return list(super().wait())
+
+    def value(self) -> list[Tensor]:
+        _check_on_stream(self._calls, self._stream)
+        return list(super().value())
+
+
+def _check_on_stream(calls: Sequence[Any], stream: torch.cuda.Stream) -> None:
+    with torch.cuda.stream(stream):
+        for call in calls:
+            call.wait()
+
+
+def _in_a_queue() -> bool:
+    """Whether some group's later calls are waiting for this thread."""
+    return (pool := current_pool()) is not None and pool.serial
+
+
+def _in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() >= 0)
+
+
+def _with_real_errors(future: Future[list[Tensor]]) -> Future[list[Tensor]]:
+    """torch's C++ mistakes an exception that Python has set on a future for a value, and DDP then
+    crashes. An exception that a callback raises is an error in both languages.
+    """
+    return future.then(lambda done: done.wait())
