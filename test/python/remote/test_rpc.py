@@ -142,7 +142,7 @@ def test_calls_are_served_while_the_callee_computes_or_waits_in_a_collective():
                 sum(range(1000))
         else:
             rpc.rpc_sync("w1", open_gate)
-            history = lambda: rw._world.chosen(None).history()[-1].state  # noqa: E731
+            history = lambda: rw._native.default_group().history()[-1].state  # noqa: E731
             eventually(lambda: rpc.rpc_sync("w1", history) == "running")
         assert rw.all_reduce(1) == 2
 
