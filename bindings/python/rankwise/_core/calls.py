@@ -67,9 +67,9 @@ def refusing(handle: _native.Handle, *ops: Op) -> Iterator[None]:
 
 
 def _is_on_gpu(op: Op) -> bool:
-    if type(op.input) is GpuView or type(op.output) is GpuView:
+    if op.parts and GpuView in map(type, op.parts):
         return True
-    return bool(op.parts) and GpuView in map(type, op.parts)
+    return type(op.input) is GpuView or type(op.output) is GpuView
 
 
 def _prepare_gpu_arrays(op: Op, rank: int, async_op: bool) -> list[GpuView]:

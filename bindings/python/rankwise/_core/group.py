@@ -269,7 +269,7 @@ def nccl_of_wheel() -> str:
 
 @atexit.register
 def close_all() -> None:
-    """Finishes the started calls and leaves every group, before the interpreter frees the arrays."""
+    """Finishes the started calls and leaves every group, before Python frees the arrays."""
     # After an uncaught exception, the other ranks may never make the calls that are in flight.
     if not hasattr(sys, "last_value"):
         with contextlib.suppress(KeyboardInterrupt):

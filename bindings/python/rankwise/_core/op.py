@@ -11,7 +11,7 @@ def _unchanged(returned: Any) -> Any:
 
 @dataclass(slots=True)
 class Op:
-    """The fields are those of the C++ Op in include/rankwise/op.h. native/call.cpp reads them."""
+    """native/call.cpp reads all but `finish` into the C++ Op of include/rankwise/op.h."""
 
     kind: int
     input: Any = None
@@ -19,6 +19,8 @@ class Op:
     """To work in place, it is the same object as `input`."""
     reduce_op: str = "sum"
     peer: int | None = 0
+    finish: Callable[[Any], Any] = _unchanged
+    """Turns what the native call returns into the caller's result."""
     tag: int = 0
     parts: Sequence[Any] = ()
     row: int = 1
@@ -29,5 +31,3 @@ class Op:
     variant: int = 0
     ordered: bool = False
     timeout: float = 0.0
-    finish: Callable[[Any], Any] = _unchanged
-    """Turns what the native call returns into the caller's result."""

@@ -44,10 +44,10 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
             target = views.view_output(out, "out")
         if kind == _native.BROADCAST and source.size != target.size:
             raise ValueError(f"broadcast: x has {source.size} elements and out has {target.size}")
-        return Op(kind, source, target, op, root, finish=lambda _: out)
+        return Op(kind, source, target, op, root, lambda _: out)
     if kind in _IN_PLACE and family not in views.IMMUTABLE:
         _mark_written(x, family, kind, root, rank)
-        return Op(kind, source, source, op, root, finish=lambda _: x)
+        return Op(kind, source, source, op, root, lambda _: x)
 
     shape = source.shape
     if kind in (_native.ALL_GATHER, _native.GATHER):
@@ -57,7 +57,7 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
     elif kind == _native.ALL_TO_ALL:
         _share_of(shape, size, "all_to_all")
     result = views.empty(shape, source)
-    return Op(kind, source, result, op, root, finish=lambda _: views.restore(result, family))
+    return Op(kind, source, result, op, root, lambda _: views.restore(result, family))
 
 
 def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Op:
