@@ -1,4 +1,4 @@
-// rankwise._native: the private half of the Python package.
+// rankwise._native: the extension module behind the Python package. It is not public.
 
 #include <rankwise/runtime.h>
 

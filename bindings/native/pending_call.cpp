@@ -8,27 +8,26 @@ namespace rankwise::python {
 namespace {
 
 /// A call that was started. Its arrays live until it has finished, even if this object does not.
-struct PendingCall {
-  PendingCall(py::object owner, std::unique_ptr<Call> started, Work started_work)
-      : handle(std::move(owner)), call(std::move(started)), work(std::move(started_work)) {
+struct PendingCall : Work {
+  PendingCall(py::object owner, std::unique_ptr<Call> started, Work work)
+      : Work(std::move(work)), handle(std::move(owner)), call(std::move(started)) {
     release_unused();
   }
   PendingCall(const PendingCall&) = delete;
   PendingCall& operator=(const PendingCall&) = delete;
 
   ~PendingCall() {
-    if (!work.done()) keep_while(std::move(call), [running = work] { return !running.done(); });
+    if (!done()) keep_while(std::move(call), [work = Work(*this)] { return !work.done(); });
   }
 
   /// It may be called once, after a wait has succeeded, and releases the arrays.
   py::object take_result() {
-    if (!call || !work.done()) throw py::value_error("the call has no result to take");
-    return std::exchange(call, nullptr)->take_result(work.wait());
+    if (!call || !done()) throw py::value_error("the call has no result to take");
+    return std::exchange(call, nullptr)->take_result(wait());
   }
 
   py::object handle;  ///< Keeps the group from closing under the call.
   std::unique_ptr<Call> call;
-  Work work;
 };
 
 /// If `op` cannot be read, it refuses the call, or the whole batch that the call belongs to.
@@ -74,7 +73,7 @@ void bind_constants(py::module_& module) {
     const py::str name(to_string(static_cast<OpKind>(kind)));
     module.attr(name.attr("upper")()) = kind;
   }
-  // Messages to the user call both of these "scatter".
+  // to_string() names both of these "scatter".
   module.attr("SCATTER") = static_cast<int>(OpKind::Scatter);
   module.attr("LABELLED_SCATTER") = static_cast<int>(OpKind::LabelledScatter);
   module.attr("AVERAGED") = static_cast<int>(Op::Averaged);
@@ -93,23 +92,20 @@ void bind_calls(py::module_& module) {
   module.def("start_batch", start_batch);
 
   py::class_<PendingCall>(module, "PendingCall")
-      .def(
-          "wait", [](const PendingCall& self, Timeout timeout) { self.work.wait(timeout); },
-          Unlocked())
+      .def("wait", &Work::wait, Unlocked())
       .def(
           "wait_on",
           [](const PendingCall& self, std::uintptr_t stream, Timeout timeout) {
-            return self.work.wait_on(reinterpret_cast<void*>(stream), timeout);
+            return self.wait_on(reinterpret_cast<void*>(stream), timeout);
           },
           Unlocked())
-      .def(
-          "cancel", [](const PendingCall& self) { return self.work.cancel(); }, Unlocked())
+      .def("cancel", &Work::cancel, Unlocked())
       .def("take_result", &PendingCall::take_result)
       .def("when_done",
            [](const PendingCall& self, CompletionQueue& queue, py::object callback) {
-             self.work.add_done_callback(queue.pusher_of(std::move(callback)));
+             self.add_done_callback(queue.pusher_of(std::move(callback)));
            })
-      .def("done", [](const PendingCall& self) { return self.work.done(); });
+      .def("done", &Work::done);
 
   // It is never deleted, because a library thread may push to it at any time.
   py::class_<CompletionQueue, std::unique_ptr<CompletionQueue, py::nodelete>>(module,

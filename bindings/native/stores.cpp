@@ -1,4 +1,3 @@
-#include <rankwise/error.h>
 #include <rankwise/store.h>
 
 #include "bind.h"
@@ -29,9 +28,7 @@ class PythonRendezvousStore final : public RendezvousStore {
  public:
   std::string get(const std::string& key, Timeout timeout) override {
     const py::gil_scoped_acquire held;
-    const py::object value = method("get")(key, timeout);
-    if (value.is_none()) throw TimeoutError("the key " + key + " was not set in time");
-    return value.cast<std::string>();
+    return method("get")(key, timeout).cast<std::string>();
   }
 
   std::string compare_set(const std::string& key, const std::string& expected,

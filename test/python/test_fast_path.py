@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import typing
 from unittest import mock
 
 import numpy as np
@@ -87,6 +88,16 @@ def test_a_function_follows_the_default_group():
                 assert session.submit_sync(total) == [3, 3, 3]
 
     Job(2).spawn(body)
+
+
+def test_a_function_passes_its_other_arguments_on():
+    with rw.init_process_group() as default, rw.Group(world_size=1) as other:
+        out, built = np.empty(1), "".join(["gro", "up"])
+        assert rw.all_reduce(np.ones(1), op="max", **{built: other}, out=out) is out
+        assert (len(default.history()), len(other.history())) == (0, 1)
+        with raises(TypeError, "positional arguments"):
+            rw.reduce(*range(20), group=other)
+        assert typing.get_type_hints(rw.isend)["return"] is rw.Work
 
 
 def test_an_array_that_is_not_plain_gets_the_usual_treatment():

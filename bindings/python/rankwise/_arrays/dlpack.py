@@ -1,4 +1,4 @@
-"""Capsules from any producer of DLPack, and whether their memory may be written."""
+"""Exports any array through DLPack, and finds out whether its memory may be written."""
 
 import functools
 import sys

@@ -91,7 +91,7 @@ OTHER, TORCH, CUPY, JAX = Library(), _Torch(), _CuPy(), _Jax()
 
 
 class GpuView:
-    """What a plan needs to know of an array, under NumPy's names."""
+    """A GPU array with NumPy's attribute names, so that one plan serves both kinds of memory."""
 
     __slots__ = ("array", "dtype", "library", "memory", "ndim", "shape", "size")
 

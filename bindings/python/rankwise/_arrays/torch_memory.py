@@ -1,4 +1,4 @@
-"""The memory of torch's tensors, which calls use without passing through torch's dispatcher."""
+"""Checks and holds the memory of torch's tensors, as torch's dispatcher would for its own calls."""
 
 import sys
 import weakref

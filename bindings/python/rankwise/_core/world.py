@@ -49,9 +49,9 @@ def init_process_group(
     What is not given comes from RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT, RANKWISE_BACKEND,
     RANKWISE_TIMEOUT and RANKWISE_TOKEN, or from what torchrun, srun or an MPI launcher has set.
     With no launcher and none of the first four, the group has one rank.
-    `store` is a place to meet instead of an address and a port. `timeout` limits the meeting and
-    each later wait, by default to 600 seconds. `device` is the GPU for NCCL, such as "cuda:1", or
-    "cuda" for that of the local rank. In a Session's task it returns the worker's group.
+    `store` is a place to meet instead of an address and a port. `timeout` limits the rendezvous
+    and each later wait, by default to 600 seconds. `device` is the GPU for NCCL, such as "cuda:1",
+    or "cuda" for that of the local rank. In a Session's task it returns the worker's group.
     """
     if (worker := _native.current_worker()) is not None:
         if any(each is not None for each in (rank, world_size, master_addr, master_port, store)):
@@ -68,7 +68,7 @@ def init_process_group(
 def destroy_process_group() -> None:
     """Closes the default group and those split from it. Does nothing if there is none.
 
-    Nor does it in a Session's task, whose default group belongs to the Session.
+    It also does nothing in a Session's task, whose default group belongs to the Session.
     """
     if _native.current_worker() is None:
         process_scope.left_out = False

@@ -37,7 +37,7 @@ class Future(concurrent.futures.Future[Any]):
         return super().exception(self._await(timeout))
 
     def _await(self, timeout: float | None) -> float | None:
-        """Returns the time that is left."""
+        """Waits for the native call, and returns what is left of the timeout."""
         began = time.monotonic()
         if timeout is None and self._unclaimed and not self._call.wait(0):
             self._check()

@@ -37,7 +37,7 @@ def _outline(value: Any) -> bytes:
 
 
 def _constant_text(value: Any) -> str:
-    """The same in every process for a code object, or for any constant in one."""
+    """Describes a code object, or a constant in one, by the same text in every process."""
     if isinstance(value, types.CodeType):
         value = value.co_firstlineno, value.co_names, value.co_consts, value.co_code
     if isinstance(value, tuple):

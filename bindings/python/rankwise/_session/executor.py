@@ -37,10 +37,10 @@ def value_of(key: int) -> Any:
 
 
 class Executor:
-    def __init__(self, seat: terms.Seat, token: bytes, whole_process: bool) -> None:
-        self._seat, self._token, self._whole_process = seat, token, whole_process
-        self._line = terms.Line(seat.host, seat.port, token, seat.max_message_bytes)
-        self._membership = self._line.call(terms.WORKER, seat.id)
+    def __init__(self, config: terms.Seat, token: bytes, whole_process: bool) -> None:
+        self._config, self._token, self._whole_process = config, token, whole_process
+        self._controller = terms.Line(config.host, config.port, token, config.max_message_bytes)
+        self._membership = self._controller.call(terms.WORKER, config.id)
         self._groups: Groups | None = None
         self._main_module = MainModule() if whole_process else None
         self._busy = False
@@ -51,37 +51,37 @@ class Executor:
         """Returns whether the controller shut down, rather than vanished."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._finished.set)
-            stack.callback(self._line.node.close, "the worker has ended")
-            # The first command waits for this, and carries its error.
-            first = self._line.node.take()
+            stack.callback(self._controller.node.close, "the worker has ended")
+            # If joining fails, the reply to the first command carries the error.
+            first = self._controller.node.take()
             if first is None:
                 return self._membership.succeeded()
             try:
                 self._worker = self._join(control, others, stack)
             except Exception as error:
-                self._line.node.reply(first, self._pack(error, -1), True)
+                self._controller.node.reply(first, self._pack(error, -1), True)
                 return False
             self._answer(first)
-            while (request := self._line.node.take()) is not None:
+            while (request := self._controller.node.take()) is not None:
                 self._answer(request)
         return self._membership.succeeded()
 
     def _join(
         self, control: Group | None, others: Iterable[Group], stack: contextlib.ExitStack
     ) -> Worker:
-        seat = self._seat
+        config = self._config
         control = control or Group(
-            seat.backend,
-            rank=seat.id,
-            world_size=seat.size,
-            master_addr=seat.host,
-            master_port=seat.store_port,
-            timeout=seat.timeout,
+            config.backend,
+            rank=config.id,
+            world_size=config.size,
+            master_addr=config.host,
+            master_port=config.store_port,
+            timeout=config.timeout,
             token=self._token,
         )
-        groups = self._groups = Groups(control, seat.timeout, seat.num_groups, others)
+        groups = self._groups = Groups(control, config.timeout, config.num_groups, others)
         stack.callback(groups.close)
-        made = Worker(seat.local_id, groups.group, groups.subgroup, self._send)
+        made = Worker(config.local_id, groups.group, groups.subgroup, self._send)
         stack.callback(made._values.clear)
         stack.callback(made.state.clear)
         # In a process of its own, the threads that tasks start see the worker too.
@@ -89,12 +89,12 @@ class Executor:
         stack.callback(_native.set_worker, None, self._whole_process)
         if self._main_module is not None:
             stack.callback(self._main_module.restore)
-            sys.path[:] = dict.fromkeys([*seat.path, *sys.path, os.getcwd()])
+            sys.path[:] = dict.fromkeys([*config.path, *sys.path, os.getcwd()])
         return made
 
     def _watch(self) -> None:
         self._membership.wait(None)
-        self._line.node.close("the controller has gone")
+        self._controller.node.close("the controller has gone")
         if self._busy and self._groups is not None:
             self._groups.abort_all("the Session has ended")
         if self._whole_process and not self._finished.wait(terms.GRACE_SECONDS / 2):
@@ -118,11 +118,11 @@ class Executor:
                 if keep:
                     values[number], result = result, None
                 if self._groups.find_failure():
-                    self._line.call(terms.BROKEN).wait(None)
+                    self._controller.call(terms.BROKEN).wait(None)
                 self._await_messages()
             else:
                 result = value_of(number) if request.handler == terms.GET else None
-            self._line.node.reply(request, dumps(result), False)
+            self._controller.node.reply(request, dumps(result), False)
         except BaseException as error:
             origin = number if keep else -1
             reply = error.reply if isinstance(error, _Failed) else self._pack(error, origin)
@@ -132,7 +132,7 @@ class Executor:
                 if keep:
                     values[number] = _Failed(reply)
                 self._await_messages()
-            self._line.node.reply(request, reply, True)
+            self._controller.node.reply(request, reply, True)
         self._busy = False
 
     def _run_task(self, fn: Any, args: Any, kwargs: Any, definitions: dict[str, Any]) -> Any:
@@ -142,13 +142,13 @@ class Executor:
 
     def _pack(self, error: BaseException, origin: int) -> Parts:
         """The last part is the key of the Ref whose task raised it first, or -1."""
-        return [*errors.pack(error, f"worker {self._seat.id}"), b"%d" % origin]
+        return [*errors.pack(error, f"worker {self._config.id}"), b"%d" % origin]
 
     def _send(self, message: Any) -> None:
-        if not self._seat.takes_messages:
+        if not self._config.takes_messages:
             raise Error("nobody would get this message: the Session has no on_message")
-        self._line.call(terms.MESSAGE, message)
+        self._controller.call(terms.MESSAGE, message)
 
     def _await_messages(self) -> None:
-        if (last := self._line.last_message) is not None:
+        if (last := self._controller.last_message) is not None:
             last.wait(None)

@@ -25,6 +25,7 @@ def create(options: Any) -> ProcessGroup:
     group = rankwise.Group(
         rank=rank, world_size=size, store=store, timeout=options.timeout, device=gpu
     )
+    group.barrier()  # By then rank 0 has withdrawn its address, so a rank may start over at once.
     made = ProcessGroup(group, options.store)
     made.bound_device_id = device
     return made

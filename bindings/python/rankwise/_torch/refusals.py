@@ -1,7 +1,7 @@
 """Calls that torch.distributed's functions refuse before they reach the group.
 
 A rank that goes on after one would pair its next call with the one that it has skipped. A backend
-hears nothing of such errors, but torch logs them, so a handler of that log tells the other ranks.
+never sees such errors, but torch logs them, so a handler of that log tells the other ranks.
 """
 
 import inspect

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from rankwise import _native
+from rankwise import RendezvousError, _native
 
 
 class TorchStore(_native.RendezvousStore):
@@ -19,12 +19,11 @@ class TorchStore(_native.RendezvousStore):
         super().__init__()
         self._store = store
 
-    def get(self, key: str, timeout: float) -> bytes | None:
-        """Returns None if the key is not set in time."""
+    def get(self, key: str, timeout: float) -> bytes:
         try:
             self._store.wait([key], timedelta(seconds=max(timeout, 0.001)))  # 0 means no limit.
-        except RuntimeError:
-            return None
+        except RuntimeError as error:
+            raise RendezvousError(f"rank 0 did not appear: {error}", [0]) from error
         return bytes(self._store.get(key))
 
     def compare_set(self, key: str, expected: bytes, desired: bytes) -> bytes:

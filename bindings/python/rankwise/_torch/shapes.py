@@ -25,7 +25,7 @@ def _is_flat(shape: Shape) -> bool:
 
 
 def require_alike(sent: Shape, received: Shape) -> None:
-    """A difference in size is left to the group, which can tell the rank at fault."""
+    """A difference in size is left to the group, which can name the rank at fault."""
     if sent == received or _is_flat(sent) or _is_flat(received):
         return
     if _squeezed(sent) != _squeezed(received) and math.prod(sent) == math.prod(received):
@@ -42,13 +42,13 @@ def common(shapes: Iterable[Shape]) -> Shape:
 
 
 def _expecting(rows: set[Shape]) -> Array:
-    """The output of an uneven native call: an empty array of the rows that all ranks must have."""
+    """An uneven call's output is an empty array, whose rows have the shape that ranks compare."""
     return np.empty((0, *rows.pop()) if len(rows) == 1 else 0, np.uint8)
 
 
 @functools.lru_cache(maxsize=256)
 def rows_of_gathered(sent: Shape, targets: tuple[Shape, ...]) -> Array:
-    """Every rank lists the same tensors, so one that is not flat tells what all must list."""
+    """Every rank lists the same shapes, so any that is not flat can be compared between ranks."""
     even = len({math.prod(shape) for shape in targets}) == 1
     shapes = (sent, *targets) if even else targets
     return _expecting({_squeezed(shape)[1:] for shape in shapes if not _is_flat(shape)})
@@ -56,7 +56,7 @@ def rows_of_gathered(sent: Shape, targets: tuple[Shape, ...]) -> Array:
 
 @functools.lru_cache(maxsize=256)
 def rows_of_exchanged(parts: tuple[Shape, ...]) -> Array:
-    """A rank knows only its own parts. If one is flat, that peer's other parts may be anything."""
+    """A rank knows only its own parts, so if one of them is flat it has no shape to compare."""
     flat = any(map(_is_flat, parts))
     return _expecting(set() if flat else {_squeezed(shape)[1:] for shape in parts})
 

@@ -55,7 +55,7 @@ class Work(dist.Work):
         if len({work.stream is None for work in works}) > 1:
             raise ValueError("calls that are coalesced must be on one kind of device")
         self._calls = [call for work in works for call in work._calls]
-        self._outputs = [tensor for work in works for tensor in work._outputs]
+        self._outputs = self._outputs or [tensor for work in works for tensor in work._outputs]
         self._entries = [entry for work in works for entry in work._entries]
         if works:
             self.stream, self._event = works[-1].stream, works[-1]._event

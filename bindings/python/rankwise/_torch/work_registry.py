@@ -29,7 +29,7 @@ _removal = _Removal()
 
 @no_dynamo
 class Entry(dist.Work):
-    """Stands for a Work under one of its tensors."""
+    """A Work's entry in the registry, for one of its tensors."""
 
     def __init__(self, work: dist.Work, tensor: Tensor) -> None:
         super().__init__()
