@@ -1,5 +1,6 @@
 """Keeps torch.compile from tracing these classes, which it expects to be written in C++."""
 
+import inspect
 import types
 from typing import TypeVar
 
@@ -16,5 +17,5 @@ def no_dynamo(cls: T) -> T:
         if isinstance(method, types.FunctionType):
             vars(method)["_torchdynamo_disable"] = True
             strategy = eval_frame._FrameExecStrategy(skip, skip)  # The second is for its callees.
-            eval_frame.set_code_exec_strategy(method.__code__, strategy)
+            eval_frame.set_code_exec_strategy(inspect.unwrap(method).__code__, strategy)
     return cls

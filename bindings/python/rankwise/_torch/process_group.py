@@ -147,7 +147,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     def _run(self, plan: Callable[..., Planned], arguments: Sequence[Any]) -> Work:
         action, outputs = self._plan(plan, arguments, drain=True)
-        if on_gpu := self._perform(action, _timeout_of(arguments[-1])):
+        on_gpu: list[rankwise.Work] = []
+        if type(action) is Op and not self._queue.unfinished:  # It saves a tenth of a small call.
+            action.timeout = _timeout_of(arguments[-1])
+            calls.run(self._handle, action, on_gpu)
+        else:
+            on_gpu = self._perform(action, _timeout_of(arguments[-1]))
+        if on_gpu:
             stream = torch.cuda.current_stream(next(_tensors_in(arguments)).device)
             return Work(on_gpu, outputs, stream=stream)
         return Work((), outputs)

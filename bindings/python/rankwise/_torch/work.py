@@ -68,6 +68,8 @@ class Work(dist.Work):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """For CUDA calls the current stream waits, and with a timeout the host too."""
+        if self.started and not self._calls:  # torch also waits after a blocking call.
+            return True
         self._require_started()
         # torch says "no limit" with 0 or less.
         seconds = timeout.total_seconds() if timeout and timeout > timedelta() else None
