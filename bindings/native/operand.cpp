@@ -1,8 +1,6 @@
 #include "operand.h"
 
 #include <algorithm>
-#include <bit>
-#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -11,37 +9,9 @@
 namespace rankwise::python {
 namespace {
 
-constexpr std::string_view kStandInPrefix = "rankwise.";
-constexpr char kForeignOrder = std::endian::native == std::endian::little ? '>' : '<';
+constexpr std::string_view kPlaceholderPrefix = "rankwise.";
 
-/// NumPy's own numbers, found without a call into Python.
-std::optional<DType> number_type(const py::dtype& dtype) {
-  constexpr int kLastBuiltIn = 23;  // Later types, such as ml_dtypes', reuse the kind letters.
-  if (dtype.num() > kLastBuiltIn) return std::nullopt;
-  const auto size = static_cast<std::size_t>(dtype.itemsize());
-  switch (dtype.kind()) {
-    case 'b':
-      return DType::Bool;
-    case 'i':
-      return static_cast<DType::Code>(DType::Int8 + std::countr_zero(size));
-    case 'u':
-      return static_cast<DType::Code>(DType::UInt8 + std::countr_zero(size));
-    case 'f':
-      if (size > 8) return std::nullopt;
-      return size == 2 ? DType::Float16 : size == 4 ? DType::Float32 : DType::Float64;
-    case 'c':
-      if (size > 16) return std::nullopt;
-      return size == 8 ? DType::Complex64 : DType::Complex128;
-    default:
-      return std::nullopt;
-  }
-}
-
-std::span<const std::int64_t> shape_of(const py::array& array) {
-  return {array.shape(), static_cast<std::size_t>(array.ndim())};
-}
-
-/// Adds the bytes of an element that belong to its fields, at that offset.
+/// Marks in `used` the bytes that the fields of a record at `offset` occupy.
 void add_fields(const py::dtype& dtype, std::size_t offset, std::vector<bool>& used) {
   const auto size = static_cast<std::size_t>(dtype.itemsize());
   if (const auto base = dtype.attr("base").cast<py::dtype>();
@@ -68,13 +38,14 @@ bool gaps_are_padding(const py::array& view, bool written) {
 }
 
 /// The runs of an element's bytes that belong to the view, or nothing if all do.
-std::optional<std::vector<Packed::Field>> fields_between_gaps(const py::array& view, bool written) {
+std::optional<std::vector<StridedCopy::Field>> fields_between_gaps(const py::array& view,
+                                                                   bool written) {
   const py::dtype dtype = view.dtype();
   if (!dtype.has_fields() || gaps_are_padding(view, written)) return std::nullopt;
   std::vector<bool> used(dtype.itemsize());
   add_fields(dtype, 0, used);
   if (std::find(used.begin(), used.end(), false) == used.end()) return std::nullopt;
-  std::vector<Packed::Field> fields;
+  std::vector<StridedCopy::Field> fields;
   for (std::size_t at = 0; at < used.size(); ++at) {
     if (!used[at]) continue;
     if (at == 0 || !used[at - 1]) fields.push_back({at, 0});
@@ -83,55 +54,52 @@ std::optional<std::vector<Packed::Field>> fields_between_gaps(const py::array& v
   return fields;
 }
 
-[[noreturn]] void refuse_read_only() {
+[[noreturn]] void throw_read_only() {
   throw py::value_error(
       "the array is read-only, and the call would write to it; pass a copy, or a writable `out`");
 }
 
 Buffer buffer_of(const GpuMemory& memory, bool written) {
-  if (written && !memory.writable) refuse_read_only();
+  if (written && !memory.writable) throw_read_only();
   if (!memory.contiguous) throw py::value_error("the GPU array is not contiguous");
   const std::optional<DType> number = number_type(memory.dtype);
   Buffer buffer = memory.buffer;
-  buffer.dtype = number ? *number : DType::named(name_of(memory.dtype), memory.dtype.itemsize());
+  buffer.dtype = number ? *number : DType::named(dtype_name(memory.dtype), memory.dtype.itemsize());
   return buffer;
 }
 
 }  // namespace
 
-bool view_plain(PyObject* value, bool written, Buffer& buffer) {
-  // The GIL guards these, and the objects are never released at exit. Equal dtypes of this kind
-  // are nearly always one object.
-  static py::handle ndarray;
-  static py::handle last_dtype;
-  static DType last_type;
-  if (!ndarray) ndarray = py::object(py::module_::import("numpy").attr("ndarray")).release();
-  if (value == nullptr || !py::type::handle_of(value).is(ndarray)) return false;
-
-  const auto array = py::reinterpret_borrow<py::array>(value);
-  if ((array.flags() & py::array::c_style) == 0 || (written && !array.writeable())) return false;
-  if (py::dtype dtype = array.dtype(); !dtype.is(last_dtype)) {
-    const std::optional<DType> number = number_type(dtype);
-    if (!number || dtype.byteorder() == kForeignOrder) return false;
-    std::exchange(last_dtype, dtype.release()).dec_ref();
-    last_type = *number;
+std::optional<DType> number_type(const py::dtype& dtype) {
+  constexpr int kLastBuiltIn = 23;  // Later types, such as ml_dtypes', reuse the kind letters.
+  if (dtype.num() > kLastBuiltIn) return std::nullopt;
+  const auto size = static_cast<std::size_t>(dtype.itemsize());
+  switch (dtype.kind()) {
+    case 'b':
+      return DType::Bool;
+    case 'i':
+      return static_cast<DType::Code>(DType::Int8 + std::countr_zero(size));
+    case 'u':
+      return static_cast<DType::Code>(DType::UInt8 + std::countr_zero(size));
+    case 'f':
+      if (size > 8) return std::nullopt;
+      return size == 2 ? DType::Float16 : size == 4 ? DType::Float32 : DType::Float64;
+    case 'c':
+      if (size > 16) return std::nullopt;
+      return size == 8 ? DType::Complex64 : DType::Complex128;
+    default:
+      return std::nullopt;
   }
-  buffer.data = const_cast<void*>(array.data());
-  buffer.count = array.size();
-  buffer.dtype = last_type;
-  buffer.shape = shape_of(array);
-  return true;
 }
 
-bool is_number(const py::dtype& dtype) { return number_type(dtype).has_value(); }
-
-py::dtype stand_in(const std::string& name, int size) {
+py::dtype placeholder_dtype(const std::string& name, int size) {
   py::list fields;
-  fields.append(py::make_tuple(std::string(kStandInPrefix) + name, py::str("V{}").format(size)));
+  fields.append(
+      py::make_tuple(std::string(kPlaceholderPrefix) + name, py::str("V{}").format(size)));
   return py::dtype::from_args(fields);
 }
 
-std::string name_of(const py::dtype& dtype) {
+std::string dtype_name(const py::dtype& dtype) {
   if (dtype.attr("hasobject").cast<bool>()) {
     throw py::type_error("an array of dtype " + std::string(py::str(dtype)) +
                          " holds pointers, which mean nothing on another rank; use a call for "
@@ -139,7 +107,7 @@ std::string name_of(const py::dtype& dtype) {
   }
   if (dtype.has_fields() && py::len(dtype.attr("names")) == 1) {
     const auto field = dtype.attr("names")[py::int_(0)].cast<std::string>();
-    if (field.starts_with(kStandInPrefix)) return field.substr(kStandInPrefix.size());
+    if (field.starts_with(kPlaceholderPrefix)) return field.substr(kPlaceholderPrefix.size());
   }
   // A registered type's text hides its byte order.
   if (dtype.kind() == 'V' && !dtype.has_fields() && dtype.byteorder() == kForeignOrder) {
@@ -159,21 +127,21 @@ Operand::Operand(py::handle array, bool written) {
     return;
   }
   const auto view = py::reinterpret_borrow<py::array>(array);
-  if (written && !view.writeable()) refuse_read_only();
+  if (written && !view.writeable()) throw_read_only();
   const py::dtype dtype = view.dtype();
   const std::optional<DType> number = number_type(dtype);
   buffer_ = {const_cast<void*>(view.data()), static_cast<std::size_t>(view.size()),
-             number ? *number : DType::named(name_of(dtype), dtype.itemsize())};
-  buffer_.shape = shape_of(view);
+             number ? *number : DType::named(dtype_name(dtype), dtype.itemsize())};
+  buffer_.shape = {view.shape(), static_cast<std::size_t>(view.ndim())};
 
   const bool swapped = number && dtype.byteorder() == kForeignOrder;
   auto fields = fields_between_gaps(view, written);
   const bool is_dense = !swapped && !fields && (view.flags() & py::array::c_style) != 0;
   if (buffer_.count == 0 || is_dense) return;
   const std::size_t component = buffer_.dtype.size() / (dtype.kind() == 'c' ? 2 : 1);
-  packed_ = std::make_unique<Packed>(view, swapped ? component : 1, std::move(fields));
-  buffer_.data = packed_->data();
-  if (written && packed_->may_overlap()) {
+  copy_ = std::make_unique<StridedCopy>(view, swapped ? component : 1, std::move(fields));
+  buffer_.data = copy_->data();
+  if (written && copy_->may_overlap()) {
     throw py::value_error(
         "the array's elements overlap in memory, as those of an expanded or broadcast view do, so "
         "it cannot take a result; pass a copy, or another `out`");

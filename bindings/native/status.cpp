@@ -1,4 +1,3 @@
-#include <pybind11/stl.h>
 #include <rankwise/examine.h>
 #include <rankwise/status.h>
 
@@ -20,19 +19,18 @@ void bind_status(py::module_& module) {
       .def_readonly("peer", &CallRecord::peer)
       .def_property_readonly("state", [](const CallRecord& it) { return kCallStates[it.state]; })
       .def_property_readonly(
-          "start",
-          [](const CallRecord& it) { return Seconds(it.start.time_since_epoch()).count(); })
-      .def_property_readonly("duration", [](const CallRecord& it) { return it.duration.count(); });
+          "start", [](const CallRecord& it) { return Seconds(it.start.time_since_epoch()); })
+      .def_readonly("duration", &CallRecord::duration);
   py::class_<GroupStatus>(module, "GroupStatus")
       .def_readonly("id", &GroupStatus::id)
       .def_readonly("replaced", &GroupStatus::replaced)
       .def_readonly("calls", &GroupStatus::calls)
-      .def_property_readonly("error", [](const GroupStatus& it) { return readable(it.error); });
+      .def_property_readonly("error", [](const GroupStatus& it) { return decode_text(it.error); });
   py::class_<RankStatus>(module, "RankStatus")
       .def_readonly("rank", &RankStatus::rank)
       .def_readonly("pid", &RankStatus::pid)
       .def_readonly("groups", &RankStatus::groups)
-      .def_property_readonly("host", [](const RankStatus& it) { return readable(it.host); })
+      .def_property_readonly("host", [](const RankStatus& it) { return decode_text(it.host); })
       .def_property_readonly("state", [](const RankStatus& it) { return kRankStates[it.state]; });
 
   module.def(
@@ -44,7 +42,7 @@ void bind_status(py::module_& module) {
   py::class_<Finding>(module, "Finding")
       .def_readonly("topic", &Finding::topic)
       .def_readonly("ok", &Finding::ok)
-      .def_property_readonly("text", [](const Finding& it) { return readable(it.text); });
+      .def_property_readonly("text", [](const Finding& it) { return decode_text(it.text); });
   module.def(
       "examine",
       [](std::string nccl_library) { return examine({.nccl_library = std::move(nccl_library)}); },

@@ -5,13 +5,13 @@ import sys
 from typing import Any
 
 from rankwise import _native
-from rankwise._arrays import dlpack as _dlpack
+from rankwise._arrays import dlpack
 
 CUDA_MEMORY = (2, 13)
 """DLPack's numbers for device memory and managed memory."""
 
 _LEGACY_STREAM = 1
-"""CUDA calls it 0 too, which DLPack forbids."""
+"""DLPack's number for the default stream. CUDA also calls it 0, which DLPack forbids."""
 
 
 class Library:
@@ -24,16 +24,15 @@ class Library:
     """
 
     has_immutable_arrays = True
-    """Whether it may have some."""
 
     def stream(self, device: int) -> int:
         return 0
 
     def export(self, x: Any) -> _native.GpuMemory:
         stream = self.stream(x.__dlpack_device__()[1])
-        capsule = _dlpack.export(x, stream=stream or _LEGACY_STREAM)
+        capsule = dlpack.export(x, stream=stream or _LEGACY_STREAM)
         memory = _native.GpuMemory(capsule, stream)
-        if self.has_immutable_arrays and _dlpack.may_be_immutable(capsule):
+        if self.has_immutable_arrays and dlpack.may_be_immutable(capsule):
             memory.writable = False
         return memory
 
@@ -92,7 +91,7 @@ OTHER, TORCH, CUPY, JAX = Library(), _Torch(), _CuPy(), _Jax()
 
 
 class GpuView:
-    """What a plan needs to know of an array, under NumPy's names."""
+    """A GPU array with NumPy's attribute names, so that one plan serves both kinds of memory."""
 
     __slots__ = ("array", "dtype", "library", "memory", "ndim", "shape", "size")
 

@@ -7,75 +7,73 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankwise._arrays import tensors as _tensors
-from rankwise._arrays import views as _arrays
+from rankwise._arrays import torch_memory, views
 from rankwise._arrays.views import View
+from rankwise._core.op import Op
 
-Arguments = tuple[Any, ...]
-"""Of one native call, as in a Plan."""
-Run = Callable[[Arguments], Any]
-Action = Arguments | Callable[[Run], None]
+Run = Callable[[Op], Any]
+Action = Op | Callable[[Run], None]
 """One native call, or a function that makes blocking ones, with copies before and after."""
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def view(tensor: Tensor) -> View:
-    """Its own memory, whatever its strides."""
+    """Views the tensor's own memory, whatever its strides."""
     try:
-        return _arrays.view_tensor(tensor)[0]
+        return views.view_tensor(tensor)[0]
     except TypeError:
         if tensor.is_quantized or _has_dlpack_name(tensor.dtype):
             raise
-        return _arrays.view_tensor(tensor.detach().view(_SAME_SIZE[tensor.element_size()]))[0]
+        return views.view_tensor(tensor.detach().view(_SAME_SIZE[tensor.element_size()]))[0]
 
 
 @functools.cache
 def _has_dlpack_name(dtype: torch.dtype) -> bool:
-    """Some have none, such as bits8."""
+    """Some dtypes, such as bits8, cannot be exported."""
     try:
-        _arrays.view_tensor(torch.empty(0, dtype=dtype, device="cpu"))
+        views.view_tensor(torch.empty(0, dtype=dtype, device="cpu"))
     except TypeError:
         return False
     return True
 
 
 def target(tensor: Tensor) -> View:
-    """Of a tensor that is written."""
+    """Views a tensor that the call writes."""
     array = view(tensor)
-    _tensors.mark_written(tensor)
+    torch_memory.mark_written(tensor)
     return array
 
 
 def source(tensor: Tensor) -> View:
-    """Of a tensor that is only read."""
+    """Views a tensor that the call only reads."""
     try:
         return view(tensor)
     except ValueError:
         return view(tensor.resolve_conj().resolve_neg())
 
 
-def checked(tensor: Tensor) -> Tensor:
+def alias(tensor: Tensor) -> Tensor:
     """An alias for torch's own operators, which would crash on a tensor without memory."""
     source(tensor)
-    alias: Tensor = _tensors.unwrap(tensor).detach()
-    return alias
+    detached: Tensor = torch_memory.unwrap(tensor).detach()
+    return detached
 
 
-def for_later(tensor: Tensor) -> Tensor:
+def stable_alias(tensor: Tensor) -> Tensor:
     """An alias for an action that may run on another thread. It stays on the tensor's present
     memory, even if the program then gives the tensor another storage or frees this one.
     """
-    x = checked(tensor).resolve_conj().resolve_neg()
+    x = alias(tensor).resolve_conj().resolve_neg()
     if not x.is_cpu or x.numel() == 0:
         return x
     return x.new_empty(0).set_(x.untyped_storage()[:], x.storage_offset(), x.shape, x.stride())
 
 
-def to_fill(tensor: Tensor) -> Tensor:
-    """As for_later, of a tensor that is written."""
+def writable_alias(tensor: Tensor) -> Tensor:
+    """As stable_alias, for a tensor that the call writes."""
     target(tensor)
-    return for_later(tensor)
+    return stable_alias(tensor)
 
 
 def only(tensors: Sequence[Any]) -> Any:
@@ -84,7 +82,7 @@ def only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
-def one_for_each(tensors: Sequence[Tensor], size: int, like: Tensor) -> Sequence[Tensor]:
+def one_per_rank(tensors: Sequence[Tensor], size: int, like: Tensor) -> Sequence[Tensor]:
     if len(tensors) != size:
         raise ValueError(f"the list has {len(tensors)} tensors, and the group {size} ranks")
     for tensor in tensors:
@@ -97,34 +95,27 @@ def one_for_each(tensors: Sequence[Tensor], size: int, like: Tensor) -> Sequence
 
 
 def fill(tensor: Tensor, values: Tensor) -> None:
-    """`tensor` comes from to_fill."""
+    """`tensor` comes from writable_alias."""
     if tensor.numel() != values.numel():
         raise ValueError(f"{values.numel()} elements arrived for a tensor of {tensor.numel()}")
     with torch.inference_mode():  # The caller may have been in it, on another thread.
         tensor.data.copy_(values.reshape(tensor.shape))
 
 
-def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """Their elements in a row."""
-    flat = [checked(tensor).reshape(-1) for tensor in tensors]
+def concatenate(tensors: Sequence[Tensor]) -> Tensor:
+    """Returns all their elements as one flat tensor."""
+    flat = [alias(tensor).reshape(-1) for tensor in tensors]
     return torch.cat(flat, out=flat[0].new_empty(0))  # `out` keeps autocast away.
 
 
 def perform(action: Action, run: Run) -> None:
-    if isinstance(action, tuple):
+    if isinstance(action, Op):
         run(action)
     else:
         action(run)
 
 
-def with_flags(action: Action, flags: int) -> Action:
-    """Adds flags to the kind of each native call."""
-    if isinstance(action, tuple):
-        return (action[0] | flags, *action[1:])
-    return lambda run: action(lambda arguments: run((arguments[0] | flags, *arguments[1:])))
-
-
-def in_turn(actions: Sequence[Action]) -> Action:
+def sequence(actions: Sequence[Action]) -> Action:
     def perform_all(run: Run) -> None:
         for action in actions:
             perform(action, run)

@@ -1,0 +1,269 @@
+// The callable objects behind rankwise's functions and the most used methods of Group. A Python
+// frame costs as much as a small collective, so a blocking call on plain NumPy arrays runs none.
+// Any other call, a wrong one too, goes on to the method's Python body.
+
+#include <structmember.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+
+#include "bind.h"
+#include "errors.h"
+#include "groups.h"
+#include "operand.h"
+
+namespace rankwise::python {
+namespace {
+
+enum Role : std::uint8_t { kSelf, kX, kOut, kOp, kSrc, kDst, kTag, kAsync, kRoles };
+constexpr std::array<const char*, kRoles> kRoleNames{"self", "x",   "out", "op",
+                                                     "src",  "dst", "tag", "async_op"};
+
+/// A call's arguments by role. Null means that the caller has left one out.
+using Arguments = std::array<PyObject*, kRoles>;
+
+/// It belongs to a class or a module, and is never released.
+struct FastCallable {
+  PyObject head;
+  vectorcallfunc call;
+  PyObject* attributes;
+  PyObject* fallback;     ///< A method's Python body, or a function's check of its `group`.
+  PyObject* method_name;  ///< For a function, the method of Group that it calls.
+  // The rest describes a method.
+  OpKind kind;
+  std::array<PyObject*, kRoles> names;  ///< Of its parameters. Interned, as keywords usually are.
+  std::array<Role, kRoles> roles;
+  Py_ssize_t positional;  ///< How many parameters may be given by position.
+};
+
+/// Returns whether the arguments fit the method's parameters.
+bool bind(const FastCallable& method, PyObject* const* given, Py_ssize_t count, PyObject* keywords,
+          Arguments& arguments) {
+  if (count == 0 || count > method.positional) return false;
+  for (Py_ssize_t i = 0; i < count; ++i) arguments[method.roles[i]] = given[i];
+  for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
+    const auto* found =
+        std::find(method.names.begin() + count, method.names.end(), PyTuple_GET_ITEM(keywords, i));
+    if (found == method.names.end()) return false;
+    arguments[method.roles[found - method.names.begin()]] = given[count + i];
+  }
+  return true;
+}
+
+// Each of these returns false for an argument that only the Python body can judge, and leaves the
+// Op's default in place of a missing one.
+
+template <class Integer>
+bool read_natural(PyObject* value, Integer& number) {
+  if (value == nullptr) return true;
+  if (!PyLong_CheckExact(value)) return false;
+  int overflow = 0;
+  const long wide = PyLong_AsLongAndOverflow(value, &overflow);
+  number = static_cast<Integer>(wide);
+  return wide >= 0 && wide <= INT_MAX;
+}
+
+bool read_operator(PyObject* value, ReduceOp& op) {
+  if (value == nullptr) return true;
+  if (!PyUnicode_CheckExact(value) || !PyUnicode_IS_COMPACT_ASCII(value)) return false;
+  try {
+    op = parse_reduce_op({static_cast<const char*>(PyUnicode_DATA(value)),
+                          static_cast<std::size_t>(PyUnicode_GET_LENGTH(value))});
+    return true;
+  } catch (const std::invalid_argument&) {
+    return false;
+  }
+}
+
+/// A plain array is an ndarray, not of a subclass, that is contiguous and holds NumPy's own numbers
+/// in native byte order.
+template <class Void>
+bool read_plain_array(PyObject* value, bool written, BasicBuffer<Void>& buffer) {
+  // The GIL guards these. Equal dtypes of this kind are nearly always one object.
+  static py::handle ndarray;
+  static py::handle last_dtype;
+  static DType last_type;
+  if (!ndarray) ndarray = py::object(py::module_::import("numpy").attr("ndarray")).release();
+  if (value == nullptr || !py::type::handle_of(value).is(ndarray)) return false;
+
+  const auto array = py::reinterpret_borrow<py::array>(value);
+  if ((array.flags() & py::array::c_style) == 0 || (written && !array.writeable())) return false;
+  if (py::dtype dtype = array.dtype(); !dtype.is(last_dtype)) {
+    const std::optional<DType> number = number_type(dtype);
+    if (!number || dtype.byteorder() == kForeignOrder) return false;
+    std::exchange(last_dtype, dtype.release()).dec_ref();
+    last_type = *number;
+  }
+  buffer.data = const_cast<void*>(array.data());
+  buffer.count = array.size();
+  buffer.dtype = last_type;
+  buffer.shape = {array.shape(), static_cast<std::size_t>(array.ndim())};
+  return true;
+}
+
+/// Fills in `op`, and sets the argument `kOut` to the array that takes a collective's result.
+bool read_op(Arguments& arguments, Op& op) {
+  using enum OpKind;
+  PyObject* x = arguments[kX];
+  if (arguments[kAsync] != nullptr && arguments[kAsync] != Py_False) return false;
+  if (op.kind == Barrier) return true;
+  if (!read_natural(arguments[kTag], op.tag)) return false;
+  if (op.kind == Send) {
+    return arguments[kDst] != nullptr && read_natural(arguments[kDst], op.peer) &&
+           read_plain_array(x, false, op.input);
+  }
+  if (op.kind == Recv) {
+    op.peer = kAnySource;
+    return (arguments[kSrc] == Py_None || read_natural(arguments[kSrc], op.peer)) &&
+           read_plain_array(x, true, op.output);
+  }
+  const bool in_place = arguments[kOut] == nullptr || arguments[kOut] == Py_None;
+  if (in_place ? op.kind != Broadcast && op.kind != AllReduce : op.kind == Broadcast) return false;
+  if (in_place) arguments[kOut] = x;
+  return read_natural(arguments[kSrc], op.peer) && read_operator(arguments[kOp], op.reduce_op) &&
+         read_plain_array(x, false, op.input) && read_plain_array(arguments[kOut], true, op.output);
+}
+
+/// Returns the new reference that `body` returns, or sets Python's error and returns null.
+template <class Body>
+PyObject* translating_errors(Body body) {
+  try {
+    return body();
+  } catch (const std::exception&) {
+    translate(std::current_exception());
+  } catch (const Interrupt&) {
+    translate(std::current_exception());
+  }
+  return nullptr;
+}
+
+PyObject* call_method(PyObject* self, PyObject* const* given, std::size_t flags,
+                      PyObject* keywords) {
+  return translating_errors([&] {
+    const auto& method = *reinterpret_cast<FastCallable*>(self);
+    Arguments arguments{};
+    Op op;  // With braces, GCC would first clear it with a slow string instruction.
+    op.kind = method.kind;
+    const bool is_plain = bind(method, given, PyVectorcall_NARGS(flags), keywords, arguments) &&
+                          read_op(arguments, op);
+    const GroupBase* base = is_plain ? as_group(arguments[kSelf]) : nullptr;
+    if (base == nullptr || base->group == nullptr) {
+      return PyObject_Vectorcall(method.fallback, given, flags, keywords);
+    }
+    // Another thread may give the Group a new handle meanwhile.
+    const auto handle = py::reinterpret_borrow<py::object>(base->handle);
+    const int sender = without_gil([&, group = base->group] { return group->run(op); });
+    if (op.kind == OpKind::Recv) return PyLong_FromLong(sender);
+    return Py_NewRef(arguments[kOut] != nullptr ? arguments[kOut] : Py_None);
+  });
+}
+
+/// Takes out the keyword `group`, and calls that group's method with the other arguments. It finds
+/// the method by name, so that a subclass or a patch can replace it.
+PyObject* call_function(PyObject* self, PyObject* const* given, std::size_t flags,
+                        PyObject* keywords) {
+  return translating_errors([&] {
+    const auto& function = *reinterpret_cast<FastCallable*>(self);
+    const Py_ssize_t positional = PyVectorcall_NARGS(flags);
+    const Py_ssize_t named = keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0;
+    const std::span names(named > 0 ? &PyTuple_GET_ITEM(keywords, 0) : nullptr, named);
+    const auto is_group = [](PyObject* name) {
+      return PyUnicode_CompareWithASCIIString(name, "group") == 0;
+    };
+    const Py_ssize_t at = std::ranges::find_if(names, is_group) - names.begin();
+
+    std::array<PyObject*, kRoles> few;
+    std::vector<PyObject*> many(positional + named < kRoles ? 0 : 1 + positional + named);
+    PyObject** passed = many.empty() ? few.data() : many.data();
+    for (Py_ssize_t i = 0, next = 1; i < positional + named; ++i) {
+      if (i != positional + at) passed[next++] = given[i];
+    }
+
+    py::object group;
+    py::object other_names;
+    if (at == named) {
+      group = current_default_group();
+      other_names = py::reinterpret_borrow<py::object>(keywords);
+    } else {
+      group = py::reinterpret_borrow<py::object>(given[positional + at]);
+      if (as_group(group.ptr()) == nullptr) group = py::handle(function.fallback)(group);
+      if (named > 1) other_names = py::tuple(named - 1);
+      for (Py_ssize_t i = 0; i < named - 1; ++i) {
+        PyTuple_SET_ITEM(other_names.ptr(), i, Py_NewRef(names[i < at ? i : i + 1]));
+      }
+    }
+    passed[0] = group.ptr();
+    return PyObject_VectorcallMethod(function.method_name, passed, 1 + positional,
+                                     other_names.ptr());
+  });
+}
+
+PyObject* bind_to_instance(PyObject* self, PyObject* instance, PyObject* /*type*/) {
+  return instance == nullptr ? Py_NewRef(self) : PyMethod_New(self, instance);
+}
+
+PyObject* pickle_by_name(PyObject* self, PyObject* /*unused*/) {
+  return PyObject_GetAttrString(self, "__qualname__");
+}
+
+PyTypeObject* make_callable_type() {
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(FastCallable, call), READONLY, nullptr},
+      {"__dictoffset__", T_PYSSIZET, offsetof(FastCallable, attributes), READONLY, nullptr},
+      {}};
+  static PyGetSetDef properties[] = {
+      {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
+  static PyMethodDef methods[] = {{"__reduce__", pickle_by_name, METH_NOARGS, nullptr}, {}};
+  PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                         {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
+                         {Py_tp_members, members},
+                         {Py_tp_getset, properties},
+                         {Py_tp_methods, methods},
+                         {}};
+  PyType_Spec spec{"rankwise._native.FastCallable", sizeof(FastCallable), 0,
+                   Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR |
+                       Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                   slots};
+  PyObject* type = PyType_FromSpec(&spec);
+  if (type == nullptr) throw py::error_already_set();
+  return reinterpret_cast<PyTypeObject*>(type);
+}
+
+FastCallable& make_callable(vectorcallfunc call, py::handle fallback) {
+  static PyTypeObject* const type = make_callable_type();
+  auto* made = reinterpret_cast<FastCallable*>(PyType_GenericAlloc(type, 0));
+  if (made == nullptr) throw py::error_already_set();
+  made->call = call;
+  made->fallback = fallback.inc_ref().ptr();
+  return *made;
+}
+
+py::handle make_method(int kind, py::handle body, const std::vector<std::string>& parameters,
+                       int positional) {
+  FastCallable& method = make_callable(call_method, body);
+  method.kind = static_cast<OpKind>(kind);
+  method.positional = positional;
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const auto* role = std::find(kRoleNames.begin(), kRoleNames.end(), parameters[i]);
+    if (role == kRoleNames.end()) throw py::value_error("unknown parameter " + parameters[i]);
+    method.names.at(i) = PyUnicode_InternFromString(*role);
+    method.roles.at(i) = static_cast<Role>(role - kRoleNames.begin());
+  }
+  return &method.head;
+}
+
+py::handle make_function(const char* method_name, py::handle check_group) {
+  FastCallable& function = make_callable(call_function, check_group);
+  function.method_name = PyUnicode_InternFromString(method_name);
+  return &function.head;
+}
+
+}  // namespace
+
+void bind_fast_path(py::module_& module) {
+  module.def("fast_method", make_method);
+  module.def("group_function", make_function);
+}
+
+}  // namespace rankwise::python
