@@ -17,7 +17,7 @@ from typing import Any
 
 import comparison
 import hosts
-import peers
+import mpi_install
 import ratios
 from processes import Command, rank_variables
 
@@ -86,7 +86,7 @@ class Cluster:
             }
             yield Command([*host.prefix(), *_SWEEP, library], variables)
 
-    def mpi_job(self, mpi: peers.Mpi, scratch: Path, ucx: bool) -> Command:
+    def mpi_job(self, mpi: mpi_install.Mpi, scratch: Path, ucx: bool) -> Command:
         ranks, prefix = sum(self.layout), self.hosts[0].prefix()
         variables = mpi.environment(ranks, "ucx" if ucx else "sm") | {
             "UCX_TLS": "self,sm,tcp" if self.spread else "self,tcp",
@@ -129,7 +129,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> tuple[Results, dict[s
         cluster = Cluster(options.layout, network)
         for library in comparison.take_turns(results, options.rounds):
             if library in mpis:
-                mpi = peers.set_up("openmpi", options.peers_dir.resolve())
+                mpi = mpi_install.set_up("openmpi", options.peers_dir.resolve())
                 commands = [cluster.mpi_job(mpi, scratch, library == MPI_UCX)]
             else:
                 program = "torch" if library == TORCH else "rankwise"

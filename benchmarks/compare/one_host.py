@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import comparison
-import peers
+import mpi_install
 import ratios
 import sweep
 from processes import Command, ProcessError
@@ -77,21 +77,21 @@ def of_build(
 def mpi_contenders(options: argparse.Namespace) -> Iterator[tuple[Contender, Contender]]:
     """Installs each MPI, and yields the contenders for C++ and Python on each of its transports."""
     directory = options.peers_dir.resolve()
-    mpi4py = python_path([] if options.only == "cpp" else peers.set_up_mpi4py(directory))
+    mpi4py = python_path([] if options.only == "cpp" else mpi_install.set_up_mpi4py(directory))
     script = [sys.executable, comparison.SWEEP, "mpi4py"]
-    for name, title in peers.TITLES.items():
-        if name == "mpich" and peers.is_oversubscribed(options.ranks):
+    for name, title in mpi_install.TITLES.items():
+        if name == "mpich" and mpi_install.is_oversubscribed(options.ranks):
             print("Leaving out MPICH, which spins when ranks outnumber cores", file=sys.stderr)
             continue
-        mpi = peers.set_up(name, directory)
-        binary = peers.build(mpi, directory)
+        mpi = mpi_install.set_up(name, directory)
+        binary = mpi_install.build(mpi, directory)
         launcher = mpi.launcher(options.ranks)
-        transports = list(peers.TRANSPORTS[name])
+        transports = list(mpi_install.TRANSPORTS[name])
         for transport in transports[:1] if options.default_transports else transports:
             if not mpi.has(transport):
                 print(f"Leaving out {transport}, which this {title} lacks", file=sys.stderr)
                 continue
-            if transport == "coll/sm" and peers.is_oversubscribed(options.ranks):
+            if transport == "coll/sm" and mpi_install.is_oversubscribed(options.ranks):
                 print("Leaving out coll/sm, which spins on a shared core", file=sys.stderr)
                 continue
             variables = mpi.environment(options.ranks, transport)
@@ -131,7 +131,7 @@ def compare(options: argparse.Namespace, flags: list[str], cells: Path) -> dict[
         raise ProcessError(f"the Python loop has only {names}, of float32 sums")
 
     # --limits spins on a flag, which needs a core for each rank.
-    limits = [] if options.against or peers.is_oversubscribed(options.ranks) else ["--limits"]
+    limits = [] if options.against or mpi_install.is_oversubscribed(options.ranks) else ["--limits"]
     pairs = [of_build(options, ratios.OURS, options.build_dir, limits)]
     if options.against:
         pairs.append(of_build(options, "other", options.against, []))

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import comparison
-import peers
+import mpi_install
 from processes import Command, run
 
 _VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -26,8 +26,8 @@ def contenders() -> dict[str, Command]:
         "torch RPC, shared memory": Command([*pair, "torch"], _VARIABLES),
         "rankwise Session": Command([sys.executable, loops, "session"], _VARIABLES),
     }
-    for name, title in peers.TITLES.items():
-        mpi = peers.set_up(name, comparison.MPI_FOLDER)
+    for name, title in mpi_install.TITLES.items():
+        mpi = mpi_install.set_up(name, comparison.MPI_FOLDER)
         words = [*mpi.launcher(3), sys.executable, "-m", "mpi4py.futures", loops, "mpi"]
         commands[f"MPIPoolExecutor, {title}"] = Command(words, _VARIABLES | mpi.environment(3))
     return commands

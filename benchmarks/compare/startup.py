@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import comparison
-import peers
+import mpi_install
 from processes import Command, ProcessError, run
 
 _OURS = "rankwise run + rankwise"
@@ -47,8 +47,8 @@ def contenders(ranks: int, folder: Path) -> dict[str, Command]:
         Path(script[name]).write_text(source + _REPORT)
     python = sys.executable
     commands = {_OURS: Command([*comparison.RANKWISE, "run", "-n", str(ranks), script["rankwise"]])}
-    for name, title in peers.TITLES.items():
-        mpi = peers.set_up(name, comparison.MPI_FOLDER)
+    for name, title in mpi_install.TITLES.items():
+        mpi = mpi_install.set_up(name, comparison.MPI_FOLDER)
         for library in ("mpi4py", "rankwise"):
             words = [*mpi.launcher(ranks), python, script[library]]
             commands[f"{title} + {library}"] = Command(words, mpi.environment(ranks))

@@ -14,7 +14,7 @@ import time
 import numpy as np
 import pytest
 
-import peers
+import mpi_install
 import rankwise as rw
 from command_line import BUILD, PATIENCE, environment, rankwise
 from hosts import Network, may_make_hosts
@@ -223,7 +223,7 @@ _WITH_MPI = """
 @pytest.mark.parametrize("first", ["mpi4py", "rankwise"])
 @pytest.mark.parametrize("name", ["openmpi", "mpich"])
 def test_mpi4py_works_beside_it_over_the_same_ucx(name, first):
-    mpi = peers.set_up(name, BUILD.parent / "peers")
+    mpi = mpi_install.set_up(name, BUILD.parent / "peers")
     variables = mpi.environment(2, "ucx") | {"UCX_TLS": "self,tcp"}
     if first == "rankwise":  # A process has one UCX, and an MPI may need its own.
         variables["LD_LIBRARY_PATH"] = str(mpi.library.parent)

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-import peers
+import mpi_install
 import rankwise as rw
 import slurm
 from command_line import BUILD, PATIENCE, RANKWISE, REPO, environment
@@ -54,7 +54,7 @@ def cluster(network):
 
 def mpi_on(host, name):
     """The start of a command that has that MPI on PATH, and the MPI."""
-    mpi = peers.set_up(name, BUILD.parent / "peers")
+    mpi = mpi_install.set_up(name, BUILD.parent / "peers")
     variables = ["OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"]
     return [*host.prefix(), "env", *variables], mpi
 
@@ -75,7 +75,7 @@ def tool(request, network):
             "node-a",
         ]
     prefix, mpi = mpi_on(host, request.param)
-    return peers.TITLES[request.param], [*prefix, *mpi.launcher(2)]
+    return mpi_install.TITLES[request.param], [*prefix, *mpi.launcher(2)]
 
 
 def test_two_python_jobs_at_once_keep_apart(tool, tmp_path):
@@ -185,7 +185,7 @@ def test_srun_on_a_terminal(cluster, program):
 
 def test_mpirun_on_two_nodes_needs_the_master(network, program, cluster):
     # In an allocation, the helpers on other nodes are started by srun.
-    for name in peers.TITLES:
+    for name in mpi_install.TITLES:
         prefix, mpi = mpi_on(network.hosts[0], name)
         start = [*prefix, *cluster.prefix(), "salloc", "-N2", "--ntasks-per-node=2", mpi.mpiexec]
         with running([*start, sys.executable, program.write(_REPORT)]) as job:
@@ -211,7 +211,7 @@ def test_handing_over_to_srun(cluster, program):
     assert program.notes("mesh", 4) == [{"dp": 2, "pp": 2}] * 4
 
 
-@pytest.mark.parametrize("name", peers.TITLES)
+@pytest.mark.parametrize("name", mpi_install.TITLES)
 def test_handing_over_to_mpirun(network, program, name):
     prefix, mpi = mpi_on(network.hosts[0], name)
     (program.directory / "mpirun").write_text(f'#!/bin/sh\nexec {mpi.mpiexec} "$@"\n')

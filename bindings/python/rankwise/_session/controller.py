@@ -17,7 +17,7 @@ from rankwise import _native
 from rankwise._core.stores import TCPStore
 from rankwise._errors import AbortedError, Error
 from rankwise._rpc.pickling import Parts
-from rankwise._session import terms
+from rankwise._session import protocol
 from rankwise._session.message_dispatcher import MessageDispatcher
 from rankwise._session.registry import Registry
 from rankwise._session.results import Calls, Results
@@ -32,7 +32,7 @@ class Controller:
 
     def __init__(
         self,
-        config: terms.Seat,
+        config: protocol.WorkerConfig,
         token: bytes,
         on_message: Callable[..., object] | None,
         num_nodes: int = 0,
@@ -78,13 +78,15 @@ class Controller:
             number = next(self._numbers)
             self._last_is_current = False  # An interrupt may come once the task is on its way.
             try:
-                calls = self._last = self._send_to_all(terms.TASK, payloads, number, settled, keep)
+                calls = self._last = self._send_to_all(
+                    protocol.TASK, payloads, number, settled, keep
+                )
             except BaseException:
                 self.drop(number)
                 raise
             self._last_is_current = True
         if self.registry.lost.is_set():  # A worker was lost while the task was being sent.
-            self._node.abandon_calls(terms.TASK, "a worker was lost")
+            self._node.abandon_calls(protocol.TASK, "a worker was lost")
         if keep:
             self.results.watch(calls)
         return number, calls
@@ -93,8 +95,10 @@ class Controller:
         self.require_free_thread()
         with self._order:
             self._require_open()
-            command: Parts = [terms.header(key)]
-            (call,) = self._node.call([(self.registry.links[worker], command)], terms.GET, math.inf)
+            command: Parts = [protocol.header(key)]
+            (call,) = self._node.call(
+                [(self.registry.links[worker], command)], protocol.GET, math.inf
+            )
         call.wait(None)
         if not call.succeeded():  # This worker's error may only follow from another's.
             wait_for(made_by)
@@ -133,11 +137,11 @@ class Controller:
                 for call in self._last:
                     call.wait(max(deadline - time.monotonic(), 0))
             if timeout > 0:  # The program meant its tasks to finish, so it is told if one has not.
-                self._node.abandon_calls(terms.TASK, _SHUT_DOWN)
+                self._node.abandon_calls(protocol.TASK, _SHUT_DOWN)
             for error in iter(self.results.take_unreported, None):
                 logging.getLogger("rankwise").error("a task behind a Ref raised", exc_info=error)
         finally:
-            self._node.abandon_calls(terms.TASK, _SHUT_DOWN)
+            self._node.abandon_calls(protocol.TASK, _SHUT_DOWN)
             self.registry.shut_down()
             self._node.close(_SHUT_DOWN)
             self._messages.close()
@@ -153,7 +157,7 @@ class Controller:
     def _send_to_all(self, command: str, payloads: Sequence[Parts], *details: Any) -> Calls:
         self._require_open()
         dropped = tuple(self._dropped[n] for n in range(min(len(self._dropped), _MOST_DROPPED)))
-        header = terms.header(*details, dropped=dropped)
+        header = protocol.header(*details, dropped=dropped)
         orders = [(self.registry.links[n], [header, *parts]) for n, parts in enumerate(payloads)]
         calls = self._node.call(orders, command, math.inf)
         for _ in dropped:
@@ -166,7 +170,7 @@ class Controller:
 
     def _drop_queued(self, leave: int) -> None:
         while len(self._dropped) > leave:
-            self._send_to_all(terms.DROP, [[]] * self.config.size, 0)
+            self._send_to_all(protocol.DROP, [[]] * self.config.size, 0)
 
     def _run_deferred(self) -> None:
         for action in iter(self.deferred.get, None):

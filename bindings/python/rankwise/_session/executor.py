@@ -13,7 +13,7 @@ from rankwise._core.group import Group
 from rankwise._errors import Error
 from rankwise._rpc import errors
 from rankwise._rpc.pickling import Parts, dumps, loads, require_intact
-from rankwise._session import terms
+from rankwise._session import protocol
 from rankwise._session.groups import Groups
 from rankwise._session.main_module import MainModule
 from rankwise._session.worker import Worker, worker
@@ -37,10 +37,12 @@ def value_of(key: int) -> Any:
 
 
 class Executor:
-    def __init__(self, config: terms.Seat, token: bytes, whole_process: bool) -> None:
+    def __init__(self, config: protocol.WorkerConfig, token: bytes, whole_process: bool) -> None:
         self._config, self._token, self._whole_process = config, token, whole_process
-        self._controller = terms.Line(config.host, config.port, token, config.max_message_bytes)
-        self._membership = self._controller.call(terms.WORKER, config.id)
+        self._controller = protocol.ControllerClient(
+            config.host, config.port, token, config.max_message_bytes
+        )
+        self._membership = self._controller.call(protocol.WORKER, config.id)
         self._groups: Groups | None = None
         self._main_module = MainModule() if whole_process else None
         self._busy = False
@@ -97,13 +99,13 @@ class Executor:
         self._controller.node.close("the controller has gone")
         if self._busy and self._groups is not None:
             self._groups.abort_all("the Session has ended")
-        if self._whole_process and not self._finished.wait(terms.GRACE_SECONDS / 2):
+        if self._whole_process and not self._finished.wait(protocol.GRACE_SECONDS / 2):
             os._exit(0 if self._membership.succeeded() else 1)
 
     def _answer(self, request: _native.Request) -> None:
         header, *parts = request.take()
         number, known_healthy, keep, dropped = pickle.loads(header)
-        values, is_task = self._worker._values, request.handler == terms.TASK
+        values, is_task = self._worker._values, request.handler == protocol.TASK
         assert self._groups is not None
         self._busy = True
         try:
@@ -118,10 +120,10 @@ class Executor:
                 if keep:
                     values[number], result = result, None
                 if self._groups.find_failure():
-                    self._controller.call(terms.BROKEN).wait(None)
+                    self._controller.call(protocol.BROKEN).wait(None)
                 self._await_messages()
             else:
-                result = value_of(number) if request.handler == terms.GET else None
+                result = value_of(number) if request.handler == protocol.GET else None
             self._controller.node.reply(request, dumps(result), False)
         except BaseException as error:
             origin = number if keep else -1
@@ -147,7 +149,7 @@ class Executor:
     def _send(self, message: Any) -> None:
         if not self._config.takes_messages:
             raise Error("nobody would get this message: the Session has no on_message")
-        self._controller.call(terms.MESSAGE, message)
+        self._controller.call(protocol.MESSAGE, message)
 
     def _await_messages(self) -> None:
         if (last := self._controller.last_message) is not None:

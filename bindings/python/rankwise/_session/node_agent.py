@@ -13,7 +13,7 @@ from rankwise._launch.errors import CommandError, say
 from rankwise._launch.processes import Exit, base_environment
 from rankwise._launch.supervisor import Supervisor
 from rankwise._rpc.pickling import loads
-from rankwise._session import terms
+from rankwise._session import protocol
 
 _RETRY_SECONDS = 0.2
 
@@ -28,8 +28,8 @@ class NodeAgent(Supervisor):
             raise CommandError(problem, 2)
         try:
             self._client = _connect(host, port, token, time.monotonic() + timeout)
-            request = node, socket.gethostname(), workers, terms.VERSIONS
-            call = self._client.call(terms.NODE, request)
+            request = node, socket.gethostname(), workers, protocol.VERSIONS
+            call = self._client.call(protocol.NODE, request)
             call.wait(None)
             refused, parts = call.take()
         except (rankwise.Error, ValueError) as error:
@@ -37,18 +37,18 @@ class NodeAgent(Supervisor):
         if refused:
             raise CommandError(f"the controller refuses this node: {str(parts[0], 'utf-8')}")
         config, self._count = loads(parts)
-        self._first: terms.Seat = config._replace(host=host, port=port)
+        self._first: protocol.WorkerConfig = config._replace(host=host, port=port)
 
     def run(self, quiet: bool) -> int:
         first, processes = self._first, self._processes
         if not quiet:
             say(f"node {first.id // self._count} of the Session, with ids from {first.id}")
-        shutdown = self._shutdown = self._client.call(terms.AWAIT_SHUTDOWN)
+        shutdown = self._shutdown = self._client.call(protocol.AWAIT_SHUTDOWN)
         variables = base_environment(self._count)
         variables.pop(env.MESH, None)
         # The Session is one job, even if a scheduler started each of its nodes as a separate one.
         variables[env.JOB_ID] = f"session {first.store_port}"
-        command = terms.python_command("rankwise._session.worker_main")
+        command = protocol.python_command("rankwise._session.worker_main")
         with self._catching_signals(), processes.managed():
             for local_id in range(self._count):
                 config = first._replace(id=first.id + local_id, local_id=local_id)
@@ -56,7 +56,7 @@ class NodeAgent(Supervisor):
                 processes.start(config.id, command, {**variables, **own})
             _work.when_done(shutdown, self._wake)
             self._wait(lambda: self._signal or shutdown.wait(0))
-            self._wait(lambda: self._signal or not processes.running, terms.GRACE_SECONDS)
+            self._wait(lambda: self._signal or not processes.running, protocol.GRACE_SECONDS)
         try:
             if self._signal:
                 self._problem = f"got {self._signal.name}; its workers are stopped"
@@ -71,15 +71,15 @@ class NodeAgent(Supervisor):
     def _on_exit(self, ended: Exit) -> None:
         if not self._shutdown.wait(0):
             what = ended.describe("worker", with_host=True)
-            self._client.call(terms.WORKER_EXITED, (ended.rank, what))
+            self._client.call(protocol.WORKER_EXITED, (ended.rank, what))
             if ended.status != 0:
                 self._problem = self._problem or what
 
 
-def _connect(host: str, port: int, token: bytes, deadline: float) -> terms.Line:
+def _connect(host: str, port: int, token: bytes, deadline: float) -> protocol.ControllerClient:
     while True:
         try:
-            return terms.Line(host, port, token, _native.MAX_MESSAGE_BYTES)
+            return protocol.ControllerClient(host, port, token, _native.MAX_MESSAGE_BYTES)
         except (rankwise.PeerLostError, rankwise.TimeoutError):
             if time.monotonic() >= deadline:
                 raise

@@ -10,7 +10,7 @@ from rankwise._launch.errors import CommandError
 from rankwise._launch.events import NodeInfo
 from rankwise._launch.rendezvous import NodeRendezvous
 from rankwise._rpc.pickling import dumps, loads
-from rankwise._session import terms
+from rankwise._session import protocol
 
 # When a worker's link ends, its node has this long to report the worker's exit code or signal.
 _REPORT_SECONDS = 1.0
@@ -22,14 +22,14 @@ class Registry:
     def __init__(
         self,
         node: _native.Node,
-        config: terms.Seat,
+        config: protocol.WorkerConfig,
         num_nodes: int,
         deliver: Callable[[int, _native.Request], None],
     ) -> None:
         """`num_nodes` is 0 if no `rankwise worker` starts the workers."""
         self._node, self._config, self._deliver = node, config, deliver
         self._nodes = NodeRendezvous(
-            num_nodes, NodeInfo(0, socket.gethostname(), 0, terms.VERSIONS)
+            num_nodes, NodeInfo(0, socket.gethostname(), 0, protocol.VERSIONS)
         )
         self._per_node = config.size // max(num_nodes, 1)
         self._join_requests: dict[int, _native.Request] = {}
@@ -63,23 +63,23 @@ class Registry:
             kind, link = request.handler, request.link_number
             if request.ended is not None:
                 self._link_ended(link, request.ended)
-            elif kind == terms.MESSAGE:
+            elif kind == protocol.MESSAGE:
                 self._deliver(self._worker_ids[link], request)
-            elif kind == terms.NODE:
+            elif kind == protocol.NODE:
                 self._admit(request, NodeInfo(*loads(request.take())))
-            elif kind == terms.WORKER_EXITED:
+            elif kind == protocol.WORKER_EXITED:
                 worker, what = loads(request.take())
                 self._record_loss([worker], what)
-            elif kind == terms.WORKER:
+            elif kind == protocol.WORKER:
                 self._awaiting_shutdown.append(request)
                 worker = self._worker_ids[link] = loads(request.take())
                 self.links[worker] = request.link
                 if len(self.links) == self._config.size:
                     self.complete.set()
-            elif kind == terms.BROKEN:
+            elif kind == protocol.BROKEN:
                 self.needs_repair = True
                 self._node.reply(request, [], False)
-            elif kind == terms.AWAIT_SHUTDOWN:
+            elif kind == protocol.AWAIT_SHUTDOWN:
                 self._awaiting_shutdown.append(request)
 
     def _admit(self, request: _native.Request, new: NodeInfo) -> None:
@@ -116,4 +116,4 @@ class Registry:
                 return
             self._loss = text, ids
         self.lost.set()
-        self._node.abandon_calls(terms.TASK, "a worker was lost")
+        self._node.abandon_calls(protocol.TASK, "a worker was lost")

@@ -18,7 +18,7 @@ from rankwise._core.group import Group
 from rankwise._core.mesh import Mesh
 from rankwise._errors import RendezvousError
 from rankwise._launch.job_spec import LOOPBACK
-from rankwise._session import terms
+from rankwise._session import protocol
 from rankwise._session.controller import Controller
 from rankwise._session.executor import Executor
 
@@ -33,7 +33,7 @@ class Options:
     timeout: Time | None = None
     max_message_bytes: int = _native.MAX_MESSAGE_BYTES
 
-    def config(self, size: int, host: str, port: int = 0) -> terms.Seat:
+    def config(self, size: int, host: str, port: int = 0) -> protocol.WorkerConfig:
         if size % (groups := positive(self.num_groups, "num_groups")):
             raise ValueError(f"num_groups is {groups}, which does not divide {size} workers")
         if self.on_message is not None and not callable(self.on_message):
@@ -44,8 +44,10 @@ class Options:
         limit = positive(self.max_message_bytes, "max_message_bytes", 64)
         if limit < _LEAST_LIMIT:
             raise ValueError(f"max_message_bytes must be {_LEAST_LIMIT} or more, not {limit}")
-        listens, path = self.on_message is not None, terms.search_path()
-        return terms.Seat(size, groups, self.backend, timeout, limit, listens, path, host, port)
+        listens, path = self.on_message is not None, protocol.search_path()
+        return protocol.WorkerConfig(
+            size, groups, self.backend, timeout, limit, listens, path, host, port
+        )
 
 
 def threads(count: int, options: Options) -> Controller:
@@ -71,7 +73,7 @@ def nodes(
         # This node runs `rankwise worker` too, so no script is run again and nothing is forked.
         flags = [f"{host}:{controller.config.port}", "--node-rank=0", "--join-timeout=0", "--quiet"]
         agent = subprocess.Popen(
-            [*terms.python_command("rankwise"), "worker", *flags],
+            [*protocol.python_command("rankwise"), "worker", *flags],
             env={**env.inherited(), env.TOKEN: os.fsdecode(token)},
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the controller.
@@ -99,7 +101,7 @@ def attached(group: Group | None, options: Options) -> Controller:
     control = ranks.subgroup(range(ranks.size))
     others = [ranks] if dimension else []
 
-    def executor(from_controller: tuple[terms.Seat, bytes] | None) -> Executor:
+    def executor(from_controller: tuple[protocol.WorkerConfig, bytes] | None) -> Executor:
         config, token = control.broadcast_object(from_controller)
         config = config._replace(id=ranks.rank, local_id=_world.get_local_rank())
         return Executor(config, token, whole_process=ranks.rank != 0)
@@ -122,14 +124,14 @@ def _start_threads(controller: Controller, runs: list[Callable[[], object]]) -> 
 
     @controller.cleanup.callback
     def join() -> None:
-        deadline = time.monotonic() + terms.GRACE_SECONDS
+        deadline = time.monotonic() + protocol.GRACE_SECONDS
         for thread in set(started) - {threading.current_thread()}:
             thread.join(max(deadline - time.monotonic(), 0))
 
 
 def _stop_agent(agent: "subprocess.Popen[bytes]") -> None:
     with contextlib.suppress(subprocess.TimeoutExpired):
-        agent.wait(terms.GRACE_SECONDS + 2)
+        agent.wait(protocol.GRACE_SECONDS + 2)
     agent.kill()  # Its workers die with it.
     agent.wait()
 

@@ -7,12 +7,12 @@ import types
 
 import rankwise
 from rankwise import _environment as env
-from rankwise._session import terms
+from rankwise._session import protocol
 from rankwise._session.executor import Executor
 
 
 def main() -> int:
-    config = terms.Seat(*json.loads(env.WORKER_CONFIG.remove()))
+    config = protocol.WorkerConfig(*json.loads(env.WORKER_CONFIG.remove()))
     sys.modules["__main__"] = types.ModuleType("__main__")  # The controller's definitions go here.
     try:
         return 0 if Executor(config, os.fsencode(env.TOKEN.read()), True).run() else 1

@@ -43,7 +43,7 @@ def header(number: int, settled: bool = False, keep: bool = False, *, dropped: A
     return pickle.dumps((number, settled, keep, dropped))
 
 
-class Seat(NamedTuple):
+class WorkerConfig(NamedTuple):
     """Everything that a worker needs to start, apart from the token."""
 
     size: int
@@ -60,7 +60,7 @@ class Seat(NamedTuple):
     local_id: int = 0
 
 
-class Line:
+class ControllerClient:
     """A node's or a worker's link to its controller."""
 
     def __init__(self, host: str, port: int, token: bytes, limit: int) -> None:
