@@ -9,16 +9,16 @@ namespace {
 
 using detail::Agent;
 using detail::Block;
+using detail::IncomingCall;
 using detail::Node;
-using detail::Request;
 
 struct Link {
   detail::Link link;
 };
 
-/// pybind11 would try to copy a plain Request, which does not compile.
-struct MovableRequest : Request {
-  explicit MovableRequest(Request request) : Request(std::move(request)) {}
+/// pybind11 would try to copy a plain IncomingCall, which does not compile.
+struct MovableRequest : IncomingCall {
+  explicit MovableRequest(IncomingCall request) : IncomingCall(std::move(request)) {}
   MovableRequest(MovableRequest&&) = default;
 };
 
@@ -111,18 +111,18 @@ void bind_messages(py::module_& module) {
         call.when_done(queue.pusher_of(std::move(callback)));
       });
 
-  py::class_<MovableRequest>(module, "Request")
+  py::class_<MovableRequest>(module, "IncomingCall")
       .def_property_readonly("link",
                              [](const MovableRequest& request) { return Link{request.link}; })
-      .def_readonly("link_number", &Request::link_number)
+      .def_readonly("link_number", &IncomingCall::link_number)
       .def_property_readonly("ended",
                              [](const MovableRequest& request) -> py::object {
                                return request.ended ? decode_text(*request.ended) : py::none();
                              })
       .def_property_readonly(
           "handler", [](const MovableRequest& request) { return decode_text(request.handler); })
-      .def_readonly("abandoned", &Request::abandoned)
-      .def_readonly("last_taker", &Request::last_taker)
+      .def_readonly("abandoned", &IncomingCall::abandoned)
+      .def_readonly("last_taker", &IncomingCall::last_taker)
       .def("take",
            [](MovableRequest& request) { return views_of(std::exchange(request.parts, {})); });
 }

@@ -51,7 +51,7 @@ class Writer {
     } else if constexpr (std::is_same_v<T, Seconds>) {
       put_one(value.count());
     } else if constexpr (requires { value.fields(); }) {
-      std::apply([this](const auto&... fields) { put(fields...); }, value.fields());
+      std::apply([this](const auto&... fields) { this->put(fields...); }, value.fields());
     } else if constexpr (requires { value.write(*this); }) {
       value.write(*this);
     } else {
@@ -92,7 +92,7 @@ class Reader {
       return Seconds{get<double>()};
     } else if constexpr (requires(T value) { value.fields(); }) {
       T value{};
-      std::apply([this](auto&... fields) { read(fields...); }, value.fields());
+      std::apply([this](auto&... fields) { this->read(fields...); }, value.fields());
       return value;
     } else {
       T items;

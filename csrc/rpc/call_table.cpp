@@ -153,7 +153,7 @@ void CallTable::time_out(LinkState& link, std::uint64_t id, Seconds timeout) {
                         link.ranks});
 }
 
-std::optional<detail::Request> CallTable::take() {
+std::optional<detail::IncomingCall> CallTable::take() {
   auto request = requests_.take();
   serving = request ? this : nullptr;
   if (request) nested_depth = request->depth + 1;
@@ -162,7 +162,7 @@ std::optional<detail::Request> CallTable::take() {
 
 bool CallTable::serves_here() const { return serving == this; }
 
-void CallTable::reply(const detail::Request& request, detail::Message message, bool raised) {
+void CallTable::reply(const detail::IncomingCall& request, detail::Message message, bool raised) {
   // An error must get through however low the limit is.
   if (!raised || bytes_in(message) > ConnectionManager::kLeastLimit) checked_size(message);
   auto outgoing = std::make_shared<OutgoingMessage>(

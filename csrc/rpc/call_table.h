@@ -27,8 +27,8 @@ class CallTable final : ConnectionManager::Listener {
   std::vector<detail::Call> call(const std::vector<detail::Node::Order>& orders,
                                  std::string_view handler, Seconds timeout);
   void wait_for_room(const std::vector<detail::Link>& links);
-  std::optional<detail::Request> take();
-  void reply(const detail::Request& request, detail::Message message, bool raised);
+  std::optional<detail::IncomingCall> take();
+  void reply(const detail::IncomingCall& request, detail::Message message, bool raised);
 
   /// Changes the number of things that keep the node from being idle.
   void count(int change);

@@ -36,9 +36,9 @@ std::vector<Call> Node::call(const std::vector<Order>& orders, std::string_view 
 
 void Node::wait_for_room(const std::vector<Link>& links) { ours(calls_).wait_for_room(links); }
 
-std::optional<Request> Node::take() { return ours(calls_).take(); }
+std::optional<IncomingCall> Node::take() { return ours(calls_).take(); }
 
-void Node::reply(const Request& request, Message message, bool raised) {
+void Node::reply(const IncomingCall& request, Message message, bool raised) {
   ours(calls_).reply(request, std::move(message), raised);
 }
 

@@ -7,7 +7,7 @@ constexpr int kMostIdleTakers = 16;
 
 }  // namespace
 
-void RequestQueue::add(detail::Request request) {
+void RequestQueue::add(detail::IncomingCall request) {
   std::unique_lock lock(mutex_);
   if (closed_) return;
   stages_[request.depth].waiting.push_back(std::move(request));
@@ -22,7 +22,7 @@ RequestQueue::Level* RequestQueue::ready() {
   return nullptr;
 }
 
-std::optional<detail::Request> RequestQueue::take() {
+std::optional<detail::IncomingCall> RequestQueue::take() {
   std::unique_lock lock(mutex_);
   if (takers_ == kMostIdleTakers) return std::nullopt;
   ++takers_;
@@ -30,7 +30,7 @@ std::optional<detail::Request> RequestQueue::take() {
   --takers_;
   if (closed_) return std::nullopt;
   Level& level = *ready();
-  detail::Request request = std::move(level.waiting.front());
+  detail::IncomingCall request = std::move(level.waiting.front());
   level.waiting.pop_front();
   if (!request.ended) ++level.running;
   request.last_taker = takers_ == 0;

@@ -18,15 +18,15 @@ class RequestQueue {
  public:
   explicit RequestQueue(int most_running) : most_running_(most_running) {}
 
-  void add(detail::Request request);
+  void add(detail::IncomingCall request);
   /// As Node::take.
-  std::optional<detail::Request> take();
+  std::optional<detail::IncomingCall> take();
   void answered(int depth);
   void close();
 
  private:
   struct Level {
-    std::deque<detail::Request> waiting;
+    std::deque<detail::IncomingCall> waiting;
     int running = 0;
   };
 

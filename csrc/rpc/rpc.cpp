@@ -34,7 +34,7 @@ std::shared_ptr<Agent> current() {
   throw Error("RPC is not running; call init_rpc() first");
 }
 
-std::string run_handler(const detail::Request& request) {
+std::string run_handler(const detail::IncomingCall& request) {
   std::unique_lock lock(HandlerRegistry::get().mutex);
   const auto found = HandlerRegistry::get().handlers.find(request.handler);
   if (found == HandlerRegistry::get().handlers.end()) {

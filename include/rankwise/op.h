@@ -76,7 +76,7 @@ class Parts final : public Inbox {
     return parts_[at].data();
   }
 
-  /// BlockLayout the parts over, once the call has finished.
+  /// Hands the parts over, once the call has finished.
   std::vector<Container> take() {
     std::deque<Container> parts = std::exchange(parts_, {});
     return {std::move_iterator(parts.begin()), std::move_iterator(parts.end())};

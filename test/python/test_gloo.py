@@ -59,7 +59,7 @@ int main(int, char** argv) {
 """
 
 
-@pytest.mark.slow
+@pytest.mark.builds
 def test_a_cpp_trainer_may_link_libtorch(tmp_path):
     torch = Path(importlib.util.find_spec("torch").origin).parent
     program = tmp_path / "trainer"

@@ -52,7 +52,7 @@ def sources(tmp_path):
     return copy
 
 
-@pytest.mark.slow
+@pytest.mark.builds
 def test_pip_installs_from_git_and_needs_no_sources_afterwards(sources, tmp_path):
     identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Sources"]):

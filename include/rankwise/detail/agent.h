@@ -55,8 +55,8 @@ class RANKWISE_API Agent {
   std::optional<Node> node_;
 
   std::mutex mutex_;
-  std::optional<Group>
-      sync_group_;  ///< Its own, so that sync() has no order with the program's calls.
+  /// A group of its own, so that sync() is not ordered with the program's calls.
+  std::optional<Group> sync_group_;
   std::optional<PeerLostError> loss_;
 };
 

@@ -53,7 +53,7 @@ class RANKWISE_API Call {
 };
 
 /// A call to serve, or the news that a link has ended.
-struct Request {
+struct IncomingCall {
   Link link;
   std::uint64_t link_number = 0;
   std::optional<std::string> ended{};  ///< A clause such as "its connection closed".
@@ -107,9 +107,9 @@ class RANKWISE_API Node {
 
   /// Waits for a request, which must be answered. Calls that this thread makes are then nested in
   /// it. Returns nothing after close(), or when enough other threads are waiting.
-  std::optional<Request> take();
+  std::optional<IncomingCall> take();
   /// Waits until the reply has left its memory. One over the limit throws, and answers nothing.
-  void reply(const Request& request, Message message, bool raised);
+  void reply(const IncomingCall& request, Message message, bool raised);
 
   /// Keeps the node from being idle, for as long as the result lives.
   std::shared_ptr<void> hold();

@@ -61,7 +61,7 @@ def test_one_rank_that_cannot_use_nccl_is_named(what, code, text):
     GpuJob(2).spawn(body)
 
 
-@pytest.mark.slow
+@pytest.mark.builds
 def test_a_build_without_the_headers_says_so():
     folder = BUILD.parent / "without-gpu"  # Beside the main build, so that ccache has most of it.
     flags = ["-DRANKWISE_NCCL_INCLUDE=OFF", "-DRANKWISE_GLOO=OFF", "-DRANKWISE_WERROR=ON"]

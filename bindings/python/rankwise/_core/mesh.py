@@ -1,16 +1,14 @@
 """Named dimensions over a group's ranks."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
+from rankwise import _environment as env
 from rankwise import _native
 from rankwise._core.arguments import integer, text
 from rankwise._core.calls import refusing
 from rankwise._core.group import Group
 from rankwise._core.world import DEFAULT, chosen, is_default
-
-DRIVE_VARIABLE = "RANKWISE_DRIVE"
 
 _launcher_mesh: list["Mesh"] = []
 """Under `rankwise run --drive` the serving ranks make the launcher's mesh only once. Making a mesh
@@ -35,7 +33,7 @@ class Mesh:
         group: Group | None = DEFAULT,
         **sizes: int,
     ) -> None:
-        shared = shape is None and is_default(group) and not sizes and DRIVE_VARIABLE in os.environ
+        shared = shape is None and is_default(group) and not sizes and bool(env.DRIVE.read())
         if shared and _launcher_mesh:
             vars(self).update(vars(_launcher_mesh[0]))
             return

@@ -69,7 +69,7 @@ class Agent:
 
         threading.Thread(target=take_requests, name="rankwise-rpc", daemon=True).start()
 
-    def _answer(self, request: _native.Request, handlers: Mapping[str, Handler]) -> None:
+    def _answer(self, request: _native.IncomingCall, handlers: Mapping[str, Handler]) -> None:
         shared: Shared = {}
         try:
             if request.last_taker:

@@ -41,7 +41,7 @@ def loads(parts: Sequence[bytes | memoryview]) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
-def require_intact(request: _native.Request) -> None:
+def require_intact(request: _native.IncomingCall) -> None:
     """Arrays are sent from their own memory, which is only safe while their sender waits."""
     if request.abandoned:
         raise AbortedError(

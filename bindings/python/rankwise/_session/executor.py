@@ -102,7 +102,7 @@ class Executor:
         if self._whole_process and not self._finished.wait(protocol.GRACE_SECONDS / 2):
             os._exit(0 if self._membership.succeeded() else 1)
 
-    def _answer(self, request: _native.Request) -> None:
+    def _answer(self, request: _native.IncomingCall) -> None:
         header, *parts = request.take()
         number, known_healthy, keep, dropped = pickle.loads(header)
         values, is_task = self._worker._values, request.handler == protocol.TASK

@@ -19,14 +19,16 @@ class MessageDispatcher:
     def __init__(self, node: _native.Node, on_message: Callable[..., object] | None) -> None:
         self._node = node
         self._closed = False
-        self._queue: queue.SimpleQueue[tuple[int, _native.Request] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[int, _native.IncomingCall] | None] = (
+            queue.SimpleQueue()
+        )
         self.thread = threading.Thread(
             target=self._serve, args=[on_message], name="rankwise-messages", daemon=True
         )
         if on_message is not None:
             self.thread.start()
 
-    def deliver(self, worker: int, request: _native.Request) -> None:
+    def deliver(self, worker: int, request: _native.IncomingCall) -> None:
         self._queue.put((worker, request))
 
     def close(self) -> None:

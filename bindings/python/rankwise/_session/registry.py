@@ -24,7 +24,7 @@ class Registry:
         node: _native.Node,
         config: protocol.WorkerConfig,
         num_nodes: int,
-        deliver: Callable[[int, _native.Request], None],
+        deliver: Callable[[int, _native.IncomingCall], None],
     ) -> None:
         """`num_nodes` is 0 if no `rankwise worker` starts the workers."""
         self._node, self._config, self._deliver = node, config, deliver
@@ -32,9 +32,9 @@ class Registry:
             num_nodes, NodeInfo(0, socket.gethostname(), 0, protocol.VERSIONS)
         )
         self._per_node = config.size // max(num_nodes, 1)
-        self._join_requests: dict[int, _native.Request] = {}
+        self._join_requests: dict[int, _native.IncomingCall] = {}
         self._worker_ids: dict[int, int] = {}  # The keys here and above are the links' numbers.
-        self._awaiting_shutdown: list[_native.Request] = []
+        self._awaiting_shutdown: list[_native.IncomingCall] = []
         self._lock = threading.Lock()
         self._shut_down = False
         self._loss: tuple[str, list[int]] | None = None
@@ -82,7 +82,7 @@ class Registry:
             elif kind == protocol.AWAIT_SHUTDOWN:
                 self._awaiting_shutdown.append(request)
 
-    def _admit(self, request: _native.Request, new: NodeInfo) -> None:
+    def _admit(self, request: _native.IncomingCall, new: NodeInfo) -> None:
         count = self._per_node
         try:
             if new.ranks not in (0, count):

@@ -14,7 +14,7 @@ from rankwise import _environment as env
 from rankwise import _native
 from rankwise._core import world as _world
 from rankwise._core.arguments import Time, positive, text
-from rankwise._core.group import Group
+from rankwise._core.group import Group, handle_of
 from rankwise._core.mesh import Mesh
 from rankwise._errors import RendezvousError
 from rankwise._launch.job_spec import LOOPBACK
@@ -97,7 +97,7 @@ def attached(group: Group | None, options: Options) -> Controller:
     ranks = Mesh()[dimension] if dimension else _world.chosen(group)
     if options.timeout is None:
         options = dataclasses.replace(options, timeout=ranks.timeout)
-    config = options.config(ranks.size, ranks._handle.address())
+    config = options.config(ranks.size, handle_of(ranks).address())
     control = ranks.subgroup(range(ranks.size))
     others = [ranks] if dimension else []
 

@@ -1,13 +1,13 @@
 """Lets torch's store carry the address at which the ranks form a group."""
 
 import contextlib
-import os
 import socket
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from rankwise import RendezvousError, _native
+from rankwise import _environment as env
 
 
 class TorchStore(_native.RendezvousStore):
@@ -42,7 +42,7 @@ class TorchStore(_native.RendezvousStore):
         if isinstance(store, dist.TCPStore):
             host: str = store.host
         else:
-            host = os.environ.get("MASTER_ADDR", "").strip() or socket.gethostname()
+            host = env.MASTER_ADDR.read() or socket.gethostname()
         with contextlib.suppress(socket.gaierror):
             for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
                 with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
