@@ -42,9 +42,9 @@ class Collectives:
         return Op(_native.BARRIER), []
 
     def broadcast(self, tensors: Tensors, options: Any) -> Planned:
-        x = (view if options.rootRank == self._rank else target)(only(tensors))
-        op = Op(_native.BROADCAST, x, x, peer=options.rootRank)
-        return flag_if_complex(op, tensors[0]), tensors
+        root, x = options.rootRank, only(tensors)
+        both = view(x) if root == self._rank else target(x)
+        return flag_if_complex(Op(_native.BROADCAST, both, both, "", root), x), tensors
 
     def allreduce(self, tensors: Tensors, options: Any) -> Planned:
         return reductions.all_reduce(only(tensors), options.reduceOp, self._ranks), tensors

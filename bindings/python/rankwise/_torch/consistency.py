@@ -16,16 +16,17 @@ def flag_if_complex(action: Action, x: Tensor) -> Action:
     base = x._base
     if base is None or not base.is_complex() or x.is_complex() or x.shape[-1:] != (2,):
         return action
-    if x.stride(-1) != 1:
-        return action
+    return _flagged(action) if x.stride(-1) == 1 else action
 
-    def flagged(op: Op) -> Op:
+
+def _flagged(action: Action) -> Action:
+    def flag(op: Op) -> Op:
         op.variant |= _native.FROM_COMPLEX
         return op
 
     if isinstance(action, Op):
-        return flagged(action)
-    return lambda run: action(lambda op: run(flagged(op)))
+        return flag(action)
+    return lambda run: action(lambda op: run(flag(op)))
 
 
 def require_same_call(description: str, global_ranks: Sequence[int], run: Run) -> None:

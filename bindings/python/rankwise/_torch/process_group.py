@@ -39,7 +39,7 @@ def _collective(name: str, options_class: Any, old_name: str = "") -> Callable[.
     inherited = name if hasattr(dist.ProcessGroup, name) else old_name or name
 
     def call(self: "ProcessGroup", *arguments: Any, **named: Any) -> Any:
-        if named.keys() == {"opts"}:
+        if named and named.keys() == {"opts"}:
             arguments = (*arguments, named.pop("opts"))
         if named or not arguments or type(options := arguments[-1]) is not options_class:
             # torch turns its short forms into this one, and calls back.
@@ -68,8 +68,8 @@ def _tensors_in(arguments: Sequence[Any]) -> Iterator[Tensor]:
 
 def _timeout_of(options: Any) -> float:
     """torch leaves a call's timeout unset with a negative one, and an Op with 0."""
-    timeout: float = options.timeout.total_seconds()
-    return timeout if timeout > 0 else 0.0
+    timeout: timedelta = options.timeout
+    return 0.0 if timeout.days < 0 else timeout.total_seconds()
 
 
 def _may_count_joiners(x: Tensor) -> bool:
@@ -138,7 +138,7 @@ class ProcessGroup(dist.ProcessGroup):
         """With `drain` it also waits for the queue, during which a signal handler may raise."""
         try:
             planned = plan(self._collectives, *arguments)
-            if drain:
+            if drain and self._queue.unfinished:
                 self._queue.drain()
         except BaseException as error:
             self.refuse(error)

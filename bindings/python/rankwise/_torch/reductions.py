@@ -55,6 +55,19 @@ def reduction(
         if out is x:
             return Op(kind, both := target(x), both, name, root)
         return Op(kind, source(x), None if out is None else target(out), name, root)
+    return _converted(kind, x, out, op, ranks, root, integer_average)
+
+
+def _converted(
+    kind: int,
+    x: Tensor,
+    out: Tensor | None,
+    op: Any,
+    ranks: Sequence[int],
+    root: int,
+    integer_average: bool,
+) -> Action:
+    name, dtype = _NAMES.get(op.op.value), x.dtype
     if dtype == torch.bool or (name is None and not (dtype.is_floating_point or dtype.is_complex)):
         raise TypeError(f"{op.op.name} is not defined for {dtype}")
     if out is not None and out.dtype != dtype:
