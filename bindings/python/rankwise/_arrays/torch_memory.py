@@ -22,7 +22,7 @@ def export(x: Any) -> tuple[Any, Any]:
     """Returns a DLPack capsule, and the storage in which all of its elements lie."""
     try:
         # Unlike __dlpack__, this takes parameters as they are, and is several times faster.
-        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(x)
+        capsule = sys.modules["torch.utils.dlpack"].to_dlpack(x)
         storage = x.untyped_storage()
         if _native.lies_in(capsule, storage.data_ptr(), storage.nbytes()):
             return capsule, storage
@@ -36,7 +36,7 @@ def export(x: Any) -> tuple[Any, Any]:
 
 def mark_written(x: Any) -> None:
     """Bumps the tensor's version, so that autograd raises if it has saved the old values."""
-    sys.modules["torch"].autograd.graph.increment_version(x)
+    sys.modules["torch.autograd.graph"].increment_version(x)
 
 
 class StorageHold:

@@ -124,7 +124,8 @@ def _view_number(x: complex) -> tuple[Array, str]:
 def view_tensor(x: Any) -> tuple[View, str]:
     if type(x) is not sys.modules["torch"].Tensor:
         x = torch_memory.unwrap(x)
-    if not x.is_cpu and not x.is_cuda:
+    is_cpu = x.is_cpu
+    if not is_cpu and not x.is_cuda:
         raise ValueError(f"the tensor is on {x.device}; move it to the CPU or a CUDA GPU first")
     capsule, storage = torch_memory.export(x)
     if x.is_conj() or x.is_neg():
@@ -132,7 +133,7 @@ def view_tensor(x: Any) -> tuple[View, str]:
             "the tensor is a lazily conjugated or negated view, whose memory holds other values; "
             "call resolve_conj() and resolve_neg() first"
         )
-    if x.is_cuda:
+    if not is_cpu:
         return GpuView(x, gpu_arrays.TORCH), TORCH
     return _native.view_dlpack(capsule, torch_memory.StorageHold(storage)), TORCH
 

@@ -17,7 +17,9 @@ be kept until a later call."""
 
 def run(handle: _native.Handle, op: Op, gpu_works: list[Work] | None = None) -> Any:
     """Makes a blocking call. One on a GPU can still fail later, so it joins `gpu_works`."""
-    if not _is_on_gpu(op):
+    # Most calls are decided without the cost of a function call.
+    may_be_on_gpu = type(op.input) is GpuView or type(op.output) is GpuView or op.parts
+    if not may_be_on_gpu or not _is_on_gpu(op):
         return op.finish(_native.run(handle, op))
     target = op.output
     with refusing(handle, op):
