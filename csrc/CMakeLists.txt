@@ -75,7 +75,7 @@ rankwise_layer(group
   SOURCES calls.cpp checks.cpp completion.cpp composite_collectives.cpp error_messages.cpp
           error_state.cpp gpu/deferred_check.cpp gpu/exit_status.cpp gpu/gpu_queue.cpp
           gpu/host_staging.cpp gpu/watchdog.cpp group.cpp group_client.cpp group_context.cpp
-          group_impl.cpp mismatch_detector.cpp oob_router.cpp p2p/matcher.cpp
+          group_impl.cpp mismatch_reporter.cpp oob_router.cpp p2p/matcher.cpp
           p2p/progress_engine.cpp p2p/send_queue.cpp reconfigure.cpp sequencer.cpp shapes.cpp
           split.cpp stall_detector.cpp work.cpp
   USES rankwise_diagnostics rankwise_gpu)

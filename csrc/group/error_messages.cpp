@@ -137,7 +137,7 @@ Failure report_overrun(const GroupClient& client, const Transfer& transfer,
 }
 
 Failure report_refusal(const GroupClient& client, const Signature& call,
-                       const MismatchDetector::Refusals& refusals) {
+                       const MismatchReporter::Refusals& refusals) {
   RankGroups groups;
   std::vector<int> ranks;
   for (const auto& [rank, reason] : refusals) {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "diagnostics/wait_graph.h"
-#include "group/mismatch_detector.h"
+#include "group/mismatch_reporter.h"
 #include "group/p2p/matcher.h"
 
 namespace rankwise::group {
@@ -35,7 +35,7 @@ Failure report_overrun(const GroupClient& client, const Transfer& transfer,
 
 /// `call` is what the ranks that did not refuse it made.
 Failure report_refusal(const GroupClient& client, const Signature& call,
-                       const MismatchDetector::Refusals& refusals);
+                       const MismatchReporter::Refusals& refusals);
 
 /// Returns what follows the text of a timeout if the ranks that it names were waiting too.
 /// `culprits` names the chain's ends, or its cycle.

@@ -35,7 +35,7 @@ class GroupContext final : public backends::Monitor,
 
   GroupClient client;
   ErrorState errors;
-  MismatchDetector mismatches{client, errors};
+  MismatchReporter mismatches{client, errors};
   StallDetector stalls;
   OobRouter oob{client};
   diagnostics::FlightRecorder recorder;

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "diagnostics/wait_graph.h"
-#include "group/mismatch_detector.h"
+#include "group/mismatch_reporter.h"
 
 namespace rankwise::group {
 
@@ -26,7 +26,7 @@ class StallDetector {
     StallDetector& stalls_;
   };
 
-  StallDetector(const GroupClient& client, ErrorState& errors, MismatchDetector& mismatches,
+  StallDetector(const GroupClient& client, ErrorState& errors, MismatchReporter& mismatches,
                 Seconds timeout)
       : client_(client), errors_(errors), mismatches_(mismatches), timeout_(timeout) {}
 
@@ -80,7 +80,7 @@ class StallDetector {
 
   const GroupClient& client_;
   ErrorState& errors_;
-  MismatchDetector& mismatches_;
+  MismatchReporter& mismatches_;
   std::atomic<Seconds> timeout_;
   std::atomic<std::uint32_t> reached_on_gpu_{0};
   std::atomic<int> blocked_{0};

@@ -6,12 +6,12 @@ namespace rankwise::group {
 
 /// Fails the group when ranks disagree about a collective: their signatures differ, or only some
 /// refused it. A refused call uses up its number, so a rank that goes on is seen to be ahead.
-class MismatchDetector {
+class MismatchReporter {
  public:
   /// The ranks that refused one collective, and their reasons.
   using Refusals = std::map<int, std::string>;
 
-  MismatchDetector(const GroupClient& client, ErrorState& errors)
+  MismatchReporter(const GroupClient& client, ErrorState& errors)
       : client_(client), errors_(errors) {}
 
   /// Takes each rank's signature, and throws unless they are compatible.

@@ -1,10 +1,10 @@
-#include "group/mismatch_detector.h"
+#include "group/mismatch_reporter.h"
 
 #include "group/error_messages.h"
 
 namespace rankwise::group {
 
-void MismatchDetector::compare(std::span<const Signature> calls) {
+void MismatchReporter::compare(std::span<const Signature> calls) {
   if (backends::are_compatible(calls)) return;
   const Signature earliest = std::ranges::min(calls, [](const auto& a, const auto& b) {
     return static_cast<std::int32_t>(a.sequence - b.sequence) < 0;
@@ -25,17 +25,17 @@ void MismatchDetector::compare(std::span<const Signature> calls) {
   errors_.fail(report_refusal(client_, earliest, ahead)).raise();
 }
 
-void MismatchDetector::require_not_refused(const Signature& call) {
+void MismatchReporter::require_not_refused(const Signature& call) {
   const Refusals refused = refusals(call.sequence);
   if (!refused.empty()) errors_.fail(report_refusal(client_, call, refused)).raise();
 }
 
-void MismatchDetector::publish_refusal(std::uint32_t sequence, std::string_view reason) {
+void MismatchReporter::publish_refusal(std::uint32_t sequence, std::string_view reason) {
   if (client_.identity().size() == 1) return;
   client_.publish(Event::Refused, std::nullopt, encode(sequence, reason));
 }
 
-void MismatchDetector::on_refusal(const Event& event) {
+void MismatchReporter::on_refusal(const Event& event) {
   Reader in(event.text);
   const auto sequence = in.get<std::uint32_t>();
   const auto reason = in.get<std::string>();
@@ -49,7 +49,7 @@ void MismatchDetector::on_refusal(const Event& event) {
   errors_.wake();
 }
 
-MismatchDetector::Refusals MismatchDetector::refusals(std::uint32_t sequence) const {
+MismatchReporter::Refusals MismatchReporter::refusals(std::uint32_t sequence) const {
   const std::lock_guard lock(mutex_);
   const auto found = refusals_.find(sequence);
   return found != refusals_.end() ? found->second : Refusals{};
