@@ -22,6 +22,7 @@ constexpr Seconds kPortTimeout{2};
 /// How long rank 0 stays after a failed attempt, so that late ranks learn why it failed.
 constexpr Seconds kFailureLinger{3};
 
+/// All versions use this key, so that different ones get as far as comparing their versions.
 constexpr const char* kAddressKey = "rankwise/invitation";
 
 /// The key is equal for processes that can pass memory to each other: those of one running kernel

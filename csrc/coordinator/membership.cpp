@@ -18,7 +18,8 @@ void Membership::request_view(int rank, std::uint32_t id, const MembershipReques
   }
   group.round->add_waiter(*peers_[rank], id);
   group.round->limit(timeout);
-  group.round->arrive(rank, encode(request.error));
+  if (!group.error) group.error = request.error;
+  group.round->arrive(rank);
 }
 
 void Membership::open_round(GroupState& group, const MembershipRequest& request) {
@@ -26,6 +27,7 @@ void Membership::open_round(GroupState& group, const MembershipRequest& request)
   std::erase_if(group.candidates, [&](int rank) {
     return peers_[rank] == nullptr || group.opted_out.contains(rank);
   });
+  group.error.reset();
   group.round.emplace(loop_, std::set(group.candidates.begin(), group.candidates.end()),
                       [this, &group] { decide(group); });
 }
@@ -35,13 +37,9 @@ void Membership::decide(GroupState& group) const {
   std::erase_if(group.candidates, [&](int rank) { return !round.payloads().contains(rank); });
   // If the ranks that asked are gone themselves, the others may still ask for this view.
   if (!group.candidates.empty()) ++group.epoch;
-  MembershipResult result{View::of(group.epoch, group.candidates, hosts_),
-                          {round.pending().begin(), round.pending().end()},
-                          std::nullopt};
-  for (const auto& [rank, payload] : round.payloads()) {
-    if (!result.error) result.error = decode<std::optional<Failure>>(payload);
-  }
-  round.reply(encode(result));
+  round.reply(encode(MembershipResult{View::of(group.epoch, group.candidates, hosts_),
+                                      {round.pending().begin(), round.pending().end()},
+                                      group.error}));
   group.round.reset();
 }
 

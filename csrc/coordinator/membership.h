@@ -25,7 +25,8 @@ class Membership {
   struct GroupState {
     std::set<int> opted_out;
     std::uint32_t epoch = 0;
-    std::vector<int> candidates;  ///< The members that the open round began with, in their order.
+    std::vector<int> candidates;   ///< The members that the open round began with, in their order.
+    std::optional<Failure> error;  ///< The first that a rank has brought to the open round.
     std::optional<Round> round;
   };
 

@@ -88,7 +88,7 @@ Gpu check_gpu_call(const GroupImpl& group, const Op& op) {
 void keep_until_done(Completion& call, std::shared_ptr<void> staging) {
   if (call.is_message() && !static_cast<Transfer&>(call).sends()) {
     // A receive may be cancelled after it has finished, and then its message is read again.
-    static_cast<Transfer&>(call).landing_owner = staging;
+    static_cast<Transfer&>(call).destination_owner = staging;
   }
   call.add_done_callback([staging = std::move(staging)] {});
 }

@@ -26,11 +26,11 @@ GroupStatus GroupContext::status(bool brief) const {
           recorder.read(identity().global_ranks, brief)};
 }
 
-void GroupContext::connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
+void GroupContext::connection_failed(int rank, Failure::Kind kind, std::string_view verb,
                                      std::string_view details) {
   const Identity& group = identity();
   errors.fail({kind,
-               fmt::format("{} {} {} in group \"{}\": {}", client.own_name(), trouble,
+               fmt::format("{} {} {} in group \"{}\": {}", client.own_name(), verb,
                            client.name({rank}), group.id, details),
                group.to_global({group.rank, rank})});
 }

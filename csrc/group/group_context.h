@@ -30,7 +30,7 @@ class GroupContext final : public backends::Monitor,
   void compare(std::span<const Signature> calls) override { mismatches.compare(calls); }
   void entered(const Signature& call) override { stalls.entered(call); }
   bool gone(int rank) const override { return errors.gone(rank); }
-  void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
+  void connection_failed(int rank, Failure::Kind kind, std::string_view verb,
                          std::string_view details) override;
 
   GroupClient client;

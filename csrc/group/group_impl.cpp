@@ -167,7 +167,8 @@ void GroupImpl::close_alone(bool drain) {
   std::unique_lock teardown(teardown_);
   const State before = advance(State::Closed);
   if (before == State::Closed) return;
-  const bool failed = before == State::Open && context.errors.failed();
+  const bool failed =
+      (before == State::Open || before == State::ShrinkInterrupted) && context.errors.failed();
   context.errors.close();
   if (const std::exception_ptr later = release()) interrupt = later;
   context.unsubscribe();

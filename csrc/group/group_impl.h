@@ -14,8 +14,9 @@ class GroupImpl : public std::enable_shared_from_this<GroupImpl> {
   enum class State : std::uint8_t {
     Open,
     Replaced,  ///< shrink() has ended its calls. It still reports its status, and may shrink again.
-    ShrinkFailed,  ///< The other ranks no longer wait for this one in shrink().
-    Closing,       ///< A signal handler or a callback closed it, and could not wait for its calls.
+    ShrinkFailed,       ///< The other ranks no longer wait for this one in shrink().
+    ShrinkInterrupted,  ///< The same, but shrink() was interrupted before it ended the calls.
+    Closing,  ///< A signal handler or a callback closed it, and could not wait for its calls.
     Closed,
   };
 

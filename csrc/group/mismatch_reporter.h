@@ -4,8 +4,9 @@
 
 namespace rankwise::group {
 
-/// Fails the group when ranks disagree about a collective: their signatures differ, or only some
-/// refused it. A refused call uses up its number, so a rank that goes on is seen to be ahead.
+/// Fails the group, and says which ranks are to blame, when a backend has found that the signatures
+/// of a collective differ or when only some ranks have refused it. A refused call uses up its
+/// number, so a rank that goes on is seen to be ahead.
 class MismatchReporter {
  public:
   /// The ranks that refused one collective, and their reasons.

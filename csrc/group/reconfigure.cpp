@@ -91,24 +91,27 @@ std::shared_ptr<GroupImpl> shrink(GroupImpl& group, std::optional<Seconds> timeo
   if (!shrinking) throw Error("another thread is in shrink() on this group");
   const auto coordinator = group.job->coordinator();
   require_open(group);
-  if (group.state() == State::ShrinkFailed) {
+  if (group.state() >= State::ShrinkFailed) {
     throw AbortedError(
         fmt::format("an earlier shrink() of group \"{}\" failed here, so the other ranks do not "
                     "wait for this one",
                     group.identity().id),
         {group.identity().global_rank()});
   }
+  const auto give_up = [&] {
+    group.advance(group.state() == State::Open ? State::ShrinkInterrupted : State::ShrinkFailed);
+  };
   try {
     group.replace();
     auto successor = Reconfiguration(group, *coordinator).run(limit);
     if (!group.is_root()) group.adopt(successor);
     return successor;
   } catch (const Error&) {
-    group.advance(State::ShrinkFailed);
+    give_up();
     require_open(group);  // If another thread has closed the group, that is the real cause.
     throw;
   } catch (...) {
-    group.advance(State::ShrinkFailed);
+    give_up();
     throw;
   }
 }

@@ -1,4 +1,4 @@
-// Puts a group together. No other file names a concrete backend.
+// Puts a group together. No other file chooses a concrete backend.
 
 #include <fmt/core.h>
 
@@ -26,7 +26,6 @@ class Factory final : public group::JobContext {
  public:
   Factory(const bootstrap::Settings& settings, bootstrap::JobConnection connection)
       : backend_(settings.backend),
-
         gpu_(settings.gpu),
         nccl_library_(settings.nccl_library),
         connection_(std::move(connection)),

@@ -39,9 +39,9 @@ void SubgroupAdapter::compare(std::span<const Signature> calls) {
   unequal_.assign(calls.begin(), calls.end());
 }
 
-void SubgroupAdapter::connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
+void SubgroupAdapter::connection_failed(int rank, Failure::Kind kind, std::string_view verb,
                                         std::string_view details) {
-  monitor_.connection_failed(members_[rank], kind, trouble, details);
+  monitor_.connection_failed(members_[rank], kind, verb, details);
 }
 
 void SubgroupAdapter::write(int rank, const std::string& topic, std::string_view text) {

@@ -35,7 +35,7 @@ class SubgroupAdapter final : private Monitor, private OobChannel {
   void compare(std::span<const Signature> calls) override;
   void entered(const Signature& /*call*/) override {}
   bool gone(int rank) const override { return monitor_.gone(members_[rank]); }
-  void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
+  void connection_failed(int rank, Failure::Kind kind, std::string_view verb,
                          std::string_view details) override;
 
   void write(int rank, const std::string& topic, std::string_view text) override;

@@ -79,8 +79,8 @@ class Monitor {
   /// Whether the rank has left the group, or the group has failed for everyone.
   virtual bool gone(int rank) const = 0;
 
-  /// Fails the group. `trouble` joins this rank and that one, as in "cannot connect with".
-  virtual void connection_failed(int rank, Failure::Kind kind, std::string_view trouble,
+  /// Fails the group with the text "<this rank> <verb> <that rank>: <details>".
+  virtual void connection_failed(int rank, Failure::Kind kind, std::string_view verb,
                                  std::string_view details) = 0;
 };
 

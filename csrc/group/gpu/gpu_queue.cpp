@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "group/checks.h"
-
 #include "group/gpu/exit_status.h"
 
 namespace rankwise::group {

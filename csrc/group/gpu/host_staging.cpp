@@ -61,9 +61,9 @@ void* HostStaging::allocate(int index, std::size_t bytes) {
   void* const room = callers_inbox_->allocate(index, bytes);
   const gpu::Device::Scope scope(device_);
   ready_ = device_.mark(callers_);  // The memory may be in use until the stream gets here.
-  void* const landing = pin(bytes);
-  uploads_.push_back({room, landing, bytes});
-  return landing;
+  void* const destination = pin(bytes);
+  uploads_.push_back({room, destination, bytes});
+  return destination;
 }
 
 void HostStaging::perform(const std::vector<Copy>& copies) {

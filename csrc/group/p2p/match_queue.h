@@ -7,6 +7,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "group/types.h"
+
 namespace rankwise::group {
 
 /// What pairs a message with a receive. The tags must be equal, except that GPUs pair their
@@ -94,5 +96,26 @@ class MatchQueue {
   std::unordered_map<MatchKey, std::list<Entry>, Hash> buckets_;
   std::size_t on_gpu_ = 0;
 };
+
+struct Transfer;
+using TransferPtr = std::shared_ptr<Transfer>;
+
+/// What is known of a message apart from its packet.
+struct Arrival {
+  int sender;
+  std::uint64_t serial;
+  bool charged = true;     ///< Whether it would still count against its sender's window.
+  TransferPtr own_send{};  ///< A long message to this very rank, which is copied when matched.
+};
+
+/// A message that came before its receive.
+struct UnexpectedMessage {
+  Arrival arrival;
+  Envelope envelope;
+  std::vector<std::byte> payload;
+};
+
+using PostedQueue = MatchQueue<TransferPtr>;
+using UnexpectedQueue = MatchQueue<UnexpectedMessage>;
 
 }  // namespace rankwise::group

@@ -78,7 +78,7 @@ void Matcher::post_own_send(const TransferPtr& send) {
   finished_.push_back(send);
 }
 
-std::optional<MatchQueue<Matcher::Unexpected>::Place> Matcher::find_unexpected(MatchKey key) {
+std::optional<UnexpectedQueue::Place> Matcher::find_unexpected(MatchKey key) {
   if (key.peer != kAnySource || unexpected_.empty()) return unexpected_.find(key);
   const int size = static_cast<int>(peers_.size());
   for (int i = 0; i < size; ++i) {
@@ -89,7 +89,7 @@ std::optional<MatchQueue<Matcher::Unexpected>::Place> Matcher::find_unexpected(M
   return std::nullopt;
 }
 
-void Matcher::drop_unexpected(MatchQueue<Unexpected>::Place place) {
+void Matcher::drop_unexpected(UnexpectedQueue::Place place) {
   --peers_[place->key.peer].unexpected;
   unexpected_.take(place);
 }
@@ -99,7 +99,7 @@ void Matcher::post_receive(const TransferPtr& receive) {
   receive->place = posted_.add(key, ++serial_, receive);
   ++expecting(key.peer);
   if (const auto found = find_unexpected(key)) {
-    const Unexpected& message = (*found)->item;
+    const UnexpectedMessage& message = (*found)->item;
     deliver(receive, message.arrival, {message.envelope, message.payload});
     drop_unexpected(*found);
   }
@@ -115,7 +115,7 @@ bool Matcher::withdraw(Transfer& receive) {
 void Matcher::put_back(const Transfer& receive) {
   Envelope envelope = receive.matched;
   envelope.type = Envelope::Eager;
-  arrive({receive.peer, receive.arrival, false}, {envelope, receive.landing});
+  arrive({receive.peer, receive.arrival, false}, {envelope, receive.destination});
 }
 
 void Matcher::refuse(const Op& op, std::string_view reason) {
@@ -175,7 +175,7 @@ void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const 
   const std::size_t bytes = sent.gpu ? 0 : sent.count * sent.dtype.size();
   void* room = sent.object ? op.inbox->allocate(0, bytes) : op.output.data;
   withdraw(*receive);
-  receive->landing = {static_cast<std::byte*>(room), bytes};
+  receive->destination = {static_cast<std::byte*>(room), bytes};
   receive->peer = sender;
   receive->matched = sent;
   receive->arrival = arrival.serial;
@@ -198,15 +198,15 @@ void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const 
 
 void Matcher::fill(const TransferPtr& receive, const Packet& packet) {
   const ConstBytes payload = packet.payload;
-  std::byte* to = receive->landing.data() + receive->moved;
+  std::byte* to = receive->destination.data() + receive->moved;
   if (receive->peer != rank_) {
     // The cache holds as much as for two ranks that each have an input and an output.
-    packet.take(to, kernels::write_mode_for(2 * receive->landing.size(), 2));
+    packet.take(to, kernels::write_mode_for(2 * receive->destination.size(), 2));
   } else if (!payload.empty()) {
     std::memmove(to, payload.data(), payload.size());  // A rank's own two buffers may overlap.
   }
   receive->moved += payload.size();
-  if (receive->moved == receive->landing.size()) finished_.push_back(receive);
+  if (receive->moved == receive->destination.size()) finished_.push_back(receive);
 }
 
 void Matcher::arrive(Arrival arrival, const Packet& packet) {
@@ -214,7 +214,7 @@ void Matcher::arrive(Arrival arrival, const Packet& packet) {
   const MatchKey key{arrival.sender, envelope.tag, envelope.gpu};
   auto found = posted_.find(key);
   if (expecting_any_ > 0) {
-    found = MatchQueue<TransferPtr>::older(found, posted_.find({kAnySource, key.tag, key.gpu}));
+    found = PostedQueue::older(found, posted_.find({kAnySource, key.tag, key.gpu}));
   }
   if (found) {
     const TransferPtr receive = (*found)->item;
@@ -241,7 +241,7 @@ void Matcher::handle(int peer, const Packet& packet) {
     case Envelope::Data:
       if (state.arriving.empty()) return;
       fill(state.arriving.front(), packet);
-      if (state.arriving.front()->moved == state.arriving.front()->landing.size())
+      if (state.arriving.front()->moved == state.arriving.front()->destination.size())
         state.arriving.pop_front();
       return;
     default:

@@ -79,21 +79,6 @@ class Matcher {
   std::vector<TransferPtr> abandon(const std::vector<int>& left);
 
  private:
-  /// What is known of a message apart from its packet.
-  struct Arrival {
-    int sender;
-    std::uint64_t serial;
-    bool charged = true;     ///< Whether it would still count against its sender's window.
-    TransferPtr own_send{};  ///< A long message to this very rank, which is copied when matched.
-  };
-
-  /// A message that came before its receive.
-  struct Unexpected {
-    Arrival arrival;
-    Envelope envelope;
-    std::vector<std::byte> payload;
-  };
-
   /// Everything in flight with one peer.
   struct PeerState {
     SendQueue sends;
@@ -108,8 +93,8 @@ class Matcher {
 
   void post_own_send(const TransferPtr& send);
   void post_receive(const TransferPtr& receive);
-  std::optional<MatchQueue<Unexpected>::Place> find_unexpected(MatchKey key);
-  void drop_unexpected(MatchQueue<Unexpected>::Place place);
+  std::optional<UnexpectedQueue::Place> find_unexpected(MatchKey key);
+  void drop_unexpected(UnexpectedQueue::Place place);
   std::size_t& expecting(int peer) {
     return peer == kAnySource ? expecting_any_ : peers_[peer].expecting;
   }
@@ -131,8 +116,8 @@ class Matcher {
   std::vector<TransferPtr> finished_;
   std::vector<PeerState> peers_;
   std::unordered_set<TransferPtr> unqueued_;  ///< Sends in flight that no SendQueue has.
-  MatchQueue<TransferPtr> posted_;
-  MatchQueue<Unexpected> unexpected_;
+  PostedQueue posted_;
+  UnexpectedQueue unexpected_;
   /// How many receives were refused since the last message, by source and tag.
   std::map<std::pair<int, std::int64_t>, int> refused_;
   std::uint64_t serial_ = 0;

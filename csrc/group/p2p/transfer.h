@@ -6,7 +6,6 @@
 
 #include "group/completion.h"
 #include "group/p2p/match_queue.h"
-#include "group/types.h"
 
 namespace rankwise::group {
 
@@ -34,9 +33,6 @@ inline Envelope envelope_of(const Op& op) {
   return is_send(op) ? envelope(op.input) : envelope(op.output);
 }
 
-struct Transfer;
-using TransferPtr = std::shared_ptr<Transfer>;
-
 /// A send or a receive in flight.
 struct Transfer : Completion {
   explicit Transfer(const Op& call)
@@ -58,11 +54,11 @@ struct Transfer : Completion {
   std::uint64_t entry = 0;  ///< Its number in the FlightRecorder.
 
   /// The rest is for a receive. While it has no message, this is where it waits for one.
-  std::optional<MatchQueue<TransferPtr>::Place> place;
+  std::optional<PostedQueue::Place> place;
   Envelope matched;
-  std::uint64_t arrival = 0;            ///< The matched message's serial number.
-  Bytes landing{};                      ///< Where it puts the bytes.
-  std::shared_ptr<void> landing_owner;  ///< Set if the library owns that memory.
+  std::uint64_t arrival = 0;                ///< The matched message's serial number.
+  Bytes destination{};                      ///< Where it puts the bytes.
+  std::shared_ptr<void> destination_owner;  ///< Set if the library owns that memory.
 };
 
 inline std::string describe(const Transfer& transfer) {

@@ -173,7 +173,7 @@ def test_a_mistake_is_named_on_every_node(start, first, second, words):
 
 def test_two_launchers_with_one_node_rank(start):
     for text in ended([start(node, "--nnodes", 3, "true") for node in (0, 1, 1)], 2, 2, 2):
-        assert "two launchers have --node-rank 1, on node-b and node-b" in text
+        assert "two nodes have --node-rank 1, on node-b and node-b" in text
 
 
 @pytest.mark.parametrize(

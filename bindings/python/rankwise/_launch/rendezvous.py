@@ -36,9 +36,12 @@ class NodeRendezvous:
     def missing(self) -> list[int]:
         return sorted(set(range(self.size)) - {each.node for each in self.joined.values()})
 
-    def admit(self, key: int, new: NodeInfo) -> None:
-        """Adds a node or raises CommandError. Once all have joined, each ANY_NODE gets a rank."""
-        if refusal := self._refusal(new):
+    def admit(self, key: int, new: NodeInfo, workers: int = 0) -> None:
+        """Adds a node or raises CommandError. Once all have joined, each ANY_NODE gets a rank.
+
+        A Session passes the number of `workers` that each of its nodes must have.
+        """
+        if refusal := self._refusal(new, workers):
             raise CommandError(refusal, 2)
         self.joined[key] = new
         if self.complete:
@@ -46,15 +49,17 @@ class NodeRendezvous:
             for key, node in zip(unplaced, self.missing, strict=True):
                 self.joined[key] = self.joined[key]._replace(node=node)
 
-    def _refusal(self, new: NodeInfo) -> str:
+    def _refusal(self, new: NodeInfo, workers: int) -> str:
         for name, value in self._own.settings.items():
             if new.settings.get(name) != value:
                 return f"{name} is {value} on {self._own}, and {new.settings.get(name)} on {new}"
+        if workers and new.ranks not in (0, workers):
+            return f"each node must have {workers} workers, and -n is {new.ranks}"
         if new.node >= self.size:
             return f"--node-rank is {new.node}, and the last node is {self.size - 1}"
         for other in self.joined.values():
             if other.node == new.node != ANY_NODE:
-                return f"two launchers have --node-rank {new.node}, on {other.host} and {new.host}"
+                return f"two nodes have --node-rank {new.node}, on {other.host} and {new.host}"
         # Node 0 always asks for its rank, so a place is kept for it.
         if new.node != 0 and sum(each.node != 0 for each in self.joined.values()) >= self.size - 1:
             return "all the nodes are there already"

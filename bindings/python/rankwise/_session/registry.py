@@ -85,9 +85,7 @@ class Registry:
     def _admit(self, request: _native.IncomingCall, new: NodeInfo) -> None:
         count = self._per_node
         try:
-            if new.ranks not in (0, count):
-                raise CommandError(f"each node must have {count} workers, and -n is {new.ranks}")
-            self._nodes.admit(request.link_number, new)
+            self._nodes.admit(request.link_number, new, count)
         except CommandError as refusal:
             return self._node.reply(request, [str(refusal).encode()], True)
         self._join_requests[request.link_number] = request
