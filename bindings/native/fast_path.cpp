@@ -2,6 +2,7 @@
 // frame costs as much as a small collective, so a blocking call on plain NumPy arrays runs none.
 // Any other call, a wrong one too, goes on to the method's Python body.
 
+#include <Python.h>
 #include <structmember.h>
 
 #include <algorithm>
