@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(rankwise VERSION 0.1.0 LANGUAGES CXX)
 
 option(RANKWISE_PYTHON "Build the Python package" OFF)
-option(RANKWISE_GLOO "Build the Gloo backend, which groups on several hosts need" ON)
+set(RANKWISE_GLOO AUTO CACHE STRING "Build the Gloo backend: ON, OFF, or AUTO if Gloo is there")
 set(RANKWISE_UCX AUTO CACHE STRING "Build the UCX backend: ON, OFF, or AUTO if UCX is there")
 set(RANKWISE_NCCL AUTO CACHE STRING "Support GPU buffers: ON, OFF, or AUTO if the headers are there")
 option(RANKWISE_BENCHMARKS "Build the benchmark binary" ${PROJECT_IS_TOP_LEVEL})

@@ -26,9 +26,9 @@ rankwise_layer(kernels
   USES rankwise_base rankwise_loops)
 
 rankwise_layer(net
-  SOURCES address.cpp client.cpp connection.cpp frame.cpp free_ports.cpp handshake.cpp loop.cpp
-          server.cpp socket.cpp
-  USES rankwise_base rankwise_uv OpenSSL::Crypto)
+  SOURCES address.cpp client.cpp connection.cpp frame.cpp free_ports.cpp key_file.cpp loop.cpp
+          secret.cpp server.cpp socket.cpp tls.cpp
+  USES rankwise_base rankwise_uv OpenSSL::SSL OpenSSL::Crypto)
 rankwise_layer(coordinator
   SOURCES admission.cpp client.cpp coordinator.cpp job_state.cpp membership.cpp protocol.cpp
           round.cpp
@@ -39,6 +39,9 @@ rankwise_layer(store
   USES rankwise_coordinator)
 
 rankwise_headers(transports/interface transport_interface)
+rankwise_layer(transports/tcp
+  SOURCES connection.cpp listener.cpp receiver.cpp sender.cpp stream.cpp transport.cpp
+  USES rankwise_net rankwise_transport_interface)
 rankwise_layer(backends/interface
   SOURCES p2p_channel.cpp shape.cpp signature.cpp
   USES rankwise_kernels)
@@ -82,7 +85,7 @@ rankwise_layer(group
 rankwise_layer(init
   SOURCES default_group.cpp factory.cpp modules.cpp
   USES rankwise_bootstrap rankwise_group rankwise_hierarchical rankwise_nccl rankwise_network
-       rankwise_shm ${CMAKE_DL_LIBS})
+       rankwise_shm rankwise_tcp ${CMAKE_DL_LIBS})
 rankwise_layer(diagnostics/doctor SOURCES doctor.cpp USES rankwise_init)
 rankwise_layer(mesh SOURCES mesh.cpp shape.cpp USES rankwise_init)
 rankwise_layer(rpc
@@ -118,9 +121,9 @@ function(rankwise_module name)
 endfunction()
 
 set(modules)
-if(RANKWISE_GLOO)
-  include(${PROJECT_SOURCE_DIR}/third_party/gloo.cmake)
-  rankwise_module(gloo SOURCES device.cpp gloo.cpp USES gloo)
+include(${PROJECT_SOURCE_DIR}/third_party/gloo.cmake)
+if(TARGET gloo)
+  rankwise_module(gloo SOURCES gloo.cpp USES gloo)
 endif()
 include(${PROJECT_SOURCE_DIR}/third_party/ucx.cmake)
 if(TARGET ucx::ucp)

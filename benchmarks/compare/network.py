@@ -37,7 +37,13 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--layout", type=layout, default=[2], help="ranks on each host, as in 3+1 (default: 2)")
-    add("--transport", type=str.lower, choices=["gloo", "ucx"], default="gloo", help="rankwise's")
+    add(
+        "--transport",
+        type=str.lower,
+        choices=["tcp", "gloo", "ucx"],
+        default="tcp",
+        help="rankwise's",
+    )
     add("--delay", type=int, default=0, metavar="MS", help="one way, between two hosts")
     add("--largest", type=int, default=128 << 20, metavar="BYTES", help="default: 128 MiB")
     add("--rounds", type=int, default=3, help="turns that each library gets (default: 3)")

@@ -1,6 +1,6 @@
 """Measures a store's server with thousands of clients, each on a loopback socket of its own.
 
-In `join`, simulated ranks do all that forming a shm+gloo group asks of the store. In `keys`, real
+In `join`, simulated ranks do all that forming a shm+tcp group asks of the store. In `keys`, real
 clients of rankwise or torch connect, set a key and add to a counter, one after another.
 
 It runs in a network namespace, and so needs root: torch asks DNS for the name of every client.

@@ -1,4 +1,4 @@
-// Plays thousands of ranks that form a shm+gloo group, each on a socket of its own, for store.py.
+// Plays thousands of ranks that form a shm+tcp group, each on a socket of its own, for store.py.
 // It speaks the store's private protocol, since a real rank would need a process.
 //
 // usage: rankwise-store-load PORT RANKS
@@ -8,6 +8,8 @@
 #include <fmt/core.h>
 #include <sys/socket.h>
 
+#include <array>
+#include <deque>
 #include <iostream>
 
 #include "coordinator/connect.h"
@@ -22,26 +24,29 @@ using net::FrameKind;
 using coordinator::Topic;
 
 constexpr int kRanksPerHost = 8;
-constexpr std::size_t kAddressBytes = 136;
+constexpr std::size_t kAddressBytes = 64;
 
 class Joiner {
  public:
-  explicit Joiner(int port) {
+  Joiner(int port, const net::Key& key) : tls_(net::TlsSession::Client, key) {
     std::string why;
     socket_ = net::connect_to({"127.0.0.1", port}, Deadline(Seconds{10}), why);
     if (!socket_) throw Error("cannot connect: " + why);
     fcntl(socket_.get(), F_SETFL, 0);
-    net::Handshake handshake(env::token());
-    send(FrameKind::Hello,
-         handshake.hello(receive(FrameKind::Challenge), {Process::self(), Seconds{600}}));
-    handshake.accept_welcome(receive(FrameKind::Welcome));
+    for (std::string output; !tls_.is_established(); output.clear()) {
+      const bool is_over = tls_.handshake(input_, output);
+      write(output);
+      if (!is_over) download();
+    }
+    send(FrameKind::Hello, net::ClientInfo{Process::self(), Seconds{600}}.hello());
+    receive(FrameKind::Welcome);
   }
 
   void send(FrameKind kind, const std::string& payload) {
-    const std::string frame = encode(std::uint64_t{payload.size()}, kind, ++id_) + payload;
-    if (::send(socket_.get(), frame.data(), frame.size(), MSG_NOSIGNAL) != std::ssize(frame)) {
-      throw_errno("send");
-    }
+    const std::string header = encode(std::uint64_t{payload.size()}, kind, ++id_);
+    std::string output;
+    tls_.encrypt(std::array<std::string_view, 2>{header, payload}, output);
+    write(output);
   }
 
   std::string receive(FrameKind kind) {
@@ -56,19 +61,32 @@ class Joiner {
   std::size_t downloaded() const { return downloaded_; }
 
  private:
-  void read(void* to, std::size_t size) {
-    if (size > 0 && recv(socket_.get(), to, size, MSG_WAITALL) != static_cast<ssize_t>(size)) {
-      throw Error("the store has closed the connection");
-    }
+  void write(std::string_view bytes) {
+    if (::send(socket_.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL) != std::ssize(bytes))
+      throw_errno("send");
+  }
+
+  void download() {
+    const ssize_t size = recv(socket_.get(), buffer_.data(), buffer_.size(), 0);
+    if (size <= 0) throw Error("the store has closed the connection");
+    input_ = {buffer_.data(), static_cast<std::size_t>(size)};
     downloaded_ += size;
   }
 
+  void read(void* to, std::size_t size) {
+    std::span room(static_cast<char*>(to), size);
+    while (!(room = room.subspan(tls_.decrypt(input_, room))).empty()) download();
+  }
+
   Fd socket_;
+  net::TlsSession tls_;
+  std::array<char, 4096> buffer_{};
+  std::string_view input_;
   std::uint32_t id_ = 0;
   std::size_t downloaded_ = 0;
 };
 
-void barrier(std::vector<Joiner>& ranks, const std::string& name) {
+void barrier(std::deque<Joiner>& ranks, const std::string& name) {
   const int count = static_cast<int>(ranks.size());
   for (int rank = 0; rank < count; ++rank) {
     const coordinator::BarrierRequest request{name, rank, count, ""};
@@ -78,7 +96,7 @@ void barrier(std::vector<Joiner>& ranks, const std::string& name) {
 }
 
 /// Each leader swaps addresses with about log2(hosts) others.
-void swap_addresses(std::vector<Joiner>& ranks) {
+void swap_addresses(std::deque<Joiner>& ranks) {
   const int hosts = static_cast<int>(ranks.size()) / kRanksPerHost;
   for (int host = 0; host < hosts; ++host) {
     for (int span = 1; span < hosts; span *= 2) {
@@ -96,12 +114,12 @@ void swap_addresses(std::vector<Joiner>& ranks) {
 
 void run(int port, int count) {
   const auto start = Clock::now();
-  std::vector<Joiner> ranks;
-  ranks.reserve(count);
+  std::deque<Joiner> ranks;
+  const net::Key key{net::find_secret(std::nullopt)};
   for (int rank = 0; rank < count; ++rank) {
     const coordinator::JoinRequest join_request{std::string(version()), rank, count, "auto",
                                                 fmt::format("{:60}", rank / kRanksPerHost)};
-    ranks.emplace_back(port).send(FrameKind::Request, encode(Topic::Join, join_request));
+    ranks.emplace_back(port, key).send(FrameKind::Request, encode(Topic::Join, join_request));
   }
   for (Joiner& rank : ranks) {
     const auto job_info = decode<coordinator::JobInfo>(rank.receive(FrameKind::Reply));

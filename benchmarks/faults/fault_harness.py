@@ -16,7 +16,7 @@ import rankwise as rw
 from hosts import Host
 from processes import Child, ProcessError, rank_variables
 
-BACKENDS = ["shm", "gloo", "shm+gloo", "ucx", "shm+ucx"]
+BACKENDS = ["shm", "tcp", "shm+tcp", "gloo", "shm+gloo", "ucx", "shm+ucx"]
 HANG_SECONDS = 60.0  # A process that is silent for this long counts as hung.
 
 

@@ -1,5 +1,6 @@
 #include "groups.h"
 
+#include <rankwise/detail/secret.h>
 #include <rankwise/world.h>
 
 #include "bind.h"
@@ -127,6 +128,7 @@ void bind_groups(py::module_& module) {
       .def_property_readonly("global_ranks", &Group::global_ranks)
       .def_property("timeout", &Group::timeout, &Group::set_timeout)
       .def("address", &Group::address)
+      .def("derive_secret", &Group::derive_secret)
       .def("failed", &Group::failed)
       .def("closed", &Group::closed)
       .def("refuse", refuse)
@@ -142,6 +144,7 @@ void bind_groups(py::module_& module) {
       .def("abort", &Group::abort, Unlocked())
       .def("close", &Group::close, Unlocked());
   module.def("join", join, Unlocked());
+  module.def("derive_token", detail::derive_token, Unlocked());
   bind_group_base(module);
   bind_default_group(module);
 }

@@ -139,6 +139,7 @@ void bind_nodes(py::module_& module) {
         return new Node({token, limit, std::numeric_limits<int>::max(), reports_ends, true});
       }))
       .def("listen", &Node::listen, Unlocked())
+      .def("refusals", &Node::refusals, Unlocked())
       .def(
           "connect",
           [](Node& node, const std::string& host, int port, const std::string& name,

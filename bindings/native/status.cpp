@@ -24,6 +24,8 @@ void bind_status(py::module_& module) {
   py::class_<GroupStatus>(module, "GroupStatus")
       .def_readonly("id", &GroupStatus::id)
       .def_readonly("replaced", &GroupStatus::replaced)
+      .def_readonly("backend", &GroupStatus::backend)
+      .def_readonly("encrypts_arrays", &GroupStatus::encrypts_arrays)
       .def_readonly("calls", &GroupStatus::calls)
       .def_property_readonly("error", [](const GroupStatus& it) { return decode_text(it.error); });
   py::class_<RankStatus>(module, "RankStatus")

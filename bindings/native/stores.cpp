@@ -74,6 +74,7 @@ void bind_stores(py::module_& module) {
   py::class_<TCPStore, Store, std::shared_ptr<TCPStore>>(module, "TCPStore")
       .def_property_readonly("host", &TCPStore::host)
       .def_property_readonly("port", &TCPStore::port)
+      .def("refusals", &TCPStore::refusals, Unlocked())
       .def("post", &TCPStore::post, Unlocked())
       .def("post_on_disconnect", &TCPStore::post_on_disconnect, Unlocked())
       .def("report_exit", &TCPStore::report_exit, Unlocked())

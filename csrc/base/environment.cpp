@@ -49,6 +49,11 @@ std::optional<int> integer(const char* name, int least, int most) {
   return value;
 }
 
+std::optional<std::string> folder(const char* name) {
+  const auto path = setting(name);
+  return path && path->starts_with('/') ? path : std::nullopt;
+}
+
 std::optional<int> rank() { return integer("RANK", 0, kMaxWorldSize - 1); }
 std::optional<int> world_size() { return integer("WORLD_SIZE", 1, kMaxWorldSize); }
 std::optional<int> local_rank() { return integer("LOCAL_RANK", 0, kMaxWorldSize - 1); }
@@ -61,12 +66,32 @@ std::optional<std::string> master_addr() {
 }
 
 std::optional<std::string> backend() { return setting("RANKWISE_BACKEND"); }
-std::string token() { return setting("RANKWISE_TOKEN").value_or(""); }
+std::optional<std::string> token() { return setting("RANKWISE_TOKEN"); }
 Seconds timeout() { return seconds("RANKWISE_TIMEOUT", 600); }
 Seconds heartbeat_timeout() { return seconds("RANKWISE_HEARTBEAT_TIMEOUT", 60); }
 std::optional<std::string> log_level() { return setting("RANKWISE_LOG"); }
 std::optional<std::string> mesh() { return setting("RANKWISE_MESH"); }
 std::string host_id() { return setting("RANKWISE_HOST_ID").value_or(""); }
+
+bool encrypt() {
+  const std::string typed = setting("RANKWISE_ENCRYPT").value_or("1");
+  const std::string word = fold(typed);
+  if (word == "1" || word == "true" || word == "on" || word == "yes") return true;
+  if (word == "0" || word == "false" || word == "off" || word == "no") return false;
+  reject("RANKWISE_ENCRYPT", typed, "1 or 0");
+}
+
+std::optional<PortRange> port_range() {
+  const auto text = setting("RANKWISE_PORT_RANGE");
+  if (!text) return std::nullopt;
+  const std::string_view both = *text;
+  const std::size_t dash = both.find_first_of("-:");
+  const auto first = parse_number<int>(trim(both.substr(0, dash)));
+  const auto last = dash == both.npos ? first : parse_number<int>(trim(both.substr(dash + 1)));
+  if (!first || !last || *first < 1 || *first > *last || *last > 65535)
+    reject("RANKWISE_PORT_RANGE", *text, "a range of ports such as 50000-50099");
+  return PortRange{*first, *last};
+}
 
 std::vector<std::string> socket_interfaces() {
   std::vector<std::string> names;

@@ -16,6 +16,8 @@ inline constexpr int kMaxWorldSize = 1 << 20;
 /// An empty value counts as unset, since scripts commonly write `NAME=` to mean that.
 std::optional<std::string> setting(const char* name);
 std::optional<int> integer(const char* name, int least, int most);
+/// A relative path counts as unset, as the XDG specification asks.
+std::optional<std::string> folder(const char* name);
 
 std::optional<int> rank();                     ///< RANK
 std::optional<int> world_size();               ///< WORLD_SIZE
@@ -23,13 +25,20 @@ std::optional<int> local_rank();               ///< LOCAL_RANK
 std::optional<std::string> master_addr();      ///< MASTER_ADDR
 std::optional<int> master_port();              ///< MASTER_PORT
 std::optional<std::string> backend();          ///< RANKWISE_BACKEND
-std::string token();                           ///< RANKWISE_TOKEN, or empty
+std::optional<std::string> token();            ///< RANKWISE_TOKEN
+bool encrypt();                                ///< RANKWISE_ENCRYPT, or true
 Seconds timeout();                             ///< RANKWISE_TIMEOUT, or 600
 Seconds heartbeat_timeout();                   ///< RANKWISE_HEARTBEAT_TIMEOUT, or 60
 std::optional<std::string> log_level();        ///< RANKWISE_LOG
 std::string host_id();                         ///< RANKWISE_HOST_ID, or empty
 std::vector<std::string> socket_interfaces();  ///< GLOO_SOCKET_IFNAME, a list with commas
 std::optional<std::string> mesh();             ///< RANKWISE_MESH
+
+struct PortRange {
+  int first = 0;
+  int last = 0;
+};
+std::optional<PortRange> port_range();  ///< RANKWISE_PORT_RANGE
 
 /// Whether torchrun's agent has a store of its own on MASTER_PORT.
 bool torchrun_holds_port();

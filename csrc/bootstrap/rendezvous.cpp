@@ -46,26 +46,34 @@ std::vector<int> ports_of(const std::string& job) {
   return ports;
 }
 
-/// Whether a store that accepts the token answers there.
-bool answers(const net::Endpoint& endpoint, const std::string& token, std::string& why) {
+/// Whether a store that accepts the key answers there. If the key names its job, a store of that
+/// job with another secret is an error.
+bool answers(const net::Endpoint& endpoint, const net::Key& key, std::string& why) {
   try {
     return net::Client::connect(std::make_shared<net::Loop>(), endpoint,
-                                coordinator::client_options(token), Deadline(kPortTimeout),
+                                coordinator::client_options(key), Deadline(kPortTimeout),
                                 why) != nullptr;
+  } catch (const net::WrongSecret& error) {
+    if (!key.scope.empty()) throw;
+    why = error.what();
   } catch (const RendezvousError& error) {
     why = error.what();
-    return false;
   }
+  return false;
 }
 
 class Rendezvous {
  public:
   explicit Rendezvous(const Settings& settings)
       : settings_(settings),
-        join_request_{std::string(version()),        settings.rank,
-                      settings.world_size,           settings.backend,
-                      host_key(settings.host_id),    job_id(),
-                      launch_id(settings.world_size)},
+        join_request_{std::string(version()),
+                      settings.rank,
+                      settings.world_size,
+                      settings.backend,
+                      host_key(settings.host_id),
+                      job_id(),
+                      launch_id(settings.world_size),
+                      settings.encrypt},
         job_(settings.launch ? settings.launch->job : ""),
         deadline_(settings.timeout) {}
 
@@ -83,15 +91,15 @@ class Rendezvous {
   /// What rank 0 leaves in a RendezvousStore, to say where the job's own store is.
   struct StoreAddress {
     net::Endpoint endpoint;
-    std::string secret;
+    std::string nonce;  ///< It names the job, whose key is derived from it.
 
-    RANKWISE_FIELDS(endpoint.host, endpoint.port, secret)
+    RANKWISE_FIELDS(endpoint.host, endpoint.port, nonce)
   };
 
-  bool join(const net::Endpoint& endpoint, const std::string& token) {
-    connection_.discovery_fd = diagnostics::make_discovery_fd(endpoint, token);
+  bool join(const net::Endpoint& endpoint, const net::Key& key) {
+    connection_.discovery_fd = diagnostics::make_discovery_fd(endpoint, key.secret);
     connection_.coordinator =
-        coordinator::CoordinatorClient::join(endpoint, token, join_request_, deadline_, why_);
+        coordinator::CoordinatorClient::join(endpoint, key, join_request_, deadline_, why_);
     return connection_.coordinator != nullptr;
   }
 
@@ -115,8 +123,9 @@ class Rendezvous {
     const auto hosted = coordinator::launcher_store(connection_.master);
     // That store is for one job, whose launchers have compared their ids.
     if (hosted) join_request_.job = join_request_.launch = "";
+    const net::Key key{net::find_secret(settings_.token)};
     const auto attempt = [&] {
-      if (hosted) return join(*hosted, settings_.token);
+      if (hosted) return join(*hosted, key);
       // A script that has set a MASTER_PORT of its own finds no agent there.
       if (settings_.init_method == Settings::ThroughTorchrun) {
         if (const auto rendezvous_store = torchrun_store(connection_.master, deadline_)) {
@@ -125,7 +134,7 @@ class Rendezvous {
           return true;
         }
       }
-      return join(settings_.rank == 0 ? claim_port() : connection_.master, settings_.token);
+      return join(settings_.rank == 0 ? claim_port(key) : connection_.master, key);
     };
     if (poll_until(deadline_, attempt)) return;
     const std::string problem =
@@ -138,11 +147,11 @@ class Rendezvous {
   }
 
   /// Rank 0 hosts the store, unless a launcher already does. Returns where to reach it.
-  net::Endpoint claim_port() {
+  net::Endpoint claim_port(const net::Key& key) {
     HostedStore hosted;
     if (!poll_until(Deadline(kPortTimeout), [&] {
-          hosted = host_store(connection_.master, settings_.token, join_request_);
-          return hosted.server || answers(connection_.master, settings_.token, why_);
+          hosted = host_store(connection_.master, key, join_request_);
+          return hosted.server || answers(connection_.master, key, why_);
         })) {
       throw RendezvousError(
           fmt::format("MASTER_PORT={} is in use on {}, and not by this job's store ({}). Choose "
@@ -156,10 +165,10 @@ class Rendezvous {
     return hosted.own;
   }
 
-  /// Rank 0 takes the first of the job's ports that is free. The others know it by the token, which
-  /// no other job has.
+  /// Rank 0 takes the first of the job's ports that is free. The others know it by the key's
+  /// scope, which no other job has.
   void meet_at_job_port() {
-    const std::string token = net::sign(settings_.token, job_);
+    const auto key = net::Key::derive(net::find_secret(settings_.token), job_);
     const std::string host = settings_.master_addr.value_or("");
     std::vector<int> ports = ports_of(job_);
     // The others would find the store of an earlier group, even if a better port is free by now.
@@ -167,12 +176,12 @@ class Rendezvous {
     const auto try_port = [&](int port) {
       connection_.master = {host, port};
       if (settings_.rank != 0) {
-        return answers(connection_.master, token, why_) && join(connection_.master, token);
+        return answers(connection_.master, key, why_) && join(connection_.master, key);
       }
-      const HostedStore hosted = host_store(connection_.master, token, join_request_);
+      const HostedStore hosted = host_store(connection_.master, key, join_request_);
       connection_.server = hosted.server;
       why_ = "they are in use";
-      return hosted.server && join(hosted.own, token);
+      return hosted.server && join(hosted.own, key);
     };
     if (poll_until(deadline_, [&] { return std::ranges::any_of(ports, try_port); })) return;
     throw RendezvousError(
@@ -183,7 +192,8 @@ class Rendezvous {
   }
 
   void meet_through(RendezvousStore& rendezvous_store, const std::optional<std::string>& host) {
-    is_private_ = rendezvous_store.is_private();
+    const auto proved = rendezvous_store.secret();
+    secret_ = proved ? *proved : net::find_secret(settings_.token);
     if (settings_.rank == 0) {
       const std::string own = host ? *host : rendezvous_store.local_address();
       return publish_address(rendezvous_store, own.empty() ? "127.0.0.1" : own);
@@ -211,9 +221,9 @@ class Rendezvous {
   void publish_address(RendezvousStore& rendezvous_store, const std::string& host) {
     StoreAddress address;
     address.endpoint.host = host;
-    address.secret = net::make_secret();
-    const std::string token = token_for(address);
-    const HostedStore hosted = host_store(address.endpoint, token, join_request_);
+    address.nonce = net::make_secret();
+    const auto key = net::Key::derive(secret_, address.nonce);
+    const HostedStore hosted = host_store(address.endpoint, key, join_request_);
     connection_.server = hosted.server;
     address.endpoint.port = hosted.own.port;
     connection_.master = address.endpoint;
@@ -226,20 +236,14 @@ class Rendezvous {
       if (seen != mine && !seen.empty()) join_at(decode<StoreAddress>(seen));
       return seen == mine;
     };
-    const bool joined = poll_until(deadline_, publish) && join(hosted.own, token);
+    const bool joined = poll_until(deadline_, publish) && join(hosted.own, key);
     rendezvous_store.delete_key(kAddressKey);
     if (!joined) throw RendezvousError(coordinator::unreachable(hosted.own, deadline_, why_), {0});
   }
 
   bool join_at(const StoreAddress& address) {
-    const std::string token = token_for(address);
-    return answers(address.endpoint, token, why_) && join(address.endpoint, token);
-  }
-
-  /// If anyone can read the rendezvous store, its contents alone must not let a stranger in.
-  std::string token_for(const StoreAddress& address) const {
-    if (is_private_) return address.secret;
-    return net::sign(settings_.token, address.secret);
+    const auto key = net::Key::derive(secret_, address.nonce);
+    return answers(address.endpoint, key, why_) && join(address.endpoint, key);
   }
 
   const Settings& settings_;
@@ -248,7 +252,7 @@ class Rendezvous {
   Deadline deadline_;
   JobConnection connection_;
   std::string why_;
-  bool is_private_ = false;
+  std::string secret_;  ///< It is set for a meeting through a RendezvousStore.
 };
 
 }  // namespace

@@ -25,7 +25,8 @@ std::string choose_backend(const std::string& given) {
   const std::string typed = from_variable ? env::backend().value_or(given) : given;
   std::string name = fold(typed);
   std::erase(name, ' ');
-  static constexpr std::array kNames{"auto", "shm", "gloo", "ucx", "shm+gloo", "shm+ucx", "nccl"};
+  static constexpr std::array kNames{"auto",    "shm",      "tcp",     "gloo", "ucx",
+                                     "shm+tcp", "shm+gloo", "shm+ucx", "nccl"};
   if (std::ranges::count(kNames, name) > 0) return name;
   throw std::invalid_argument(
       fmt::format("{}=\"{}\" is not a backend of this library, which has {}",
@@ -147,7 +148,9 @@ Settings Settings::resolve(const GroupOptions& options) {
   if (options.device) choose_device(*options.device, settings);
   settings.nccl_library = options.nccl_library;
   settings.store = options.store;
-  settings.token = options.token.value_or(env::token());
+  settings.token = options.token;
+  settings.encrypt = env::encrypt();
+  env::port_range();  // A bad value is reported even by a job that turns out to need no port.
   settings.host_id = options.host_id.value_or(env::host_id());
   settings.timeout = options.timeout ? checked_timeout(*options.timeout) : env::timeout();
   if (settings.timeout.count() == 0) throw std::invalid_argument("timeout must be above 0 seconds");

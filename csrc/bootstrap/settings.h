@@ -33,7 +33,8 @@ struct Settings {
   std::shared_ptr<RendezvousStore> store;
 
   Seconds timeout{};
-  std::string token;
+  std::optional<std::string> token;
+  bool encrypt = true;
   std::string host_id;
 
   /// Throws std::invalid_argument, naming the argument or the variable at fault.

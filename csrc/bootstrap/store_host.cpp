@@ -25,7 +25,7 @@ std::map<int, Entry>& living_stores() {
 
 }  // namespace
 
-HostedStore host_store(const net::Endpoint& endpoint, const std::string& token,
+HostedStore host_store(const net::Endpoint& endpoint, const net::Key& key,
                        const coordinator::JoinRequest& request) {
   const std::lock_guard lock(mutex);
   auto& stores = living_stores();
@@ -35,7 +35,7 @@ HostedStore host_store(const net::Endpoint& endpoint, const std::string& token,
   Fd listener = net::listen_on(endpoint);
   if (!listener) return {};
   const net::Endpoint own = net::own_endpoint(listener);
-  auto server = make_fork_safe<store::Server>(std::move(listener), token, true, request);
+  auto server = make_fork_safe<store::Server>(std::move(listener), key, true, request);
   stores[own.port] = {{}, server, own};
   return {server, own};
 }

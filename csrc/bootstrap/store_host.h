@@ -17,7 +17,7 @@ struct HostedStore {
 
 /// Returns the store on that endpoint, which jobs on one port share. It has no server if something
 /// else has the port. `request` is this process's request to join.
-HostedStore host_store(const net::Endpoint& endpoint, const std::string& token,
+HostedStore host_store(const net::Endpoint& endpoint, const net::Key& key,
                        const coordinator::JoinRequest& request);
 
 bool hosts_store(int port);

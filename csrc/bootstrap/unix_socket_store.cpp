@@ -11,7 +11,7 @@
 
 #include "base/failure.h"
 #include "bootstrap/rendezvous_stores.h"
-#include "net/handshake.h"
+#include "net/secret.h"
 
 namespace rankwise::bootstrap {
 namespace {
@@ -72,7 +72,8 @@ class UnixSocketStore final : public RendezvousStore {
     return true;
   }
 
-  bool is_private() const override { return true; }
+  /// Only this user can read the value, which is thus secret enough by itself.
+  std::optional<std::string> secret() const override { return ""; }
 
  private:
   const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&address_); }

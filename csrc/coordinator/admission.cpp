@@ -56,6 +56,10 @@ std::optional<Failure> Admission::find_conflict(const Joiner& joiner) const {
   if (request.backend != first.request.backend) {
     return differ("backend", first.request.backend, request.backend);
   }
+  if (request.encrypt != first.request.encrypt) {
+    return differ("RANKWISE_ENCRYPT", first.request.encrypt ? "1" : "0",
+                  request.encrypt ? "1" : "0");
+  }
   if (const auto rival = joiners_.find(request.rank); rival != joiners_.end()) {
     return double_claim(request.rank, rival->second.peer->process(), joiner.peer->process());
   }
@@ -147,8 +151,9 @@ void Admission::cancel(net::Peer& peer, std::uint32_t id) {
   const std::vector missing(round_->pending().begin(), round_->pending().end());
   reject_all({Failure::Rendezvous,
               fmt::format("{} of {} had not joined when {} stopped waiting. Check that every rank "
-                          "was started, with the same MASTER_ADDR and MASTER_PORT.",
-                          format_ranks(missing), joiner.request.world_size, joiner.describe()),
+                          "was started, with the same MASTER_ADDR and MASTER_PORT.{}",
+                          format_ranks(missing), joiner.request.world_size, joiner.describe(),
+                          peer.refusals()),
               missing});
 }
 

@@ -8,21 +8,21 @@
 namespace rankwise::coordinator {
 
 CoordinatorClient::CoordinatorClient()
-    : job_info_{net::make_secret(), {0, {{0, 0}}, {{0, 1}}}, false, Process::self()} {}
+    : job_info_{"", {0, {{0, 0}}, {{0, 1}}}, false, Process::self()} {}
 
 CoordinatorClient::~CoordinatorClient() {
   if (client_) client_->close();  // Until it is closed, its thread may use the members.
 }
 
 std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& store,
-                                                           const std::string& token,
+                                                           const net::Key& key,
                                                            const JoinRequest& request,
                                                            const Deadline& deadline,
                                                            std::string& why) {
   auto self = std::make_shared<CoordinatorClient>();
   self->store_ = store;
   self->rank_ = request.rank;
-  net::Client::Options options = client_options(token);
+  net::Client::Options options = client_options(key);
   options.notification = [member = self.get()](std::string_view payload) {
     for (const Event& event : decode<std::vector<Event>>(payload)) member->on_event(event);
   };
@@ -47,6 +47,7 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& 
         {0});
   }
   std::unique_lock lock(self->mutex_);
+  self->secret_ = net::sign(key.secret, job_info.nonce);
   self->job_info_ = std::move(job_info);
   self->joined_ = true;
   const auto close_info = self->early_close_;

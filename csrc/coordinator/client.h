@@ -24,13 +24,14 @@ class CoordinatorClient {
   CoordinatorClient();
   /// Makes one attempt to reach the store, then waits until all ranks have joined. Returns null and
   /// sets `why` if the store is not there, or shuts down meanwhile, as the previous job's would.
-  static std::shared_ptr<CoordinatorClient> join(const net::Endpoint& store,
-                                                 const std::string& token,
+  static std::shared_ptr<CoordinatorClient> join(const net::Endpoint& store, const net::Key& key,
                                                  const JoinRequest& request,
                                                  const Deadline& deadline, std::string& why);
   ~CoordinatorClient();
 
   const JobInfo& job_info() const { return job_info_; }
+  /// Only this job's ranks can compute it, and it never leaves the process.
+  const std::string& secret() const { return secret_; }
   /// The address of this host that other hosts are most likely to reach.
   std::string own_address() const;
 
@@ -80,6 +81,7 @@ class CoordinatorClient {
 
   net::Endpoint store_;
   int rank_ = 0;
+  std::string secret_ = net::make_secret();
 
   std::mutex mutex_;
   JobInfo job_info_;

@@ -13,8 +13,8 @@
 
 namespace rankwise::coordinator {
 
-inline net::Client::Options client_options(std::string token) {
-  return {std::move(token), {Process::self(), env::heartbeat_timeout()}, kMaxFrameBytes};
+inline net::Client::Options client_options(net::Key key) {
+  return {std::move(key), {Process::self(), env::heartbeat_timeout()}, kMaxFrameBytes};
 }
 
 /// Where the store really is, if the endpoint names the one that `rankwise run` hosts for this job.

@@ -4,14 +4,6 @@
 
 namespace rankwise::coordinator {
 
-JoinRequest JoinRequest::read(Reader& in) {
-  JoinRequest join;
-  in.read(join.version, join.rank, join.world_size, join.backend, join.host, join.job);
-  // Another version's request may end here, and must get as far as the comparison of versions.
-  if (!in.rest().empty()) in.read(join.launch);
-  return join;
-}
-
 RankRuns RankRuns::of(std::span<const int> ranks) {
   std::vector<int> bounds;
   for (const int rank : ranks) {

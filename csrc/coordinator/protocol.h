@@ -80,19 +80,19 @@ struct JoinRequest {
   std::string job{};    ///< The job's id. Ranks that were started by other means may lack it.
   /// Names the one launch that started all `world_size` ranks, so none of them lacks it.
   std::string launch{};
+  bool encrypt = true;
 
-  static JoinRequest read(Reader& in);
-  RANKWISE_FIELDS(version, rank, world_size, backend, host, job, launch)
+  RANKWISE_FIELDS(version, rank, world_size, backend, host, job, launch, encrypt)
 };
 
 /// The reply to a JoinRequest, which is the same for all ranks.
 struct JobInfo {
-  std::string secret;  ///< Only this job's ranks know it.
+  std::string nonce;  ///< Each rank derives the job's own secret from it.
   View view;
   bool rank_0_hosts = false;  ///< Whether the coordinator runs in rank 0's process.
   Process store_process;
   std::string store_address{};  ///< Where other hosts reached the store. Empty if none did.
-  RANKWISE_FIELDS(secret, view, rank_0_hosts, store_process, store_address)
+  RANKWISE_FIELDS(nonce, view, rank_0_hosts, store_process, store_address)
 };
 
 /// A launcher reports that some of its ranks have exited, so a group of all of them cannot form.

@@ -16,7 +16,7 @@ std::vector<JobStatus> inspect(const std::string& host, int port, const InspectO
   std::string why;
   const auto client = net::Client::connect(
       std::make_shared<net::Loop>(), coordinator::launcher_store(endpoint).value_or(endpoint),
-      coordinator::client_options(options.token.value_or(env::token())), deadline, why);
+      coordinator::client_options({net::find_secret(options.token)}), deadline, why);
   if (!client) throw RendezvousError(coordinator::unreachable(endpoint, deadline, why));
   const auto ask = [&](const auto&... request) {
     return coordinator::ask(*client, endpoint, encode(request...),

@@ -47,6 +47,12 @@ std::string Group::address() const { return impl_->job->address(); }
 bool Group::closed() const { return impl_->closed(); }
 bool Group::failed() const { return impl_->context.errors.failed(); }
 
+std::string Group::derive_secret(std::string_view label) const {
+  const auto coordinator = impl_->job->coordinator();
+  if (!coordinator) throw AbortedError("the group is closed");
+  return net::sign(coordinator->secret(), encode("derived", label));
+}
+
 void Group::drain() const { impl_->drain(); }
 void Group::close(bool drain) const { impl_->close(drain); }
 

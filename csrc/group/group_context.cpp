@@ -22,8 +22,18 @@ void GroupContext::unsubscribe() {
 }
 
 GroupStatus GroupContext::status(bool brief) const {
-  return {identity().id, errors.failed() ? errors.failure().message : "", is_replaced_(),
-          recorder.read(identity().global_ranks, brief)};
+  GroupStatus status{identity().id, errors.failed() ? errors.failure().message : "", is_replaced_(),
+                     recorder.read(identity().global_ranks, brief)};
+  const std::lock_guard lock(backend_mutex_);
+  status.backend = backend_;
+  status.encrypts_arrays = encrypts_arrays_;
+  return status;
+}
+
+void GroupContext::note_backend(std::string name, bool encrypts_arrays) {
+  const std::lock_guard lock(backend_mutex_);
+  backend_ = std::move(name);
+  encrypts_arrays_ = encrypts_arrays;
 }
 
 void GroupContext::connection_failed(int rank, Failure::Kind kind, std::string_view verb,

@@ -20,6 +20,8 @@ class GroupContext final : public backends::Monitor,
   const Identity& identity() const { return client.identity(); }
   /// With `brief`, it has only the running calls and the last ones.
   GroupStatus status(bool brief) const;
+  /// Adds these to the status, once the group has formed.
+  void note_backend(std::string name, bool encrypts_arrays);
   /// Lets go of the coordinator. One thread at a time may call it.
   void unsubscribe();
 
@@ -48,6 +50,9 @@ class GroupContext final : public backends::Monitor,
 
   std::function<bool()> is_replaced_;
   std::size_t job_size_;
+  mutable std::mutex backend_mutex_;
+  std::string backend_;
+  bool encrypts_arrays_ = true;
   coordinator::ClientPtr subscribed_;
 };
 

@@ -34,7 +34,7 @@ void GroupImpl::destroy(GroupImpl* group) {
 
 void GroupImpl::connect() {
   const Identity& group = identity();
-  const std::string secret = job->coordinator()->job_info().secret;
+  const std::string secret = job->coordinator()->secret();
   const backends::Setup setup{
       group.rank,
       group.size(),
@@ -60,6 +60,7 @@ void GroupImpl::connect() {
     throw;
   }
   backend_name_ = backend->name();
+  context.note_backend(backend_name_, job->encrypts_arrays);
   context.errors.set_waker([raw = backend.get()] { raw->wake(); });
   sequencer.emplace(*backend, context);
   progress.emplace(backend, context);

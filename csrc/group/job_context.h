@@ -33,6 +33,7 @@ class JobContext {
   virtual int gpu_index() = 0;
 
   Seconds timeout{};
+  bool encrypts_arrays = true;
   GpuRoute gpu_route = Direct;
   /// If it is set, groups connect their GPUs as they are made, and report it as their backend.
   std::string gpu_backend;

@@ -18,6 +18,7 @@
 #include "group/group_impl.h"
 #include "init/modules.h"
 #include "net/address.h"
+#include "transports/tcp/tcp.h"
 
 namespace rankwise {
 namespace {
@@ -34,6 +35,7 @@ class Factory final : public group::JobContext {
     if (backend_ != "auto" && backend_ != "nccl") gpu_route = ThroughHost;
     if (settings.cpu_only) gpu_route = NoGpu;
     if (backend_ == "nccl") gpu_backend = backend_;
+    encrypts_arrays = settings.encrypt;
     timeout = settings.timeout;
     master_addr = connection_.master.host;
     master_port = connection_.master.port;
@@ -109,7 +111,9 @@ class Factory final : public group::JobContext {
   }
 
  private:
-  std::string network() const { return backend_.ends_with("ucx") ? "ucx" : "gloo"; }
+  std::string network() const {
+    return backend_.ends_with("ucx") ? "ucx" : backend_.ends_with("gloo") ? "gloo" : "tcp";
+  }
 
   std::unique_ptr<backends::Backend> make_shm(const backends::Setup& setup) {
     auto backend = backends::shm::make_backend(setup, oversubscribed_);
@@ -122,8 +126,11 @@ class Factory final : public group::JobContext {
     const std::lock_guard lock(mutex_);
     if (!connection_.coordinator)
       throw AbortedError("the group was closed while it was being split");
-    if (!transport_) transport_ = init::start_transport(network(), host);
-    return transport_;
+    if (transport_) return transport_;
+    if (network() != "tcp") return transport_ = init::start_transport(network(), host);
+    return transport_ = transports::tcp::make_transport(
+               {host, net::sign(connection_.coordinator->secret(), "tcp"), encrypts_arrays,
+                env::heartbeat_timeout()});
   }
 
   static void require_one_host(const group::Identity& group) {
@@ -142,7 +149,6 @@ class Factory final : public group::JobContext {
 
   mutable std::mutex mutex_;
   std::string backend_;
-
   std::optional<int> gpu_;
   std::string nccl_library_;
   bootstrap::JobConnection connection_;

@@ -35,7 +35,7 @@ transports::MakeTransport* load(const Module& module, int flags) {
   if (!std::filesystem::exists(path)) {
     throw Error(fmt::format(
         "this group needs the {} backend, and this rankwise was built without it: there is no {}. "
-        "Install {}-dev, and build with {}=ON.",
+        "Use the backend tcp, or install {}-dev and build with {}=ON.",
         module.name, path.string(), module.package, module.option));
   }
   void* loaded = dlopen(path.c_str(), RTLD_NOW | flags);
@@ -62,7 +62,12 @@ transports::MakeTransport* load_gloo() {
 /// As it is loaded, UCX takes over five signals and patches mmap, unless variables say otherwise.
 transports::MakeTransport* load_ucx() {
   static transports::MakeTransport* const make = [] {
-    std::vector<std::string> settings{"UCX_DEBUG_SIGNO=0", "UCX_MEM_EVENTS=no"};
+    std::vector<std::string> settings{"UCX_DEBUG_SIGNO=0"};
+    // RDMA needs the memory events for its cache of registrations. Without that cache, UCX 1.16 to
+    // 1.21 crash when a send is aborted.
+    std::error_code none;
+    if (std::filesystem::is_empty("/sys/class/infiniband", none) || none)
+      settings.emplace_back("UCX_MEM_EVENTS=no");
     if (!env::setting("UCX_ERROR_SIGNALS")) settings.emplace_back("UCX_HANDLE_ERRORS=none");
     const env::Defaults defaults(settings);
     return load({"ucx", "RANKWISE_UCX", "libucx"}, 0);
@@ -88,7 +93,7 @@ std::shared_ptr<transports::Transport> start_transport(const std::string& name,
   start_thread(is_ucx ? "rankwise-ucx" : "rankwise-gloo", [&] {
     try {
       require_memory(bytes, "make its buffers");  // This thread's heap may have taken the room.
-      make(address.c_str(), made);
+      make({address.c_str(), start_thread}, made);
     } catch (const std::exception&) {
       problem = Failure::current().message;
     }

@@ -57,6 +57,13 @@ std::string bound_address(int socket) {
   return text_of(reinterpret_cast<sockaddr*>(&address));
 }
 
+std::string peer_address(int socket) {
+  sockaddr_storage address{};
+  socklen_t size = sizeof address;
+  getpeername(socket, reinterpret_cast<sockaddr*>(&address), &size);
+  return text_of(reinterpret_cast<sockaddr*>(&address));
+}
+
 bool is_loopback(std::string_view address) {
   return address.starts_with("127.") || address == "::1";
 }

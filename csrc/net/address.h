@@ -10,6 +10,8 @@ namespace rankwise::net {
 
 /// Returns the socket's own address. An IPv4 address is not mapped, even on a dual-stack socket.
 std::string bound_address(int socket);
+/// Returns the address of the socket's other end, likewise.
+std::string peer_address(int socket);
 
 bool is_loopback(std::string_view address);
 

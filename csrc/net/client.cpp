@@ -15,13 +15,13 @@ constexpr Seconds kAnswerTime{2};
 Client::Client(std::shared_ptr<Loop> loop, Fd socket, Options options)
     : loop_(std::move(loop)),
       options_(std::move(options)),
-      local_address_(local_endpoint(socket).host),
-      handshake_(std::in_place, options_.token) {
+      local_address_(local_endpoint(socket).host) {
   loop_->call([&] {
     connection_ = std::make_shared<Connection>(
-        *loop_, std::move(socket), false,
+        *loop_, std::move(socket), TlsSession::Client, options_.key,
         Connection::Events{[this](Frame&& frame) { receive(std::move(frame)); },
                            [this](const CloseInfo& close_info) { ended(close_info); }});
+    connection_->send(FrameKind::Hello, 0, options_.client_info.hello());
   });
 }
 
@@ -47,21 +47,14 @@ std::unique_ptr<Client> Client::connect(std::shared_ptr<Loop> loop, const Endpoi
 
   if (established) return client;
   why = close_info ? close_info->reason : "it does not answer as rankwise would";
-  if (close_info && close_info->refused) {
-    throw RendezvousError(fmt::format("cannot use {} at {}: {}", client->options_.server_name,
-                                      server.describe(), why));
-  }
-  return nullptr;
+  if (!close_info || !close_info->refused) return nullptr;
+  const std::string problem =
+      fmt::format("cannot use {} at {}: {}", client->options_.server_name, server.describe(), why);
+  if (close_info->wrong_secret) throw WrongSecret(problem + ". " + advise_on_secret(server.host));
+  throw RendezvousError(problem);
 }
 
-void Client::shake_hands(const Frame& frame) {
-  if (frame.kind == FrameKind::Challenge) {
-    connection_->send(FrameKind::Hello, 0, handshake_->hello(frame.payload, options_.client_info));
-    return;
-  }
-  if (frame.kind == FrameKind::Refusal) throw Error(frame.payload);
-  handshake_->accept_welcome(frame.payload);
-  handshake_.reset();
+void Client::welcomed() {
   connection_->establish(options_.max_frame, options_.client_info.heartbeat_timeout);
   const std::lock_guard lock(mutex_);
   established_ = true;
@@ -69,7 +62,7 @@ void Client::shake_hands(const Frame& frame) {
 }
 
 void Client::receive(Frame&& frame) {
-  if (handshake_) return shake_hands(frame);
+  if (frame.kind == FrameKind::Welcome) return welcomed();
   if (frame.kind == FrameKind::Notification) {
     if (options_.notification) options_.notification(frame.payload);
     return;

@@ -10,7 +10,7 @@
 
 #include "base/deadline.h"
 #include "net/connection.h"
-#include "net/handshake.h"
+#include "net/hello.h"
 #include "net/socket.h"
 
 namespace rankwise::net {
@@ -20,7 +20,7 @@ namespace rankwise::net {
 class Client {
  public:
   struct Options {
-    std::string token;
+    Key key;
     ClientInfo client_info;
     std::size_t max_frame = 0;
     /// These three run on the loop's thread. `ended` is not called after close().
@@ -38,7 +38,7 @@ class Client {
   };
 
   /// Makes one attempt. Returns null and sets `why` if a later one might succeed, and throws
-  /// RendezvousError if the other end refuses us or is something else.
+  /// RendezvousError if the other end refuses us or is something else. That may be WrongSecret.
   static std::unique_ptr<Client> connect(std::shared_ptr<Loop> loop, const Endpoint& server,
                                          Options options, const Deadline& deadline,
                                          std::string& why);
@@ -68,15 +68,13 @@ class Client {
 
   void send(FrameKind kind, std::uint32_t id, std::string payload = {});
   void receive(Frame&& frame);
-  void shake_hands(const Frame& frame);
+  void welcomed();
   void ended(const CloseInfo& close_info);
 
   std::shared_ptr<Loop> loop_;
   Options options_;
   std::string local_address_;
-  // Only the loop's thread uses these two.
-  std::shared_ptr<Connection> connection_;
-  std::optional<Handshake> handshake_;
+  std::shared_ptr<Connection> connection_;  ///< Only the loop's thread uses it.
 
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -10,6 +11,7 @@
 #include "base/process.h"
 #include "net/frame.h"
 #include "net/loop.h"
+#include "net/tls.h"
 
 namespace rankwise::net {
 
@@ -19,17 +21,22 @@ struct CloseInfo {
   std::string reason;    ///< A clause such as "its connection closed".
   bool refused = false;  ///< What it sent was unacceptable, so trying again is no use.
   bool evicted = false;  ///< It was this end that fell silent, and the other declared it lost.
+  bool wrong_secret = false;
 };
 
-/// Complete frames whose bytes lie in several pieces. It is dropped once they are written, or never
-/// will be.
+/// A server that cannot even begin a handshake sends this and its reason, in place of TLS.
+inline constexpr std::string_view kPlainRefusal = "rankwise refuses: ";
+
+/// Complete frames whose bytes lie in several pieces. It is dropped once they are encrypted, or
+/// never will be.
 struct Frames {
   virtual ~Frames() = default;
 
   std::vector<std::string_view> pieces;
 };
 
-/// Sends and receives frames over one socket, with heartbeats. It lives on its loop's thread.
+/// Sends and receives frames over TLS on one socket, with heartbeats. It lives on its loop's
+/// thread.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   using Payload = std::shared_ptr<const std::string>;
@@ -42,13 +49,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
     std::function<void(const CloseInfo&)> ended;
   };
 
-  /// With `throttle`, it stops reading while much output is unsent, so that a client that asks and
-  /// never listens cannot fill a server's memory. Only one end of a connection may do that.
-  Connection(Loop& loop, Fd socket, bool throttle, Events events);
+  /// A server's end stops reading while much output is unsent, so that a client that asks and never
+  /// listens cannot fill its memory. Frames that are sent before the handshake is over wait for it.
+  Connection(Loop& loop, Fd socket, TlsSession::Role role, const Key& key, Events events);
   ~Connection();
 
   /// Empty once it has ended.
   std::string local_address() const;
+
+  const std::string& claimed_name() const { return tls_.claimed_name(); }
 
   /// Ends the handshake's limits, and starts the heartbeats.
   void establish(std::size_t max_frame, Seconds heartbeat_timeout);
@@ -66,9 +75,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
  private:
   uv_stream_t* stream() const { return reinterpret_cast<uv_stream_t*>(tcp_->get()); }
-  std::size_t unsent() const { return uv_stream_get_write_queue_size(stream()); }
+  std::size_t unsent() const { return queued_bytes_ + uv_stream_get_write_queue_size(stream()); }
   void start_reading();
+  template <class Step>
+  void attempt(Step step);
+  bool shake_hands(std::string_view& input);
+  void decrypt(std::string_view input);
   void receive(std::string_view bytes);
+  void flush();
+  void write(std::string bytes);
   void wrote();
   void tick();
   CloseInfo eviction();
@@ -77,10 +92,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   Events events_;
   bool throttle_;
+  TlsSession tls_;
   int fd_;
   std::optional<Handle<uv_tcp_t>> tcp_;  ///< Empty once it has ended.
   FrameDecoder decoder_;
   std::optional<std::string> held_;  ///< Input that waits, while reading is stopped.
+  std::deque<std::shared_ptr<const Frames>> queued_;  ///< They are encrypted as the socket drains.
+  std::size_t queued_bytes_ = 0;
+  std::size_t next_piece_ = 0;  ///< These two say how far the first has been encrypted.
+  std::size_t next_byte_ = 0;
   Timer timer_;
   std::optional<Seconds> heartbeat_timeout_;
   int silent_ticks_ = 0;

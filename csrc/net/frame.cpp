@@ -15,8 +15,7 @@ std::optional<Frame> FrameDecoder::feed(std::string_view& bytes) {
   bytes.remove_prefix(for_header);
   if (header_bytes_ < sizeof header_) return std::nullopt;
 
-  if (header_.size > limit_ || header_.kind < FrameKind::Challenge ||
-      header_.kind > FrameKind::Part) {
+  if (header_.size > limit_ || header_.kind < FrameKind::Hello || header_.kind > FrameKind::Part) {
     throw Error("it does not speak the rankwise protocol");
   }
   if (header_.kind == FrameKind::Part) {

@@ -11,10 +11,8 @@
 namespace rankwise::net {
 
 enum class FrameKind : std::uint32_t {
-  Challenge = 1,
-  Hello,
+  Hello = 1,
   Welcome,
-  Refusal,
   Request,
   Cancel,
   Reply,

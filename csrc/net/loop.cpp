@@ -8,7 +8,6 @@
 
 #include "base/process.h"
 #include "net/connection.h"
-#include "net/handshake.h"
 #include "rankwise/error.h"
 
 namespace rankwise::net {
@@ -29,7 +28,7 @@ Loop::Loop() {
   // makes thousands on its first use. So that use is on this thread.
   if (memory_is_limited()) {
     require_memory(memory_headroom(), "start an event loop");
-    sign("", "");
+    const TlsSession unused(TlsSession::Server, {});
   }
   occupy_standard_descriptors();
   // libuv aborts if it cannot make the pipe that it keeps for signals.

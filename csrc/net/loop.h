@@ -41,9 +41,11 @@ class Loop {
   uv_loop_t* get() { return &loop_; }
   static Loop& of(uv_loop_t* loop) { return *static_cast<Loop*>(loop->data); }
 
-  /// All the loop's connections share one buffer, since each read is consumed before the next.
-  static constexpr std::size_t kScratchBytes = std::size_t{64} << 10;
-  std::span<char> scratch() { return {scratch_.data(), scratch_.size()}; }
+  /// All the loop's connections share these buffers, since each read is consumed before the next.
+  /// The second also has room for a record that an earlier read began.
+  static constexpr std::size_t kReadBytes = std::size_t{128} << 10;
+  std::span<char> ciphertext() { return {scratch_.data(), kReadBytes}; }
+  std::span<char> plaintext() { return {scratch_.data() + kReadBytes, 2 * kReadBytes}; }
 
   /// Runs one of libuv's callbacks, which no exception may leave. One that runs out of memory may
   /// have lost a frame, so all the loop's connections then end.
@@ -64,7 +66,7 @@ class Loop {
   void drop_connections();
 
   MemoryReserve reserve_{std::size_t{2} << 20};
-  detail::Block scratch_{kScratchBytes};
+  detail::Block scratch_{3 * kReadBytes};
   uv_loop_t loop_{};
   uv_async_t wakeup_{};
   std::mutex mutex_;

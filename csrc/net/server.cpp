@@ -1,19 +1,23 @@
 #include "net/server.h"
 
+#include <fmt/format.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 
 #include "base/limits.h"
 #include "base/log.h"
+#include "net/address.h"
 
 namespace rankwise::net {
 namespace {
 
 /// How long clients wait for a descriptor to become free, before they are refused.
 constexpr Seconds kShortageTime{2};
+constexpr std::size_t kMostRefusalsKept = 8;
 
 Fd open_spare() {
   Fd spare(eventfd(0, EFD_CLOEXEC));
@@ -22,6 +26,8 @@ Fd open_spare() {
 }
 
 }  // namespace
+
+std::string Peer::refusals() const { return server_ != nullptr ? server_->refusals() : ""; }
 
 void Peer::reply(std::uint32_t id, Connection::Payload payload) {
   send(FrameKind::Reply, id, std::move(payload));
@@ -45,9 +51,9 @@ void Service::part(Peer& /*peer*/, detail::Block /*block*/) {
 
 // The listener is polled rather than given to libuv, which drops clients without a word when
 // descriptors run out.
-Server::Server(Loop& loop, Fd listener, std::string token, std::size_t max_frame, Service& service)
+Server::Server(Loop& loop, Fd listener, Key key, std::size_t max_frame, Service& service)
     : loop_(loop),
-      token_(std::move(token)),
+      key_(std::move(key)),
       max_frame_(max_frame),
       service_(service),
       spare_(open_spare()),
@@ -62,6 +68,17 @@ void Server::leave() {
   poll_.reset();
   listener_ = {};
   for (const auto& [key, peer] : peers_) peer->connection_->leave();
+}
+
+std::string Server::refusals() const {
+  if (refused_.empty()) return {};
+  std::vector<std::string> names;
+  for (const auto& [address, name] : refused_)
+    names.push_back(fmt::format("{} (which calls itself {})", address, name));
+  return fmt::format(
+      " A different token or key was refused from {}. Every host needs the same RANKWISE_TOKEN, or "
+      "a copy of one key file.",
+      fmt::join(names, ", "));
 }
 
 void Server::watch_listener() {
@@ -86,18 +103,20 @@ void Server::accept_all() {
     log::write(log::Warning, "a server's clients wait: " + problem);
   if (!shortage_) shortage_.emplace(kShortageTime);
   // Strangers that hold descriptors are dropped soon, and must not get a client refused.
-  const auto is_unproven = [](const auto& entry) { return entry.first->handshake_.has_value(); };
+  const auto is_unproven = [](const auto& entry) { return !entry.first->welcomed_; };
   if (shortage_->passed() && std::ranges::none_of(peers_, is_unproven)) {
     refuse_waiting("its process cannot take another connection: " + problem);
   }
 }
 
 void Server::refuse_waiting(std::string_view reason) {
-  const FrameHeader header{reason.size(), FrameKind::Refusal, 0};
-  const std::string frame = encode(header.size, header.kind, header.id).append(reason);
+  const std::string text = std::string(kPlainRefusal).append(reason);
   spare_ = {};
   while (const Fd client{accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-    ::send(client.get(), frame.data(), frame.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+    // Closing a socket with unread input would reset the connection.
+    std::array<char, kMaxHandshakeBytes> unread;
+    ::recv(client.get(), unread.data(), unread.size(), MSG_DONTWAIT);
+    ::send(client.get(), text.data(), text.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
   }
   spare_ = Fd(eventfd(0, EFD_CLOEXEC));
 }
@@ -105,36 +124,38 @@ void Server::refuse_waiting(std::string_view reason) {
 void Server::admit(Fd socket) {
   auto owned = std::make_unique<Peer>();
   Peer* peer = owned.get();
+  peer->server_ = this;
+  const auto ended = [this, peer,
+                      address = peer_address(socket.get())](const CloseInfo& close_info) {
+    if (peer->welcomed_) service_.gone(*peer, close_info);
+    if (close_info.wrong_secret) {
+      if (refused_.size() == kMostRefusalsKept) refused_.erase(refused_.begin());
+      refused_[address] = peer->connection_->claimed_name();
+    }
+    peers_.erase(peer);
+  };
+  try {
+    peer->connection_ = std::make_shared<Connection>(
+        loop_, std::move(socket), TlsSession::Server, key_,
+        Connection::Events{[this, peer](Frame&& frame) { handle(*peer, frame); }, ended});
+  } catch (const Error& error) {
+    return log::write(log::Warning, std::string("a server has dropped a client: ") + error.what());
+  }
   peers_.emplace(peer, std::move(owned));
-  peer->handshake_.emplace(token_);
-  peer->connection_ = std::make_shared<Connection>(
-      loop_, std::move(socket), true,
-      Connection::Events{[this, peer](Frame&& frame) { handle(*peer, frame); },
-                         [this, peer](const CloseInfo& close_info) {
-                           if (!peer->handshake_) service_.gone(*peer, close_info);
-                           peers_.erase(peer);
-                         }});
-  peer->connection_->send(FrameKind::Challenge, 0, peer->handshake_->challenge());
 }
 
 void Server::greet(Peer& peer, const Frame& frame) {
   if (frame.kind != FrameKind::Hello) throw Error("it skipped the handshake");
-  try {
-    const ClientInfo client_info = peer.handshake_->accept_hello(frame.payload);
-    peer.connection_->send(FrameKind::Welcome, 0, peer.handshake_->welcome());
-    peer.connection_->establish(max_frame_, client_info.heartbeat_timeout);
-    peer.process_ = client_info.process;
-  } catch (const Error& error) {
-    peer.connection_->send(FrameKind::Refusal, 0, error.what());
-    peer.connection_->leave();
-    return;
-  }
-  peer.handshake_.reset();
+  const ClientInfo client_info = ClientInfo::from_hello(frame.payload);
+  peer.connection_->send(FrameKind::Welcome);
+  peer.connection_->establish(max_frame_, client_info.heartbeat_timeout);
+  peer.process_ = client_info.process;
+  peer.welcomed_ = true;
   service_.arrived(peer);
 }
 
 void Server::handle(Peer& peer, Frame& frame) {
-  if (peer.handshake_) return greet(peer, frame);
+  if (!peer.welcomed_) return greet(peer, frame);
   if (frame.kind == FrameKind::Cancel) return service_.cancel(peer, frame.id);
   if (frame.kind == FrameKind::Notification) return service_.notification(peer, frame.payload);
   if (frame.kind == FrameKind::Part) return service_.part(peer, std::move(frame.block));

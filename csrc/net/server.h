@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -8,9 +9,11 @@
 
 #include "base/failure.h"
 #include "net/connection.h"
-#include "net/handshake.h"
+#include "net/hello.h"
 
 namespace rankwise::net {
+
+class Server;
 
 /// A client that has passed the handshake, as a server's Service sees it.
 class Peer {
@@ -22,6 +25,9 @@ class Peer {
   const Process& process() const { return process_; }
   /// The address of this host at which the client reached it.
   virtual std::string reached_address() const { return connection_->local_address(); }
+
+  /// As Server::refusals, of the server that it has reached.
+  std::string refusals() const;
 
   void reply(std::uint32_t id, Connection::Payload payload);
   void reply(std::uint32_t id, std::string payload = {});
@@ -37,7 +43,8 @@ class Peer {
   }
 
   std::shared_ptr<Connection> connection_;
-  std::optional<Handshake> handshake_;  ///< Empty once it has been passed.
+  const Server* server_ = nullptr;
+  bool welcomed_ = false;
   Process process_;
 };
 
@@ -57,15 +64,19 @@ class Service {
   virtual void gone(Peer& peer, const CloseInfo& close_info) = 0;
 };
 
-/// Accepts connections and hands those that prove the token to a Service. It lives on its loop's
+/// Accepts connections and hands those that prove the key to a Service. It lives on its loop's
 /// thread.
 class Server {
  public:
-  Server(Loop& loop, Fd listener, std::string token, std::size_t max_frame, Service& service);
+  Server(Loop& loop, Fd listener, Key key, std::size_t max_frame, Service& service);
 
   /// Stops listening, and says goodbye to every client.
   void leave();
   bool has_clients() const { return !peers_.empty(); }
+
+  /// Returns sentences that name the processes which came with a different secret, for the error of
+  /// a wait that they may explain. It begins with a space, or is empty.
+  std::string refusals() const;
 
  private:
   void watch_listener();
@@ -76,7 +87,7 @@ class Server {
   void greet(Peer& peer, const Frame& frame);
 
   Loop& loop_;
-  std::string token_;
+  Key key_;
   std::size_t max_frame_;
   Service& service_;
   Fd spare_;  ///< It is closed for a moment when descriptors run out, to tell a client so.
@@ -85,6 +96,7 @@ class Server {
   Timer retry_accept_;
   std::optional<Deadline> shortage_;  ///< When clients stop waiting for a descriptor.
   bool warned_ = false;
+  std::map<std::string, std::string> refused_;  ///< The last claimed name from each address.
   std::unordered_map<Peer*, std::unique_ptr<Peer>> peers_;
 };
 

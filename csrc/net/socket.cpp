@@ -13,8 +13,10 @@
 #include <cerrno>
 #include <cstring>
 #include <memory>
+#include <random>
 #include <system_error>
 
+#include "base/environment.h"
 #include "base/failure.h"
 #include "base/text.h"
 #include "net/address.h"
@@ -73,13 +75,17 @@ int try_bind_everywhere(int port, Fd& socket) {
 }
 
 /// Returns 0 or an errno.
-int try_connect(const addrinfo& address, const Deadline& deadline, Fd& socket) {
+int begin_connect(const addrinfo& address, Fd& socket) {
   socket = open_socket(address.ai_family);
   if (!socket) return EAFNOSUPPORT;
   set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);  // Our port must not keep a server from binding.
-  if (connect(socket.get(), address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS) {
-    return errno;
-  }
+  const bool begun = connect(socket.get(), address.ai_addr, address.ai_addrlen) == 0;
+  return begun || errno == EINPROGRESS ? 0 : errno;
+}
+
+/// Returns 0 or an errno.
+int try_connect(const addrinfo& address, const Deadline& deadline, Fd& socket) {
+  if (const int error = begin_connect(address, socket); error != 0) return error;
   const Deadline attempt(std::min<Seconds>(deadline.left(), kConnectAttempt));
   pollfd watched{socket.get(), POLLOUT, 0};
   while (poll(&watched, 1, static_cast<int>(kWaitSlice.count())) <= 0) {
@@ -109,6 +115,22 @@ Addresses resolve_peer(const Endpoint& endpoint, std::string& why) {
   // A host need not know its own name. A store that goes by a name listens on loopback too.
   if (addresses || fold(endpoint.host) != fold(Process::self().host)) return addresses;
   return resolve("127.0.0.1", endpoint.port, AI_NUMERICHOST, why);
+}
+
+Fd listen_in_range(const std::string& host, env::PortRange range) {
+  const int count = range.last - range.first + 1;
+  const auto master_port = env::setting("MASTER_PORT");
+  // Two processes that try one port at the same moment can both fail, so it goes round twice.
+  const auto start = static_cast<int>(std::random_device()() % count);
+  for (int i = 0; i < 2 * count; ++i) {
+    const int port = range.first + (start + i) % count;
+    if (master_port == std::to_string(port)) continue;
+    if (Fd socket = listen_on({host, port})) return socket;
+  }
+  throw RendezvousError(
+      fmt::format("cannot listen on {}: all ports of RANKWISE_PORT_RANGE={}-{} are in use. Each "
+                  "rank needs one, and so does each store and RPC worker.",
+                  host, range.first, range.last));
 }
 
 }  // namespace
@@ -144,6 +166,8 @@ std::string Endpoint::describe() const {
 }
 
 Fd listen_on(const Endpoint& endpoint) {
+  if (const auto range = env::port_range(); range && endpoint.port == 0)
+    return listen_in_range(endpoint.host, *range);
   std::string why;
   Fd socket;
   const auto literal = resolve(literal_host(endpoint), endpoint.port, AI_NUMERICHOST, why);
@@ -166,6 +190,16 @@ Fd connect_to(const Endpoint& endpoint, const Deadline& deadline, std::string& w
     why = std::generic_category().message(error);
   }
   return {};
+}
+
+Fd start_connecting(const Endpoint& endpoint) {
+  std::string why;
+  const Addresses address = resolve(endpoint.host, endpoint.port, AI_NUMERICHOST, why);
+  if (!address) throw Error(why);
+  Fd socket;
+  if (const int error = begin_connect(*address, socket); error != 0)
+    throw Error(std::generic_category().message(error));
+  return socket;
 }
 
 std::string receive(const Fd& socket, std::size_t bytes, const Deadline& deadline) {

@@ -25,12 +25,16 @@ struct Endpoint {
 };
 
 /// Listens on that address alone if the host is an IP address or "localhost". Any other name means
-/// every interface, since it may resolve differently elsewhere. Returns no descriptor if the port
-/// is taken, and throws RendezvousError for other failures.
+/// every interface, since it may resolve differently elsewhere. Port 0 means any port of
+/// RANKWISE_PORT_RANGE, or of the kernel's choice. Returns no descriptor if a given port is taken,
+/// and throws RendezvousError for other failures.
 Fd listen_on(const Endpoint& endpoint);
 
 /// Tries each of the host's addresses once. On failure returns no descriptor, and sets `why`.
 Fd connect_to(const Endpoint& endpoint, const Deadline& deadline, std::string& why);
+
+/// Begins to connect to an IP address, without waiting. Throws Error if that fails at once.
+Fd start_connecting(const Endpoint& endpoint);
 
 /// Reads that many bytes, or fewer if the stream ends or the deadline passes.
 std::string receive(const Fd& socket, std::size_t bytes, const Deadline& deadline);

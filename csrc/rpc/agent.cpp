@@ -8,8 +8,9 @@
 #include <map>
 
 #include "base/deadline.h"
+#include "base/serialize.h"
 #include "base/text.h"
-#include "net/handshake.h"
+#include "net/secret.h"
 #include "rankwise/world.h"
 
 namespace rankwise::detail {
@@ -35,20 +36,20 @@ Agent::Agent(const std::string& name, const rpc::Options& options, std::string_v
 
   const std::uint64_t own_limit = options.max_message_bytes;
   std::uint64_t limit = own_limit;
-  std::string secret;
+  std::string nonce;
   for (const std::string& entry : group.all_gather_object(
            encode(name, note, own_limit, rank_ == 0 ? net::make_secret() : ""))) {
     Reader in(entry);
     names_.push_back(in.get<std::string>());
     notes_.push_back(in.get<std::string>());
     limit = std::min(limit, in.get<std::uint64_t>());
-    secret += in.get<std::string>();
+    nonce += in.get<std::string>();
   }
   check_names();
 
   std::string place;
   try {
-    node_.emplace(NodeOptions{secret, limit, options.threads});
+    node_.emplace(NodeOptions{group.derive_secret(nonce), limit, options.threads});
     const std::string host = group.address();
     place = encode(host, node_->listen(host, 0));
   } catch (const std::exception& error) {

@@ -8,13 +8,11 @@ namespace rankwise::rpc {
 
 using detail::Link;
 
-ConnectionManager::ConnectionManager(std::string token, std::size_t max_message_bytes,
+ConnectionManager::ConnectionManager(const std::string& token, std::size_t max_message_bytes,
                                      Listener& listener)
-    : token_(std::move(token)),
+    : key_{net::find_secret(token)},
       limit_(std::max(max_message_bytes, kLeastLimit)),
-      listener_(listener) {
-  if (token_.empty()) throw std::invalid_argument("the token must not be empty");
-}
+      listener_(listener) {}
 
 int ConnectionManager::listen(const net::Endpoint& endpoint) {
   Fd socket = net::listen_on(endpoint);
@@ -23,7 +21,7 @@ int ConnectionManager::listen(const net::Endpoint& endpoint) {
   }
   const int port = net::local_endpoint(socket).port;
   loop_->call([&] {
-    server_.emplace(*loop_, std::move(socket), token_, limit_, static_cast<Service&>(*this));
+    server_.emplace(*loop_, std::move(socket), key_, limit_, static_cast<Service&>(*this));
   });
   return port;
 }
@@ -35,7 +33,7 @@ Link ConnectionManager::connect(const net::Endpoint& endpoint, const std::string
   link->ranks = std::move(ranks);
   const auto early_end = std::make_shared<std::optional<std::string>>();
   net::Client::Options options{
-      .token = token_,
+      .key = key_,
       .client_info = {Process::self(), env::heartbeat_timeout()},
       .max_frame = limit_,
       .notification = [this, link](std::string_view header) { deliver(link, header); },
@@ -63,6 +61,10 @@ Link ConnectionManager::connect(const net::Endpoint& endpoint, const std::string
   });
   if (!closed_) clients_.push_back(std::move(client));
   return link;
+}
+
+std::string ConnectionManager::refusals() {
+  return loop_->call([this] { return server_ ? server_->refusals() : ""; });
 }
 
 std::vector<Link> ConnectionManager::links() {

@@ -28,13 +28,16 @@ class ConnectionManager final : net::Service {
   /// Messages up to this size are accepted under any limit.
   static constexpr std::size_t kLeastLimit = std::size_t{1} << 20;
 
-  ConnectionManager(std::string token, std::size_t max_message_bytes, Listener& listener);
+  ConnectionManager(const std::string& token, std::size_t max_message_bytes, Listener& listener);
 
   net::Loop& loop() { return *loop_; }
 
   int listen(const net::Endpoint& endpoint);
   detail::Link connect(const net::Endpoint& endpoint, const std::string& name,
                        std::vector<int> ranks, const Deadline& deadline);
+
+  /// As net::Server::refusals.
+  std::string refusals();
 
   /// Returns the links that have not ended.
   std::vector<detail::Link> links();
@@ -55,7 +58,7 @@ class ConnectionManager final : net::Service {
   void deliver(const detail::Link& link, std::string_view header);
   void end(const detail::Link& link, const std::string& reason);
 
-  const std::string token_;
+  const net::Key key_;
   const std::size_t limit_;
   Listener& listener_;
 

@@ -22,6 +22,8 @@ int Node::listen(const std::string& host, int port) {
   return ours(calls_).connections().listen(net::Endpoint::checked(host, port));
 }
 
+std::string Node::refusals() { return ours(calls_).connections().refusals(); }
+
 Link Node::connect(const std::string& host, int port, const std::string& name,
                    std::optional<int> rank, Seconds timeout) {
   return ours(calls_).connections().connect(net::Endpoint::checked(host, port), name,

@@ -38,8 +38,8 @@ class OutgoingMessage final : public net::Frames {
   /// copied.
   std::future<void> released() { return released_ ? released_->get_future() : std::future<void>(); }
 
-  /// Marks a call as abandoned, unless all its parts have been sent. The header goes last, so the
-  /// mark reaches the callee if any part can still change. Call it on the loop's thread.
+  /// Marks a call as abandoned, unless all its parts have been encrypted. The header goes last, so
+  /// the mark reaches the callee if any part can still change. Call it on the loop's thread.
   void abandon();
 
  private:

@@ -42,12 +42,11 @@ void Router::gone(net::Peer& peer, const net::CloseInfo& close_info) {
   other_processes_.erase(&peer);
 }
 
-Server::Server(Fd listener, std::string token, bool rank_0_hosts,
-               const coordinator::JoinRequest& host)
+Server::Server(Fd listener, net::Key key, bool rank_0_hosts, const coordinator::JoinRequest& host)
     : port_(net::local_endpoint(listener).port) {
   loop_.call([&] {
     auto router = std::make_unique<Router>(loop_, rank_0_hosts, host);
-    server_ = std::make_unique<net::Server>(loop_, std::move(listener), std::move(token),
+    server_ = std::make_unique<net::Server>(loop_, std::move(listener), std::move(key),
                                             coordinator::kMaxFrameBytes, *router);
     router_ = std::move(router);
   });
@@ -63,6 +62,10 @@ Server::~Server() {
     server_.reset();
     router_.reset();
   });
+}
+
+std::string Server::refusals() {
+  return loop_.call([this] { return server_->refusals(); });
 }
 
 void Server::linger(Seconds limit) {

@@ -37,11 +37,12 @@ class Router final : public net::Service {
 class Server {
  public:
   /// With `rank_0_hosts`, it refuses ranks of another job than that of `host`.
-  Server(Fd listener, std::string token, bool rank_0_hosts,
-         const coordinator::JoinRequest& host = {});
+  Server(Fd listener, net::Key key, bool rank_0_hosts, const coordinator::JoinRequest& host = {});
   ~Server();
 
   int port() const { return port_; }
+  /// As net::Server::refusals.
+  std::string refusals();
 
   /// Waits, at most `limit`, until all jobs have ended and other processes have disconnected. It
   /// does not wait for the ranks of the next job, which reconnect. It can be interrupted.

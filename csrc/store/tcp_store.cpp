@@ -18,6 +18,7 @@ struct TCPStore::State {
   std::mutex closing;
   std::unique_ptr<store::Server> server;
   std::unique_ptr<net::Client> client;
+  net::Key key;
 
   std::string call(coordinator::Topic topic, const store::KeyRequest& request,
                    Seconds timeout) const {
@@ -30,7 +31,7 @@ struct TCPStore::State {
 TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& options)
     : Store(options.timeout), state_(make_fork_safe<State>()) {
   net::Endpoint& endpoint = state_->endpoint = net::Endpoint::checked(host, port);
-  const std::string token = options.token.value_or(env::token());
+  const net::Key& key = state_->key = {net::find_secret(options.token)};
   net::Endpoint target = endpoint;
   if (const auto hosted = coordinator::launcher_store(endpoint)) {
     target = *hosted;
@@ -44,7 +45,7 @@ TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& opt
     }
     target = net::own_endpoint(listener);
     endpoint.port = target.port;
-    state_->server = std::make_unique<store::Server>(std::move(listener), token, false);
+    state_->server = std::make_unique<store::Server>(std::move(listener), key, false);
   } else if (port == 0) {
     throw std::invalid_argument("a client cannot use port 0; give it the server's port");
   }
@@ -53,7 +54,7 @@ TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& opt
   const Deadline deadline(timeout());
   if (!poll_until(deadline, [&] {
         state_->client =
-            net::Client::connect(loop, target, coordinator::client_options(token), deadline, why);
+            net::Client::connect(loop, target, coordinator::client_options(key), deadline, why);
         return state_->client != nullptr;
       })) {
     throw RendezvousError(coordinator::unreachable(endpoint, deadline, why));
@@ -69,6 +70,14 @@ TCPStore::~TCPStore() {
 
 const std::string& TCPStore::host() const { return state_->endpoint.host; }
 int TCPStore::port() const { return state_->endpoint.port; }
+
+std::optional<std::string> TCPStore::secret() const { return state_->key.secret; }
+
+std::string TCPStore::refusals() const {
+  state_->fork_guard.require_same_process("TCPStore");
+  const std::lock_guard lock(state_->closing);
+  return state_->server ? state_->server->refusals() : "";
+}
 
 std::string TCPStore::local_address() const {
   // A name that leads to loopback here may lead other hosts to this one.

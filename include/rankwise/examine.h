@@ -10,7 +10,8 @@
 namespace rankwise {
 
 struct Finding {
-  /// "libraries", "simd", "shm", "gloo", "ucx", "nccl", "launcher" or "address".
+  /// "libraries", "simd", "shm", "tcp", "gloo", "ucx", "nccl", "launcher", "address", "secret" or
+  /// "encryption".
   std::string topic;
   bool ok = false;
   std::string text;  ///< For people: what was found, or why it cannot be used.

@@ -68,6 +68,9 @@ class RANKWISE_API Group {
   int master_port() const;
   /// This host's IP address for the job's other ranks: loopback if the store listens there.
   std::string address() const;
+  /// Returns a secret that only this job's ranks can compute from the label, so it need not be
+  /// sent.
+  std::string derive_secret(std::string_view label) const;
   bool closed() const;
   /// Whether this rank knows that calls would throw: after an error, an abort or close().
   bool failed() const;

@@ -34,6 +34,8 @@ struct GroupStatus {
   /// Oldest first: the history, or else the running calls, the last collective and the last
   /// message.
   std::vector<CallRecord> calls;
+  std::string backend{};  ///< The one for host memory. It is empty until the group has formed.
+  bool encrypts_arrays = true;  ///< It is false with RANKWISE_ENCRYPT=0.
 };
 
 struct RankStatus {
@@ -57,7 +59,7 @@ struct RankStatus {
 using JobStatus = std::vector<RankStatus>;
 
 struct InspectOptions {
-  std::optional<std::string> token{};  ///< Default: RANKWISE_TOKEN, or none.
+  std::optional<std::string> token{};  ///< Default: RANKWISE_TOKEN, or the key file.
   bool history = false;
 };
 

@@ -35,8 +35,8 @@ class RANKWISE_API RendezvousStore {
 
   /// Where the store's other users can reach this host; empty if there is no network between.
   virtual std::string local_address() const { return {}; }
-  /// Whether only the job can read the store. If not, a rank also needs the job's token to join.
-  virtual bool is_private() const { return false; }
+  /// A secret that all the store's users have, if there is one. Their groups then need no token.
+  virtual std::optional<std::string> secret() const { return std::nullopt; }
 };
 
 /// Keys and values that processes share. Every method is atomic and may be called from any thread.
@@ -78,8 +78,6 @@ class RANKWISE_API Store : public RendezvousStore {
   /// The default limit of a wait.
   Seconds timeout() const { return timeout_; }
 
-  bool is_private() const final { return true; }
-
  protected:
   explicit Store(Seconds timeout);
 
@@ -95,7 +93,8 @@ struct TCPStoreOptions {
   bool is_server = false;
   /// Limits the wait for the server to appear, and is the default for waits on keys.
   Seconds timeout{300};
-  /// A secret that server and clients prove to each other. Default: RANKWISE_TOKEN, or none.
+  /// A secret that server and clients prove to each other. Default: RANKWISE_TOKEN, or the key
+  /// file.
   std::optional<std::string> token{};
 };
 
@@ -110,6 +109,10 @@ class RANKWISE_API TCPStore final : public Store {
   const std::string& host() const;
   int port() const;
   std::string local_address() const override;
+  std::optional<std::string> secret() const override;
+
+  /// On a server, returns a text that names the clients which came with a different token, if any.
+  std::string refusals() const;
 
   /// Raises the counter `log` and sets the key `log/N` to the entry, as one step. So readers of
   /// `log/1`, `log/2` and so on see the same entries in the same order, with no gap.
@@ -140,6 +143,7 @@ class RANKWISE_API PrefixStore final : public Store {
   PrefixStore(const std::string& prefix, std::shared_ptr<Store> store);
 
   std::string local_address() const override { return store_->local_address(); }
+  std::optional<std::string> secret() const override { return store_->secret(); }
 
  private:
   Strings execute(store::KeyRequest request, Seconds timeout) override;

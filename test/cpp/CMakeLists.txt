@@ -21,9 +21,11 @@ add_executable(rankwise-unit-tests
   kernels/reduce_test.cpp
   mesh/mesh_test.cpp
   net/connection_test.cpp
+  net/tls_test.cpp
   rpc/rpc_test.cpp
   store/store_test.cpp
   store/tcp_store_test.cpp
+  transports/tcp_test.cpp
   transports/transport_test.cpp
   tsan_blind_spots.cpp)
 target_include_directories(rankwise-unit-tests PRIVATE .)
@@ -39,7 +41,7 @@ set_source_files_properties(kernels/reduce_test.cpp PROPERTIES
   COMPILE_OPTIONS "-O1;-ffp-contract=off")
 
 gtest_discover_tests(rankwise-unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-                     PROPERTIES TIMEOUT 300)
+                     PROPERTIES TIMEOUT 300 ENVIRONMENT XDG_CONFIG_HOME=${PROJECT_BINARY_DIR}/config)
 
 # A program of its own, because it has the doubles in place of CUDA and NCCL.
 if(TARGET rankwise_gpu_headers)
@@ -50,5 +52,5 @@ if(TARGET rankwise_gpu_headers)
   target_link_options(rankwise-gpu-tests PRIVATE LINKER:--no-as-needed)
   target_compile_options(rankwise-gpu-tests PRIVATE -O0)
   gtest_discover_tests(rankwise-gpu-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
-                       PROPERTIES TIMEOUT 300)
+                       PROPERTIES TIMEOUT 300 ENVIRONMENT XDG_CONFIG_HOME=${PROJECT_BINARY_DIR}/config)
 endif()

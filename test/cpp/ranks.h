@@ -53,6 +53,7 @@ inline void on_ranks(int size, const std::string& backend,
   });
 }
 
-inline const auto kBackends = testing::Values("shm", "gloo", "shm+gloo", "ucx", "shm+ucx");
+inline const auto kBackends =
+    testing::Values("shm", "tcp", "shm+tcp", "gloo", "shm+gloo", "ucx", "shm+ucx");
 
 }  // namespace rankwise::test

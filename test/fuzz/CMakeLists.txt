@@ -1,6 +1,6 @@
 # Every build compiles it, and the fuzz preset links it with libFuzzer.
 add_library(rankwise_fuzz_target OBJECT decoders.cpp)
-target_link_libraries(rankwise_fuzz_target PUBLIC rankwise_store rankwise_diagnostics)
+target_link_libraries(rankwise_fuzz_target PUBLIC rankwise_store rankwise_diagnostics rankwise_tcp)
 
 if(RANKWISE_SANITIZE MATCHES "fuzzer")
   add_executable(rankwise-fuzz)

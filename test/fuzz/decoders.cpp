@@ -1,15 +1,18 @@
-// A libFuzzer target for all that reads bytes from a store connection. An input's first byte picks
+// A libFuzzer target for all that reads bytes from the network. An input's first byte picks
 // the part. Errors of ours are the right answer to bad bytes, and anything else is a finding.
 
 #include <array>
 #include <cstdlib>
+#include <deque>
 #include <memory>
 #include <stdexcept>
 
 #include "diagnostics/status_codec.h"
 #include "net/frame.h"
-#include "net/handshake.h"
+#include "net/hello.h"
+#include "net/tls.h"
 #include "store/server.h"
+#include "transports/tcp/receiver.h"
 
 namespace rankwise {
 namespace {
@@ -53,19 +56,18 @@ void frames(std::string_view stream) {
   require(transcript(1) == expected && transcript(7) == expected);
 }
 
-/// The nonces are fresh, so no input holds a proof. What follows one is reached with a real one.
+/// The key is fresh, so no input passes the handshake. What follows one is reached with a real one.
 void handshake(std::string_view bytes) {
-  const net::ClientInfo nobody{{}, Seconds{1}};
-  net::Handshake server("token");
-  net::Handshake client("token");
-  const std::string challenge = server.challenge();
-  require(!accepts([&] { server.accept_hello(bytes); }));
-  accepts([&] { client.hello(bytes, nobody); });
-  require(!accepts([&] { client.accept_welcome(bytes); }));
-
-  std::string hello = client.hello(challenge, nobody);
-  hello.resize(hello.size() - encode(nobody.process, 1.0).size());
-  accepts([&] { require(server.accept_hello(hello.append(bytes)).heartbeat_timeout.count() > 0); });
+  using net::TlsSession;
+  static const net::Key key{net::make_secret()};
+  std::string output;
+  for (const auto role : {TlsSession::Client, TlsSession::Server}) {
+    TlsSession session(role, key);
+    std::string_view input = bytes;
+    accepts([&] { session.handshake(input, output); });
+    require(!session.is_established());
+  }
+  accepts([&] { require(net::ClientInfo::from_hello(bytes).heartbeat_timeout.count() > 0); });
 }
 
 /// What was decoded must survive another trip.
@@ -217,6 +219,63 @@ void server(std::string_view bytes) {
   loop.call([&] { converse(loop, Script(bytes)); });
 }
 
+/// The streams of a TCP connection, with the bytes that have arrived.
+class Streams final : public transports::tcp::Receiver::Owner {
+ public:
+  std::size_t read(int stream, std::span<std::byte> room, bool /*encrypted*/) override {
+    std::string& bytes = unread.at(stream);
+    const std::size_t size = bytes.copy(reinterpret_cast<char*>(room.data()), room.size());
+    bytes.erase(0, size);
+    return size;
+  }
+  void on_header(const transports::tcp::Header& /*header*/) override {}
+  void on_done(transports::tcp::Operation& receive) override {
+    require(receive.state.exchange(transports::Request::Done) == transports::Request::Pending);
+    require(receive.moved > 0 && receive.moved <= receive.bytes.size());
+  }
+
+  std::array<std::string, transports::tcp::kStreams> unread;
+};
+
+/// Headers, bytes and receives come in any order. Each receive must end exactly once, and nothing
+/// may be written outside it.
+void tcp_framing(std::string_view bytes) {
+  namespace tcp = transports::tcp;
+  Script script(bytes);
+  const auto size = [&] { return (script.below(4) == 0 ? tcp::kLongBytes : 0) + script.below(9); };
+  const auto small = [&](int limit) { return static_cast<std::uint8_t>(script.below(limit)); };
+  Streams streams;
+  tcp::Receiver receiver(streams, script.below(2) == 0);
+  std::deque<std::vector<std::byte>> rooms;
+  std::deque<tcp::Operation> receives;
+  accepts([&] {
+    while (!script.over()) {
+      const int action = script.below(6);
+      std::string& unread = streams.unread.at(action < 2 ? 0 : script.below(tcp::kStreams));
+      if (action == 0) {
+        const tcp::Header header{size(), static_cast<tcp::Header::Kind>(small(8) % 5 * small(2)),
+                                 small(4), static_cast<std::uint8_t>(small(3) / 2), small(8)};
+        unread.append(reinterpret_cast<const char*>(&header), sizeof header);
+      } else if (action == 1) {
+        unread += script.raw();
+      } else if (action == 2) {
+        unread.append(size() / (1 + 3 * script.below(2)), 'x');
+      } else if (action == 3) {
+        tcp::Operation& receive = receives.emplace_back();
+        receive.bytes = rooms.emplace_back(size());
+        receive.channel = script.below(transports::kChannels);
+        receiver.post(receive);
+      } else {
+        receiver.advance(script.below(tcp::kStreams));
+      }
+    }
+  });
+  for (tcp::Operation* receive : receiver.take_unfinished())
+    require(receive->state.exchange(transports::Request::Broken) == transports::Request::Pending);
+  for (const tcp::Operation& receive : receives)
+    require(receive.state != transports::Request::Pending);
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(readability-identifier-naming)
@@ -224,6 +283,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
   constexpr std::array kParts = {frames,
                                  handshake,
                                  server,
+                                 tcp_framing,
                                  status,
                                  message<store::KeyRequest>,
                                  message<coordinator::JoinRequest>,

@@ -8,13 +8,15 @@ prepare_for_forking()
 from jobs import BACKENDS, Job  # noqa: E402
 from ports import release_ports  # noqa: E402, F401
 
-# The quick run has every rank count and every backend. The full run has all their pairs.
+# The quick run has every rank count and every transport. The full run has all their pairs.
 _QUICK_JOBS = {
     "shm": (1, 2, 3, 5),
+    "tcp": (2, 3),
+    "shm+tcp": (5,),
     "gloo": (3,),
+    "shm+gloo": (),
     "ucx": (2,),
-    "shm+gloo": (5,),
-    "shm+ucx": (3,),
+    "shm+ucx": (),
 }
 
 
@@ -22,9 +24,8 @@ _QUICK_JOBS = {
 def pytest_collection_modifyitems(items):
     for item in items:
         chosen = item.callspec.params if hasattr(item, "callspec") else {}
-        if {"job", "backend"} <= chosen.keys() and chosen["job"] not in _QUICK_JOBS[
-            chosen["backend"]
-        ]:
+        sizes = _QUICK_JOBS.get(chosen.get("backend"))
+        if sizes == () or (sizes and "job" in chosen and chosen["job"] not in sizes):
             item.add_marker("slow")
 
 

@@ -14,25 +14,10 @@ import pytest
 import rankwise as rw
 from command_line import PATIENCE, REPO, environment, rankwise
 from hosts import Network, may_make_hosts
-from jobs import Job, die, raises
+from jobs import Spread, die, raises
 from reference import assert_same, inputs, reduced
 
 pytestmark = pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
-
-
-class Spread(Job):
-    """`places` has a letter for each rank's host."""
-
-    def __init__(self, network, places, backend="auto", **variables):
-        super().__init__(len(places), backend, **{"MASTER_ADDR": "node-a", **variables})
-        self.hosts = [network.hosts[ord(letter) - ord("a")] for letter in places]
-
-    def host(self, rank):
-        return ""
-
-    def enter(self, rank):
-        self.hosts[rank].enter()
-        super().enter(rank)
 
 
 @pytest.fixture
@@ -41,7 +26,7 @@ def network():
         yield made
 
 
-@pytest.fixture(params=["auto", "shm+ucx"])
+@pytest.fixture(params=["auto", pytest.param("shm+gloo", marks=pytest.mark.slow), "shm+ucx"])
 def composed(request):
     return request.param
 
@@ -73,13 +58,13 @@ def work_out(group):
 @pytest.mark.parametrize("ipv6", [False, True], ids=["ipv4", "ipv6 only"])
 @pytest.mark.parametrize("places", ["aabb", "aaab", "abba"])
 def test_shared_memory_is_composed_with_the_network(composed, places, ipv6):
-    name = "shm+gloo" if composed == "auto" else composed
+    name = "shm+tcp" if composed == "auto" else composed
     with Network(2, ipv6=ipv6) as network:
         expected = [(name, places[:rank].count(host)) for rank, host in enumerate(places)]
         assert Spread(network, places, composed).run(work_out) == expected
 
 
-@pytest.mark.parametrize("backend", ["gloo", "ucx"])
+@pytest.mark.parametrize("backend", ["tcp", "gloo", "ucx"])
 def test_the_network_alone(network, backend):
     assert {name for name, _ in Spread(network, "aabb", backend).run(work_out)} == {backend}
 
@@ -95,26 +80,34 @@ def test_shm_alone_is_refused(network):
 @pytest.mark.parametrize(
     ("places", "ipv6"),
     [
-        ("aaab", False),
+        ("aabc", False),
         *(pytest.param("aabb", ipv6, marks=pytest.mark.slow) for ipv6 in (False, True)),
     ],
 )
-def test_digits_learns_as_on_one_host(places, ipv6, tmp_path):
+def test_digits_learns_as_on_one_host_and_shows_nothing_on_the_wire(places, ipv6, tmp_path):
     script = [REPO / "examples" / "digits.py", "--save"]
     alone = rankwise("run", "-n", 1, *script, tmp_path / "one").stdout
-    with Network(2, ipv6=ipv6) as network, contextlib.ExitStack() as stack:
+    with Network(len(set(places)), ipv6=ipv6) as network, contextlib.ExitStack() as stack:
         job = Spread(network, places)
         ranks = []
-        for rank, host in enumerate(job.hosts):
-            command = [*host.prefix(), sys.executable, *script, tmp_path / "many"]
-            env = environment(**job.variables(rank), OMP_NUM_THREADS="1")
-            process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
-            ranks.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        spread = ranks[0].communicate(timeout=PATIENCE)[0]
-        assert [process.wait(PATIENCE) for process in ranks] == [0] * 4
+        with network.hosts[0].capture() as frames:
+            for rank, host in enumerate(job.hosts):
+                command = [*host.prefix(), sys.executable, *script, tmp_path / "many"]
+                env = environment(**job.variables(rank), OMP_NUM_THREADS="1")
+                process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+                ranks.append(stack.enter_context(process))
+                stack.callback(process.kill)
+            spread = ranks[0].communicate(timeout=PATIENCE)[0]
+            assert [process.wait(PATIENCE) for process in ranks] == [0] * 4
     assert spread.splitlines()[-1] == alone.splitlines()[-1]
     np.testing.assert_allclose(np.load(tmp_path / "many"), np.load(tmp_path / "one"), atol=1e-9)
+
+    key = Path(os.environ["XDG_CONFIG_HOME"], "rankwise", "key").read_text().strip()
+    assert len(frames) > 1 << 20
+    assert not any(text in frames for text in (key.encode(), bytes.fromhex(key), b"world"))
+    # Gradients in the clear repeat a few bytes, in their exponents and in their runs of zeros.
+    counts = np.bincount(np.frombuffer(frames, np.uint8))
+    assert bytes(64) not in frames and counts[0x3F] < 1.2 * np.median(counts)
 
 
 @pytest.mark.parametrize("places", ["aabb", "abab", "aaab"])
@@ -238,7 +231,7 @@ def test_a_cut_link_is_noticed_on_both_sides(network, composed):
     assert job.run(body) == [1, 1, 0, 0]
 
 
-@pytest.mark.parametrize("backend", ["auto", "gloo", "ucx", "shm+ucx"])
+@pytest.mark.parametrize("backend", ["auto", "tcp", "gloo", "ucx", "shm+ucx"])
 def test_after_a_partition_only_the_side_with_the_store_goes_on(network, backend):
     def body(group):
         with raises(rw.PeerLostError, "no heartbeat"):
@@ -312,10 +305,10 @@ def test_the_fault_benchmark_finds_nothing_wrong():
         "--trials",
         "30",
     ]
-    flags = ["--backends", "shm+gloo", "shm+ucx", "--patience", "2"]
+    flags = ["--backends", "tcp", "shm+tcp", "shm+gloo", "shm+ucx", "--patience", "2"]
     text = subprocess.check_output([*command, *flags], env=environment(), text=True)
     assert re.search(r"^SIGKILL +torch Gloo", text, re.MULTILINE)
-    assert re.search(r"^partition +rankwise shm\+gloo +\d", text, re.MULTILINE)
+    assert re.search(r"^partition +rankwise shm\+tcp +\d", text, re.MULTILINE)
     assert "30 trials" in text
     assert "0 went wrong" in text
 

@@ -125,7 +125,7 @@ class TestNotices:
     [
         ("-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON", "libfmt-dev"),
         ("-DCMAKE_DISABLE_FIND_PACKAGE_OpenSSL=ON", "libssl-dev"),
-        ("-DCMAKE_DISABLE_FIND_PACKAGE_Gloo=ON", "libgloo-dev"),
+        ("-DCMAKE_DISABLE_FIND_PACKAGE_Gloo=ON -DRANKWISE_GLOO=ON", "libgloo-dev"),
         ("-DCMAKE_DISABLE_FIND_PACKAGE_ucx=ON -DRANKWISE_UCX=ON", "libucx-dev"),
         ("-DRANKWISE_UV_INCLUDE=OFF", "libuv1-dev"),
     ],

@@ -41,7 +41,7 @@ def test_shared_memory_is_bounded_and_sums_go_in_rank_order(size):
     Job(size).run(body)
 
 
-@pytest.mark.parametrize(("backend", "size", "odd"), [("shm", MANY, 18), ("shm+gloo", 36, 2)])
+@pytest.mark.parametrize(("backend", "size", "odd"), [("shm", MANY, 18), ("shm+tcp", 36, 2)])
 def test_a_mismatch_is_found(backend, size, odd):
     def body(group):
         group.barrier()

@@ -49,7 +49,7 @@ def settled(pid, verdict):
     return jobs[0]
 
 
-@pytest.mark.parametrize("backend", ["shm", "gloo"])
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
 def test_a_rank_that_holds_the_gil_has_not_reached_the_call(backend, tmp_path):
     source = """
         for call in range(212):

@@ -1,4 +1,4 @@
-"""What holds for Gloo and UCX alike as guests in the process: loading, signals, descriptors."""
+"""What holds for every transport as a guest in the process: loading, signals, descriptors."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ import rankwise as rw
 from command_line import BUILD, REPO, environment, rankwise
 from jobs import Job, die, raises
 
-each_transport = pytest.mark.parametrize("transport", ["gloo", "ucx"])
+each_transport = pytest.mark.parametrize("transport", ["tcp", "gloo", "ucx"])
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ each_transport = pytest.mark.parametrize("transport", ["gloo", "ucx"])
     [
         ("auto", "aa", []),
         ("shm+ucx", "aa", []),
-        ("auto", "ab", ["libgloo"]),
+        ("auto", "ab", []),
         ("gloo", "aa", ["libgloo"]),
         ("ucx", "aa", ["libucp"]),
     ],
@@ -40,7 +40,7 @@ def test_one_is_loaded_only_when_needed(backend, hosts, loaded):
 
 
 def test_a_build_without_them_says_so(tmp_path):
-    off = ["-DRANKWISE_GLOO=OFF", "-DCMAKE_DISABLE_FIND_PACKAGE_Gloo=ON"]
+    off = ["-DCMAKE_DISABLE_FIND_PACKAGE_Gloo=ON"]
     absent = "-DCMAKE_DISABLE_FIND_PACKAGE_ucx=ON"
     subprocess.run(["cmake", "-S", REPO, "-B", tmp_path, "-GNinja", *off, absent], check=True)
     rules = (tmp_path / "build.ninja").read_text()
@@ -49,7 +49,9 @@ def test_a_build_without_them_says_so(tmp_path):
     # The options change nothing else, so the library alone is such a build.
     shutil.copy(BUILD / "librankwise.so", tmp_path)
     env = environment(LD_PRELOAD=str(tmp_path / "librankwise.so"))
-    assert "Wrong values: 0" in rankwise("bench", "-e", "8", "-n", "2", env=env).stdout
+    for name in ("shm", "tcp"):
+        ran = rankwise("bench", "-e", "8", "-n", "2", env=env | {"RANKWISE_BACKEND": name})
+        assert "Wrong values: 0" in ran.stdout
     for name in ("gloo", "ucx"):
         stderr = rankwise("bench", env=env | {"RANKWISE_BACKEND": name}, code=1).stderr
         assert "built without it" in stderr and f"lib{name}-dev" in stderr

@@ -1,6 +1,7 @@
 """UCX as a guest in the process: loading, settings, progress, and an MPI that uses it too."""
 
 import contextlib
+import ctypes
 import os
 import re
 import signal
@@ -18,7 +19,7 @@ import mpi_install
 import rankwise as rw
 from command_line import BUILD, PATIENCE, environment, rankwise
 from hosts import Network, may_make_hosts
-from jobs import Job, context, eventually, raises
+from jobs import Job, Spread, context, eventually, raises
 from ports import reserved_port
 
 _WORK = """
@@ -60,6 +61,23 @@ def test_it_leaves_signals_the_allocator_and_the_environment_alone_and_prints_no
 )
 def test_a_user_may_ask_for_its_hooks(variables, changed):
     assert changes(**variables) == [(0, f"{changed}\n", "")] * 2
+
+
+@pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
+def test_with_an_rdma_device_the_memory_events_stay_on():
+    def body(rank):
+        before = ctypes.string_at(ctypes.CDLL("libc.so.6").mmap, 32)
+        with rw.init_process_group():
+            return ctypes.string_at(ctypes.CDLL("libc.so.6").mmap, 32) != before
+
+    with Network(1) as network:
+        script = """
+            mkdir /mnt/net; mount --bind /sys/class/net /mnt/net; mount -t tmpfs none /sys/class
+            mkdir -p /sys/class/net /sys/class/infiniband/mlx5_0; mount --bind /mnt/net /sys/class/net
+        """
+        network.hosts[0].run("mount", "-t", "tmpfs", "none", "/mnt")
+        network.hosts[0].run("sh", "-ec", script)
+        assert Spread(network, "aa", "ucx").spawn(body) == [True, True]
 
 
 def test_a_user_may_ask_for_its_log():

@@ -29,6 +29,9 @@ def prepare_for_forking() -> None:
     """A conftest calls this before it imports NumPy or the package."""
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     os.environ["JAX_PLATFORMS"] = "cpu"
+    os.environ["XDG_CONFIG_HOME"] = str(
+        BUILD / "config"
+    )  # This keeps the key file out of the home.
     for name in [name for name in os.environ if name.startswith(LAUNCH_VARIABLES)]:
         del os.environ[name]
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.

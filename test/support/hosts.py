@@ -7,15 +7,20 @@ nowhere else. The namespaces have no names, and end with this process.
 import contextlib
 import ctypes
 import os
+import socket
 import subprocess
 import tempfile
 import time
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 
-from processes import running
+from processes import Child, running
 
 _KINDS = {"net": "--net", "uts": "--uts", "mnt": "--mount"}
 _CLONE_FS = 0x200
+_ETH_P_ALL = 3
+_SO_RCVBUFFORCE = 33
 
 
 def may_make_hosts() -> bool:
@@ -83,6 +88,51 @@ class Host:
             for hook, side in [("input", "iif"), ("output", "oif")]
         )
         self.run("nft", f"table inet partition {{ {' '.join(chains)} }}")
+
+    def shape(self, megabits: int) -> None:
+        """Limits what this host sends on eth0."""
+        limits = f"rate {megabits}mbit burst 256k latency 20ms"
+        self.run("tc", *f"qdisc add dev eth0 root tbf {limits}".split())
+
+    def cap_flows(self, megabits: int, port: int) -> None:
+        """Limits each flow that this host sends to or from `port`, as clouds do.
+
+        Seven bits of the flow's other port choose its class. A host's next ports differ in those.
+        """
+        commands = ["qdisc add dev eth0 root handle 1: htb"]
+        for bits in range(128):
+            name = f"1:{bits + 1:x}"
+            limits = f"rate {megabits}mbit burst 128k cburst 128k quantum 60000"
+            commands.append(f"class add dev eth0 parent 1: classid {name} htb {limits}")
+            for known, other in [("sport", "dport"), ("dport", "sport")]:
+                match = f"match ip {known} {port} 0xffff match ip {other} {bits * 2} 0xfe"
+                commands.append(f"filter add dev eth0 parent 1: prio 1 u32 {match} flowid {name}")
+        command = [*self.prefix(), "tc", "-batch", "-"]
+        subprocess.run(command, input="\n".join(commands) + "\n", text=True, check=True)
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[bytearray]:
+        """Collects the Ethernet frames that this host sends and receives on eth0."""
+        frames = bytearray()
+
+        def collect(pipe: Connection) -> bytearray:
+            self.enter()
+            with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(_ETH_P_ALL)) as tap:
+                tap.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 256 << 20)
+                tap.bind(("eth0", _ETH_P_ALL))
+                tap.settimeout(0.05)
+                pipe.send("listening")
+                while True:
+                    try:
+                        frames.extend(tap.recv(1 << 17))
+                    except TimeoutError:
+                        if pipe.poll():
+                            return frames
+
+        with Child("the capture", collect, 60) as child:
+            child.receive()
+            yield frames
+            frames.extend(child.request())
 
     def plug(self, switch: "Host", interface: str, address: str) -> None:
         port = f"{interface}-{self.name}"

@@ -19,7 +19,7 @@ from ports import reserved_port
 from processes import Child, ProcessError, rank_variables, running
 from processes import context as context
 
-BACKENDS = ["shm", "gloo", "shm+gloo", "ucx", "shm+ucx"]
+BACKENDS = ["shm", "tcp", "shm+tcp", "gloo", "shm+gloo", "ucx", "shm+ucx"]
 
 
 class Job:
@@ -102,6 +102,21 @@ class Launched(Job):
         with Child("the store", serve, PATIENCE) as self.store_process:
             self.store_process.receive()
             return super().spawn(body, **options)
+
+
+class Spread(Job):
+    """Its ranks lie on the hosts of a Network. `places` has a letter for each rank's host."""
+
+    def __init__(self, network, places, backend="auto", **variables):
+        super().__init__(len(places), backend, **{"MASTER_ADDR": "node-a", **variables})
+        self.hosts = [network.hosts[ord(letter) - ord("a")] for letter in places]
+
+    def host(self, rank):
+        return ""
+
+    def enter(self, rank):
+        self.hosts[rank].enter()
+        super().enter(rank)
 
 
 def die():

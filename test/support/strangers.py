@@ -10,7 +10,7 @@ from pathlib import Path
 import rankwise as rw
 from jobs import raises
 
-_HELLO, _NOTICE, _PART = 2, 9, 13
+_HELLO, _NOTICE, _PART = 1, 7, 11
 
 
 def listening_ports():

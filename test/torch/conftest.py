@@ -22,7 +22,7 @@ def pair(tmp_path):
     return TorchJob(2, tmp_path)
 
 
-@pytest.fixture(params=[(1, "shm"), (2, "shm"), (3, "gloo"), (4, "shm+gloo")], ids=str)
+@pytest.fixture(params=[(1, "shm"), (2, "shm"), (3, "tcp"), (4, "shm+tcp")], ids=str)
 def job(request, tmp_path):
     size, backend = request.param
     return TorchJob(size, tmp_path, backend)

@@ -101,6 +101,15 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
   std::size_t fragment_bytes(int peer, std::size_t message) const override {
     return channel_for(peer).fragment_bytes(address(peer), message);
   }
+  std::size_t eager_bytes(int peer) const override {
+    return channel_for(peer).eager_bytes(address(peer));
+  }
+  std::unique_ptr<DirectTransfer> start_send(int peer, const Packet& message) override {
+    return channel_for(peer).start_send(address(peer), message);
+  }
+  std::unique_ptr<DirectTransfer> start_receive(int peer, Bytes room) override {
+    return channel_for(peer).start_receive(address(peer), room);
+  }
   bool try_send(int peer, const Packet& packet) override {
     return channel_for(peer).try_send(address(peer), packet);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 
 #include "backends/interface/collective.h"
@@ -47,6 +48,18 @@ struct Packet {
   }
 };
 
+/// A long message's payload, on its way straight from the sender's memory into the receiver's.
+/// Destroying one that has not finished lets go of that memory, and ends all such transfers with
+/// the peer.
+class DirectTransfer {
+ public:
+  virtual ~DirectTransfer() = default;
+
+  /// Makes progress without waiting. Returns the bytes moved so far, which are all of them only
+  /// once it has finished. If it never can, the channel fails the group.
+  virtual std::size_t poll() = 0;
+};
+
 /// Carries packets between any two different ranks, in order. No method blocks. One thread calls it
 /// at a time, and another may run a collective meanwhile. Matching is the group's job.
 class P2PChannel {
@@ -55,6 +68,18 @@ class P2PChannel {
   static constexpr std::size_t kMinPayload = std::size_t{8} << 10;
 
   virtual ~P2PChannel() = default;
+
+  /// The longest message to that peer that goes in one packet, without waiting for its receive.
+  virtual std::size_t eager_bytes(int /*peer*/) const { return kMinPayload; }
+
+  /// These begin a payload that needs no packets, or return null if it does. The receiver begins
+  /// first, and both begin their transfers in the same order.
+  virtual std::unique_ptr<DirectTransfer> start_send(int /*peer*/, const Packet& /*message*/) {
+    return nullptr;
+  }
+  virtual std::unique_ptr<DirectTransfer> start_receive(int /*peer*/, Bytes /*room*/) {
+    return nullptr;
+  }
 
   /// How much each packet should carry of a message of that length.
   virtual std::size_t fragment_bytes(int peer, std::size_t message) const = 0;
@@ -66,7 +91,8 @@ class P2PChannel {
   virtual std::optional<Packet> peek(int peer) = 0;
   virtual void pop(int peer) = 0;
 
-  /// It is notified when a packet arrives or room is made. Any thread may use it.
+  /// It is notified when a packet arrives, room is made, or a direct transfer ends. Any thread may
+  /// use it.
   virtual EventCount& event_count() = 0;
 
   /// Any thread calls this before it sleeps on the event count.

@@ -28,7 +28,7 @@ class Nccl final : public GpuBackend {
   void require(OpKind kind, const Arithmetic& arithmetic) const override {
     if (translate(arithmetic)) return;
     throw DTypeError(fmt::format(
-        "{}: NCCL has no {} of {}; convert the array, or use the backend gloo, which reduces GPU "
+        "{}: NCCL has no {} of {}; convert the array, or use the backend tcp, which reduces GPU "
         "buffers on the CPU",
         to_string(kind), to_string(arithmetic.op), arithmetic.dtype.name()));
   }

@@ -3,51 +3,16 @@
 #include <fmt/core.h>
 
 #include <cstring>
-#include <future>
+#include <deque>
 #include <thread>
 
 #include "base/limits.h"
-#include "base/process.h"
 
 namespace rankwise::backends::network {
 namespace {
 
 /// A firewall that drops packets gives no answer at all.
 constexpr Seconds kConnectTime{20};
-constexpr std::chrono::milliseconds kPollInterval{5};
-
-/// Connecting may block, so it gets a thread.
-class Attempt {
- public:
-  Attempt(Connection& connection, std::string peer)
-      : connection_(connection), peer_(std::move(peer)) {
-    thread_ =
-        start_thread("rankwise-dial", [this] { promise_.set_value(connection_.connect(peer_)); });
-  }
-  ~Attempt() {
-    if (!ended(std::chrono::milliseconds(0))) connection_.abort();
-    thread_.join();
-  }
-
-  bool ended(std::chrono::milliseconds wait) const {
-    return outcome_.wait_for(wait) == std::future_status::ready;
-  }
-  bool worked() const { return outcome_.get(); }
-
-  std::string describe(std::string_view problem) const {
-    return fmt::format(
-        "{}. This rank is at {}, and that one at {}. Check routes and firewalls, or choose the "
-        "interface with GLOO_SOCKET_IFNAME.",
-        problem, connection_.describe(connection_.address()), connection_.describe(peer_));
-  }
-
- private:
-  Connection& connection_;
-  std::string peer_;
-  std::promise<bool> promise_;
-  std::shared_future<bool> outcome_ = promise_.get_future().share();
-  std::thread thread_;
-};
 
 }  // namespace
 
@@ -67,59 +32,79 @@ void Connector::listen(std::function<void(int)> on_request) {
   oob_.listen(topic_, [this, on_request = std::move(on_request)](int peer, std::string address) {
     std::unique_lock lock(mutex_);
     addresses_[peer] = std::move(address);
+    has_news_ = true;
     arrived_.notify_all();
     lock.unlock();
     if (on_request) on_request(peer);
   });
 }
 
-std::unique_ptr<Connection> Connector::open(int peer, const Idle& idle) {
+std::optional<std::string> Connector::take_address(int peer) {
+  const std::lock_guard lock(mutex_);
+  auto found = addresses_.extract(peer);
+  return found ? std::optional(std::move(found.mapped())) : std::nullopt;
+}
+
+Connector::Attempt::Attempt(Connector& connector, int peer) : connector_(connector), peer_(peer) {
   try {
     // If the transport ran short later, while accepting, the peer would see only a reset.
     require_descriptors(4, "open a connection");
-    return transport_->open();
+    connection_ = connector.transport_->open();
+    connector.oob_.write(peer, connector.topic_, connection_->address());
   } catch (const std::exception& error) {
-    const bool oversubscribed = std::strstr(error.what(), strerror(EMFILE)) != nullptr;
-    give_up(peer, oversubscribed ? explain_errno(EMFILE) : error.what(), idle);
+    const bool is_short = std::strstr(error.what(), strerror(EMFILE)) != nullptr;
+    give_up(is_short ? explain_errno(EMFILE) : error.what());
   }
 }
 
-std::string Connector::await_address(int peer, const Idle& idle) {
-  for (;; idle(peer)) {
-    std::unique_lock lock(mutex_);
-    if (arrived_.wait_for(lock, kWaitSlice, [&] { return addresses_.contains(peer); })) {
-      return std::move(addresses_.extract(peer).mapped());
-    }
-  }
+void Connector::Attempt::give_up(const std::string& details) {
+  has_failed_ = true;
+  connector_.monitor_.connection_failed(peer_, Failure::Rendezvous, "cannot connect with", details);
 }
 
-void Connector::give_up(int peer, const std::string& details, const Idle& idle) {
-  monitor_.connection_failed(peer, Failure::Rendezvous, "cannot connect with", details);
-  for (;;) idle(peer);
+std::unique_ptr<Connection> Connector::Attempt::poll() {
+  if (has_failed_) return nullptr;
+  if (!request_) {
+    auto address = connector_.take_address(peer_);
+    if (!address) return nullptr;
+    peer_address_ = std::move(*address);
+    request_ = connection_->connect(peer_address_);
+    deadline_ = Deadline(connector_.timeout_);
+  }
+  const Request::State state = request_->poll();
+  if (state == Request::Done) {
+    request_.reset();
+    return std::move(connection_);
+  }
+  if (state == Request::Broken && !std::exchange(is_broken_, true))
+    deadline_ = Deadline(std::min(kGracePeriod, connector_.timeout_));
+  if (!deadline_.passed()) return nullptr;
+  give_up(fmt::format(
+      "{}. This rank is at {}, and that one at {}. Check routes and firewalls, or choose the "
+      "interface with GLOO_SOCKET_IFNAME.",
+      is_broken_ ? connection_->error_text()
+                 : fmt::format("no connection within {:g} s", connector_.timeout_.count()),
+      connection_->describe(connection_->address()), connection_->describe(peer_address_)));
+  return nullptr;
 }
 
 std::vector<std::unique_ptr<Connection>> Connector::connect(std::span<const int> peers,
                                                             const Idle& idle) {
-  std::vector<std::unique_ptr<Connection>> connections;
-  for (const int peer : peers) {
-    connections.push_back(open(peer, idle));
-    oob_.write(peer, topic_, connections.back()->address());
+  std::vector<std::unique_ptr<Connection>> connections(peers.size());
+  std::deque<Attempt> attempts;
+  for (const int peer : peers) attempts.emplace_back(*this, peer);
+  for (Backoff backoff;;) {
+    for (std::size_t i = 0; i < peers.size(); ++i) {
+      if (!connections[i]) connections[i] = attempts[i].poll();
+    }
+    const auto missing = std::find(connections.begin(), connections.end(), nullptr);
+    if (missing == connections.end()) return connections;
+    idle(peers[missing - connections.begin()]);
+    transport_->prepare_to_sleep();
+    std::unique_lock lock(mutex_);
+    arrived_.wait_for(lock, backoff.next(), [this] { return has_news_; });
+    if (std::exchange(has_news_, false)) backoff = {};
   }
-  std::vector<std::unique_ptr<Attempt>> attempts;
-  for (std::size_t i = 0; i < peers.size(); ++i) {
-    attempts.push_back(std::make_unique<Attempt>(*connections[i], await_address(peers[i], idle)));
-  }
-  const Deadline deadline(timeout_);
-  for (std::size_t i = 0; i < peers.size(); ++i) {
-    const Attempt& attempt = *attempts[i];
-    while (!attempt.ended(kPollInterval) && !deadline.passed()) idle(peers[i]);
-    const bool ended = attempt.ended(kPollInterval);
-    if (ended && attempt.worked()) continue;
-    if (ended) await_explanation([&] { idle(peers[i]); }, std::min(kGracePeriod, timeout_));
-    const std::string silence = fmt::format("no connection within {:g} s", timeout_.count());
-    give_up(peers[i], attempt.describe(ended ? connections[i]->error_text() : silence), idle);
-  }
-  return connections;
 }
 
 }  // namespace rankwise::backends::network

@@ -19,6 +19,15 @@ PeerTable::PeerTable(const Setup& setup, std::shared_ptr<Transport> transport)
   connector_.listen();
 }
 
+void PeerTable::begin(const Signature& call) {
+  using enum OpKind;
+  const auto kind = static_cast<OpKind>(call.kind);
+  const bool has_objects = kind == BroadcastObject || kind == AllGatherObject ||
+                           kind == GatherObject || kind == ScatterObject;
+  call_ = call;
+  content_ = has_objects || call.kind >= Signature::kRefused ? Content::Other : Content::Array;
+}
+
 void PeerTable::connect(std::vector<int> peers) {
   std::erase_if(peers, [this](int peer) { return connections_.contains(peer); });
   if (peers.empty()) return;
@@ -29,7 +38,7 @@ void PeerTable::connect(std::vector<int> peers) {
 }
 
 void PeerTable::send(int peer, Channel channel, ConstBytes bytes) {
-  if (!bytes.empty()) started_.push_back({peer, connection(peer).send(channel, bytes)});
+  if (!bytes.empty()) started_.push_back({peer, connection(peer).send(channel, bytes, content_)});
 }
 
 void PeerTable::receive(int peer, Channel channel, Bytes room) {

@@ -24,7 +24,7 @@ class PeerTable {
   int after(int distance) const { return (rank_ + size_ + distance) % size_; }
 
   /// Says what the waits that follow are for.
-  void begin(const Signature& call) { call_ = call; }
+  void begin(const Signature& call);
 
   /// Makes the missing connections to these peers. Each of them must be asking for this rank too.
   void connect(std::vector<int> peers);
@@ -59,6 +59,7 @@ class PeerTable {
   Monitor& monitor_;
   Connector connector_;
   Signature call_;
+  Content content_ = Content::Other;
   std::map<int, std::unique_ptr<Connection>> connections_;
   std::deque<Started> started_;
   std::uint64_t finished_ = 0;

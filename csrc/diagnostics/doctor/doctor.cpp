@@ -14,6 +14,7 @@
 #include "gpu/device.h"
 #include "init/modules.h"
 #include "net/address.h"
+#include "net/key_file.h"
 #include "rankwise/world.h"
 
 namespace rankwise {
@@ -23,7 +24,8 @@ using bootstrap::Settings;
 
 /// Two threads form a group and add two numbers, which needs everything that real ranks need.
 std::string try_backend(const std::string& backend) {
-  const auto store = std::make_shared<TCPStore>("127.0.0.1", 0, TCPStoreOptions{.is_server = true});
+  const auto store = std::make_shared<TCPStore>(
+      "127.0.0.1", 0, TCPStoreOptions{.is_server = true, .token = net::make_secret()});
   std::array<std::string, 2> problems;
   const auto take_part = [&](int rank) {
     try {
@@ -103,6 +105,22 @@ std::string describe_address(const GroupOptions& options) {
   return fmt::format("{}, which leads to {}", route, *host);
 }
 
+std::string describe_secret(const GroupOptions& options) {
+  if (options.token) return "the given token";
+  if (env::token()) return "RANKWISE_TOKEN";
+  const std::filesystem::path path = net::KeyFile::open().path;
+  return fmt::format("the key file {}{}", path.string(),
+                     path == net::KeyFile::usual_path()
+                         ? ""
+                         : ", which serves only this host, since the usual one cannot be made");
+}
+
+std::string describe_encryption() {
+  return fmt::format(
+      "TLS 1.3 for {}. The backends gloo, ucx and nccl do not encrypt their data",
+      env::encrypt() ? "all that leaves this host" : "all but arrays, since RANKWISE_ENCRYPT is 0");
+}
+
 }  // namespace
 
 std::vector<Finding> examine(const GroupOptions& options) {
@@ -120,6 +138,7 @@ std::vector<Finding> examine(const GroupOptions& options) {
   });
   find("simd", [] { return std::string(simd_level()); });
   find("shm", [] { return try_backend("shm"); });
+  find("tcp", [] { return try_backend("tcp"); });
   find("gloo", [] { return try_backend("gloo"); });
   find("ucx", [] {
     const std::string trial = try_backend("ucx");
@@ -132,6 +151,8 @@ std::vector<Finding> examine(const GroupOptions& options) {
   });
   find("launcher", [&] { return describe_launcher(Settings::resolve(options)); });
   find("address", [&] { return describe_address(options); });
+  find("secret", [&] { return describe_secret(options); });
+  find("encryption", describe_encryption);
   return findings;
 }
 

@@ -190,7 +190,10 @@ void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const 
     fill(receive, packet);
   } else {
     PeerState& state = peers_[sender];
-    state.arriving.push_back(receive);
+    if (bytes == 0 ||
+        !state.direct.add(receive, bytes, channel_.start_receive(sender, receive->destination))) {
+      state.arriving.push_back(receive);
+    }
     state.sends.reply({.dtype = {}, .transfer = sent.transfer, .type = Envelope::ClearToSend});
   }
   note_received(sender, sent.tag, whole && arrival.charged ? charge_for(bytes) : 0);
@@ -281,6 +284,7 @@ bool Matcher::advance() {
       moved = true;
       state.sends.push();
     }
+    if (!state.direct.empty()) moved |= state.direct.advance(finished_);
     has_backlog_ |= state.leaving || state.sends.has_backlog();
   }
   return moved;
@@ -301,6 +305,7 @@ std::vector<TransferPtr> Matcher::in_flight() const {
   posted_.for_each([&](const TransferPtr& receive) { all.push_back(receive); });
   for (const PeerState& state : peers_) {
     state.sends.list_sends(all);
+    state.direct.list(all);
     all.insert(all.end(), state.arriving.begin(), state.arriving.end());
   }
   return all;
@@ -320,6 +325,8 @@ std::vector<TransferPtr> Matcher::abandon(const std::vector<int>& left) {
     state.sends.clear();
     std::ranges::move(state.arriving, std::back_inserter(dropped));
     state.arriving.clear();
+    state.direct.list(dropped);
+    state.direct.clear();
     state.leaving = false;
   }
   if (!expected) return dropped;

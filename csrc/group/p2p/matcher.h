@@ -14,7 +14,8 @@ namespace rankwise::group {
 /// arrive before their receives. It never blocks and has no lock.
 ///
 /// A short message is one Eager packet. A long one begins with ReadyToSend. The receiver answers
-/// with ClearToSend once it has a matching receive, and then the Data follows. So a long message
+/// with ClearToSend once it has a matching receive, and then the payload follows, in Data packets
+/// or as a direct transfer. So a long message
 /// that nobody expects yet costs little memory, and cannot hold up those with other tags. A message
 /// between GPUs is a ReadyToSend without data, so that both ends learn that it fits.
 class Matcher {
@@ -36,11 +37,10 @@ class Matcher {
   enum class Attempt : std::uint8_t { Done, NotYet, NeedsTransfer };
 
   /// Whether the call is short, and between host memory here and that of one other rank.
-  static bool is_simple(const Op& op, int rank) {
+  static bool is_simple(const Op& op, int rank, std::size_t eager_bytes) {
     const bool sends = op.kind == OpKind::Send;
     return (sends || op.kind == OpKind::Recv) && op.staging == nullptr && op.peer != rank &&
-           op.peer != kAnySource &&
-           (sends ? op.input.bytes() : op.output.bytes()) <= kMaxEagerBytes;
+           op.peer != kAnySource && (sends ? op.input.bytes() : op.output.bytes()) <= eager_bytes;
   }
 
   /// Carries out a simple call without a Transfer, if it would overtake nothing.
@@ -83,6 +83,7 @@ class Matcher {
   struct PeerState {
     SendQueue sends;
     std::deque<TransferPtr> arriving{};  ///< The peer sends their data in this order.
+    DirectTransfers direct{};
     std::size_t unexpected = 0;
     std::size_t expecting = 0;  ///< Receives that name this peer and have no message yet.
     std::size_t credit = 0;     ///< The credit that the peer has not been given yet.

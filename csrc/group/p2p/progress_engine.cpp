@@ -33,6 +33,10 @@ ProgressEngine::ProgressEngine(const std::shared_ptr<Backend>& backend, GroupCon
       context_(context),
       oversubscribed_(backend->oversubscribed()),
       matcher_(std::in_place, context.identity().rank, context.identity().size(), backend->p2p()) {
+  for (int peer = 0; peer < context.identity().size(); ++peer) {
+    const bool is_self = peer == context.identity().rank;
+    eager_bytes_.push_back(is_self ? kMaxEagerBytes : backend->p2p().eager_bytes(peer));
+  }
   context_.oob.listen(kFlushTopic,
                       [this](int sender, const std::string&) { on_flush_request(sender); });
 }
@@ -95,7 +99,8 @@ bool ProgressEngine::advance() {
 
 bool ProgressEngine::attempt(const Op& op) {
   using enum Matcher::Attempt;
-  if (!Matcher::is_simple(op, context_.identity().rank) || context_.errors.anyone_left())
+  if (!Matcher::is_simple(op, context_.identity().rank, eager_bytes(op)) ||
+      context_.errors.anyone_left())
     return false;
   // The clock is read only while a message is on its way: after a send, and before a receive.
   const bool sends = is_send(op);
@@ -103,7 +108,7 @@ bool ProgressEngine::attempt(const Op& op) {
   std::uint64_t now = start;
   // It is made this early because reading it right after its fields are stored would stall the
   // processor.
-  const Envelope envelope = envelope_of(op);
+  const Envelope envelope = envelope_of(op, eager_bytes(op));
   for (int polls = oversubscribed_ ? kOversubscribedPolls : kPolls; polls > 0; --polls) {
     if (oversubscribed_ && polls <= kYields) sched_yield();
     Matcher::Attempt outcome = NeedsTransfer;
@@ -136,6 +141,7 @@ void ProgressEngine::post(std::span<const TransferPtr> transfers, bool backgroun
             .raise();
       }
     }
+    transfer->envelope = envelope_of(transfer->op, eager_bytes(transfer->op));
     if (transfer->op.staging != nullptr) transfer->op.staging->before();
   }
 

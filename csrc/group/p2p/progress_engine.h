@@ -62,11 +62,15 @@ class ProgressEngine {
   void on_flush_request(int sender);
   void run_in_background();
 
+  std::size_t eager_bytes(const Op& op) const {
+    return op.peer == kAnySource ? kMaxEagerBytes : eager_bytes_[op.peer];
+  }
   std::vector<int> needed_by(const Transfer& transfer) const;
 
   std::weak_ptr<Backend> backend_;  ///< A waiter locks it, to keep its memory mapped.
   GroupContext& context_;
   bool oversubscribed_;
+  std::vector<std::size_t> eager_bytes_;  ///< By peer.
 
   std::mutex mutex_;
   std::optional<Matcher> matcher_;  ///< Empty once the group has failed.

@@ -57,10 +57,20 @@ void SendQueue::post_refusal(std::int64_t tag, std::string_view reason) {
       {{.tag = tag, .dtype = {}, .type = Envelope::Refusal}, std::as_bytes(std::span(reason))});
 }
 
+void SendQueue::start_payload(TransferPtr send) {
+  const ConstBytes payload = send->payload();
+  if (payload.empty() ||
+      !direct_.add(send, payload.size(), channel_.start_send(peer_, {send->envelope, payload}))) {
+    streaming_.push_back(std::move(send));
+  }
+}
+
 void SendQueue::on_reply(const Envelope& envelope) {
   if (envelope.type == Envelope::ClearToSend) {
-    if (auto send = requested_.extract(envelope.transfer))
-      streaming_.push_back(std::move(send.mapped()));
+    const auto send = requested_.find(envelope.transfer);
+    if (send == requested_.end()) return;
+    start_payload(send->second);
+    requested_.erase(send);
     return;
   }
   charged_ -= std::min<std::size_t>(charged_, envelope.count);
@@ -117,6 +127,7 @@ bool SendQueue::push_replies() {
 
 bool SendQueue::push() {
   bool sent = !replies_.empty() && push_replies();
+  if (!direct_.empty()) sent |= direct_.advance(finished_);
   if (!replies_.empty()) return sent;
   if (!unsent_.empty()) sent |= push_unsent();
   if (!streaming_.empty()) sent |= push_fragments();
@@ -127,6 +138,7 @@ void SendQueue::list_sends(std::vector<TransferPtr>& into) const {
   if (held_) into.push_back(held_);
   for (const auto& [number, send] : requested_) into.push_back(send);
   into.insert(into.end(), streaming_.begin(), streaming_.end());
+  direct_.list(into);
   if (unsent_.size() == copies_) return;
   for (const Unsent& each : unsent_) {
     if (each.request_to_send) into.push_back(each.request_to_send);
@@ -140,6 +152,7 @@ void SendQueue::clear() {
   held_.reset();
   requested_.clear();
   streaming_.clear();
+  direct_.clear();
 }
 
 }  // namespace rankwise::group

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "group/p2p/transfer.h"
+#include "group/p2p/direct_transfers.h"
 
 namespace rankwise::group {
 
@@ -78,6 +78,7 @@ class SendQueue {
   void send_or_copy(const Packet& packet);
   void send_eager(const TransferPtr& send);
   void request_to_send(TransferPtr send);
+  void start_payload(TransferPtr send);
   bool push_unsent();
   bool push_fragments();
 
@@ -91,6 +92,7 @@ class SendQueue {
   bool asked_ = false;
   std::unordered_map<std::uint32_t, TransferPtr> requested_;
   std::deque<TransferPtr> streaming_;
+  DirectTransfers direct_;
   std::uint32_t next_request_ = 0;
   std::size_t charged_ = 0;
   std::uint64_t progress_ = 0;

@@ -9,7 +9,7 @@
 
 namespace rankwise::group {
 
-/// Longer messages wait for their receive.
+/// Longer messages wait for their receive, unless the channel to their peer takes more at once.
 inline constexpr std::size_t kMaxEagerBytes = backends::P2PChannel::kMinPayload;
 
 inline bool is_send(const Op& op) {
@@ -17,7 +17,7 @@ inline bool is_send(const Op& op) {
 }
 
 /// What a send says about itself, or what a receive expects.
-inline Envelope envelope_of(const Op& op) {
+inline Envelope envelope_of(const Op& op, std::size_t eager_bytes = kMaxEagerBytes) {
   const bool object = op.kind == OpKind::SendObject || op.kind == OpKind::RecvObject;
   const auto envelope = [&](const auto& data) {
     const bool gpu = data.gpu.device >= 0;
@@ -26,7 +26,7 @@ inline Envelope envelope_of(const Op& op) {
         .count = object ? data.bytes() : data.count,
         .dtype = object ? DType::UInt8 : data.dtype,
         .shape = backends::shape_code(data.shape),
-        .type = data.bytes() <= kMaxEagerBytes && !gpu ? Envelope::Eager : Envelope::ReadyToSend,
+        .type = data.bytes() <= eager_bytes && !gpu ? Envelope::Eager : Envelope::ReadyToSend,
         .object = object,
         .gpu = gpu};
   };
@@ -47,7 +47,7 @@ struct Transfer : Completion {
   }
 
   const Op op;
-  const Envelope envelope;
+  Envelope envelope;
   int peer;               ///< A receive from any source learns it when it is matched.
   bool blocking = false;  ///< Whether its caller waits for it, and makes no other call meanwhile.
   std::size_t moved = 0;

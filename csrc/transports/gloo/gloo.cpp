@@ -4,16 +4,20 @@
 // and is ended by abortWait*, which leaves the operation posted.
 
 #include <gloo/transport/tcp/address.h>
+#include <gloo/transport/tcp/device.h>
 #include <netdb.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <condition_variable>
 #include <csignal>
+#include <future>
+#include <mutex>
 #include <vector>
 
-#include "transports/gloo/device.h"
 #include "transports/interface/transport.h"
 
 namespace rankwise::transports::gloo {
@@ -24,6 +28,7 @@ using ::gloo::transport::UnboundBuffer;
 using transports::Request;
 
 constexpr std::chrono::milliseconds kEndless = 24h;
+constexpr std::chrono::milliseconds kSlice = 50ms;
 constexpr int kPeer = 1;
 constexpr std::uint64_t kFlushSlot = ~std::uint64_t{0};
 
@@ -93,50 +98,79 @@ class Transport final : public transports::Transport,
     const Operation& operation_;
   };
 
-  explicit Transport(const char* address)
-      : device_(address, {[this] { wake(); }, [this](const char* what) { fail(what); }}) {}
+  explicit Transport(const ModuleContext& context)
+      : start_thread(context.start_thread), device_(make_device(context.address)) {
+    timer_ = start_thread("rankwise-gloo", [this] { end_long_waits(); });
+  }
 
-  Device& device() { return device_; }
+  ~Transport() override {
+    std::unique_lock lock(mutex_);
+    stopping_ = true;
+    lock.unlock();
+    stopped_.notify_one();
+    timer_.join();
+  }
 
-  /// A fault breaks the connections that were opened before it.
-  int faults() const { return faults_; }
-  std::string last_fault() const {
+  /// Returns a context for one peer, whose rank in it is 1. Gloo closes only whole contexts.
+  std::shared_ptr<::gloo::transport::Context> make_context() {
+    return device_->createContext(0, 2);
+  }
+
+  /// From 2023 on, Gloo's device keeps a plain pointer to a pair that has not connected.
+  void keep(std::shared_ptr<::gloo::transport::Context> context) {
     const std::lock_guard lock(mutex_);
-    return last_fault_;
+    unconnected_.push_back(std::move(context));
   }
 
   std::unique_ptr<transports::Connection> open() override;
 
   void wake() override {
     const std::lock_guard lock(mutex_);
+    interrupt_all();
+  }
+
+  const decltype(ModuleContext::start_thread) start_thread;
+
+ private:
+  /// Gloo's thread spins while another holds a connection's lock. If it had preempted that thread,
+  /// it would do so for a whole time slice. A batch thread preempts none, and it inherits that
+  /// policy.
+  static std::shared_ptr<::gloo::transport::Device> make_device(const char* address) {
+    const sched_param priority{};
+    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &priority);
+    return ::gloo::transport::tcp::CreateDevice(address);
+  }
+
+  void interrupt_all() {
     for (const Operation* operation : waiting_) operation->interrupt();
   }
 
- private:
-  void fail(const char* what) {
+  void end_long_waits() {
     std::unique_lock lock(mutex_);
-    last_fault_ = what;
-    ++faults_;
-    lock.unlock();
-    wake();
+    while (!stopped_.wait_for(lock, kSlice, [this] { return stopping_; })) interrupt_all();
   }
 
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::vector<const Operation*> waiting_;
-  std::atomic<int> faults_{0};
-  std::string last_fault_;
-  Device device_;  // It comes last, since its thread uses the rest.
+  std::condition_variable stopped_;
+  bool stopping_ = false;
+  std::shared_ptr<::gloo::transport::Device> device_;
+  std::vector<std::shared_ptr<::gloo::transport::Context>> unconnected_;
+  std::thread timer_;
 };
 
 class Connection final : public transports::Connection {
  public:
   explicit Connection(std::shared_ptr<Transport> owner)
-      : owner_(std::move(owner)), context_(owner_->device().make_context()) {
+      : owner_(std::move(owner)), context_(owner_->make_context()) {
     context_->setTimeout(kEndless);
     const std::vector<char> bytes = context_->createPair(kPeer)->address().bytes();
     address_.assign(bytes.begin(), bytes.end());
   }
-  ~Connection() override { abort(); }
+  ~Connection() override {
+    abort();
+    if (connecting_) owner_->keep(context_);
+  }
 
   std::string address() const override { return address_; }
 
@@ -151,19 +185,12 @@ class Connection final : public transports::Connection {
     return std::string(host.data()) + " port " + port.data();
   }
 
-  bool connect(std::string_view peer) override {
-    const Device::BusyPollGuard busy_poll(owner_->device());
-    const NoSigpipe quiet;
-    return attempt([&] {
-      context_->getPair(kPeer)->connect({peer.begin(), peer.end()});
-      // Gloo's thread sends this when the peer's flush() asks for it, and that request comes after
-      // all that the peer has written.
-      receipt_ = context_->createUnboundBuffer(&receipt_out_, 1);
-      receipt_->send(kPeer, kFlushSlot);
-    });
+  std::unique_ptr<Request> connect(std::string_view peer) override {
+    return std::make_unique<Connecting>(*this, std::vector(peer.begin(), peer.end()));
   }
 
-  std::unique_ptr<Request> send(int channel, std::span<const std::byte> bytes) override {
+  std::unique_ptr<Request> send(int channel, std::span<const std::byte> bytes,
+                                Content /*content*/) override {
     return post(true, channel, {const_cast<std::byte*>(bytes.data()), bytes.size()});
   }
   std::unique_ptr<Request> receive(int channel, std::span<std::byte> room) override {
@@ -174,7 +201,6 @@ class Connection final : public transports::Connection {
   void abort() override {
     std::call_once(aborting_, [this] {
       // Unlike Pair::close, a timeout closes without a reset, and tells the posted operations.
-      const Device::BusyPollGuard busy_poll(owner_->device());
       std::byte unused{};
       try {
         context_->createUnboundBuffer(&unused, 1)->waitRecv(0ms);
@@ -186,7 +212,6 @@ class Connection final : public transports::Connection {
   }
 
   std::string error_text() const override {
-    if (faulted()) return owner_->last_fault();
     const std::lock_guard lock(mutex_);
     return error_;
   }
@@ -203,13 +228,12 @@ class Connection final : public transports::Connection {
     State wait() override {
       if (state_ != Pending) return state_;
       const Transport::Waiting waiting(*connection_.owner_, operation_);
-      if (connection_.aborted_ || connection_.faulted()) return settle() ? Done : Broken;
+      if (connection_.aborted_) return settle() ? Done : Broken;
       look(kEndless);
       return state_;
     }
 
     bool settle() override {
-      const Device::BusyPollGuard busy_poll(connection_.owner_->device());
       while (state_ == Pending) look(0ms);  // An earlier interruption may end the first wait.
       return state_ == Done;
     }
@@ -226,13 +250,52 @@ class Connection final : public transports::Connection {
     State state_;
   };
 
-  bool faulted() const { return owner_->faults() != earlier_faults_; }
+  /// Gloo's connect blocks, so it gets a thread.
+  class Connecting final : public Request {
+   public:
+    Connecting(Connection& connection, std::vector<char> peer) : connection_(connection) {
+      thread_ = connection.owner_->start_thread("rankwise-dial", [this, peer = std::move(peer)] {
+        promise_.set_value(connection_.attempt([&] { connection_.connect_pair(peer); }));
+      });
+    }
+    ~Connecting() override {
+      settle();
+      thread_.join();
+    }
+
+    State wait() override { return state_after(kSlice); }
+    State poll() override { return state_after(0ms); }
+    bool settle() override {
+      if (poll() != Done) connection_.abort();
+      return poll() == Done;
+    }
+
+   private:
+    State state_after(std::chrono::milliseconds limit) const {
+      if (worked_.wait_for(limit) != std::future_status::ready) return Pending;
+      return worked_.get() ? Done : Broken;
+    }
+
+    Connection& connection_;
+    std::promise<bool> promise_;
+    std::shared_future<bool> worked_ = promise_.get_future().share();
+    std::thread thread_;
+  };
+
+  void connect_pair(const std::vector<char>& peer) {
+    connecting_ = true;
+    context_->getPair(kPeer)->connect(peer);
+    connecting_ = false;
+    // Gloo's thread sends this when the peer's flush() asks for it, and that request comes after
+    // all that the peer has written.
+    receipt_ = context_->createUnboundBuffer(&receipt_out_, 1);
+    receipt_->send(kPeer, kFlushSlot);
+  }
 
   std::unique_ptr<Request> post(bool sends, std::uint64_t slot, std::span<std::byte> bytes) {
     Operation operation{context_->createUnboundBuffer(bytes.data(), bytes.size()), sends};
     UnboundBuffer& buffer = *operation.buffer;
     const NoSigpipe quiet;
-    const Device::CallGuard guard(owner_->device());
     const bool posted =
         attempt([&] { sends ? buffer.send(kPeer, slot) : buffer.recv(kPeer, slot); });
     return std::make_unique<Posted>(*this, std::move(operation),
@@ -253,12 +316,12 @@ class Connection final : public transports::Connection {
   }
 
   std::shared_ptr<Transport> owner_;
-  int earlier_faults_ = owner_->faults();
   std::shared_ptr<::gloo::transport::Context> context_;
   std::string address_;
   std::byte receipt_in_{};
   std::byte receipt_out_{};
   std::unique_ptr<UnboundBuffer> receipt_;
+  bool connecting_ = false;
   std::once_flag aborting_;
   std::atomic<bool> aborted_{false};
   mutable std::mutex mutex_;
@@ -272,8 +335,8 @@ std::unique_ptr<transports::Connection> Transport::open() {
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] void rankwise_make_transport(
-    const char* address, std::shared_ptr<transports::Transport>& made) {
-  made = std::make_shared<Transport>(address);
+    const ModuleContext& context, std::shared_ptr<transports::Transport>& made) {
+  made = std::make_shared<Transport>(context);
 }
 
 }  // namespace rankwise::transports::gloo

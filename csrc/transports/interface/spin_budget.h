@@ -16,16 +16,17 @@ class SpinBudget {
 
   explicit SpinBudget(Clock::duration span) : span_(span) {}
 
-  bool lasts() const { return Clock::now() < until_; }
+  bool lasts(Clock::time_point now) const { return now < until_; }
 
-  void renew() {
+  /// Returns the time.
+  Clock::time_point renew() {
     const auto now = Clock::now();
     if (now >= allowed_from_) until_ = now + span_;
+    return now;
   }
 
-  void yield() {
+  void yield(Clock::time_point start) {
     using namespace std::chrono_literals;
-    const auto start = Clock::now();
     std::this_thread::yield();
     const auto now = Clock::now();
     if (now - start > 1ms) allowed_from_ = now + 10 * std::min<Clock::duration>(now - start, 50ms);

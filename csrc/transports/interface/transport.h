@@ -1,7 +1,7 @@
 #pragma once
 
-// What a network library must provide. Each transport is a module that is loaded on first use, and
-// needs nothing of rankwise but the headers of this folder.
+// What a transport must provide. Those over Gloo and UCX are modules that are loaded on first use,
+// and need nothing of rankwise but the headers of this folder.
 
 #include <cstddef>
 #include <cstdint>
@@ -10,11 +10,12 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <thread>
 
 namespace rankwise::transports {
 
-/// A send or a receive in flight. Destroying one that has not finished aborts its connection, after
-/// which its bytes are no longer touched. One thread uses it at a time.
+/// A connect, a send or a receive in flight. Destroying one that has not finished aborts its
+/// connection, after which its bytes are no longer touched. One thread uses it at a time.
 class Request {
  public:
   enum State : std::uint8_t { Done, Pending, Broken };
@@ -24,14 +25,23 @@ class Request {
   /// Returns Pending after about 50 ms, or after Transport::wake, even if it has finished by then.
   virtual State wait() = 0;
 
-  /// Makes progress without waiting, on a watched connection. Call prepare_to_sleep() before
-  /// sleeping.
+  /// Makes progress without waiting, for a connect or on a watched connection. Call
+  /// prepare_to_sleep() before sleeping.
   virtual State poll() { return Pending; }
+
+  /// How many of its bytes have been transferred, if the transport is direct.
+  virtual std::size_t moved() const { return 0; }
 
   /// Call it when nothing more can arrive. Returns whether it has finished, and aborts the
   /// connection if not.
   virtual bool settle() = 0;
 };
+
+/// With RANKWISE_ENCRYPT=0, a transport that can encrypt still does so for all but arrays.
+enum class Content : std::uint8_t { Array, Other };
+
+/// A connection has the channels from 0 up to this.
+inline constexpr int kChannels = 3;
 
 /// A connection to one peer. Any thread may use it, and it outlives its requests.
 class Connection {
@@ -43,16 +53,19 @@ class Connection {
   /// Returns an address as text for people.
   virtual std::string describe(std::string_view address) const = 0;
 
-  /// Both ends call it. It may block until they have, or until abort(). Returns whether it worked.
-  virtual bool connect(std::string_view peer) = 0;
+  /// Both ends call it, and then poll the request.
+  virtual std::unique_ptr<Request> connect(std::string_view peer) = 0;
 
-  /// Returns whether its requests can be polled. If so, `on_receive` runs whenever a receive that
-  /// was pending ends, on any thread. It must not block, or call the transport.
-  virtual bool watch(const std::function<void(int channel)>& /*on_receive*/) { return false; }
+  /// Returns whether its requests can be polled. If so, `on_end` runs whenever a receive that was
+  /// pending ends, on any thread. If the transport is direct, that holds for sends too. It must not
+  /// block, or call the transport.
+  virtual bool watch(const std::function<void(int channel)>& /*on_end*/) { return false; }
 
   /// These do not block. On a channel, messages meet receives in order. A message must not be
-  /// empty, or longer than its receive. A send is done when its bytes are no longer needed.
-  virtual std::unique_ptr<Request> send(int channel, std::span<const std::byte> bytes) = 0;
+  /// empty, or longer than its receive. A send is done when its bytes are no longer needed. A long
+  /// message may hold up the other channels until its receive is posted.
+  virtual std::unique_ptr<Request> send(int channel, std::span<const std::byte> bytes,
+                                        Content content) = 0;
   virtual std::unique_ptr<Request> receive(int channel, std::span<std::byte> room) = 0;
 
   /// The request is done when the peer's process has all the finished sends, whatever its program
@@ -80,12 +93,22 @@ class Transport {
   /// Says that a thread which has been polling is about to sleep.
   virtual void prepare_to_sleep() {}
 
+  /// Whether a message should go straight between the callers' buffers, as one request of any size.
+  virtual bool is_direct() const { return false; }
+
   /// What the library can use here, if there is a choice.
   virtual std::string describe() const { return {}; }
 };
 
-/// A module exports this as `rankwise_make_transport`. It runs with signals blocked, so the threads
-/// that it starts block them too. `address` is the local IP address to use.
-using MakeTransport = void(const char* address, std::shared_ptr<Transport>& made);
+/// What a module gets from the library.
+struct ModuleContext {
+  const char* address;  ///< The local IP address to use.
+  /// Starts a thread that blocks signals, or throws an error that names the limit in the way.
+  std::thread (*start_thread)(const char* name, std::function<void()> body);
+};
+
+/// A module exports this as `rankwise_make_transport`. It runs on a thread of its own with signals
+/// blocked, so the threads that it starts block them too.
+using MakeTransport = void(const ModuleContext& context, std::shared_ptr<Transport>& made);
 
 }  // namespace rankwise::transports

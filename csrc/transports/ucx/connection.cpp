@@ -10,7 +10,7 @@ namespace {
 using transports::Request;
 using Lock = Worker::Lock;
 
-constexpr ucp_tag_t kChannels = 0xff;
+constexpr ucp_tag_t kChannelBits = 0xff;
 constexpr int kWelcome = 0xff;  ///< On this channel the accepting end says that it has accepted.
 constexpr int kOutgoing = -1;
 
@@ -102,6 +102,42 @@ class Connection::Posted final : public Request {
   std::atomic<State> state_{Pending};
 };
 
+/// Waits for the endpoint, and then for the accepting end to say that it has accepted.
+class Connection::Connecting final : public Request {
+ public:
+  explicit Connecting(Connection& connection) : connection_(connection) {}
+  ~Connecting() override {
+    if (!welcome_) connection_.abort();
+  }
+
+  State wait() override {
+    if (!welcome_) connection_.worker_.wait([this] { return is_attached(); });
+    return exchange_welcome() ? welcome_->wait() : Pending;
+  }
+  State poll() override { return exchange_welcome() ? welcome_->poll() : Pending; }
+  bool settle() override { return exchange_welcome() && welcome_->settle(); }
+
+ private:
+  bool is_attached() const { return connection_.attached_ || connection_.shut_down_; }
+
+  bool exchange_welcome() {
+    if (welcome_) return true;
+    {
+      const Lock lock(connection_.worker_);
+      connection_.worker_.poll();
+      if (!is_attached()) return false;
+    }
+    welcome_ = connection_.id_ < connection_.peer_
+                   ? connection_.receive(kWelcome, {&word_, 1})
+                   : connection_.send(kWelcome, {&word_, 1}, Content::Other);
+    return true;
+  }
+
+  Connection& connection_;
+  std::byte word_{};
+  std::unique_ptr<Request> welcome_;
+};
+
 Connection::Connection(std::shared_ptr<Transport> owner)
     : owner_(std::move(owner)), worker_(owner_->worker()) {
   const Lock lock(worker_);
@@ -115,7 +151,7 @@ Connection::~Connection() {
   owner_->forget(id_);
   // UCX keeps the messages that nobody asked for until somebody does.
   ucp_tag_recv_info_t about{};
-  while (auto* unread = ucp_tag_probe_nb(worker_.get(), tag_of(id_, 0), ~kChannels, 1, &about)) {
+  while (auto* unread = ucp_tag_probe_nb(worker_.get(), tag_of(id_, 0), ~kChannelBits, 1, &about)) {
     const ucp_request_param_t how{};
     void* dropping = ucp_tag_msg_recv_nbx(worker_.get(), nullptr, 0, unread, &how);
     if (UCS_PTR_IS_PTR(dropping)) ucp_request_free(dropping);
@@ -130,23 +166,16 @@ std::string Connection::describe(std::string_view address) const {
   return std::string(address.substr(sizeof id_));
 }
 
-bool Connection::connect(std::string_view peer) {
+std::unique_ptr<Request> Connection::connect(std::string_view peer) {
   reserve_.reset();
-  {
-    const Lock lock(worker_);
-    std::memcpy(&peer_, peer.data(), sizeof peer_);
-    if (id_ < peer_ && !shut_down_) {
-      const ucs_status_t status = owner_->connect_endpoint(*this, describe(peer), peer_);
-      if (status != UCS_OK) shut_down(LogCapture::explain(status));
-      worker_.notify();
-    }
+  const Lock lock(worker_);
+  std::memcpy(&peer_, peer.data(), sizeof peer_);
+  if (id_ < peer_ && !shut_down_) {
+    const ucs_status_t status = owner_->connect_endpoint(*this, describe(peer), peer_);
+    if (status != UCS_OK) shut_down(LogCapture::explain(status));
+    worker_.notify();
   }
-  for (bool over = false; !over;) worker_.wait([&] { return over = attached_ || shut_down_; });
-  std::byte word{};
-  const auto welcome = id_ < peer_ ? receive(kWelcome, {&word, 1}) : send(kWelcome, {&word, 1});
-  while (welcome->wait() == Request::Pending) {
-  }
-  return welcome->wait() == Request::Done;
+  return std::make_unique<Connecting>(*this);
 }
 
 bool Connection::attach(ucp_ep_h endpoint) {
@@ -157,13 +186,14 @@ bool Connection::attach(ucp_ep_h endpoint) {
   return true;
 }
 
-bool Connection::watch(const std::function<void(int)>& on_receive) {
+bool Connection::watch(const std::function<void(int)>& on_end) {
   const Lock lock(worker_);
-  on_receive_ = on_receive;
+  on_receive_ = on_end;
   return true;
 }
 
-std::unique_ptr<Request> Connection::send(int channel, std::span<const std::byte> bytes) {
+std::unique_ptr<Request> Connection::send(int channel, std::span<const std::byte> bytes,
+                                          Content /*content*/) {
   auto posted = std::make_unique<Posted>(*this, kOutgoing);
   const Lock lock(worker_);
   const ucp_request_param_t how = posted->parameters();

@@ -16,9 +16,10 @@ class Connection final : public transports::Connection {
 
   std::string address() const override;
   std::string describe(std::string_view address) const override;
-  bool connect(std::string_view peer) override;
-  bool watch(const std::function<void(int channel)>& on_receive) override;
-  std::unique_ptr<transports::Request> send(int channel, std::span<const std::byte> bytes) override;
+  std::unique_ptr<transports::Request> connect(std::string_view peer) override;
+  bool watch(const std::function<void(int channel)>& on_end) override;
+  std::unique_ptr<transports::Request> send(int channel, std::span<const std::byte> bytes,
+                                            Content content) override;
   std::unique_ptr<transports::Request> receive(int channel, std::span<std::byte> room) override;
   std::unique_ptr<transports::Request> flush() override;
   void abort() override;
@@ -32,6 +33,7 @@ class Connection final : public transports::Connection {
 
  private:
   class Posted;
+  class Connecting;
 
   std::shared_ptr<Transport> owner_;
   Worker& worker_;

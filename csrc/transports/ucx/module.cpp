@@ -50,9 +50,9 @@ class Transports {
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] void rankwise_make_transport(
-    const char* address, std::shared_ptr<transports::Transport>& made) {
+    const ModuleContext& context, std::shared_ptr<transports::Transport>& made) {
   static auto* const transports = new Transports();  // A transport may outlive the statics.
-  made = transports->share(address);
+  made = transports->share(context.address);
 }
 
 }  // namespace rankwise::transports::ucx

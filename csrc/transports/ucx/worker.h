@@ -2,46 +2,32 @@
 
 #include <ucp/api/ucp.h>
 
-#include <condition_variable>
 #include <functional>
 #include <memory>
-#include <mutex>
-#include <thread>
 
-#include "transports/ucx/event_fd.h"
+#include "transports/interface/driver.h"
 #include "transports/ucx/log_capture.h"
 
 namespace rankwise::transports::ucx {
 
-/// Drives UCX's worker, which moves nothing unless a thread does.
-///
-/// A thread that waits drives it, spinning and then sleeping on UCX's descriptor. Only one sleeps
-/// there, since it may consume another's event, and the rest sleep on a condition. A progress
-/// thread takes over when no caller has come for a moment. Until then it stays off the descriptor,
-/// where each message would wake it.
-class Worker {
+/// UCX's worker, with the threads that drive it.
+class Worker final : public Driver {
  public:
   /// Hold one around every use of UCX. Its callbacks run inside one.
   class Lock {
    public:
-    explicit Lock(Worker& worker) : lock_(worker.mutex_) {}
+    explicit Lock(Worker& worker) : lock_(worker) {}
 
    private:
-    friend Worker;
     LogCapture capture_;
-    std::unique_lock<std::mutex> lock_;
+    Driver::Lock lock_;
   };
 
   /// `deferred` runs after each step, for what a callback may not do.
   Worker(ucp_context_h context, std::function<void()> deferred);
-  ~Worker() { stop(); }
+  ~Worker() override { stop(); }
 
-  /// Ends the progress thread. The caller must not hold a Lock.
-  void stop();
-
-  /// These do what the methods of Transport describe.
-  void wake();
-  void prepare_to_sleep();
+  using Driver::stop;
 
   /// Returns when `ready()`, which runs inside a Lock; after about 50 ms; or after wake().
   void wait(const std::function<bool()>& ready);
@@ -53,43 +39,17 @@ class Worker {
   /// Makes one step of progress, for a caller that will soon be back or call prepare_to_sleep().
   void poll();
 
-  /// Says that a waiter may now be ready, or that UCX has work that no event announces.
-  void notify();
-
   /// While sends are unfinished, the progress thread runs even if callers poll.
   void count_sends(int change) { sends_ += change; }
 
  private:
-  /// Ends a thread's sleep on UCX's descriptor.
-  struct Wakeup {
-    void signal();
-
-    EventFd fd;
-    bool sleeping = false;
-    bool signalled = false;
-  };
-
-  bool step();
-  void sleep(Lock& lock, Wakeup& wakeup, std::chrono::milliseconds limit);
-  void run_progress_thread();
+  bool step() override;
+  int arm() override { return ucp_worker_arm(get()) == UCS_OK ? descriptor_ : -1; }
 
   std::unique_ptr<ucp_worker, decltype(&ucp_worker_destroy)> worker_{nullptr, ucp_worker_destroy};
   int descriptor_ = -1;
   std::function<void()> deferred_;
-
-  std::mutex mutex_;
-  Wakeup waiter_;
-  std::condition_variable changed_;
-  int waiters_ = 0;
   int sends_ = 0;
-  std::uint64_t wakes_ = 0;
-
-  Wakeup progress_wakeup_;
-  std::condition_variable needed_;
-  bool caller_progressed_ = false;  ///< It is reset by each check of the progress thread.
-  bool parked_ = false;  ///< Whether the progress thread sleeps until the waiters have gone.
-  bool stopping_ = false;
-  std::thread thread_;
 };
 
 }  // namespace rankwise::transports::ucx

@@ -67,7 +67,7 @@ struct IncomingCall {
 };
 
 struct NodeOptions {
-  std::string token;
+  std::string token;  ///< If it is empty: RANKWISE_TOKEN, or the key file.
   std::size_t max_message_bytes = 0;
   /// For each depth, the requests that may be taken and not yet answered.
   int most_running = 0;
@@ -91,6 +91,8 @@ class RANKWISE_API Node {
 
   /// Once. Returns the port.
   int listen(const std::string& host, int port);
+  /// Returns a text that names the callers which came with a different token, if any.
+  std::string refusals();
 
   /// One attempt. Throws PeerLostError if nothing answers, and RendezvousError if it refuses us.
   /// Errors call the other end `name`, and blame `rank` if there is one.

@@ -9,7 +9,7 @@ class Network : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(Ranks, Network, testing::Values(9, 14), testing::PrintToStringParamName());
 
 TEST_P(Network, ReductionsGiveAllRanksTheSameBits) {
-  on_ranks(GetParam(), "gloo", [](const Group& group) {
+  on_ranks(GetParam(), "tcp", [](const Group& group) {
     const int size = group.size();
     const double mean = (size - 1) / 2.0;
     // Carried whole, folded on the way, sent to some owners, and sent to all.
@@ -28,7 +28,7 @@ TEST_P(Network, ReductionsGiveAllRanksTheSameBits) {
 }
 
 TEST_P(Network, BroadcastsReachAllByTreeAndByChain) {
-  on_ranks(GetParam(), "gloo", [](const Group& group) {
+  on_ranks(GetParam(), "tcp", [](const Group& group) {
     for (const int count : {1, 70'000, 600'001}) {
       for (const int root : {0, 3, group.size() - 1}) {
         std::vector<int> x(count, group.rank());
@@ -40,7 +40,7 @@ TEST_P(Network, BroadcastsReachAllByTreeAndByChain) {
 }
 
 TEST_P(Network, AMismatchNamesTheMinorityEverywhere) {
-  on_ranks(GetParam(), "gloo", [](const Group& group) {
+  on_ranks(GetParam(), "tcp", [](const Group& group) {
     std::vector<int> x(group.rank() == 0 || group.rank() == 7 ? 1'000'000 : 3);
     EXPECT_EQ(thrown<MismatchError>([&] { group.all_reduce(x); }).ranks(), (std::vector{0, 7}));
   });

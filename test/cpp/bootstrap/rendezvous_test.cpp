@@ -42,15 +42,15 @@ TEST(Rendezvous, AUsersStoreFormsOneGroupAfterAnother) {
   });
 }
 
-TEST(Rendezvous, ReadingAStoreThatIsNotPrivateDoesNotReplaceTheToken) {
+TEST(Rendezvous, ReadingAStoreDoesNotReplaceTheToken) {
   const auto store = std::make_shared<MapStore>();
   on_threads(2, [&](int rank) {
     const GroupOptions options{.rank = rank,
                                .world_size = 2,
                                .store = store,
-                               .timeout = Seconds{1},
+                               .timeout = Seconds{rank == 0 ? 3 : kPatience.count()},
                                .token = rank == 0 ? "right" : "wrong"};
-    EXPECT_EQ(thrown<RendezvousError>([&] { Group{options}; }).ranks(), std::vector{1 - rank});
+    EXPECT_TRUE(fails<RendezvousError>([&] { Group{options}; }, {"different token or key"}));
   });
 }
 

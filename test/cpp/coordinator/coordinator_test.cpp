@@ -84,13 +84,14 @@ class Jobs : public testing::Test {
   void SetUp() override { serve(false); }
 
   void serve(bool rank_0_hosts) {
-    server = std::make_unique<store::Server>(net::listen_on(loopback()), "", rank_0_hosts);
+    server = std::make_unique<store::Server>(net::listen_on(loopback()), usual_key(), rank_0_hosts);
     port = server->port();
   }
 
   Member join(const JoinRequest& mine, Seconds timeout = kPatience) const {
     std::string why;
-    Member member = CoordinatorClient::join(loopback(port), "", mine, Deadline(timeout), why);
+    Member member =
+        CoordinatorClient::join(loopback(port), usual_key(), mine, Deadline(timeout), why);
     if (!member) throw std::runtime_error("cannot join: " + why);
     return member;
   }
@@ -124,7 +125,7 @@ TEST_F(Jobs, AllRanksGetTheSameJobInfo) {
 TEST_F(Jobs, OneStoreServesSeveralWithDifferentSecrets) {
   const auto lasting = form({"a", "a"});
   for (int cycle = 0; cycle < 3; ++cycle) {
-    EXPECT_NE(form({"a", "a", "a"})[0]->job_info().secret, lasting[0]->job_info().secret);
+    EXPECT_NE(form({"a", "a", "a"})[0]->secret(), lasting[0]->secret());
   }
 }
 

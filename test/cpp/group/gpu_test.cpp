@@ -52,7 +52,7 @@ class Floats {
 };
 
 class Gpus : public testing::TestWithParam<const char*> {};
-INSTANTIATE_TEST_SUITE_P(Backends, Gpus, testing::Values("auto", "nccl", "gloo"));
+INSTANTIATE_TEST_SUITE_P(Backends, Gpus, testing::Values("auto", "nccl", "tcp"));
 
 TEST_P(Gpus, CallsTakeTheirPlaceInTheStream) {
   on_ranks(3, GetParam(), [](const Group& group) {

@@ -34,27 +34,6 @@ TEST(Frames, AreTheSameHoweverTheStreamIsCut) {
   }
 }
 
-TEST(Handshake, SignsWithHmacSha256) {
-  // RFC 4231, test case 2.
-  EXPECT_EQ(net::sign("Jefe", "what do ya want for nothing?"),
-            "5bdcc146bf60754e6a042426089575c75a003f089d2739839dec58b964ec3843");
-}
-
-TEST(Handshake, AProofServesOneConnectionAndOneDirection) {
-  net::Handshake server("secret");
-  net::Handshake client("secret");
-  const std::string hello = client.hello(server.challenge(), {other_process(1), kPatience});
-  EXPECT_EQ(hello.find("secret"), std::string::npos);
-  EXPECT_EQ(server.accept_hello(hello).process, other_process(1));
-  EXPECT_NO_THROW(client.accept_welcome(server.welcome()));
-
-  Reader in(hello);
-  in.get<std::string>();
-  EXPECT_THROW(client.accept_welcome(in.get<std::string>()), Error);
-  server.challenge();
-  EXPECT_THROW(server.accept_hello(hello), Error);
-}
-
 TEST(Endpoint, AcceptsHostsAndRefusesTheRest) {
   EXPECT_EQ(net::Endpoint::checked(" [::1] ", 80).describe(), "[::1]:80");
   EXPECT_EQ(net::Endpoint::checked("node", 65535).describe(), "node:65535");
@@ -85,7 +64,7 @@ class Messaging : public testing::Test, public net::Service {
   void SetUp() override {
     Fd listener = net::listen_on(loopback());
     port = net::local_endpoint(listener).port;
-    loop.call([&] { server.emplace(loop, std::move(listener), "", kMaxFrame, *this); });
+    loop.call([&] { server.emplace(loop, std::move(listener), usual_key(), kMaxFrame, *this); });
   }
 
   void TearDown() override {
@@ -161,28 +140,37 @@ TEST_F(Messaging, StrangersAreDroppedBeforeTheyReachTheService) {
                                    encode(net::kMaxHandshakeBytes + 1, FrameKind::Hello, 0),
                                    framed(FrameKind::Request, "echo")}) {
     const auto stranger = RawSocket::to(port);
-    stranger.expect(FrameKind::Challenge);
     stranger.send(bytes);
-    EXPECT_FALSE(stranger.receive());
+    stranger.await_end();
   }
   EXPECT_EQ(requests, 0);
   expect_to_serve();
 }
 
-TEST_F(Messaging, NothingIsServedAfterARefusal) {
-  const auto stranger = RawSocket::to(port);
-  stranger.expect(FrameKind::Challenge);
-  stranger.send(framed(FrameKind::Hello, "junk") + framed(FrameKind::Request, "echo"));
-  stranger.expect(FrameKind::Refusal);
-  stranger.expect(FrameKind::Goodbye);
-  EXPECT_FALSE(stranger.receive());
+TEST_F(Messaging, AWrongSecretIsRefusedAndRemembered) {
+  std::string why;
+  const auto connect = [&] {
+    net::Client::connect(std::make_shared<net::Loop>(), loopback(port),
+                         {{net::make_secret()}, {other_process(1), kPatience}, kMaxFrame},
+                         Deadline(kPatience), why);
+  };
+  EXPECT_TRUE(fails<net::WrongSecret>(connect, {"different token", "RANKWISE_TOKEN", "scp -p"}));
+  EXPECT_TRUE(says(loop.call([this] { return server->refusals(); }),
+                   {"127.0.0.1", Process::self().describe()}));
+  expect_to_serve();
+}
+
+TEST_F(Messaging, NothingIsServedBeforeAHello) {
+  const auto client = RawSocket::to(port);
+  client.start_tls();
+  client.send(framed(FrameKind::Request, "echo"));
+  EXPECT_FALSE(client.receive());
   EXPECT_EQ(requests, 0);
 }
 
 TEST_F(Messaging, ASilentStrangerIsDroppedAndHoldsUpNobody) {
   const auto stranger = RawSocket::to(port);
-  stranger.expect(FrameKind::Challenge);
-  stranger.send(framed(FrameKind::Ping, ""));
+  stranger.send("\x16");
   expect_to_serve();
   EXPECT_FALSE(stranger.receive());
 }
@@ -250,13 +238,21 @@ TEST(Connection, CrossingGoodbyesNeedNoTimer) {
   net::Loop loop;
   std::vector<std::shared_ptr<net::Connection>> ends;
   int goodbyes = 0;
+  int frames = 0;
   const net::Connection::Events events{
-      {}, [&](const net::CloseInfo& close_info) { goodbyes += close_info.goodbye ? 1 : 0; }};
+      [&](net::Frame&&) { ++frames; },
+      [&](const net::CloseInfo& close_info) { goodbyes += close_info.goodbye ? 1 : 0; }};
   loop.call([&] {
-    for (const int fd : pair) {
-      ends.push_back(std::make_shared<net::Connection>(loop, Fd(fd), false, events));
-      ends.back()->leave();
+    for (const auto role : {net::TlsSession::Client, net::TlsSession::Server}) {
+      ends.push_back(
+          std::make_shared<net::Connection>(loop, Fd(pair[role]), role, usual_key(), events));
+      ends.back()->send(FrameKind::Hello);
     }
+  });
+  while (loop.call([&] { return frames; }) < 2) {
+  }
+  loop.call([&] {
+    for (const auto& end : ends) end->leave();
   });
   // Turns of the loop, not seconds: a socket pair delivers at once, and each turn reads.
   for (int turn = 0; turn < 10; ++turn) loop.call([] {});

@@ -106,10 +106,9 @@ TEST(Node, TakesNothingFromAClientWithoutTheToken) {
   Node node({"token", 1 << 20, 1});
   const int port = node.listen("127.0.0.1", 0);
   const RawSocket stranger = RawSocket::to(port);
-  stranger.expect(net::FrameKind::Challenge);
   stranger.send(framed(net::FrameKind::Part, "bytes") +
                 framed(net::FrameKind::Notification, encode(rpc::MessageHeader{})));
-  EXPECT_FALSE(stranger.receive());
+  stranger.await_end();
   EXPECT_EQ(node.wait_until_idle(kPatience), 0U);
 }
 

@@ -75,7 +75,7 @@ TEST(TCPStore, BothEndsNeedTheSameToken) {
   const TCPStore open = serve();
   EXPECT_TRUE(fails<RendezvousError>([&] { dial(guarded.port(), "wrong"); }, {"different token"}));
   EXPECT_TRUE(fails<RendezvousError>([&] { dial(guarded.port()); }, {"RANKWISE_TOKEN"}));
-  EXPECT_TRUE(fails<RendezvousError>([&] { dial(open.port(), "secret"); }, {"has no token"}));
+  EXPECT_TRUE(fails<RendezvousError>([&] { dial(open.port(), "secret"); }, {"different token"}));
   dial(guarded.port(), "secret").set("key", "value");
   EXPECT_EQ(guarded.get("key"), "value");
 }

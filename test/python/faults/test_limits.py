@@ -43,7 +43,7 @@ def test_a_server_and_its_client(task, flag, amounts):
     assert_works_or_names_the_limit(task, flag, amounts)
 
 
-@pytest.mark.parametrize("backend", ["shm", "gloo", "ucx"])
+@pytest.mark.parametrize("backend", ["shm", "tcp", "gloo", "ucx"])
 @pytest.mark.parametrize(
     ("flag", "amounts"),
     [("-n", [*range(0, 60, 2), 200]), ("-v", [*range(4, 600, 23), 4000])],

@@ -176,7 +176,12 @@ def test_init_and_destroy_cycles_leave_nothing(backend):
 @pytest.mark.slow
 def test_a_soak_shows_flat_memory_descriptors_and_threads():
     source = [sys.executable, REPO / "benchmarks/faults/soak.py", "--cycles", "150", "--calls"]
-    for backend, calls in [("shm", "200000"), ("shm+gloo", "3000")]:
+    for backend, calls in [
+        ("shm", "200000"),
+        ("tcp", "10000"),
+        ("shm+tcp", "10000"),
+        ("shm+gloo", "3000"),
+    ]:
         command = [*source, calls, "--backend", backend]
         text = subprocess.check_output(command, env=environment(), text=True, timeout=PATIENCE)
         assert text.endswith("Nothing grew.\n")

@@ -55,7 +55,7 @@ def test_a_computation_that_holds_the_gil_is_no_death(backend):
 
 @pytest.mark.parametrize("kind", [Job, Launched])
 def test_a_pause_of_the_whole_job_is_no_death(kind):
-    job = kind(3, "shm+gloo", **QUICK)
+    job = kind(3, "shm+tcp", **QUICK)
 
     def pause(pids):
         for number, seconds in [(signal.SIGSTOP, 2 * HEARTBEAT), (signal.SIGCONT, HEARTBEAT)]:

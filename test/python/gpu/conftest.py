@@ -10,7 +10,7 @@ def pytest_generate_tests(metafunc):
             pytest.exit("--gpu was given, and there is no GPU", returncode=1)
     if "gpu_job" in metafunc.fixturenames:
         sizes = sorted({2, GpuJob.real_gpus}) if GpuJob.real_gpus else [1, 2, 3]
-        cases = [("auto", size) for size in sizes] + [("gloo", 2)]
+        cases = [("auto", size) for size in sizes] + [("tcp", 2)]
         ids = [f"{backend}-{size}ranks" for backend, size in cases]
         metafunc.parametrize("gpu_job", cases, ids=ids, indirect=True)
 

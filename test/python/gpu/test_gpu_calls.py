@@ -44,7 +44,7 @@ def test_every_dtype_and_operator(gpu_job, make):
         for dtype in DTYPES:
             check_movers(group, (7, 3), dtype, next(roots), on_gpu(make))
             for op in operators_of(dtype):
-                if gpu_job.backend == "gloo" or nccl_has(dtype, op):
+                if gpu_job.backend == "tcp" or nccl_has(dtype, op):
                     # NCCL divides before it adds, and rounds at each step.
                     inexact = (op == "avg" and group.size.bit_count() > 1) or (
                         op == "prod" and dtype.itemsize == 2 and group.size > 5
@@ -143,7 +143,7 @@ def test_one_group_serves_both_kinds_of_buffer_and_splits(gpu_job):
     gpu_job.run(body)
 
 
-@pytest.mark.parametrize("backend", ["auto", "shm+gloo"])
+@pytest.mark.parametrize("backend", ["auto", "shm+tcp"])
 def test_across_hosts(backend):
     """Many calls pile up before the slower comparison, with CPU calls among them."""
 
@@ -153,7 +153,7 @@ def test_across_hosts(backend):
             group.all_reduce(x, "max")
             if turn % 100 == 99 - 30 * (turn > 100):
                 assert group.all_reduce(1) == 2
-        assert (group.backend, group.all_reduce(x).get()[0]) == ("shm+gloo", 2)
+        assert (group.backend, group.all_reduce(x).get()[0]) == ("shm+tcp", 2)
 
     job = GpuJob(2, backend)
     job.host = str
@@ -183,4 +183,4 @@ def test_through_the_host_any_source_and_tags_work():
             assert (group.recv(x, tag=tag), x.get()[-1]) == (other, tag)
         assert [work.wait() for work in sends] == [None, None]
 
-    GpuJob(2, "gloo").run(body)
+    GpuJob(2, "tcp").run(body)

@@ -254,7 +254,7 @@ def test_a_failed_copy_through_the_host_fails_the_group(call):
                 (group.send, group.recv)[group.rank](x, 1 - group.rank)
             group.all_reduce(x)
 
-    GpuJob(2, "gloo").run(body)
+    GpuJob(2, "tcp").run(body)
 
 
 def test_the_survivors_shrink_and_go_on():

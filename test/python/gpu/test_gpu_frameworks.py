@@ -11,7 +11,7 @@ from jobs import raises
 pytestmark = only_real
 
 
-@pytest.mark.parametrize("backend", ["auto", "gloo"])
+@pytest.mark.parametrize("backend", ["auto", "tcp"])
 def test_torch(backend):
     def body(group):
         import torch

@@ -173,4 +173,4 @@ def test_cancelling_a_receive():
         assert x.get().tolist() == [1] * 4
 
     GpuJob(2).run(on_nccl, device="cuda")
-    GpuJob(2, "gloo").run(through_the_host)
+    GpuJob(2, "tcp").run(through_the_host)

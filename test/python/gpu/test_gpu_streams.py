@@ -52,7 +52,7 @@ def test_through_the_host_a_call_follows_the_stream():
                 work.wait(0.05)
         assert work.wait().get().tolist() == [3] * 4
 
-    GpuJob(2, "gloo").run(on_own_stream(body))
+    GpuJob(2, "tcp").run(on_own_stream(body))
 
 
 def test_an_async_call_leaves_the_stream_free_and_wait_orders_the_current_one():
@@ -198,7 +198,7 @@ def test_a_graph_captures_and_replays_calls(keep_graph):
     GpuJob(2).run(on_own_stream(body))
 
 
-@pytest.mark.parametrize(("backend", "why"), [("auto", "first GPU call"), ("gloo", "host memory")])
+@pytest.mark.parametrize(("backend", "why"), [("auto", "first GPU call"), ("tcp", "host memory")])
 def test_what_a_graph_cannot_capture_is_refused(backend, why):
     def body(group):
         with cupy().cuda.Stream(non_blocking=True) as stream:

@@ -1,6 +1,7 @@
 """`rankwise doctor`. Other launchers' tests run it too."""
 
 import contextlib
+import os
 import re
 
 import pytest
@@ -19,12 +20,20 @@ def report(code=0, **variables):
 def test_alone():
     rows = report(CUDA_VISIBLE_DEVICES="")
     assert rows["rankwise"].startswith(rw.__version__)
-    assert rows["shm"].startswith("usable") and rows["gloo"].startswith("usable")
+    assert all(rows[backend].startswith("usable") for backend in ("shm", "tcp", "gloo"))
+    assert rows["secret"] == f"the key file {os.environ['XDG_CONFIG_HOME']}/rankwise/key"
+    assert rows["encryption"].startswith("TLS 1.3 for all that leaves")
     assert re.match(r"usable.*UCX 1\.\d+.* has .*tcp \(.*lo", rows["ucx"])
     assert re.match(r"not usable: .*(driver|GPU)", rows["nccl"])
     assert rows["simd"] in ("sse2", "avx2", "avx512", "neon")
     assert rows["launcher"].startswith("none")
     assert rows["address"].startswith("127.0.0.1")
+
+
+def test_it_says_what_the_variables_have_changed():
+    rows = report(RANKWISE_TOKEN="hush", RANKWISE_ENCRYPT="0")
+    assert rows["secret"] == "RANKWISE_TOKEN"
+    assert "all but arrays" in rows["encryption"]
 
 
 def test_bad_settings_are_named():
@@ -48,7 +57,7 @@ def test_a_job_on_two_hosts(network):
     with stack:
         text, rest = ended(launchers, 0, 0)
     assert re.search(r"3 +node-b +10\.77\.0\.2 ", text)
-    assert text.endswith("All 4 ranks reach each other, over shm+gloo.\n")
+    assert text.endswith("All 4 ranks reach each other, over shm+tcp.\n")
     assert rest == ""
 
 

@@ -41,7 +41,7 @@ def test_nodes_of_different_sizes_form_one_job(start, program):
     flags = ["--master_port=29777", "--mesh", "dp=-1", script]
     assert ended([start(1, *flags, ranks=1), start(0, *flags)], 0, 0) == ["", ""]
     assert program.notes("seen", 3) == [[0, 0, 2, 3, 0, 2], [1, 0, 2, 3, 0, 2], [0, 1, 1, 3, 1, 2]]
-    assert program.notes("result", 3) == [[3, "shm+gloo", {"dp": 3}, "29777"]] * 3
+    assert program.notes("result", 3) == [[3, "shm+tcp", {"dp": 3}, "29777"]] * 3
 
 
 def test_a_script_with_torch_distributed_alone(start, program):

@@ -32,7 +32,7 @@ _REPORT = """
     note("seen", [group.backend, rw.get_local_rank()])
 """
 ONE_HOST = [["shm", 0], ["shm", 1]]
-TWO_HOSTS = [["shm+gloo", 0], ["shm+gloo", 1]] * 2
+TWO_HOSTS = [["shm+tcp", 0], ["shm+tcp", 1]] * 2
 
 
 def finish(*command, code=0, **options):
@@ -229,7 +229,7 @@ def test_the_manuals_batch_script(cluster, program):
     (program.directory / "rankwise").chmod(0o755)
     submit = 'cd "$0" && PATH=$PWD:$PATH sbatch --wait --output=log job.sh || ! cat log'
     finish(*cluster.prefix(), "sh", "-c", submit, program.directory)
-    assert program.notes("seen", 8) == [["shm+gloo", rank % 4] for rank in range(8)]
+    assert program.notes("seen", 8) == [["shm+tcp", rank % 4] for rank in range(8)]
 
 
 def test_a_batch_script_without_srun_is_one_rank(cluster, tmp_path):
@@ -250,7 +250,7 @@ def test_the_manuals_indexed_job_without_kubernetes(network, program):
             command = [*host.prefix(), *RANKWISE, *arguments]
             pods.append(stack.enter_context(running(command, env=variables)))
         ended(pods, 0, 0)
-    assert program.notes("seen", 8) == [["shm+gloo", rank % 4] for rank in range(8)]
+    assert program.notes("seen", 8) == [["shm+tcp", rank % 4] for rank in range(8)]
 
 
 def test_node_lists_begin_where_slurm_says(cluster, monkeypatch):

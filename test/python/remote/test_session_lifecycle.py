@@ -210,7 +210,6 @@ def test_bad_options_start_nothing():
             (ValueError, lambda: rw.Session.threads(1, backend="mpi"), '"mpi" is not a backend'),
             (TypeError, lambda: rw.Session.threads(1, on_message=[]), "callable"),
             (TypeError, lambda: rw.Session.threads(1, groups=2), "'groups'"),
-            (ValueError, lambda: rw.Session.listen(2, 1, "127.0.0.1"), "needs a token"),
             (ValueError, lambda: rw.Session.listen(2, 1, "127.0.0.1", 0, TOKEN), "port=0"),
             (TypeError, rw.Session, "Session.threads"),
         ]:
@@ -238,7 +237,7 @@ def test_nodes_get_the_positions_that_they_ask_for_and_strangers_get_none(tmp_pa
             eventually(lambda: ("127.0.0.1", port) in listening_ports())
             send_a_trap(port, tmp_path / "sprung", handler="node")
             assert "different token" in refused(address, token="wrong")
-            assert "set RANKWISE_TOKEN" in refused(address, token=" ")
+            assert "Set RANKWISE_TOKEN" in refused(address, token=" ")
             assert "must have 1 workers" in refused(address, "-n", 2)
             assert "last node is 2" in refused(address, "--node-rank", 3)
             placed = stack.enter_context(node(f" {address} ", "--node_rank", 1, token=f"{TOKEN}\r"))

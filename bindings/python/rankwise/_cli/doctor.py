@@ -14,7 +14,7 @@ from rankwise._cli.common import seconds, table
 from rankwise._core.group import nccl_of_wheel
 from rankwise._launch.errors import CommandError, name_ranks
 
-_BACKENDS = ("shm", "gloo", "ucx", "nccl")
+_BACKENDS = ("shm", "tcp", "gloo", "ucx", "nccl")
 # A message of this size needs full-size packets, which a link with a wrong MTU drops.
 _PROBE_BYTES = 1 << 16
 

@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> int:
         metavar="JOB",
         nargs="?",
         help="the pid of a rank or of its launcher, or HOST:PORT of the job's store, for which "
-        "RANKWISE_TOKEN must be the job's",
+        "you need the job's RANKWISE_TOKEN or key file",
     )
     parser.add_argument("--json", action="store_true", help="print a list of jobs as JSON")
     parser.add_argument(
@@ -50,9 +50,9 @@ def main(arguments: list[str]) -> int:
             code = 1
 
     if options.json:
-        print(json.dumps([_as_json(address, seen) for address, _, seen in jobs], indent=1))
+        print(json.dumps([_as_json(*job) for job in jobs], indent=1))
     elif jobs:
-        print("\n\n".join(_as_text(address, seen) for address, _, seen in jobs))
+        print("\n\n".join(_as_text(*job) for job in jobs))
     if options.trace is not None and jobs:
         if len(jobs) > 1:
             raise CommandError(f"a trace is of one job, and there are {len(jobs)}; give JOB")
@@ -82,18 +82,41 @@ def _stores(job: str | None) -> list[Address]:
     return list(stores.values())
 
 
-def _as_json(store: Address, diagnosis: Diagnosis) -> dict[str, object]:
+def _transport(ranks: list[_native.RankStatus]) -> tuple[str, str]:
+    """Returns the job's widest backend and what is encrypted, or empty strings until it has one."""
+    groups = [group for rank in ranks for group in rank.groups if group.backend]
+    if not groups:
+        return "", ""
+    widest = max(groups, key=lambda group: (group.backend != "shm", len(group.backend)))
+    if widest.backend.endswith(("gloo", "ucx")):
+        return widest.backend, "TLS 1.3 for the store, and none for calls"
+    if widest.backend == "shm":
+        return widest.backend, "TLS 1.3 for the store, and calls stay on one host"
+    return (
+        widest.backend,
+        f"TLS 1.3 for all {'traffic' if widest.encrypts_arrays else 'but arrays'}",
+    )
+
+
+def _as_json(
+    store: Address, ranks: list[_native.RankStatus], diagnosis: Diagnosis
+) -> dict[str, object]:
+    backend, encryption = _transport(ranks)
     return {
         "store": str(store),
+        "backend": backend,
+        "encryption": encryption,
         "verdict": diagnosis.verdict,
         "culprits": diagnosis.culprits,
         "ranks": [dataclasses.asdict(row) for row in diagnosis.rows],
     }
 
 
-def _as_text(store: Address, diagnosis: Diagnosis) -> str:
+def _as_text(store: Address, ranks: list[_native.RankStatus], diagnosis: Diagnosis) -> str:
     rows = [["RANK", "HOST", "PID", "STATE", "FOR", "GROUP", "CALL"], *map(_cells, diagnosis.rows)]
-    return f"Job at {store}\n{table(rows)}\nVerdict: {diagnosis.verdict}"
+    backend, encryption = _transport(ranks)
+    over = f", over {backend}. Encryption: {encryption}" if backend else ""
+    return f"Job at {store}{over}\n{table(rows)}\nVerdict: {diagnosis.verdict}"
 
 
 def _cells(row: Row) -> list[str]:

@@ -12,7 +12,7 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="rankwise worker",
         description="Runs workers for a program that has called Session.listen, until it shuts "
-        "down. RANKWISE_TOKEN must be its token.",
+        "down. It needs the controller's RANKWISE_TOKEN or key file.",
     )
     add = parser.add_argument
     add("controller", metavar="HOST:PORT", type=_endpoint, help="where it listens")

@@ -111,7 +111,7 @@ class TCPStore(Store):
 
     A server listens on `host` alone if that is an IP address or "localhost", and otherwise on every
     interface; port 0 picks a free port. A client waits at most `timeout` for the server to appear.
-    Both prove that they know `token`, by default RANKWISE_TOKEN.
+    Both prove that they know `token`, by default RANKWISE_TOKEN or else the user's key file.
     """
 
     __module__ = "rankwise"
@@ -187,3 +187,8 @@ class PrefixStore(Store):
 
     def __init__(self, prefix: Text, store: Store) -> None:
         self._store = _native.prefix_store(text(prefix, "prefix"), native_store(store))
+
+
+def refusals_of(server: TCPStore) -> str:
+    """Returns sentences that name the clients which came with a different token, if any."""
+    return server._store.refusals()

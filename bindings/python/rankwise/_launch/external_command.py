@@ -36,9 +36,9 @@ def run(tool: str, job: JobSpec, flags: Mapping[str, object], dry_run: bool) -> 
                 variables[variable] = str(value)
     if tool != "slurm" and job.nnodes == 1 and "OMP_NUM_THREADS" not in inherited:
         variables["OMP_NUM_THREADS"] = str(cpus.threads_each(job.ranks))
-    token: dict[str, str] = {}
-    if tool != "torchrun" or job.nnodes == 1:  # Otherwise each node would make its own token.
-        token[env.TOKEN] = env.TOKEN.read() or secrets.token_hex(32)
+    # The tool would carry a new token to other nodes in the clear, so those use the key file.
+    secret = env.TOKEN.read() or (secrets.token_hex(32) if job.nnodes == 1 else "")
+    token: dict[str, str] = {env.TOKEN: secret} if secret else {}
 
     # A tool that pip installed beside this Python need not be on PATH.
     path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])

@@ -1,16 +1,19 @@
 """How nodes gather before any process starts, for `rankwise run` and for `rankwise worker`."""
 
 import contextlib
+import functools
 import json
 import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import rankwise
 from rankwise import _environment as env
+from rankwise import _native
+from rankwise._core.stores import refusals_of
 from rankwise._launch import job_id
 from rankwise._launch.errors import CommandError, name_ranks, say
 from rankwise._launch.events import EventLog, NodeInfo, NodeLost, SharedEventLog
@@ -82,6 +85,7 @@ def join_nodes(job: JobSpec) -> Iterator[NodeGroup]:
 
     Node 0 listens on the master port only until all have joined, and directs them from there to a
     private store. That leaves the port free for torch.distributed, whose rank 0 must listen on it.
+    Both stores need the user's secret, which each node finds for itself.
     """
     address, port = job.master_addr or LOOPBACK, job.master_port or 0
     settings = {
@@ -97,20 +101,28 @@ def join_nodes(job: JobSpec) -> Iterator[NodeGroup]:
     with contextlib.ExitStack() as stack:
         if job.nnodes > 1:
             with contextlib.ExitStack() as until_joined:
+                refusals: Callable[[], str] = str
                 if job.node_rank == 0:
                     public = host_store(address, port, None)
                     until_joined.callback(public.close, 0)
-                    token = env.TOKEN.read() or token
+                    refusals = functools.partial(refusals_of, public)
+                    token = _token_of(nonce := secrets.token_hex(16))
                     store = host_store(address, 0, token)
-                    public.set(_ADDRESS_KEY, json.dumps([store.port, token, job_id.of(job)]))
+                    public.set(_ADDRESS_KEY, json.dumps([store.port, nonce, job_id.of(job)]))
                 else:
                     store, token = _connect(job, address, port)
                 log = SharedEventLog(store, own)
                 stack.callback(log.close)
-                members = _gather(log, NodeRendezvous(job.nnodes, own), job.join_timeout)
+                rendezvous = NodeRendezvous(job.nnodes, own)
+                members = _gather(log, rendezvous, job.join_timeout, refusals)
         if job.node_rank == 0:
             port = _reserve(stack.enter_context(socket.socket()), port)
         yield NodeGroup(members, log, address, port, token)
+
+
+def _token_of(nonce: str) -> str:
+    """Returns the user's token, or else one for this job alone that follows from the key file."""
+    return env.TOKEN.read() or _native.derive_token(nonce)
 
 
 def host_store(address: str, port: int, token: str | None) -> rankwise.TCPStore:
@@ -139,18 +151,21 @@ def _connect(job: JobSpec, address: str, port: int) -> tuple[rankwise.TCPStore, 
             _waiting_for(f"node 0 at {address}:{port}"),
             rankwise.TCPStore(address, port, timeout=max(job.join_timeout, 0.1)) as public,
         ):
-            store_port, token, theirs = json.loads(public.get(_ADDRESS_KEY))
+            store_port, nonce, theirs = json.loads(public.get(_ADDRESS_KEY))
         if difference := job_id.difference(job_id.of(job), theirs):
             raise CommandError(
                 f"{address}:{port} {difference}. Choose another --master-port. If they are one "
                 "job, set the same RANKWISE_JOB_ID on every node"
             )
+        token = _token_of(nonce)
         return rankwise.TCPStore(address, store_port, token=token, timeout=job.join_timeout), token
     except (rankwise.Error, ValueError) as error:
         raise CommandError(f"cannot join node 0: {error}") from error
 
 
-def _gather(log: SharedEventLog, rendezvous: NodeRendezvous, timeout: float) -> list[NodeInfo]:
+def _gather(
+    log: SharedEventLog, rendezvous: NodeRendezvous, timeout: float, refusals: Callable[[], str]
+) -> list[NodeInfo]:
     deadline = time.monotonic() + timeout
     while not rendezvous.complete:
         awaited = name_ranks(rendezvous.missing, "node")
@@ -158,7 +173,8 @@ def _gather(log: SharedEventLog, rendezvous: NodeRendezvous, timeout: float) -> 
             with _waiting_for(awaited):
                 event = log.next(max(deadline - time.monotonic(), 0.1))
         except rankwise.TimeoutError as error:
-            raise CommandError(f"{awaited} did not join within {timeout:g} s") from error
+            problem = f"{awaited} did not join within {timeout:g} s.{refusals()}"
+            raise CommandError(problem) from error
         if isinstance(event, NodeLost):
             who = rendezvous.joined.get(event.node, f"node {event.node}")
             raise CommandError(f"{who} has left, while the job was waiting for {awaited}")

@@ -63,6 +63,10 @@ class Controller:
         threading.Thread(target=self._run_deferred, name="rankwise-deferred", daemon=True).start()
         atexit.register(self.close)
 
+    def refusals(self) -> str:
+        """Returns sentences that name the nodes which came with a different token, if any."""
+        return self._node.refusals()
+
     def start(self, payloads: Sequence[Parts], keep: bool) -> tuple[int, Calls]:
         """Sends each worker its task. Returns the task's number, which is its result's key."""
         if not self._in_on_message():  # The queues drain only after on_message has returned.

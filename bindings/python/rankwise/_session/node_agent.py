@@ -23,9 +23,7 @@ class NodeAgent(Supervisor):
         """Returns once all nodes have joined. If `workers` is 0, the controller chooses."""
         super().__init__(None)
         self._problem = ""
-        if not (token := os.fsencode(env.TOKEN.read())):
-            problem = "set RANKWISE_TOKEN to the token of the controller's Session.listen"
-            raise CommandError(problem, 2)
+        token = os.fsencode(env.TOKEN.read())  # An empty one stands for the key file.
         try:
             self._client = _connect(host, port, token, time.monotonic() + timeout)
             request = node, socket.gethostname(), workers, protocol.VERSIONS

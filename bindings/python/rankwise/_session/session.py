@@ -66,7 +66,7 @@ class Session:
         """Starts the workers of node 0 here, and waits for the other nodes' `rankwise worker`.
 
         It listens on `host` alone if that is an IP address, and otherwise on every interface. The
-        token is required, and by default RANKWISE_TOKEN.
+        token is by default RANKWISE_TOKEN, or else the user's key file.
         """
         shape = positive(num_nodes, "num_nodes"), positive(workers_per_node, "workers_per_node")
         if integer(port, "port") == 0 and num_nodes > 1:

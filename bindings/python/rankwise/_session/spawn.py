@@ -62,11 +62,8 @@ def threads(count: int, options: Options) -> Controller:
 def nodes(
     count: int, per_node: int, host: str, port: int, given: str | bytes | None, options: Options
 ) -> Controller:
-    if not (token := text(env.TOKEN.read() if given is None else given, "token").strip()):
-        raise ValueError(
-            "a Session on several nodes needs a token, since its workers run whatever they are "
-            "sent. Set RANKWISE_TOKEN to the same secret on every node"
-        )
+    # An empty token stands for the key file.
+    token = text("" if given is None else given, "token").strip() or os.fsencode(env.TOKEN.read())
     config = options.config(count * per_node, host, port)
     controller = Controller(config, token, options.on_message, count)
     with controller.closed_on_failure():
@@ -101,18 +98,21 @@ def attached(group: Group | None, options: Options) -> Controller:
     control = ranks.subgroup(range(ranks.size))
     others = [ranks] if dimension else []
 
-    def executor(from_controller: tuple[protocol.WorkerConfig, bytes] | None) -> Executor:
-        config, token = control.broadcast_object(from_controller)
+    def token_of(nonce: str) -> bytes:
+        return handle_of(ranks).derive_secret(nonce).encode()
+
+    def executor(from_controller: tuple[protocol.WorkerConfig, str] | None) -> Executor:
+        config, nonce = control.broadcast_object(from_controller)
         config = config._replace(id=ranks.rank, local_id=_world.get_local_rank())
-        return Executor(config, token, whole_process=ranks.rank != 0)
+        return Executor(config, token_of(nonce), whole_process=ranks.rank != 0)
 
     if ranks.rank != 0:
         orderly = executor(None).run(control, others)
         sys.exit(0 if orderly else f"rankwise: worker {ranks.rank} has lost its controller")
-    token = secrets.token_hex(32).encode()
-    controller = Controller(config, token, options.on_message, hosts_store=False)
+    nonce = secrets.token_hex(16)
+    controller = Controller(config, token_of(nonce), options.on_message, hosts_store=False)
     with controller.closed_on_failure():
-        first = executor((controller.config, token))
+        first = executor((controller.config, nonce))
         _start_threads(controller, [lambda: first.run(control, others)])
         return _wait_for_workers(controller)
 
@@ -147,6 +147,6 @@ def _wait_for_workers(
         if (code := agent_exit_code()) is not None:
             raise RendezvousError(f"this node's workers could not start (exit code {code})")
         if time.monotonic() > deadline:
-            missing = registry.missing()
+            missing = f"{registry.missing()}.{controller.refusals()}"
             raise RendezvousError(f"the Session did not form within {timeout:g} s: {missing}")
     return controller

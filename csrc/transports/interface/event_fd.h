@@ -6,7 +6,7 @@
 #include <cerrno>
 #include <system_error>
 
-namespace rankwise::transports::ucx {
+namespace rankwise::transports {
 
 class EventFd {
  public:
@@ -23,4 +23,4 @@ class EventFd {
   int fd_;
 };
 
-}  // namespace rankwise::transports::ucx
+}  // namespace rankwise::transports
