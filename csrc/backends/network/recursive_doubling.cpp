@@ -57,13 +57,15 @@ std::optional<RecursiveDoubling::InlinePayload> RecursiveDoubling::inline_payloa
     const Collective& call) const {
   if (call.bytes > kMaxInlineBytes) return std::nullopt;
   const std::size_t ranks = peer_table_.size();
-  const std::size_t block = call.has_part_per_receiver() ? call.bytes * ranks : call.bytes;
+  // A sender's part for itself does not travel.
+  const std::size_t block = call.has_part_per_receiver() ? call.bytes * (ranks - 1) : call.bytes;
   if (block * (call.one_sender() ? 1 : ranks) <= kMaxInlineBytes) {
     return InlinePayload{block, call.one_sender() ? call.root : -1};
   }
-  if (call.reduces() && block <= kMaxInlineBytes && ranks > kMaxRanksWithoutReduction &&
+  const std::size_t whole = call.input_bytes(peer_table_.size());
+  if (call.reduces() && whole <= kMaxInlineBytes && ranks > kMaxRanksWithoutReduction &&
       !call.arithmetic.loses_bits()) {
-    return InlinePayload{block, -1, &call.arithmetic};
+    return InlinePayload{whole, -1, &call.arithmetic};
   }
   return std::nullopt;
 }
@@ -138,24 +140,27 @@ bool RecursiveDoubling::exchange_all(const Signature& call, const InlinePayload&
 void RecursiveDoubling::load(const Collective& call, const InlinePayload& inlined) {
   const int me = peer_table_.rank();
   if (!call.is_sender(me)) return;
-  std::byte* block = blocks(inlined, {me, me + 1}).data();
+  std::byte* place = blocks(inlined, {me, me + 1}).data();
   for (int rank = 0; rank < (call.has_part_per_receiver() ? peer_table_.size() : 1); ++rank) {
+    if (rank == me && call.has_part_per_receiver() && inlined.reduction == nullptr) continue;
     const ConstBytes part = call.to(rank);
-    std::byte* place = block + rank * call.bytes;
-    kernels::copy(place, part.data(), part.size());
+    if (!part.empty()) std::memcpy(place, part.data(), part.size());
     std::fill(place + part.size(), place + call.bytes, std::byte{});
+    place += call.bytes;
   }
 }
 
 void RecursiveDoubling::unload(const Collective& call, const InlinePayload& inlined) {
   const int me = peer_table_.rank();
   if (!call.is_receiver(me)) return;
-  const auto part_from = [&](int rank) {
-    return blocks(inlined, {rank, rank + 1}).data() +
-           (call.has_part_per_receiver() ? me * call.bytes : 0);
+  const bool is_reduced = inlined.reduction != nullptr;
+  const auto part_from = [&](int rank) -> const std::byte* {
+    if (rank == me && !is_reduced) return call.to(me).data();
+    const int index = !call.has_part_per_receiver() ? 0 : is_reduced || me < rank ? me : me - 1;
+    return blocks(inlined, {rank, rank + 1}).data() + index * call.bytes;
   };
   if (call.reduces()) {
-    const int count = inlined.reduction != nullptr ? 1 : peer_table_.size();
+    const int count = is_reduced ? 1 : peer_table_.size();
     for (int rank = 0; rank < count; ++rank) sources_[rank] = part_from(rank);
     return call.arithmetic.apply(std::span(sources_).first(count),
                                  {call.output, call.to(me).size()});
