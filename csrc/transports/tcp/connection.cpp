@@ -14,7 +14,7 @@ using Lock = Driver::Lock;
 /// A flood of strangers can make the peer drop a stream before it has proved the secret.
 constexpr int kMostRedials = 20;
 /// One poll moves at most this many batches, since its caller has other duties.
-constexpr int kStepsPerPoll = 16;
+constexpr int kStepsPerPoll = 32;
 /// The other streams are not worth the program's last descriptors.
 constexpr int kSpareDescriptors = 16;
 

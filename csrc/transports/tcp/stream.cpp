@@ -19,7 +19,10 @@ namespace {
 /// again costs less than a second system call.
 constexpr std::size_t kReadAheadBytes = std::size_t{20} << 10;
 /// A clear write takes at most this much, so that the other direction gets its turn.
-constexpr std::size_t kClearWriteBytes = std::size_t{512} << 10;
+constexpr std::size_t kClearWriteBytes = std::size_t{2} << 20;
+/// An encrypted write is one packet on loopback, and short enough for the peer to decrypt it while
+/// the next is encrypted.
+constexpr std::size_t kEncryptedWriteBytes = 3 * net::TlsSession::kRecordBytes;
 
 std::string_view as_text(ConstBytes bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
@@ -86,7 +89,7 @@ void Stream::keep_input() {
 
 bool Stream::handshake() {
   if (tls_.is_established()) return flush();
-  if (input_.empty()) refill(StreamContext::kBatchBytes);
+  if (input_.empty()) refill(StreamContext::kInputBytes);
   context_.output.clear();
   try {
     tls_.handshake(input_, context_.output);
@@ -103,7 +106,7 @@ std::size_t Stream::read(Bytes room, bool encrypted) {
   char* const to = reinterpret_cast<char*>(room.data());
   if (encrypted) {
     const std::size_t filled = tls_.decrypt(input_, {to, room.size()});
-    if (filled > 0 || !refill(StreamContext::kBatchBytes)) return filled;
+    if (filled > 0 || !refill(StreamContext::kInputBytes)) return filled;
     return tls_.decrypt(input_, {to, room.size()});
   }
   if (input_.empty()) {
@@ -153,7 +156,7 @@ std::size_t Stream::write(ConstBytes header, ConstBytes body, bool encrypted) {
   output.clear();
   std::string_view head = as_text(header);
   const std::string_view text =
-      as_text(body).substr(0, encrypted ? StreamContext::kBatchBytes : kClearWriteBytes);
+      as_text(body).substr(0, encrypted ? kEncryptedWriteBytes - head.size() : kClearWriteBytes);
   if (encrypted) {
     if (!context_.encrypts_arrays) output = std::exchange(head, {});
     tls_.encrypt(std::array{head, text}, output);

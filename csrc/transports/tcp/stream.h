@@ -17,14 +17,13 @@ class Connection;
 /// What all the streams of a transport share. Only one stream is used at a time, so the memory for
 /// ciphertext does not grow with the number of peers, and stays in the cache.
 struct StreamContext {
-  /// The most that one system call takes from or gives to those buffers.
-  static constexpr std::size_t kBatchBytes = std::size_t{128} << 10;
+  static constexpr std::size_t kInputBytes = std::size_t{64} << 10;
 
   net::Key key;
   bool encrypts_arrays = true;
   Seconds keepalive{};
   Fd epoll;
-  std::unique_ptr<char[]> input = std::make_unique_for_overwrite<char[]>(kBatchBytes);
+  std::unique_ptr<char[]> input = std::make_unique_for_overwrite<char[]>(kInputBytes);
   std::string output{};
 };
 
