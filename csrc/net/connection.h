@@ -57,6 +57,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   /// Empty once it has ended.
   std::string local_address() const;
 
+  /// On a server, whether the client's first message was made with the key.
+  bool has_seen_key() const { return !claimed_name().empty(); }
   const std::string& claimed_name() const { return tls_.claimed_name(); }
 
   /// Ends the handshake's limits, and starts the heartbeats.

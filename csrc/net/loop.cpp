@@ -30,6 +30,7 @@ Loop::Loop() {
     require_memory(memory_headroom(), "start an event loop");
     const TlsSession unused(TlsSession::Server, {});
   }
+  scratch_ = detail::Block(3 * kReadBytes);
   occupy_standard_descriptors();
   // libuv aborts if it cannot make the pipe that it keeps for signals.
   require_descriptors(6, "start an event loop");

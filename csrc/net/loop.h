@@ -66,7 +66,7 @@ class Loop {
   void drop_connections();
 
   MemoryReserve reserve_{std::size_t{2} << 20};
-  detail::Block scratch_{3 * kReadBytes};
+  detail::Block scratch_;
   uv_loop_t loop_{};
   uv_async_t wakeup_{};
   std::mutex mutex_;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include <algorithm>
@@ -17,6 +18,7 @@ namespace {
 
 /// How long clients wait for a descriptor to become free, before they are refused.
 constexpr Seconds kShortageTime{2};
+constexpr int kAcceptsPerTurn = 32;
 constexpr std::size_t kMostRefusalsKept = 8;
 
 Fd open_spare() {
@@ -89,7 +91,10 @@ void Server::watch_listener() {
 }
 
 void Server::accept_all() {
-  for (;;) {
+  limit_strangers();
+  // The loop reads what these clients have sent before it takes more.
+  for (int accepted = 0;; ++accepted) {
+    if (accepted == kAcceptsPerTurn) return;
     const int socket = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
     if (socket < 0) break;
     shortage_.reset();
@@ -103,9 +108,22 @@ void Server::accept_all() {
     log::write(log::Warning, "a server's clients wait: " + problem);
   if (!shortage_) shortage_.emplace(kShortageTime);
   // Strangers that hold descriptors are dropped soon, and must not get a client refused.
-  const auto is_unproven = [](const auto& entry) { return !entry.first->welcomed_; };
-  if (shortage_->passed() && std::ranges::none_of(peers_, is_unproven)) {
+  if (shortage_->passed() && unproven_.empty()) {
     refuse_waiting("its process cannot take another connection: " + problem);
+  }
+}
+
+/// Silent strangers must not take the descriptors that the job needs. A rank speaks at once, and
+/// calls again if it is dropped.
+void Server::limit_strangers() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const std::size_t most = std::clamp<rlim_t>(limit.rlim_cur / 8, kAcceptsPerTurn, 1024);
+  for (auto next = unproven_.begin(); unproven_.size() > most && next != unproven_.end();) {
+    Peer* const peer = *next++;
+    if (peer->connection_->has_seen_key()) continue;
+    unproven_.erase(*peer->unproven_);
+    peers_.erase(peer);
   }
 }
 
@@ -127,7 +145,11 @@ void Server::admit(Fd socket) {
   peer->server_ = this;
   const auto ended = [this, peer,
                       address = peer_address(socket.get())](const CloseInfo& close_info) {
-    if (peer->welcomed_) service_.gone(*peer, close_info);
+    if (peer->unproven_) {
+      unproven_.erase(*peer->unproven_);
+    } else {
+      service_.gone(*peer, close_info);
+    }
     if (close_info.wrong_secret) {
       if (refused_.size() == kMostRefusalsKept) refused_.erase(refused_.begin());
       refused_[address] = peer->connection_->claimed_name();
@@ -141,6 +163,7 @@ void Server::admit(Fd socket) {
   } catch (const Error& error) {
     return log::write(log::Warning, std::string("a server has dropped a client: ") + error.what());
   }
+  peer->unproven_ = unproven_.insert(unproven_.end(), peer);
   peers_.emplace(peer, std::move(owned));
 }
 
@@ -150,12 +173,12 @@ void Server::greet(Peer& peer, const Frame& frame) {
   peer.connection_->send(FrameKind::Welcome);
   peer.connection_->establish(max_frame_, client_info.heartbeat_timeout);
   peer.process_ = client_info.process;
-  peer.welcomed_ = true;
+  unproven_.erase(*std::exchange(peer.unproven_, std::nullopt));
   service_.arrived(peer);
 }
 
 void Server::handle(Peer& peer, Frame& frame) {
-  if (!peer.welcomed_) return greet(peer, frame);
+  if (peer.unproven_) return greet(peer, frame);
   if (frame.kind == FrameKind::Cancel) return service_.cancel(peer, frame.id);
   if (frame.kind == FrameKind::Notification) return service_.notification(peer, frame.payload);
   if (frame.kind == FrameKind::Part) return service_.part(peer, std::move(frame.block));

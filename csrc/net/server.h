@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -44,7 +45,8 @@ class Peer {
 
   std::shared_ptr<Connection> connection_;
   const Server* server_ = nullptr;
-  bool welcomed_ = false;
+  /// Its place among the server's unproven clients. It is empty once it has been welcomed.
+  std::optional<std::list<Peer*>::iterator> unproven_;
   Process process_;
 };
 
@@ -83,6 +85,7 @@ class Server {
   void accept_all();
   void refuse_waiting(std::string_view reason);
   void admit(Fd socket);
+  void limit_strangers();
   void handle(Peer& peer, Frame& frame);
   void greet(Peer& peer, const Frame& frame);
 
@@ -97,6 +100,7 @@ class Server {
   std::optional<Deadline> shortage_;  ///< When clients stop waiting for a descriptor.
   bool warned_ = false;
   std::map<std::string, std::string> refused_;  ///< The last claimed name from each address.
+  std::list<Peer*> unproven_;                   ///< The oldest comes first.
   std::unordered_map<Peer*, std::unique_ptr<Peer>> peers_;
 };
 

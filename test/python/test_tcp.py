@@ -60,7 +60,7 @@ def test_a_send_of_128_kib_needs_no_receive():
             group.send(x, 1 - group.rank)
         longer = group.isend(np.append(x, x[:1]), 1 - group.rank, tag=1)
         group.barrier()
-        assert not longer.is_completed()
+        assert not longer.done()
         group.barrier()
         group.recv(np.append(x, x[:1]), tag=1)
         for _ in range(100):

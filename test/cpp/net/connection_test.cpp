@@ -1,6 +1,7 @@
 // The messaging layer, under a service that only echoes.
 
 #include <poll.h>
+#include <sys/resource.h>
 
 #include <atomic>
 #include <future>
@@ -173,6 +174,19 @@ TEST_F(Messaging, ASilentStrangerIsDroppedAndHoldsUpNobody) {
   stranger.send("\x16");
   expect_to_serve();
   EXPECT_FALSE(stranger.receive());
+}
+
+TEST_F(Messaging, SilentStrangersGetOnlyAShareOfTheDescriptors) {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const rlimit lower{512, limit.rlim_max};
+  ASSERT_EQ(setrlimit(RLIMIT_NOFILE, &lower), 0);
+  // The test holds the other end of each, so without a limit these would need 600.
+  std::vector<RawSocket> strangers;
+  strangers.reserve(300);
+  for (int i = 0; i < 300; ++i) strangers.push_back(RawSocket::to(port));
+  expect_to_serve();
+  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 TEST_F(Messaging, AFrameOverTheLimitDropsAClient) {

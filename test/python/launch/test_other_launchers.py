@@ -198,7 +198,8 @@ def test_mpirun_on_two_nodes_needs_the_master(network, program, cluster):
 
 _MESH = """
     note("mesh", rw.Mesh().shape)
-    assert len(os.environ["RANKWISE_TOKEN"]) == 64
+    # A new token is made only if it stays on this host.
+    assert len(os.environ.get("RANKWISE_TOKEN", "")) == (64 if rw.get_backend() == "shm" else 0)
 """
 
 
