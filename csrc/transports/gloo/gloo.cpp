@@ -32,6 +32,13 @@ constexpr std::chrono::milliseconds kSlice = 50ms;
 constexpr int kPeer = 1;
 constexpr std::uint64_t kFlushSlot = ~std::uint64_t{0};
 
+/// From 2023 on, the pairs of a device share one listener, and their addresses have a number. That
+/// listener still completes a pair that was closed or freed while it connected, and then crashes.
+template <class Address = ::gloo::transport::tcp::Address>
+constexpr bool kCanAbortConnect = !requires(Address address) {
+  address.getSeq();
+};
+
 /// Gloo writes to its sockets on the caller's thread, without MSG_NOSIGNAL.
 class NoSigpipe {
  public:
@@ -116,12 +123,6 @@ class Transport final : public transports::Transport,
     return device_->createContext(0, 2);
   }
 
-  /// From 2023 on, Gloo's device keeps a plain pointer to a pair that has not connected.
-  void keep(std::shared_ptr<::gloo::transport::Context> context) {
-    const std::lock_guard lock(mutex_);
-    unconnected_.push_back(std::move(context));
-  }
-
   std::unique_ptr<transports::Connection> open() override;
 
   void wake() override {
@@ -155,7 +156,6 @@ class Transport final : public transports::Transport,
   std::condition_variable stopped_;
   bool stopping_ = false;
   std::shared_ptr<::gloo::transport::Device> device_;
-  std::vector<std::shared_ptr<::gloo::transport::Context>> unconnected_;
   std::thread timer_;
 };
 
@@ -167,10 +167,7 @@ class Connection final : public transports::Connection {
     const std::vector<char> bytes = context_->createPair(kPeer)->address().bytes();
     address_.assign(bytes.begin(), bytes.end());
   }
-  ~Connection() override {
-    abort();
-    if (connecting_) owner_->keep(context_);
-  }
+  ~Connection() override { abort(); }
 
   std::string address() const override { return address_; }
 
@@ -200,6 +197,10 @@ class Connection final : public transports::Connection {
 
   void abort() override {
     std::call_once(aborting_, [this] {
+      if (!kCanAbortConnect<> && is_connecting_) {
+        aborted_ = true;  // The pair closes when its context is freed.
+        return;
+      }
       // Unlike Pair::close, a timeout closes without a reset, and tells the posted operations.
       std::byte unused{};
       try {
@@ -250,44 +251,49 @@ class Connection final : public transports::Connection {
     State state_;
   };
 
-  /// Gloo's connect blocks, so it gets a thread.
+  /// Gloo's connect blocks, so it gets a thread. If that cannot be ended, it keeps the context.
   class Connecting final : public Request {
    public:
     Connecting(Connection& connection, std::vector<char> peer) : connection_(connection) {
-      thread_ = connection.owner_->start_thread("rankwise-dial", [this, peer = std::move(peer)] {
-        promise_.set_value(connection_.attempt([&] { connection_.connect_pair(peer); }));
-      });
+      const auto task = std::make_shared<std::packaged_task<void(::gloo::transport::Context&)>>(
+          [peer = std::move(peer)](auto& context) { context.getPair(kPeer)->connect(peer); });
+      outcome_ = task->get_future();
+      thread_ = connection.owner_->start_thread(
+          "rankwise-dial", [task, context = connection.context_] { (*task)(*context); });
+      connection.is_connecting_ = true;
     }
-    ~Connecting() override {
-      settle();
-      thread_.join();
-    }
+    ~Connecting() override { settle() || kCanAbortConnect<> ? thread_.join() : thread_.detach(); }
 
     State wait() override { return state_after(kSlice); }
     State poll() override { return state_after(0ms); }
     bool settle() override {
       if (poll() != Done) connection_.abort();
-      return poll() == Done;
+      return state_ == Done;
     }
 
    private:
-    State state_after(std::chrono::milliseconds limit) const {
-      if (worked_.wait_for(limit) != std::future_status::ready) return Pending;
-      return worked_.get() ? Done : Broken;
+    State state_after(std::chrono::milliseconds limit) {
+      if (state_ != Pending) return state_;
+      if (connection_.aborted_) return state_ = Broken;
+      if (outcome_.wait_for(limit) != std::future_status::ready) return Pending;
+      connection_.is_connecting_ = false;
+      const bool worked = connection_.attempt([this] {
+        outcome_.get();
+        connection_.offer_receipt();
+      });
+      return state_ = worked ? Done : Broken;
     }
 
     Connection& connection_;
-    std::promise<bool> promise_;
-    std::shared_future<bool> worked_ = promise_.get_future().share();
+    State state_ = Pending;
+    std::future<void> outcome_;
     std::thread thread_;
   };
 
-  void connect_pair(const std::vector<char>& peer) {
-    connecting_ = true;
-    context_->getPair(kPeer)->connect(peer);
-    connecting_ = false;
-    // Gloo's thread sends this when the peer's flush() asks for it, and that request comes after
-    // all that the peer has written.
+  /// Gloo's thread sends this when the peer's flush() asks for it, and that request comes after all
+  /// that the peer has written.
+  void offer_receipt() {
+    const NoSigpipe quiet;
     receipt_ = context_->createUnboundBuffer(&receipt_out_, 1);
     receipt_->send(kPeer, kFlushSlot);
   }
@@ -321,7 +327,7 @@ class Connection final : public transports::Connection {
   std::byte receipt_in_{};
   std::byte receipt_out_{};
   std::unique_ptr<UnboundBuffer> receipt_;
-  bool connecting_ = false;
+  std::atomic<bool> is_connecting_{false};
   std::once_flag aborting_;
   std::atomic<bool> aborted_{false};
   mutable std::mutex mutex_;
