@@ -120,6 +120,10 @@ struct TlsSession::Callbacks {
           SSL_CTX_set_ciphersuites(made, "TLS_AES_128_GCM_SHA256") != 1) {
         fail_to_start();
       }
+      // A system's own choice may be ten times as slow. One in FIPS mode has only the second.
+      if (SSL_CTX_set1_groups_list(made, "X25519:P-256") != 1)
+        SSL_CTX_set1_groups_list(made, "P-256");
+      ERR_clear_error();
       SSL_CTX_clear_options(made, SSL_OP_ALLOW_NO_DHE_KEX | SSL_OP_ENABLE_MIDDLEBOX_COMPAT);
       SSL_CTX_set_num_tickets(made, 0);
       SSL_CTX_set_session_cache_mode(made, SSL_SESS_CACHE_OFF);

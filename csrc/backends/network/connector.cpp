@@ -74,10 +74,14 @@ std::unique_ptr<Connection> Connector::Attempt::poll() {
   const Request::State state = request_->poll();
   if (state == Request::Done) {
     request_.reset();
+    ++connector_.made_;
     return std::move(connection_);
   }
   if (state == Request::Broken && !std::exchange(is_broken_, true))
     deadline_ = Deadline(std::min(kGracePeriod, connector_.timeout_));
+  // Many handshakes at once take time, so the limit counts from the last one that succeeded.
+  if (!is_broken_ && std::exchange(made_, connector_.made_) != connector_.made_)
+    deadline_ = Deadline(connector_.timeout_);
   if (!deadline_.passed()) return nullptr;
   give_up(fmt::format(
       "{}. This rank is at {}, and that one at {}. Check routes and firewalls, or choose the "

@@ -63,6 +63,7 @@ class Connector {
     std::string peer_address_;
     std::unique_ptr<Request> request_;
     Deadline deadline_ = Deadline::never();
+    std::uint64_t made_ = 0;
     bool is_broken_ = false;
     bool has_failed_ = false;
   };
@@ -89,6 +90,7 @@ class Connector {
   Seconds timeout_;
   std::shared_ptr<Transport> transport_;
   std::string topic_;
+  std::uint64_t made_ = 0;  ///< The connections made so far. One thread polls all the attempts.
   std::mutex mutex_;
   std::condition_variable arrived_;
   bool has_news_ = false;

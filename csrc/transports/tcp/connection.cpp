@@ -42,7 +42,8 @@ class Connection::Posted final : public Request {
   }
 
   State poll() override {
-    if (operation.state != Pending) return operation.state;
+    // A caller polls many connects or flushes in turn, and the progress thread serves them all.
+    if (operation.state != Pending || operation.bytes.empty()) return operation.state;
     const Lock lock(transport_);
     for (int steps = 0; steps < kStepsPerPoll && operation.state == Pending; ++steps) {
       if (!transport_.step_for(connection_)) break;

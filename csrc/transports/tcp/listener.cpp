@@ -62,7 +62,9 @@ bool Listener::greet(Caller& caller) {
 }
 
 void Listener::advance() {
-  std::erase_if(callers_, [this](Caller& caller) { return !greet(caller); });
+  std::erase_if(callers_, [this](Caller& caller) {
+    return caller.stream->may_have_input() && !greet(caller);
+  });
 }
 
 void Listener::drop_overdue() {

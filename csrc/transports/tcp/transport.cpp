@@ -39,6 +39,8 @@ Transport::Transport(const Options& options)
       heartbeat_timeout_(options.heartbeat_timeout),
       tick_(std::clamp(options.heartbeat_timeout / 8, Seconds{0.1}, Seconds{1})),
       timer_(checked_descriptor(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK))) {
+  std::random_device random;
+  last_id_ = std::uniform_int_distribution<std::uint64_t>()(random);
   const std::int64_t nanoseconds = std::chrono::round<std::chrono::nanoseconds>(tick_).count();
   const timespec period{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
   const itimerspec schedule{period, period};
@@ -54,11 +56,8 @@ std::unique_ptr<transports::Connection> Transport::open() {
 
 std::uint64_t Transport::add(Connection& connection) {
   active_.reserve(2 * connections_.size() + 1);  // So activate() cannot fail.
-  std::random_device random;
-  for (;;) {
-    const std::uint64_t id = std::uniform_int_distribution<std::uint64_t>()(random);
-    if (connections_.emplace(id, &connection).second) return id;
-  }
+  connections_.emplace(++last_id_, &connection);
+  return last_id_;
 }
 
 void Transport::remove(Connection& connection) {
@@ -132,8 +131,9 @@ void Transport::accept_callers() {
   } catch (const std::exception&) {
     problem = Failure::current().message;
   }
+  if (problem.empty()) return;
   for (const auto& [id, connection] : connections_) {
-    if (!problem.empty() && connection->awaits_call())
+    if (connection->awaits_call())
       connection->shut_down("cannot accept the connection: " + problem);
   }
 }

@@ -59,6 +59,7 @@ class Transport final : public transports::Transport,
   Fd timer_;
   std::map<std::uint64_t, Connection*> connections_;
   std::vector<Connection*> active_;
+  std::uint64_t last_id_ = 0;
   unsigned steps_ = 0;
   int striping_ = 0;
 };

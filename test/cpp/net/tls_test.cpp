@@ -73,9 +73,10 @@ TEST(Tls, HidesTheDataAndTheSecret) {
   EXPECT_EQ(wire.receive(), "the weights");
   EXPECT_EQ(wire.seen.find("the weights"), std::string::npos);
   EXPECT_EQ(wire.seen.find(key.secret), std::string::npos);
-  // The server's key share, of the group X25519 or of a larger one, shows an ephemeral exchange.
+  // The server's key share, of the group X25519, shows an ephemeral exchange.
   const std::size_t server_hello = wire.seen.find(std::string("\x16\x03\x03", 3), 5);
-  EXPECT_NE(wire.seen.find(std::string("\x00\x33", 2), server_hello), std::string::npos);
+  EXPECT_NE(wire.seen.find(std::string("\x00\x33\x00\x24\x00\x1d", 6), server_hello),
+            std::string::npos);
 }
 
 TEST(Tls, TellsAWrongSecretFromAnotherJob) {
