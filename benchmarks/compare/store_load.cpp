@@ -6,6 +6,8 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -33,6 +35,9 @@ class Joiner {
     socket_ = net::connect_to({"127.0.0.1", port}, Deadline(Seconds{10}), why);
     if (!socket_) throw Error("cannot connect: " + why);
     fcntl(socket_.get(), F_SETFL, 0);
+    // A real client sets this too. Without it, the hello waits 40 ms behind the handshake.
+    const int on = 1;
+    setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
     for (std::string output; !tls_.is_established(); output.clear()) {
       const bool is_over = tls_.handshake(input_, output);
       write(output);
