@@ -44,6 +44,7 @@ Connection::Connection(Loop& loop, Fd socket, TlsSession::Role role, const Key& 
       tcp_(std::in_place, this),
       decoder_(kMaxHandshakeBytes),
       timer_(loop, [this] { tick(); }) {
+  if (role == TlsSession::Server) tls_.save_memory();
   uv_tcp_init(loop.get(), tcp_->get());
   uv_tcp_open(tcp_->get(), fd_);
   uv_tcp_nodelay(tcp_->get(), 1);

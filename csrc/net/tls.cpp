@@ -154,6 +154,8 @@ TlsSession::TlsSession(Role role, const Key& key, std::uint64_t records_per_key)
 
 TlsSession::~TlsSession() = default;
 
+void TlsSession::save_memory() { SSL_set_mode(ssl_.get(), SSL_MODE_RELEASE_BUFFERS); }
+
 bool TlsSession::handshake(std::string_view& input, std::string& output) {
   if (established_) return true;
   input_ = input.substr(0, kMaxHandshakeBytes - handshake_bytes_);
@@ -226,7 +228,10 @@ std::size_t TlsSession::decrypt(std::string_view& input, std::span<char> room) {
     if (SSL_read_ex(ssl_.get(), &room[filled], room.size() - filled, &size) == 1) {
       filled += size;
     } else if (!SSL_want_read(ssl_.get()) || !input_.empty()) {
-      throw Error(fmt::format("its data was changed on the way ({})", take_error()));
+      const bool lacks_memory = ERR_GET_REASON(ERR_peek_last_error()) == ERR_R_MALLOC_FAILURE;
+      const std::string reason = take_error();
+      if (lacks_memory) throw std::bad_alloc();
+      throw Error(fmt::format("its data was changed on the way ({})", reason));
     }
   }
   input = input_;

@@ -41,6 +41,9 @@ class TlsSession {
   TlsSession(const TlsSession&) = delete;
   TlsSession& operator=(const TlsSession&) = delete;
 
+  /// Frees the record buffers between uses, which suits a server with thousands of idle clients.
+  void save_memory();
+
   /// Advances the handshake, and returns whether it is over. If it throws, `output` may hold an
   /// alert that tells the other end why. A client begins it with no input.
   bool handshake(std::string_view& input, std::string& output);

@@ -28,6 +28,9 @@ std::string_view as_text(ConstBytes bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
 
+/// A rank has hundreds of streams, so one that is idle holds no buffer.
+void release(std::string& buffer) { std::string().swap(buffer); }
+
 }  // namespace
 
 Stream::Stream(StreamContext& context, Fd socket, net::TlsSession::Role role)
@@ -77,6 +80,10 @@ bool Stream::refill(std::size_t size) {
 }
 
 void Stream::keep_input() {
+  if (input_.empty() && !kept_.empty()) {
+    input_ = {};
+    release(kept_);
+  }
   if (!std::exchange(is_input_shared_, false) || input_.empty()) return;
   try {
     input_ = kept_.assign(input_);
@@ -145,7 +152,7 @@ bool Stream::flush() {
   if (unsent_.empty()) return true;
   sent_of_unsent_ += send(std::string_view(unsent_).substr(sent_of_unsent_));
   if (sent_of_unsent_ < unsent_.size()) return false;
-  unsent_.clear();
+  release(unsent_);
   sent_of_unsent_ = 0;
   return true;
 }
