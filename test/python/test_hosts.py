@@ -297,16 +297,11 @@ def test_the_network_benchmark_runs():
 
 @pytest.mark.slow
 def test_the_fault_benchmark_finds_nothing_wrong():
-    command = [
-        sys.executable,
-        REPO / "benchmarks/faults/inject.py",
-        "--rounds",
-        "1",
-        "--trials",
-        "30",
-    ]
+    command = [sys.executable, REPO / "benchmarks/faults/inject.py", "--rounds=1", "--trials=30"]
     flags = ["--backends", "tcp", "shm+tcp", "shm+gloo", "shm+ucx", "--patience", "2"]
-    text = subprocess.check_output([*command, *flags], env=environment(), text=True)
+    done = subprocess.run([*command, *flags], env=environment(), text=True, stdout=subprocess.PIPE)
+    text = done.stdout
+    assert done.returncode == 0, text
     assert re.search(r"^SIGKILL +torch Gloo", text, re.MULTILINE)
     assert re.search(r"^partition +rankwise shm\+tcp +\d", text, re.MULTILINE)
     assert "30 trials" in text
