@@ -32,11 +32,11 @@ constexpr std::chrono::milliseconds kSlice = 50ms;
 constexpr int kPeer = 1;
 constexpr std::uint64_t kFlushSlot = ~std::uint64_t{0};
 
-/// From 2023 on, the pairs of a device share one listener, and their addresses have a number. That
-/// listener still completes a pair that was closed or freed while it connected, and then crashes.
-template <class Address = ::gloo::transport::tcp::Address>
-constexpr bool kCanAbortConnect = !requires(Address address) {
-  address.getSeq();
+/// From May 2023 on, the pairs of a device share one listener, and the device says which end dials.
+/// That listener still completes a pair that was closed or freed while it connected, and crashes.
+template <class Device = ::gloo::transport::tcp::Device>
+constexpr bool kCanAbortConnect = !requires {
+  &Device::isInitiator;
 };
 
 /// Gloo writes to its sockets on the caller's thread, without MSG_NOSIGNAL.

@@ -4,6 +4,7 @@
 
 #include "base/serialize.h"
 #include "init/modules.h"
+#include "net/socket.h"
 #include "transports/connections.h"
 #include "transports/tcp/tcp.h"
 
@@ -68,18 +69,34 @@ TEST_P(Connections, ACutInMidTransferLetsGoOfTheBuffer) {
   }
 }
 
-TEST_P(Connections, CuttingEndsAConnectThatWouldWaitForEver) {
-  // Gloo's lower port waits to be called, and of the others' ids the higher.
+/// Gloo's lower port waits to be called, and of the others' ids the higher.
+int waiting_end(const Ends& ends, bool is_gloo) {
   const auto order = [&](int end) {
     const std::string address = ends[end]->address();
-    return GetParam() == "gloo" ? decode<std::uint16_t>(address.substr(2, 2))
-                                : ~decode<std::uint64_t>(address.substr(0, 8));
+    return is_gloo ? decode<std::uint16_t>(address.substr(2, 2))
+                   : ~decode<std::uint64_t>(address.substr(0, 8));
   };
-  const int waiter = order(0) < order(1) ? 0 : 1;
+  return order(0) <= order(1) ? 0 : 1;
+}
+
+TEST_P(Connections, CuttingEndsAConnectThatWouldWaitForEver) {
+  const int waiter = waiting_end(ends, GetParam() == "gloo");
   const auto connecting = ends[waiter]->connect(ends[1 - waiter]->address());
   EXPECT_EQ(connecting->wait(), Request::Pending);
   ends[waiter]->abort();
   EXPECT_EQ(outcome(*connecting), Request::Broken);
+}
+
+TEST(Gloo, AConnectThatIsGivenUpClosesItsOwnPort) {
+  const auto transport = init::start_transport("gloo", "127.0.0.1");
+  Ends ends = {transport->open(), transport->open()};
+  const int waiter = waiting_end(ends, true);
+  const int port = port_of(*ends[waiter]);
+  const bool is_shared = port == port_of(*ends[1 - waiter]);  // Newer versions have one port.
+  EXPECT_EQ(ends[waiter]->connect(ends[1 - waiter]->address())->wait(), Request::Pending);
+  ends = {};
+  std::string why;
+  EXPECT_TRUE(is_shared || !net::connect_to({"127.0.0.1", port}, Deadline(kPatience), why));
 }
 
 }  // namespace
