@@ -210,7 +210,12 @@ TEST_F(Messaging, HeartbeatsTellAFrozenClientFromAnIdleOne) {
 TEST_F(Messaging, AClientNoticesAFrozenServer) {
   const auto client = connect_as(other_process(1), port, Seconds{1});
   std::promise<void> thaw;
-  loop.post([frozen = thaw.get_future().share()] { frozen.wait(); });
+  const auto frozen = std::make_shared<std::promise<void>>();
+  loop.post([frozen, thawed = thaw.get_future().share()] {
+    frozen->set_value();
+    thawed.wait();
+  });
+  frozen->get_future().wait();
   EXPECT_TRUE(fails<net::Client::Disconnected>([&] { client->call("echo", Deadline(kPatience)); },
                                                {"no heartbeat"}));
   thaw.set_value();
