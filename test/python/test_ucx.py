@@ -73,7 +73,8 @@ def test_with_an_rdma_device_the_memory_events_stay_on():
     with Network(1) as network:
         script = """
             mkdir /mnt/net; mount --bind /sys/class/net /mnt/net; mount -t tmpfs none /sys/class
-            mkdir -p /sys/class/net /sys/class/infiniband/mlx5_0; mount --bind /mnt/net /sys/class/net
+            mkdir -p /sys/class/net /sys/class/infiniband/mlx5_0
+            mount --bind /mnt/net /sys/class/net
         """
         network.hosts[0].run("mount", "-t", "tmpfs", "none", "/mnt")
         network.hosts[0].run("sh", "-ec", script)
