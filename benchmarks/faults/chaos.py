@@ -19,6 +19,10 @@ RANKS = 4
 _LENGTHS = (1, 30, 2000, 40_000, 300_000)
 
 
+def _shared_files(hosts: Sequence[Host]) -> set[str]:
+    return {name for host in hosts for name in os.listdir(f"/proc/{host.pid}/root/dev/shm")}
+
+
 @dataclass(frozen=True)
 class Trial:
     seed: int
@@ -39,8 +43,8 @@ class Trial:
         return Trial(seed, backend, layout, fault, victim, delay, step)
 
     def run(self, hosts: Sequence[Host], patience: float) -> None:
-        """Raises ProcessError unless all goes as promised."""
-        files = set(os.listdir("/dev/shm"))
+        """Raises ProcessError unless all goes as promised. No other program may use the hosts."""
+        files = _shared_files(hosts)
         places = [hosts[ord(letter) - ord("a")] for letter in self.layout]
         variables = {"RANKWISE_BACKEND": self.backend, "RANKWISE_HEARTBEAT_TIMEOUT": str(patience)}
         with forked_job(places, self._run_rank, variables) as (ranks, store, idle):
@@ -58,7 +62,7 @@ class Trial:
             if self.fault != "kill":
                 victim.result()
             require_nothing_left(idle, store.request)
-        if new := set(os.listdir("/dev/shm")) - files:
+        if new := _shared_files(hosts) - files:
             raise ProcessError(f"/dev/shm has gained {sorted(new)}")
 
     def _run_rank(self, rank: int, pipe: Connection) -> None:

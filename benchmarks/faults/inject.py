@@ -42,6 +42,8 @@ def run_trials(options: argparse.Namespace) -> int:
     trials = [Trial.draw(seed, options.backends) for seed in seeds]
     wrong = 0
     with hosts.Network(3) as network:
+        for host in network.hosts:  # Other programs' files must not count as left behind.
+            host.run("mount", "-t", "tmpfs", "none", "/dev/shm")
         for trial in trials:
             try:
                 trial.run(network.hosts, options.patience)

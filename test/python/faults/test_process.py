@@ -183,7 +183,8 @@ def test_a_soak_shows_flat_memory_descriptors_and_threads():
         ("shm+gloo", "3000"),
     ]:
         command = [*source, calls, "--backend", backend]
-        text = subprocess.check_output(command, env=environment(), text=True, timeout=PATIENCE)
+        # The soak finds a hang by itself. Its whole time depends on the tests that run beside it.
+        text = subprocess.check_output(command, env=environment(), text=True)
         assert text.endswith("Nothing grew.\n")
 
 
