@@ -58,7 +58,8 @@ rankwise_layer(backends/hierarchical
 if(TARGET rankwise_gpu_headers)
   rankwise_layer(gpu SOURCES cuda.cpp driver.cpp USES rankwise_base ${CMAKE_DL_LIBS})
   rankwise_layer(backends/nccl
-    SOURCES backend.cpp library.cpp reductions.cpp USES rankwise_gpu rankwise_interface)
+    SOURCES backend.cpp communicator.cpp library.cpp reductions.cpp
+    USES rankwise_gpu rankwise_interface)
   target_link_libraries(rankwise_gpu_objects PRIVATE rankwise_gpu_headers)
   target_link_libraries(rankwise_nccl_objects PRIVATE rankwise_gpu_headers)
 else()
@@ -76,8 +77,9 @@ rankwise_layer(bootstrap
   USES rankwise_diagnostics rankwise_store)
 rankwise_layer(group
   SOURCES calls.cpp checks.cpp completion.cpp composite_collectives.cpp error_messages.cpp
-          error_state.cpp gpu/deferred_check.cpp gpu/exit_status.cpp gpu/gpu_queue.cpp
-          gpu/host_staging.cpp gpu/watchdog.cpp group.cpp group_client.cpp group_context.cpp
+          error_state.cpp gpu/deferred_check.cpp gpu/device_thread.cpp gpu/exit_status.cpp
+          gpu/gpu_communicator.cpp gpu/gpu_connector.cpp gpu/gpu_queue.cpp gpu/host_staging.cpp
+          gpu/watchdog.cpp group.cpp group_client.cpp group_context.cpp
           group_impl.cpp mismatch_reporter.cpp oob_router.cpp p2p/matcher.cpp
           p2p/progress_engine.cpp p2p/send_queue.cpp reconfigure.cpp sequencer.cpp shapes.cpp
           split.cpp stall_detector.cpp work.cpp

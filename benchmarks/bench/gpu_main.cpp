@@ -1,5 +1,5 @@
 // The benchmark on GPU buffers: each cell on rankwise, then on NCCL as most programs call it, then
-// on NCCL in the non-blocking mode that rankwise needs.
+// on NCCL in the non-blocking mode that its manual asks of programs that may abort.
 
 #include <fmt/os.h>
 
@@ -10,31 +10,41 @@ namespace bench {
 namespace {
 
 constexpr std::string_view kColumns =
-    "{}{:>14} {:>11} {:>9} {:>6} {:>11} {:>11} {:>13} {:>9} {:>8} {:>8} {:>7}\n";
+    "{}{:>14} {:>11} {:>9} {:>6} {:>11} {:>11} {:>13} {:>9} {:>8} {:>9} {:>10} {:>8} {:>7}\n";
+
+/// Microseconds of one call.
+struct Time {
+  double total;
+  double host;  ///< Until the call has returned.
+};
 
 struct Row {
   Cell cell;
-  double rankwise, blocking, non_blocking;  ///< Microseconds.
+  Time rankwise, blocking, non_blocking;
   std::optional<std::uint64_t> wrong;
 
   std::string_view op() const { return cell.collective.reduces ? cell.op.name : "none"; }
-  double busbw() const { return cell.bytes() * cell.bus_factor() / rankwise / 1e3; }
+  double busbw() const { return cell.bytes() * cell.bus_factor() / rankwise.total / 1e3; }
 
   void print() const {
     const auto fixed = [](double value) { return fmt::format("{:.2f}", value); };
     fmt::print(kColumns, " ", cell.collective.name, cell.bytes(), cell.type.name, op(),
-               fixed(rankwise), fixed(blocking), fixed(non_blocking), fixed(rankwise - blocking),
-               fmt::format("{:.3f}", blocking / rankwise), fixed(busbw()),
-               wrong ? std::to_string(*wrong) : "N/A");
+               fixed(rankwise.total), fixed(blocking.total), fixed(non_blocking.total),
+               fixed(rankwise.total - blocking.total),
+               fmt::format("{:.3f}", blocking.total / rankwise.total), fixed(rankwise.host),
+               fixed(blocking.host), fixed(busbw()), wrong ? std::to_string(*wrong) : "N/A");
     std::fflush(stdout);
   }
 
   std::string json() const {
     return fmt::format(
         R"(  {{"collective": "{}", "size": {}, "type": "{}", "redop": "{}", "time_us": {:.6g}, )"
-        R"("nccl_us": {:.6g}, "nccl_non_blocking_us": {:.6g}, "busbw": {:.6g}, "wrong": {}}})",
-        cell.collective.name, cell.bytes(), cell.type.name, op(), rankwise, blocking, non_blocking,
-        busbw(), wrong ? std::to_string(*wrong) : "null");
+        R"("nccl_us": {:.6g}, "nccl_non_blocking_us": {:.6g}, "host_us": {:.6g}, )"
+        R"("nccl_host_us": {:.6g}, "nccl_non_blocking_host_us": {:.6g}, "busbw": {:.6g}, )"
+        R"("wrong": {}}})",
+        cell.collective.name, cell.bytes(), cell.type.name, op(), rankwise.total, blocking.total,
+        non_blocking.total, rankwise.host, blocking.host, non_blocking.host, busbw(),
+        wrong ? std::to_string(*wrong) : "null");
   }
 };
 
@@ -75,7 +85,7 @@ int compare(const Options& options) {
         "batches.\n",
         options.batches);
     fmt::print(kColumns, "#", "call", "size", "type", "redop", "rankwise", "NCCL", "non-blocking",
-               "added", "ratio", "busbw", "#wrong");
+               "added", "ratio", "host", "NCCL host", "busbw", "#wrong");
   }
 
   std::uint64_t wrong = 0;
@@ -86,7 +96,7 @@ int compare(const Options& options) {
       Placement placement(library, options);
       const Result result = measure(library, options, cell, buffers, placement);
       wrong += result.wrong.value_or(0);
-      return result.seconds * 1e6;
+      return Time{result.seconds * 1e6, library.take_host_time() * 1e6 / cell.iterations};
     };
     Row row{cell, time(ours), time(blocking), time(non_blocking), {}};
     if (options.check) row.wrong = wrong - wrong_before;

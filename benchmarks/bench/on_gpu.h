@@ -2,7 +2,12 @@
 
 // Two Libraries for sweep.h on GPU buffers: rankwise, and NCCL called directly.
 
+#include <algorithm>
+#include <chrono>
 #include <cstring>
+#include <optional>
+#include <utility>
+#include <vector>
 
 #include "backends/nccl/library.h"
 #include "backends/nccl/reductions.h"
@@ -59,7 +64,26 @@ class RankwiseOnGpu : public Rankwise {
 
   const void* input() const { return on_device_.input; }
   void* output() const { return on_device_.output; }
-  void synchronize() const { on_device_.synchronize(); }
+
+  /// A timed batch lies between these two.
+  void barrier() {
+    Rankwise::barrier();
+    batch_start_ = Clock::now();
+  }
+  void synchronize() {
+    if (const auto start = std::exchange(batch_start_, std::nullopt)) {
+      host_times_.emplace_back(Clock::now() - *start);
+    }
+    on_device_.synchronize();
+  }
+
+  /// The seconds in which the slowest rank's host enqueued a batch, in the median of the batches
+  /// since the last call.
+  double take_host_time() {
+    std::vector<rankwise::Seconds> times = std::exchange(host_times_, {});
+    std::ranges::sort(times);
+    return max(times[times.size() / 2].count());
+  }
 
   void upload(const Cell& cell, const Buffers& buffers) const {
     on_device_.upload(on_device_.input, buffers.input(), cell.input_count() * cell.type.size);
@@ -77,6 +101,12 @@ class RankwiseOnGpu : public Rankwise {
 
  protected:
   const GpuBuffers& on_device_;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::optional<Clock::time_point> batch_start_;
+  std::vector<rankwise::Seconds> host_times_;
 };
 
 /// It keeps rankwise for the bookkeeping between batches, and replaces every measured call.

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -9,10 +10,12 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from processes import ProcessError
+from processes import Command, ProcessError, run
 
 _BENCH = Path(__file__).resolve().parents[1] / "bench"
 _SOURCES = ["data.cpp", "core_latency.cpp", "options.cpp", "plan.cpp", "report.cpp", "mpi_main.cpp"]
+
+_BUNDLED_BENCHMARK = "rankwise-bench-mpi"
 
 TITLES = {"openmpi": "Open MPI", "mpich": "MPICH"}
 _DEBIAN_PACKAGES = {
@@ -65,12 +68,21 @@ class Mpi:
         framework, _, component = transport.partition("/")
         if not component:
             return True
-        command = [str(self.mpiexec.with_name("ompi_info")), "--parsable"]
-        listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+        listing = run(
+            Command([str(self.mpiexec.with_name("ompi_info")), "--parsable"], self._home())
+        )
         return f"mca:{framework}:{component}:" in listing
 
+    def _home(self) -> dict[str, str]:
+        """Tells an Open MPI that `bundle` has moved where it is now."""
+        if not self.mpiexec.with_name(_BUNDLED_BENCHMARK).exists():
+            return {}
+        prefix = self.mpiexec.parents[1]
+        names = ["OPAL_PREFIX", "PMIX_PREFIX", "PRTE_PREFIX"]
+        return {"LD_LIBRARY_PATH": str(prefix / "lib"), **dict.fromkeys(names, str(prefix))}
+
     def environment(self, ranks: int, transport: str = "") -> dict[str, str]:
-        variables = {
+        variables = self._home() | {
             "UCX_TLS": "self,sm",
             "FI_PROVIDER": "shm",
             "MPI4PY_LIBMPI": str(self.library),
@@ -109,6 +121,8 @@ def set_up(name: str, directory: Path) -> Mpi:
 
 def build(mpi: Mpi, directory: Path) -> Path:
     """Compiles the benchmark for `mpi` as CMake's release build does for rankwise."""
+    if (bundled := mpi.mpiexec.with_name(_BUNDLED_BENCHMARK)).exists():
+        return bundled
     binary = directory / f"bench-{mpi.name}-{mpi.origin.lower()}"
     sources = [_BENCH / name for name in _SOURCES]
     inputs = [*sources, *_BENCH.glob("*.h"), Path(__file__), mpi.library]
@@ -121,6 +135,28 @@ def build(mpi: Mpi, directory: Path) -> Path:
     libraries = [str(mpi.library), f"-Wl,-rpath,{mpi.library.parent}", "-lfmt"]
     _call([*compiler, *flags, *map(str, sources), *libraries, "-o", str(binary)])
     return binary
+
+
+def bundle(mpi: Mpi, benchmark: Path, directory: Path) -> None:
+    """Copies conda-forge's Open MPI and its benchmark, so that `set_up` finds them in `directory`
+    on any machine. Of the libraries, it takes only those that these programs load.
+    """
+    if mpi.origin != "conda-forge":
+        raise ProcessError("only conda-forge's Open MPI can be moved; put micromamba on PATH")
+    source, target = mpi.mpiexec.parents[1], directory / mpi.name
+    programs = [f"bin/{name}" for name in ("mpiexec", "ompi_info", "prte", "prted", "prterun")]
+    modules = ["lib/ucx/libuct_cma.so.0", "lib/pmix/pmix_mca_pcompress_zlib.so"]
+    copies = {target / name: source / name for name in [*programs, *modules]}
+    copies[target / "bin" / _BUNDLED_BENCHMARK] = benchmark
+    listing = run(Command(["ldd", *map(str, copies.values())]))
+    for name, path in re.findall(r"(\S+) => (.+) \(0x", listing):
+        if Path(path).resolve().is_relative_to(source.resolve()) or name.startswith("libfmt"):
+            copies[target / "lib" / name] = Path(path)
+    for copy, original in copies.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(original, copy)
+    for name in ("etc", "share/openmpi", "share/pmix", "share/prte"):
+        shutil.copytree(source / name, target / name)
 
 
 def set_up_mpi4py(directory: Path) -> list[Path]:

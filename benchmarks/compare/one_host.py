@@ -36,6 +36,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--ranks", type=int, default=2, help="default: 2")
     add("--rounds", type=int, default=3, help="turns that each library gets (default: 3)")
     add("--only", choices=["cpp", "python"], help="compare in one language")
+    add("--mpi", choices=mpi_install.TITLES, help="compare with this MPI alone")
     add("--default-transports", action="store_true", help="skip each MPI's other transports")
     add("--no-pin", action="store_true", help="leave the placing of ranks to the kernel")
     add("--timeout", type=float, default=600, help="seconds for one sweep (default: 600)")
@@ -80,6 +81,8 @@ def mpi_contenders(options: argparse.Namespace) -> Iterator[tuple[Contender, Con
     mpi4py = python_path([] if options.only == "cpp" else mpi_install.set_up_mpi4py(directory))
     script = [sys.executable, comparison.SWEEP, "mpi4py"]
     for name, title in mpi_install.TITLES.items():
+        if options.mpi not in (None, name):
+            continue
         if name == "mpich" and mpi_install.is_oversubscribed(options.ranks):
             print("Leaving out MPICH, which spins when ranks outnumber cores", file=sys.stderr)
             continue

@@ -167,6 +167,11 @@ void* Call::allocate(int index, std::size_t bytes) {
   return received_[index].data.get();
 }
 
+std::optional<std::size_t> Call::expected_bytes(int index) const {
+  if (part_outputs_.empty()) return std::nullopt;
+  return part_outputs_.at(index).buffer().bytes();
+}
+
 py::object Call::take_result(int sender) {
   if (op_.kind == Recv) return py::int_(sender);
   if (op_.inbox == nullptr) return py::none();

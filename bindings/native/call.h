@@ -41,6 +41,7 @@ class Call final : Staging, Inbox {
   void before() noexcept override;
   void after() noexcept override;
   void* allocate(int index, std::size_t bytes) override;
+  std::optional<std::size_t> expected_bytes(int index) const override;
 
   Op op_;
   Operand input_;

@@ -17,7 +17,7 @@ struct PendingCall : Work {
   PendingCall& operator=(const PendingCall&) = delete;
 
   ~PendingCall() {
-    if (!done()) keep_while(std::move(call), [work = Work(*this)] { return !work.done(); });
+    if (call && !done()) keep_while(std::move(call), [work = Work(*this)] { return !work.done(); });
   }
 
   /// It may be called once, after a wait has succeeded, and releases the arrays.
@@ -100,6 +100,8 @@ void bind_calls(py::module_& module) {
           },
           Unlocked())
       .def("cancel", &Work::cancel, Unlocked())
+      // For a plain call on a GPU, which has no further use for its Op once it has returned.
+      .def("release_arrays", [](PendingCall& self) { self.call.reset(); })
       .def("take_result", &PendingCall::take_result)
       .def("when_done",
            [](const PendingCall& self, CompletionQueue& queue, py::object callback) {

@@ -27,10 +27,12 @@ class Cuda final : public Device {
   explicit Cuda(int index) : index_(index) {
     CUdevice device = 0;
     cu_.check(cu_.cuDeviceGet(&device, index), "find the GPU");
+    cu_.check(cu_.cuDeviceGetUuid(&uuid_, device), "find the GPU");
     cu_.check(cu_.cuDevicePrimaryCtxRetain(&context_, device), "open the GPU");
   }
 
   int index() const override { return index_; }
+  std::string uuid() const override { return {uuid_.bytes, sizeof uuid_.bytes}; }
 
   Owned make_stream() override {
     int least = 0;
@@ -154,6 +156,7 @@ class Cuda final : public Device {
 
   const Driver& cu_ = Driver::get();
   int index_;
+  CUuuid uuid_{};
   CUcontext context_ = nullptr;
 
   std::mutex mutex_;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 
 namespace rankwise::gpu {
 
@@ -43,6 +44,8 @@ class Device {
   virtual ~Device() = default;
 
   virtual int index() const = 0;
+  /// Bytes that name this GPU in every process, however each numbers its GPUs.
+  virtual std::string uuid() const = 0;
 
   /// A stream of high priority, which the default stream does not hold up.
   virtual Owned make_stream() = 0;

@@ -23,6 +23,7 @@ struct Driver {
   RANKWISE_FUNCTION(cuGetErrorName);
   RANKWISE_FUNCTION(cuDeviceGetCount);
   RANKWISE_FUNCTION(cuDeviceGet);
+  RANKWISE_FUNCTION(cuDeviceGetUuid);
   RANKWISE_FUNCTION(cuDevicePrimaryCtxRetain);
   RANKWISE_FUNCTION(cuCtxPushCurrent);
   RANKWISE_FUNCTION(cuCtxPopCurrent);

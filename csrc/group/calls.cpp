@@ -99,8 +99,13 @@ CompletionPtr enqueue_on_gpu(GroupImpl& group, const Op& op, bool async) {
   require_not_reentrant();
   const Gpu where = check_gpu_call(group, op);
   if (group.job->gpu_route == JobContext::Direct) {
-    if (is_message(op.kind)) return group.gpu->messages({&op, 1}, where, async).front();
-    return group.gpu->collective(op, check_collective(op, group.identity()), where, async);
+    if (is_message(op.kind)) {
+      const auto calls = group.gpu->messages({&op, 1}, where, async);
+      if (!calls.empty()) return calls.front();
+    } else if (auto call = group.gpu->collective(op, check_collective(op, group.identity()), where,
+                                                 async)) {
+      return call;
+    }
   }
   const auto staging = std::make_shared<HostStaging>(op, where, group.context);
   const bool uneven = op.kind == OpKind::AllGatherV || op.kind == OpKind::AllToAllV;
@@ -113,30 +118,36 @@ CompletionPtr enqueue_on_gpu(GroupImpl& group, const Op& op, bool async) {
 /// Starts a batch in which some of the messages are on a GPU.
 std::vector<CompletionPtr> start_mixed_messages(GroupImpl& group, std::span<const Op> ops) {
   require_not_reentrant();
+  const bool may_be_direct = group.job->gpu_route == JobContext::Direct;
   std::vector<Op> on_gpu;
-  std::vector<Op> on_host;
-  std::vector<std::shared_ptr<HostStaging>> staging(ops.size());
   std::optional<Gpu> shared;
-  const bool direct = group.job->gpu_route == JobContext::Direct;
-  for (std::size_t i = 0; i < ops.size(); ++i) {
-    const Op& op = ops[i];
+  for (const Op& op : ops) {
     check_message(op, group.identity());
-    if (!is_on_gpu(op)) {
-      on_host.push_back(op);
-    } else if (const Gpu where = check_gpu_call(group, op); !direct) {
-      staging[i] = std::make_shared<HostStaging>(op, where, group.context);
-      on_host.push_back(staging[i]->op());
-    } else if (shared.value_or(where) == where) {
-      shared = where;
-      on_gpu.push_back(op);
-    } else {
+    if (!is_on_gpu(op)) continue;
+    const Gpu where = check_gpu_call(group, op);
+    if (may_be_direct && shared.value_or(where) != where) {
       throw std::invalid_argument("batch_p2p: the GPU buffers differ in their device or stream");
     }
+    shared = where;
+    on_gpu.push_back(op);
   }
 
   // The GPU's messages start first, because only they can still be refused.
   std::vector<CompletionPtr> gpu_calls;
-  if (shared) gpu_calls = group.gpu->messages(on_gpu, *shared, true);
+  if (may_be_direct) gpu_calls = group.gpu->messages(on_gpu, shared.value(), true);
+  const bool direct = !gpu_calls.empty();
+
+  std::vector<Op> on_host;
+  std::vector<std::shared_ptr<HostStaging>> staging(ops.size());
+  for (std::size_t i = 0; i < ops.size(); ++i) {
+    const Op& op = ops[i];
+    if (!is_on_gpu(op)) {
+      on_host.push_back(op);
+    } else if (!direct) {
+      staging[i] = std::make_shared<HostStaging>(op, check_placement(op), group.context);
+      on_host.push_back(staging[i]->op());
+    }
+  }
   const auto host_calls = start_host_messages(group, on_host);
 
   std::vector<CompletionPtr> calls;

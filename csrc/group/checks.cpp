@@ -177,7 +177,8 @@ Gpu check_placement(const Op& op) {
     place = first;
   };
   include(op.input);
-  include(op.output);
+  // An uneven call's output only describes its rows.
+  if (!is_one_of(op.kind, AllGatherV, AllToAllV)) include(op.output);
   std::ranges::for_each(op.parts, include);
   return place.value();
 }

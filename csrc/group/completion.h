@@ -25,7 +25,9 @@ class Completion {
 
   /// Returns the stream of the buffers, if a GPU carries out the call.
   virtual std::optional<void*> stream() const { return std::nullopt; }
-  /// Makes a stream wait for such a call. Returns what sender() will.
+  /// Whether such a call is on its stream. One that has to wait for a connection may return before.
+  virtual bool is_launched() const { return true; }
+  /// Makes a stream wait for such a call, which must be launched. Returns what sender() will.
   virtual int precede(void* /*stream*/) { return sender_; }
 
   /// Whether it is a receive that a GPU carries out.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backends/interface/scratch.h"
+#include "group/error_messages.h"
 
 namespace rankwise::group {
 namespace {
@@ -106,14 +107,8 @@ class UnevenCollective {
     try {
       return {static_cast<std::byte*>(op_.inbox->allocate(index, bytes)), bytes};
     } catch (const MismatchError& error) {
-      const std::string message =
-          fmt::format("in {} on group \"{}\", {} sends {} bytes to {}, {}", signature_.describe(),
-                      context_.identity().id, context_.client.name({index}), bytes,
-                      context_.client.name({rank_}), error.what());
       context_.errors
-          .fail({Failure::Mismatch, message,
-                 context_.identity().to_global(index == rank_ ? std::vector{index}
-                                                              : std::vector{index, rank_})})
+          .fail(report_wrong_part(context_.client, signature_, index, bytes, error.what()))
           .raise();
     }
   }

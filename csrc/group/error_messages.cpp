@@ -117,6 +117,16 @@ Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mism
           client.identity().to_global({std::max(group.rank, mismatch.sender)})};
 }
 
+Failure report_wrong_part(const GroupClient& client, const Signature& call, int sender,
+                          std::size_t bytes, std::string_view why) {
+  const Identity& group = client.identity();
+  return {Failure::Mismatch,
+          fmt::format("in {} on group \"{}\", {} sends {} bytes to {}, {}", call.describe(),
+                      group.id, client.name({sender}), bytes, client.name({group.rank}), why),
+          group.to_global(sender == group.rank ? std::vector{sender}
+                                               : std::vector{sender, group.rank})};
+}
+
 std::string explain_window() {
   return fmt::format(
       "A sender is held back once {} MiB of its short messages wait for their receives at one "

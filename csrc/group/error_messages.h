@@ -26,6 +26,10 @@ Failure report_mismatch(const GroupClient& client, std::span<const Signature> ca
 /// For a message and its receive on this rank.
 Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mismatch);
 
+/// For a part of an uneven call that this rank cannot take. `why` continues the sentence.
+Failure report_wrong_part(const GroupClient& client, const Signature& call, int sender,
+                          std::size_t bytes, std::string_view why);
+
 /// A sentence on the limit of short messages that have not been received.
 std::string explain_window();
 

@@ -65,10 +65,7 @@ void GroupImpl::connect() {
   sequencer.emplace(*backend, context);
   progress.emplace(backend, context);
   gpu.emplace(weak_from_this(), *job, context, *sequencer, *progress);
-  if (!job->gpu_backend.empty()) {
-    gpu->connect();
-    backend_name_ = job->gpu_backend;
-  }
+  if (!job->gpu_backend.empty() && gpu->connect()) backend_name_ = job->gpu_backend;
   log::write(log::Info,
              fmt::format("rank {} of {} joined group \"{}\" on {}, with {} kernels", group.rank,
                          group.size(), group.id, backend_name_, simd_level()));
@@ -121,6 +118,7 @@ void GroupImpl::drain() {
 
 void GroupImpl::replace() {
   sequencer->drain();
+  gpu->finish_set_up();
   gpu->drain(true);
   progress->flush();
   const std::lock_guard teardown(teardown_);
@@ -157,9 +155,12 @@ void GroupImpl::close_alone(bool drain) {
     return context.errors.leave();
   }
   if (drain && sequencer) sequencer->drain();
-  if (gpu) gpu->drain(drain);
   std::exception_ptr interrupt;
   try {
+    if (gpu) {
+      gpu->finish_set_up();
+      gpu->drain(drain);
+    }
     if (progress) progress->flush();
   } catch (...) {
     interrupt = std::current_exception();

@@ -32,6 +32,10 @@ int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
   if (!state_->done()) {
     const auto owner = group_.lock();
     if (owner && on_gpu && !timeout) {
+      const auto can_go_on = [&] {
+        return state_->is_launched() || owner->context.errors.failed();
+      };
+      spin_until(can_go_on, [&] { owner->context.errors.check_interrupt(); });
       owner->context.errors.report_if_failed();
       state_->claim();
       const int sender = state_->precede(stream);

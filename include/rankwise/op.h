@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <deque>
 #include <iterator>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -59,6 +60,10 @@ class RANKWISE_API Inbox {
   /// In a call on GPU buffers it runs on the caller's, and the room is memory of that GPU.
   /// In a collective on host memory, a MismatchError from it fails the group as a mismatch.
   virtual void* allocate(int index, std::size_t bytes) = 0;
+
+  /// If this gives the size of every part, a call on GPU buffers does not wait to learn them, and a
+  /// graph can capture it. Another size is then a mismatch.
+  virtual std::optional<std::size_t> expected_bytes(int /*index*/) const { return std::nullopt; }
 };
 
 /// An Inbox that keeps each part in a container, such as a std::vector or std::string.

@@ -46,11 +46,20 @@ gtest_discover_tests(rankwise-unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEO
 # A program of its own, because it has the doubles in place of CUDA and NCCL.
 if(TARGET rankwise_gpu_headers)
   add_subdirectory(../double double)
-  add_executable(rankwise-gpu-tests group/gpu_test.cpp tsan_blind_spots.cpp)
-  target_include_directories(rankwise-gpu-tests PRIVATE .)
-  target_link_libraries(rankwise-gpu-tests PRIVATE rankwise::rankwise double-nccl GTest::gtest_main)
+  add_library(rankwise_gpu_tests OBJECT group/gpu_test.cpp tsan_blind_spots.cpp)
+  target_include_directories(rankwise_gpu_tests PRIVATE .)
+  target_link_libraries(rankwise_gpu_tests PUBLIC rankwise::rankwise double-cuda GTest::gtest_main)
+  target_compile_options(rankwise_gpu_tests PRIVATE -O0)
+
+  # Without a search path it gets the libraries that ./dev test-gpu names, and the real driver.
+  add_executable(rankwise-hardware-tests)
+  target_link_libraries(rankwise-hardware-tests PRIVATE rankwise_gpu_tests)
+  set_target_properties(rankwise-hardware-tests PROPERTIES
+    SKIP_BUILD_RPATH ON RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+  add_executable(rankwise-gpu-tests)
+  target_link_libraries(rankwise-gpu-tests PRIVATE rankwise_gpu_tests double-nccl)
   target_link_options(rankwise-gpu-tests PRIVATE LINKER:--no-as-needed)
-  target_compile_options(rankwise-gpu-tests PRIVATE -O0)
   gtest_discover_tests(rankwise-gpu-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                        PROPERTIES TIMEOUT 300 ENVIRONMENT XDG_CONFIG_HOME=${PROJECT_BINARY_DIR}/config)
 endif()

@@ -1,4 +1,6 @@
 // The part of the CUDA driver that the library and the tests use.
+//
+// Besides a function's name, double_inject takes "devices", for their number.
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
@@ -29,14 +31,12 @@ struct CUgraphExec_st : CUgraph_st {};
 
 namespace {
 
-constexpr int kDevices = 4;
-
 std::atomic<int> captures{0};
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 /// What every call that needs a context starts with.
 CUresult begin(const char* name) {
-  fake::current_device();
+  fake::pass_context_lock(fake::current_device());
   return static_cast<CUresult>(fake::injected(name));
 }
 
@@ -55,7 +55,7 @@ CUresult give(Result* result, Value value) {
 }
 
 CUresult enqueue(CUstream stream, fake::Task task) {
-  fake::current_device();
+  fake::pass_context_lock(fake::current_device());
   Stream::of(stream).enqueue(std::move(task));
   return CUDA_SUCCESS;
 }
@@ -66,7 +66,14 @@ CUresult cuInit(unsigned /*flags*/) { return static_cast<CUresult>(fake::injecte
 CUresult cuGetErrorName(CUresult /*error*/, const char** name) {
   return give(name, "AN_INJECTED_ERROR");
 }
-CUresult cuDeviceGetCount(int* count) { return give(count, kDevices); }
+CUresult cuDeviceGetCount(int* count) {
+  static const int chosen = fake::injected("devices");
+  return give(count, chosen != 0 ? chosen : fake::kMaxDevices);
+}
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+  return give(uuid, CUuuid{{static_cast<char>(device)}});
+}
+CUresult cuCtxGetDevice(CUdevice* device) { return give(device, fake::current_device()); }
 CUresult cuDeviceGet(CUdevice* device, int index) { return give(device, index); }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
@@ -75,6 +82,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 
 CUresult cuCtxPushCurrent(CUcontext context) {
   fake::context_stack().push_back(reinterpret_cast<std::intptr_t>(context) - 1);
+  fake::pass_context_lock(fake::current_device());
   return CUDA_SUCCESS;
 }
 
@@ -215,6 +223,7 @@ CUresult cuMemHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) {
 }
 
 CUresult cuMemFreeHost(void* address) {
+  fake::drain_device();
   fake::release(address);
   return CUDA_SUCCESS;
 }

@@ -29,6 +29,7 @@ bool at_address(Action action, int socket, const std::string& name, int rank) {
 }  // namespace
 
 bool Fabric::connect(const std::string& name, int rank, int size) {
+  const std::atomic<bool>& aborted = *aborted_;
   pollfd listener{open_socket(), POLLIN, 0};
   require(at_address(bind, listener.fd, name, rank) && listen(listener.fd, size) == 0,
           "a rank joins a communicator once");
@@ -54,7 +55,7 @@ bool Fabric::connect(const std::string& name, int rank, int size) {
 }
 
 bool Fabric::transfer(std::vector<Move> moves) {
-  for (;;) {
+  for (const std::atomic<bool>& aborted = *aborted_;;) {
     std::erase_if(moves, [](const Move& move) { return move.bytes.empty(); });
     if (aborted || moves.empty()) return !aborted;
     std::vector<pollfd> blocked;
@@ -77,6 +78,17 @@ bool Fabric::transfer(std::vector<Move> moves) {
     }
     if (blocked.size() == busy.size()) poll(blocked.data(), blocked.size(), kPauseMilliseconds);
   }
+}
+
+void Fabric::leave_note() {
+  for (const int socket : outgoing_) send(socket, "!", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+bool Fabric::has_note() const {
+  return std::ranges::any_of(incoming_, [](int socket) {
+    char note = 0;
+    return recv(socket, &note, 1, MSG_DONTWAIT | MSG_PEEK) == 1;
+  });
 }
 
 void Fabric::close() {

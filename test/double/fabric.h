@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,16 +19,23 @@ class Fabric {
     bool cleared = false;  ///< Whether the receiver has said that it is ready.
   };
 
-  /// These return false if a peer has gone, or once `aborted` is set.
+  explicit Fabric(std::shared_ptr<const std::atomic<bool>> aborted)
+      : aborted_(std::move(aborted)) {}
+
+  /// These return false if a peer has gone, or once the flag is set.
   bool connect(const std::string& name, int rank, int size);
   /// As between GPUs, a send does not finish before its receive has started.
   bool transfer(std::vector<Move> moves);
 
+  /// Leaves a note with every peer, and says whether a peer has left one. A Fabric that has notes
+  /// has no transfers.
+  void leave_note();
+  bool has_note() const;
+
   void close();
 
-  std::atomic<bool> aborted{false};
-
  private:
+  std::shared_ptr<const std::atomic<bool>> aborted_;
   std::vector<int> outgoing_;
   std::vector<int> incoming_;
 };

@@ -1,5 +1,7 @@
 #include "machine.h"
 
+#include <array>
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -13,7 +15,15 @@ namespace {
 /// No processor maps addresses with this bit.
 constexpr std::uintptr_t kOnGpu = std::uintptr_t{1} << 54;
 
+constexpr std::size_t kMaxQueued = 1024;
+
+struct Context {
+  std::mutex lock;
+  std::atomic<int> unfinished{0};
+};
+
 struct State {
+  std::array<Context, kMaxDevices> contexts;
   std::mutex mutex;
   std::map<std::uintptr_t, std::vector<std::byte>> blocks;
   std::map<std::string, int> injections;
@@ -93,9 +103,11 @@ void Stream::enqueue(Task task) {
     if (capture->origin != this) capture->unjoined.insert(this);
     return;
   }
-  const std::lock_guard lock(mutex_);
-  tasks_.push_back(std::move(task));
-  changed_.notify_one();
+  std::unique_lock lock(mutex_);
+  changed_.wait(lock, [this] { return tasks_.size() < kMaxQueued; });
+  ++state().contexts[current_device()].unfinished;
+  tasks_.emplace_back(current_device(), std::move(task));
+  changed_.notify_all();
 }
 
 void Stream::synchronize() {
@@ -111,10 +123,12 @@ void Stream::run() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return stopping_ || !tasks_.empty(); });
     if (tasks_.empty()) return;
-    const Task task = std::move(tasks_.front());
+    const auto [device, task] = std::move(tasks_.front());
     tasks_.pop_front();
+    changed_.notify_all();
     lock.unlock();
     task();
+    --state().contexts[device].unfinished;
   }
 }
 
@@ -133,7 +147,19 @@ int current_device() {
   return context_stack().back();
 }
 
+void pass_context_lock(int device) { const std::lock_guard lock(state().contexts[device].lock); }
+
+void drain_device() {
+  Context& context = state().contexts[current_device()];
+  const std::lock_guard lock(context.lock);
+  while (context.unfinished > 0) std::this_thread::sleep_for(std::chrono::microseconds(100));
+}
+
 }  // namespace fake
+
+void double_load_module() { fake::drain_device(); }
+
+void double_release(void* address) { fake::release(address); }
 
 void double_inject(const char* what, int code) {
   const std::lock_guard lock(fake::state().mutex);

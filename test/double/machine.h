@@ -17,6 +17,13 @@
 /// Makes the next use of `what`, a function's name or an event in nccl.cpp, give that error code.
 extern "C" void double_inject(const char* what, int code);
 
+/// As the first launch of a kernel does, it waits for all the work on the current GPU, and keeps
+/// every other thread out of the driver meanwhile.
+extern "C" void double_load_module();
+
+/// Frees pinned memory without the wait of cuMemFreeHost, as a framework's pool does.
+extern "C" void double_release(void* address);
+
 namespace fake {
 
 using Task = std::function<void()>;
@@ -48,7 +55,7 @@ class Stream {
   Stream() : thread_([this] { run(); }) {}
   ~Stream();
 
-  /// Goes into the graph, if the stream is being captured.
+  /// Goes into the graph, if the stream is being captured. It blocks while the stream is full.
   void enqueue(Task task);
   void synchronize();
 
@@ -59,7 +66,7 @@ class Stream {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Task> tasks_;
+  std::deque<std::pair<int, Task>> tasks_;  ///< Each with its device.
   bool stopping_ = false;
   std::thread thread_;
 };
@@ -67,5 +74,11 @@ class Stream {
 /// The device whose context is current on this thread, which there must be.
 int current_device();
 std::vector<int>& context_stack();
+
+inline constexpr int kMaxDevices = 4;
+/// Blocks while another thread is in drain_device().
+void pass_context_lock(int device);
+/// Waits until the streams of the current device are empty, holding its context lock.
+void drain_device();
 
 }  // namespace fake

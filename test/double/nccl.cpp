@@ -1,115 +1,22 @@
-// The part of NCCL that the library uses, holding its callers to the documented rules.
-//
-// Besides a function's name, double_inject takes "init", "launch" and "kernel", for an error that
-// shows only later, and "version".
+// The calls of NCCL that move data, holding their callers to the documented rules.
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
-#include <nccl.h>
-
 #include <algorithm>
-#include <chrono>
-#include <cstdio>
-#include <future>
-#include <list>
 #include <optional>
-#include <random>
 #include <type_traits>
 #include <utility>
 
-#include "fabric.h"
+#include "communicator.h"
 #include "machine.h"
 
 using fake::require;
-
-struct ncclComm {
-  int rank = 0;
-  int size = 0;
-  int device = 0;
-  bool blocking = true;
-  fake::Fabric fabric;
-  std::atomic<ncclResult_t> state{ncclSuccess};
-  std::atomic<ncclResult_t> kernel_error{ncclSuccess};
-  std::atomic<int> callers{0};
-  std::atomic<bool> ended{false};
-  bool finalized = false;
-  std::thread helper;
-  std::shared_future<void> last_kernel;
-  std::shared_ptr<int> graph_references = std::make_shared<int>();
-};
+using fake::Use;
 
 namespace {
 
 using Bytes = std::vector<std::byte>;
 using Move = fake::Fabric::Move;
-using Kernel = std::function<bool()>;
-
-void pause_briefly() { std::this_thread::sleep_for(std::chrono::microseconds(100)); }
-
-/// One call on a communicator.
-class Use {
- public:
-  explicit Use(ncclComm_t comm, bool needs_idle = true) : comm_(comm) {
-    require(++comm->callers == 1, "one thread at a time uses a communicator, also to abort it");
-    require(!comm->ended, "a communicator is not used after its end");
-    require(!needs_idle || comm->state != ncclInProgress,
-            "a call in progress is polled to its end");
-    std::this_thread::yield();
-  }
-  ~Use() { --comm_->callers; }
-  Use(const Use&) = delete;
-  Use& operator=(const Use&) = delete;
-
- private:
-  ncclComm_t comm_;
-};
-
-/// A non-blocking communicator does its work later, on another thread.
-ncclResult_t perform(ncclComm_t comm, const std::function<ncclResult_t()>& work) {
-  if (comm->blocking) return work();
-  if (comm->helper.joinable()) comm->helper.join();
-  comm->state = ncclInProgress;
-  comm->helper = std::thread([comm, work] {
-    pause_briefly();
-    comm->state = work();
-  });
-  return ncclInProgress;
-}
-
-ncclResult_t launch(ncclComm_t comm, cudaStream_t handle, const Kernel& kernel) {
-  require(fake::current_device() == comm->device, "the communicator's GPU is current");
-  require(!comm->finalized, "nothing is launched after ncclCommFinalize");
-  return perform(comm, [=] {
-    if (const int error = fake::injected("launch")) return static_cast<ncclResult_t>(error);
-    const auto run = [comm, kernel] {
-      const auto error = static_cast<ncclResult_t>(fake::injected("kernel"));
-      if (error == ncclSuccess && kernel()) return;
-      // The code of "in progress" stands for a kernel that hangs without an error.
-      if (error != ncclInProgress)
-        comm->kernel_error = error == ncclSuccess ? ncclRemoteError : error;
-      while (!comm->fabric.aborted) pause_briefly();
-    };
-    fake::Stream& stream = fake::Stream::of(handle);
-    if (stream.capture) {
-      stream.enqueue([run, held = comm->graph_references] { run(); });
-      return ncclSuccess;
-    }
-    // A communicator's kernels run one after another, whatever their streams.
-    const auto finished = std::make_shared<std::promise<void>>();
-    const auto earlier = std::exchange(comm->last_kernel, finished->get_future());
-    stream.enqueue([=] {
-      if (earlier.valid()) earlier.wait();
-      run();
-      finished->set_value();
-    });
-    return ncclSuccess;
-  });
-}
-
-void await_kernels_and_graphs(ncclComm_t comm) {
-  if (comm->last_kernel.valid()) comm->last_kernel.wait();
-  while (comm->graph_references.use_count() > 1) pause_briefly();
-}
 
 template <class Action>
 auto with_type(ncclDataType_t type, Action action) {
@@ -207,7 +114,9 @@ ncclResult_t collective(const char* name, const Pattern& pattern, const void* in
               from + (in_bytes > part ? own : 0) == to + (out_bytes > part ? own : 0),
           "buffers are apart, or exactly in place");
 
-  return launch(comm, stream, [=] {
+  // NCCL has a tree for small sums, and a ring for the rest.
+  const bool is_tree = std::string_view(name) == "ncclAllReduce" && part < 1024;
+  return fake::launch(comm, stream, {is_tree ? "tree" : "ring"}, [=] {
     std::byte* const source = fake::resolve(in, in_bytes);
     Bytes parts(receives ? landed : 0);
     std::vector<Move> moves;
@@ -240,81 +149,7 @@ ncclResult_t post(const char* name, const Message& message) {
   return error != ncclSuccess ? error : ended;
 }
 
-ncclResult_t end(ncclComm_t comm) {
-  if (comm->helper.joinable()) comm->helper.join();
-  await_kernels_and_graphs(comm);
-  comm->fabric.close();
-  comm->ended = true;
-  return ncclSuccess;
-}
-
 }  // namespace
-
-ncclResult_t ncclGetVersion(int* version) {
-  static const int chosen = fake::injected("version");
-  *version = chosen != 0 ? chosen : NCCL_VERSION_CODE;
-  return ncclSuccess;
-}
-
-const char* ncclGetErrorString(ncclResult_t result) {
-  return result == ncclRemoteError ? "a peer of the double has gone" : "an injected error";
-}
-
-const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
-
-ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
-  std::random_device random;
-  *id = {};
-  std::snprintf(id->internal, sizeof id->internal, "nccl-double-%x-%x-", random(), random());
-  return static_cast<ncclResult_t>(fake::injected(__func__));
-}
-
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id, int rank,
-                                    ncclConfig_t* config) {
-  require(config->magic == 0xcafebeef, "the configuration starts from NCCL_CONFIG_INITIALIZER");
-  // They stay, so that a use after the end is found out.
-  static std::mutex mutex;
-  static auto* const all = new std::list<ncclComm>();
-  std::unique_lock lock(mutex);
-  ncclComm* const comm = *made = &all->emplace_back();
-  lock.unlock();
-  comm->rank = rank;
-  comm->size = size;
-  comm->device = fake::current_device();
-  comm->blocking = config->blocking != 0;
-  return perform(comm, [=] {
-    if (const int error = fake::injected("init")) return static_cast<ncclResult_t>(error);
-    return comm->fabric.connect(id.internal, rank, size) ? ncclSuccess : ncclInternalError;
-  });
-}
-
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  const Use use(comm, false);
-  *state = comm->kernel_error != ncclSuccess ? comm->kernel_error : comm->state;
-  return ncclSuccess;
-}
-
-ncclResult_t ncclCommFinalize(ncclComm_t comm) {
-  const Use use(comm);
-  comm->finalized = true;
-  return perform(comm, [comm] {
-    await_kernels_and_graphs(comm);
-    return ncclSuccess;
-  });
-}
-
-ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  const Use use(comm);
-  require(comm->blocking || comm->finalized, "a non-blocking communicator is finalized first");
-  return end(comm);
-}
-
-ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  const Use use(comm, false);
-  require(!comm->blocking, "only a non-blocking communicator is aborted");
-  comm->fabric.aborted = true;
-  return end(comm);
-}
 
 ncclResult_t ncclGroupStart() {
   ++group_depth;
@@ -328,11 +163,13 @@ ncclResult_t ncclGroupEnd() {
   ncclComm* const comm = messages.front().comm;
   const Use use(comm);
   int unanswered = 0;
+  fake::Connections needed;
   for (const Message& message : messages) {
+    (message.sends ? needed.to : needed.from).insert(message.peer);
     if (message.peer == comm->rank) unanswered += message.sends ? 1 : -1;
   }
   if (unanswered != 0) return ncclInvalidUsage;
-  return launch(comm, messages.front().stream, [=] {
+  return fake::launch(comm, messages.front().stream, needed, [=] {
     std::vector<Move> moves;
     moves.reserve(messages.size());
     for (const Message& each : messages) {

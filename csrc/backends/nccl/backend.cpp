@@ -1,16 +1,16 @@
-// One NCCL communicator. It is non-blocking, because only then can it be aborted safely.
+// Turns a group's calls into NCCL's.
 
 #include "backends/nccl/backend.h"
 
 #include <fmt/core.h>
 
-#include <mutex>
-#include <utility>
+#include <set>
+#include <tuple>
 #include <vector>
 
-#include "backends/nccl/library.h"
+#include "backends/nccl/communicator.h"
 #include "backends/nccl/reductions.h"
-#include "base/deadline.h"
+#include "base/environment.h"
 #include "gpu/device.h"
 
 namespace rankwise::backends::nccl {
@@ -18,8 +18,7 @@ namespace {
 
 using enum OpKind;
 
-/// Finalizing may wait for the host's other ranks, which need not close when this one does.
-constexpr Seconds kFinalizeTime{2};
+constexpr std::size_t kMaxRemembered = 4096;
 
 class Nccl final : public GpuBackend {
  public:
@@ -33,6 +32,11 @@ class Nccl final : public GpuBackend {
         to_string(kind), to_string(arithmetic.op), arithmetic.dtype.name()));
   }
 
+  /// NCCL lets ranks share a GPU if it takes them for different hosts.
+  std::string place(std::string_view gpu_uuid) const override {
+    return std::string(gpu_uuid) + env::setting("NCCL_HOSTID").value_or("");
+  }
+
   std::string make_unique_id() override {
     ncclUniqueId id;
     nccl_.check(nccl_.ncclGetUniqueId(&id));
@@ -42,101 +46,80 @@ class Nccl final : public GpuBackend {
   void join(int rank, int size, std::string_view unique_id) override {
     rank_ = rank;
     size_ = size;
-    ncclUniqueId id{};
-    unique_id.copy(id.internal, sizeof id.internal);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    const auto lock = use();
-    nccl_.check(nccl_.ncclCommInitRankConfig(&comm_, size, id, rank, &config));
+    sent_.assign(size, false);
+    received_.assign(size, false);
+    communicator_.join(rank, size, unique_id);
+  }
+
+  bool is_connected(const Collective& call) const override {
+    if (!is_made_of_messages(call)) return call.bytes == 0 || launched_.contains(key_of(call));
+    return std::ranges::all_of(as_messages(call), [this](const GpuMessage& message) {
+      return (message.sends ? sent_ : received_)[message.peer];
+    });
   }
 
   void launch(const Collective& call, void* stream) override {
-    if (call.sends != nullptr || call.kind == Gather || call.kind == Scatter ||
-        call.kind == AllToAll) {
-      return launch(as_messages(call), stream);
-    }
+    if (is_made_of_messages(call)) return launch(as_messages(call), stream);
     if (call.bytes == 0) return;
-    const auto lock = use();
     auto* const on = static_cast<cudaStream_t>(stream);
-    nccl_.check(call.reduces() ? reduce(call, on) : move(call, on));
+    communicator_.launch([&](ncclComm_t comm) {
+      return call.reduces() ? reduce(call, comm, on) : move(call, comm, on);
+    });
+    if (launched_.size() == kMaxRemembered) launched_.clear();
+    launched_.insert(key_of(call));
   }
 
   void launch(std::span<const GpuMessage> messages, void* stream) override {
     if (messages.empty()) return;
     auto* const on = static_cast<cudaStream_t>(stream);
-    const auto lock = use();
-    nccl_.check(nccl_.ncclGroupStart());
-    // An NCCL group belongs to the thread, so it must be ended whatever happens.
-    ncclResult_t refused = ncclSuccess;
-    for (const auto& [sends, peer, data, bytes] : messages) {
-      const ncclResult_t result =
-          sends ? nccl_.ncclSend(data, bytes, ncclUint8, peer, comm_, on)
-                : nccl_.ncclRecv(const_cast<void*>(data), bytes, ncclUint8, peer, comm_, on);
-      if (result != ncclSuccess && result != ncclInProgress) refused = result;
-    }
-    const ncclResult_t ended = nccl_.ncclGroupEnd();
-    nccl_.check(refused);
-    nccl_.check(ended);
+    communicator_.launch([&](ncclComm_t comm) {
+      nccl_.check(nccl_.ncclGroupStart());
+      // An NCCL group belongs to the thread, so it must be ended whatever happens.
+      ncclResult_t refused = ncclSuccess;
+      for (const auto& [sends, peer, data, bytes] : messages) {
+        const ncclResult_t result =
+            sends ? nccl_.ncclSend(data, bytes, ncclUint8, peer, comm, on)
+                  : nccl_.ncclRecv(const_cast<void*>(data), bytes, ncclUint8, peer, comm, on);
+        if (result != ncclSuccess && result != ncclInProgress) refused = result;
+        (sends ? sent_ : received_)[peer] = true;
+      }
+      const ncclResult_t ended = nccl_.ncclGroupEnd();
+      return refused != ncclSuccess ? refused : ended;
+    });
   }
 
-  bool idle() override {
-    const auto lock = use();
-    return comm_ == nullptr || nccl_.check(state_of(comm_));
-  }
-
-  void end(bool orderly) noexcept override {
-    std::unique_lock lock(mutex_);
-    ended_ = true;
-    ncclComm* const comm = std::exchange(comm_, nullptr);
-    lock.unlock();
-    if (comm == nullptr) return;
-    if (orderly && finalize(comm)) {
-      nccl_.ncclCommDestroy(comm);
-    } else {
-      nccl_.ncclCommAbort(comm);
-    }
-  }
+  void check() override { communicator_.check(); }
+  void end(bool orderly) noexcept override { communicator_.end(orderly); }
 
  private:
-  /// NCCL lets one thread at a time use a communicator, even to ask for its state.
-  std::unique_lock<std::mutex> use() {
-    std::unique_lock lock(mutex_);
-    if (ended_) throw Error("the NCCL communicator has ended");
-    return lock;
+  /// NCCL chooses an algorithm by these, and connects each algorithm when it is first chosen.
+  using Key = std::tuple<std::size_t, OpKind, DType::Code, ReduceOp>;
+
+  static Key key_of(const Collective& call) {
+    return {call.bytes, call.kind, call.arithmetic.dtype.code(), call.arithmetic.op};
   }
 
-  ncclResult_t state_of(ncclComm_t comm) const {
-    ncclResult_t state = ncclSuccess;
-    const ncclResult_t asked = nccl_.ncclCommGetAsyncError(comm, &state);
-    return asked == ncclSuccess ? state : asked;
+  static bool is_made_of_messages(const Collective& call) {
+    return call.sends != nullptr || call.kind == Gather || call.kind == Scatter ||
+           call.kind == AllToAll;
   }
 
-  bool finalize(ncclComm_t comm) const {
-    ncclResult_t state = nccl_.ncclCommFinalize(comm);
-    const NoInterruptScope uninterrupted;
-    poll_until(Deadline(kFinalizeTime), [&] {
-      if (state == ncclInProgress) state = state_of(comm);
-      return state != ncclInProgress;
-    });
-    return state == ncclSuccess;
-  }
-
-  ncclResult_t reduce(const Collective& call, cudaStream_t on) const {
+  ncclResult_t reduce(const Collective& call, ncclComm_t comm, cudaStream_t on) const {
     const auto [type, type_bytes, op] = translate(call.arithmetic).value();
     const std::size_t count = call.bytes / type_bytes;
     if (call.kind == Reduce) {
-      return nccl_.ncclReduce(call.input, call.output, count, type, op, call.root, comm_, on);
+      return nccl_.ncclReduce(call.input, call.output, count, type, op, call.root, comm, on);
     }
     const auto function = call.kind == AllReduce ? nccl_.ncclAllReduce : nccl_.ncclReduceScatter;
-    return function(call.input, call.output, count, type, op, comm_, on);
+    return function(call.input, call.output, count, type, op, comm, on);
   }
 
-  ncclResult_t move(const Collective& call, cudaStream_t on) const {
+  ncclResult_t move(const Collective& call, ncclComm_t comm, cudaStream_t on) const {
     if (call.kind == AllGather) {
-      return nccl_.ncclAllGather(call.input, call.output, call.bytes, ncclUint8, comm_, on);
+      return nccl_.ncclAllGather(call.input, call.output, call.bytes, ncclUint8, comm, on);
     }
     const std::byte* const input = rank_ == call.root ? call.input : call.output;
-    return nccl_.ncclBroadcast(input, call.output, call.bytes, ncclUint8, call.root, comm_, on);
+    return nccl_.ncclBroadcast(input, call.output, call.bytes, ncclUint8, call.root, comm, on);
   }
 
   /// NCCL's own gather, scatter and all-to-all are the same, and need version 2.28.
@@ -155,9 +138,10 @@ class Nccl final : public GpuBackend {
   const Library& nccl_;
   int rank_ = 0;
   int size_ = 0;
-  std::mutex mutex_;
-  ncclComm_t comm_ = nullptr;
-  bool ended_ = false;
+  Communicator communicator_{nccl_};
+  std::set<Key> launched_;
+  std::vector<bool> sent_;  ///< These two say which peers have had a message in that direction.
+  std::vector<bool> received_;
 };
 
 }  // namespace

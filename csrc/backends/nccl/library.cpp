@@ -6,12 +6,25 @@ namespace rankwise::backends::nccl {
 namespace {
 
 constexpr const char* kName = "libnccl.so.2";
-constexpr int kOldestVersion = NCCL_VERSION(2, 18, 0);
+/// Earlier versions keep the state of a non-blocking call in its thread. An abort from another
+/// thread misses it, and the thread's next communicator can crash on it.
+constexpr int kOldestVersion = NCCL_VERSION(2, 27, 0);
 
-int version_of(const Library& nccl) {
+using GetVersion = decltype(&ncclGetVersion);
+
+int version_of(GetVersion get_version) {
   int version = 0;
-  nccl.ncclGetVersion(&version);
+  get_version(&version);
   return version;
+}
+
+std::string describe_library(GetVersion get_version) {
+  const int version = version_of(get_version);
+  const int per_major = version < 10000 ? 1000 : 10000;  // The code changed with 2.9.
+  Dl_info file{};
+  dladdr(reinterpret_cast<void*>(get_version), &file);
+  return fmt::format("NCCL {}.{}.{} ({})", version / per_major, version % per_major / 100,
+                     version % 100, file.dli_fname);
 }
 
 Library load(const std::string& path) {
@@ -24,11 +37,15 @@ Library load(const std::string& path) {
                     "nvidia-nccl-cu13 or -cu12.",
                     dlerror()));
   }
-  const Library nccl{library};
-  if (version_of(nccl) < kOldestVersion) {
-    throw Error(fmt::format("{} is too old; rankwise needs 2.18 or later", nccl.describe()));
+  const GetVersion get_version = gpu::Symbol{library, "ncclGetVersion"};
+  if (version_of(get_version) < kOldestVersion) {
+    throw Error(fmt::format(
+        "{} is too old to be aborted safely; rankwise needs 2.27 or later. Upgrade libnccl2, or "
+        "the wheel nvidia-nccl-cu13 or -cu12, which PyTorch has from 2.8 on. The backend shm+tcp "
+        "needs no NCCL, and copies GPU arrays through host memory.",
+        describe_library(get_version)));
   }
-  return nccl;
+  return {library};
 }
 
 }  // namespace
@@ -38,13 +55,7 @@ const Library& Library::get(const std::string& path) {
   return nccl;
 }
 
-std::string Library::describe() const {
-  const int version = version_of(*this);
-  Dl_info file{};
-  dladdr(reinterpret_cast<void*>(ncclGetVersion), &file);
-  return fmt::format("NCCL {}.{}.{} ({})", version / 10000, version / 100 % 100, version % 100,
-                     file.dli_fname);
-}
+std::string Library::describe() const { return describe_library(ncclGetVersion); }
 
 bool Library::check(ncclResult_t result) const {
   if (result == ncclSuccess || result == ncclInProgress) return result == ncclSuccess;

@@ -24,6 +24,7 @@ struct Library {
   RANKWISE_FUNCTION(ncclGetLastError);
   RANKWISE_FUNCTION(ncclGetUniqueId);
   RANKWISE_FUNCTION(ncclCommInitRankConfig);
+  RANKWISE_FUNCTION(ncclCommSplit);
   RANKWISE_FUNCTION(ncclCommGetAsyncError);
   RANKWISE_FUNCTION(ncclCommFinalize);
   RANKWISE_FUNCTION(ncclCommDestroy);

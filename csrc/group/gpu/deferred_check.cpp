@@ -1,9 +1,12 @@
 #include "group/gpu/deferred_check.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <array>
 
 #include "base/text.h"
+#include "group/error_messages.h"
 
 namespace rankwise::group {
 namespace {
@@ -22,6 +25,16 @@ void take_least(Words words, const Signature& call, Backend& backend) {
 }
 
 bool is_uneven(const DeferredCheckPtr& call) { return !call->outgoing.empty(); }
+
+void require_expected_parts(const DeferredCheck& call, GroupContext& context) {
+  for (std::size_t sender = 0; sender < call.expected.size(); ++sender) {
+    if (call.incoming[sender] == call.expected[sender]) continue;
+    const std::string why = fmt::format("whose output for it has {}", call.expected[sender]);
+    context.errors
+        .fail(report_wrong_part(context.client, call.signature, sender, call.incoming[sender], why))
+        .raise();
+  }
+}
 
 /// Returns how many of the calls agree, or throws for a mismatch in the first.
 std::size_t count_agreed(std::span<const DeferredCheckPtr> calls, Backend& backend) {
@@ -61,6 +74,7 @@ std::size_t compare_batch(std::span<const DeferredCheckPtr> calls, std::uint64_t
   }
   context.collective_timeout = calls.front()->timeout;
   const std::size_t count = count_agreed(calls, backend);
+  require_expected_parts(*calls.front(), context);
   for (const DeferredCheckPtr& call : calls.first(count)) call->agreed = true;
   return count;
 } catch (...) {

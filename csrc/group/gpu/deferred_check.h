@@ -24,6 +24,7 @@ struct DeferredCheck : Completion {
   /// each.
   std::vector<std::uint64_t> outgoing;
   std::vector<std::uint64_t> incoming;
+  std::vector<std::uint64_t> expected;  ///< What `incoming` must be, if the caller knows.
   std::atomic<bool> agreed{false};
 };
 

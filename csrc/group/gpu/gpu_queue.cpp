@@ -50,228 +50,154 @@ class GpuMessageWork final : public Completion {
   int from_;
 };
 
+std::function<void()> exit_check_of(const std::weak_ptr<void>& owner, GpuQueue* queue) {
+  return [owner, queue] { check_at_exit(std::shared_ptr<GpuQueue>(owner.lock(), queue)); };
+}
+
+bool is_uneven(const Op& op) { return op.kind == AllGatherV || op.kind == AllToAllV; }
+
+/// Notes what the ranks exchange to check an uneven call.
+void note_parts(const Op& op, GpuWork& work, int size) {
+  for (const ConstBuffer& part : op.kind == AllToAllV ? op.parts : std::span(&op.input, 1)) {
+    work.sends.emplace_back(static_cast<const std::byte*>(part.data), part.bytes());
+  }
+  for (int rank = 0; rank < size; ++rank) {
+    work.outgoing.push_back(work.sends[op.kind == AllToAllV ? rank : 0].size());
+    if (const auto bytes = op.inbox->expected_bytes(rank)) work.expected.push_back(*bytes);
+  }
+  if (std::ssize(work.expected) != size) work.expected.clear();
+}
+
 }  // namespace
 
+GpuQueue::GpuQueue(const std::weak_ptr<void>& owner, JobContext& job, GroupContext& context,
+                   Sequencer& sequencer, ProgressEngine& progress)
+    : context_(context),
+      sequencer_(sequencer),
+      progress_(progress),
+      collectives_{{GpuConnector::Collectives, job, context, exit_check_of(owner, this)}},
+      messages_{{GpuConnector::Messages, job, context, exit_check_of(owner, this)}} {}
+
 std::optional<int> GpuQueue::device() const {
-  const std::lock_guard lock(mutex_);
-  return index_;
+  for (const Route* route : {&collectives_, &messages_}) {
+    if (const GpuCommunicator* loaded = route->connector.loaded()) return loaded->device().index();
+  }
+  return std::nullopt;
 }
 
-std::shared_ptr<Watchdog> GpuQueue::watchdog() const {
-  const std::lock_guard lock(mutex_);
-  return watchdog_;
+std::vector<Watchdog*> GpuQueue::watchdogs() const {
+  std::vector<Watchdog*> found;
+  for (const Route* route : {&collectives_, &messages_}) {
+    if (const auto* loaded = route->connector.loaded()) found.push_back(&loaded->watchdog());
+  }
+  return found;
 }
 
-void GpuQueue::await_backend() {
-  spin_until([this] { return backend_->idle(); }, [this] { context_.errors.check_wait(); });
-}
-
-std::unique_lock<std::mutex> GpuQueue::enter() {
-  std::unique_lock queue(queue_, std::defer_lock);
-  spin_until([&] { return queue.try_lock(); }, [this] { context_.errors.check_wait(); });
+std::unique_lock<std::mutex> GpuQueue::enter(Route& route) {
+  std::unique_lock lock(route.mutex, std::defer_lock);
+  spin_until([&] { return lock.try_lock(); }, [this] { context_.errors.check_wait(); });
   context_.errors.require_healthy();
-  if (watchdog_) return queue;
-  try {
-    backend_ = job_.make_gpu_backend();
-    device_ = &gpu::device(job_.gpu_index());
-  } catch (const Error& error) {
-    const Identity& group = context_.identity();
-    context_.errors
-        .fail({Failure::Rendezvous,
-               fmt::format("{} cannot use NCCL: {}", context_.client.own_name(), error.what()),
-               context_.identity().to_global({group.rank})})
-        .raise();
-  }
-  const std::lock_guard lock(mutex_);
-  context_.errors.require_healthy();  // Otherwise stop() may have missed the thread.
-  watchdog_ = Watchdog::start(context_, *device_, backend_);
-  index_ = device_->index();
-  check_at_exit(std::shared_ptr<GpuQueue>(owner_.lock(), this));
-  return queue;
+  return lock;
 }
 
-void GpuQueue::connect() {
-  const auto queue = enter();
-  try {
-    const gpu::Device::Scope scope(*device_);
-    join({});
-  } catch (const Error&) {
-    watchdog_->fail_for_gpu().raise();
-  }
+bool GpuQueue::connect() {
+  const auto lock = enter(collectives_);
+  return collectives_.is_direct.emplace(collectives_.connector.connect({}, Deadline::never()));
 }
 
-void GpuQueue::join(Seconds timeout) {
-  if (watchdog_->joined()) return;
-  const Identity& group = context_.identity();
-  std::string unique_id = group.rank == 0 ? backend_->make_unique_id() : "";
-  try {
-    unique_id = context_.stalls.barrier("gpu", unique_id, timeout).at(0);
-  } catch (const TimeoutError& error) {
-    context_.errors
-        .fail({Failure::Timeout,
-               error.what() + std::string(". A group's first GPU call waits for that of every "
-                                          "rank. To connect at the start instead, pass device=."),
-               error.ranks()})
-        .raise();
-  }
-  side_ = device_->make_stream();
-  backend_->join(group.rank, group.size(), unique_id);
-  Stall stall;
-  const auto delay = [] {
-    return Failure{Failure::Timeout,
-                   "the set-up of NCCL, which all ranks have begun. NCCL_DEBUG=INFO may say why."};
-  };
-  spin_until([this] { return backend_->idle(); },
-             [&] {
-               context_.errors.check_wait();
-               context_.stalls.check_timeout(stall, timeout, delay);
-             });
-  watchdog_->note_joined();
-}
-
-void GpuQueue::require_usable(const Op& op, Gpu where) {
-  if (where.device != device_->index()) {
+GpuWorkPtr GpuQueue::make_work(const Route& route, const Op& op, Gpu where, bool on_side_stream) {
+  gpu::Device& device = route.connector.loaded()->device();
+  if (where.device != device.index()) {
     refuse(op,
-           "the buffers are on cuda:{}, and this rank's GPU is cuda:{}; move them, "
-           "or make the group with device=\"cuda:{}\"",
-           where.device, device_->index(), where.device);
+           "the buffers are on cuda:{0}, and this rank's GPU is cuda:{1}; move them, or make the "
+           "group with device=\"cuda:{0}\", which is device_id in torch.distributed",
+           where.device, device.index());
   }
-  const bool uneven = op.kind == AllGatherV || op.kind == AllToAllV;
-  if ((watchdog_->joined() && !uneven) || !device_->is_capturing(where.stream)) return;
-  refuse(op, uneven ? "a graph cannot capture a call whose sizes are found as it runs"
-                    : "a graph cannot capture a group's first GPU call; make one before, or make "
-                      "the group with device=");
-}
-
-void GpuQueue::submit(const GpuWorkPtr& work, const std::function<void()>& start_check,
-                      const std::function<void(gpu::Stream)>& launch) {
-  const bool on_side_stream = work->on_side_stream;
-  watchdog_->add(work);
-  try {
-    try {
-      start_check();
-      const bool captured = device_->is_capturing(work->callers);
-      if (captured) watchdog_->note_captured();
-      // NCCL launches from another thread, where the per-thread stream is a different one.
-      const bool use_side_stream = on_side_stream || work->callers == gpu::per_thread_stream();
-      gpu::Stream stream = use_side_stream ? side_.get() : work->callers;
-      work->reached = device_->mark(work->callers);
-      if (use_side_stream) device_->follow(stream, work->reached);
-      launch(stream);
-      await_backend();
-      work->finished = device_->mark(stream);
-      if (use_side_stream && !on_side_stream) device_->follow(work->callers, work->finished);
-      work->returned = !on_side_stream;
-      work->state = captured ? GpuWork::Untracked : GpuWork::Launched;
-    } catch (const Error&) {
-      watchdog_->fail_for_gpu().raise();
-    }
-  } catch (...) {
-    // Whatever the exception was, this rank is now out of step with the others.
-    if (!context_.errors.failed())
-      context_.errors.abort("failed in a GPU call: " + Failure::current().message);
-    work->state = GpuWork::Untracked;
-    watchdog_->await_end();  // The caller may free the buffers next.
-    throw;
+  const bool captured = device.is_capturing(where.stream);
+  if (captured && !route.is_direct) {
+    refuse(op, is_message(op.kind)
+                   ? "a graph cannot capture a group's first GPU message; send one before"
+                   : "a graph cannot capture a group's first GPU call; make one before, or make "
+                     "the group with device=");
   }
-  if (!context_.errors.failed()) return;
-  // The watchdog may have given up just before the call was marked as returned.
-  watchdog_->await_end();
-  context_.errors.failure().raise();
+  auto work = std::make_shared<GpuWork>(device, where.stream, on_side_stream, captured);
+  work->timeout = op.timeout;
+  if (is_uneven(op)) note_parts(op, *work, context_.identity().size());
+  if (captured && is_uneven(op) && work->expected.empty()) {
+    refuse(op, "a graph cannot capture a call whose sizes are found as it runs");
+  }
+  return work;
 }
 
 std::shared_ptr<Completion> GpuQueue::collective(const Op& op, Signature signature, Gpu where,
                                                  bool on_side_stream) {
-  const auto queue = enter();
+  const auto lock = enter(collectives_);
+  std::optional<bool>& is_direct = collectives_.is_direct;
+  if (is_direct == false) return nullptr;
+  GpuCommunicator& communicator = collectives_.connector.communicator();
   if (op.kind == AllReduce || op.kind == Reduce || op.kind == ReduceScatter) {
-    backend_->require(op.kind, {signature.dtype, op.reduce_op});
+    communicator.backend().require(op.kind, {signature.dtype, op.reduce_op});
   }
-  const gpu::Device::Scope scope(*device_);
-  require_usable(op, where);
-
+  const gpu::Device::Scope scope(communicator.device());
+  const GpuWorkPtr work = make_work(collectives_, op, where, on_side_stream);
   signature.gpu = 1;
-  auto work = std::make_shared<GpuWork>(*device_, where.stream, on_side_stream);
   work->signature = signature;
-  work->timeout = op.timeout;
-  if (op.kind == AllGatherV) work->outgoing.assign(context_.identity().size(), op.input.bytes());
-  if (op.kind == AllToAllV) {
-    for (const ConstBuffer& part : op.parts) work->outgoing.push_back(part.bytes());
-  }
-  const bool uneven = !work->outgoing.empty();
-  std::vector<Bytes> outputs;
-  submit(
-      work,
-      [&] {
-        // This comes before join(), so that a rank that makes a CPU call instead is found out.
-        sequencer_.compare(work);
-        join(op.timeout);
-        if (uneven) outputs = allocate_outputs(op, *work);
-      },
-      [&](gpu::Stream stream) {
-        uneven ? launch_uneven(op, *work, outputs, stream) : launch_even(op, signature, stream);
-      });
-  return work;
+  Collective call = Collective::of(op, work->signature, context_.identity().size());
+
+  communicator.submit(work, [&] {
+    // This comes before the set-up, so that a rank that makes a CPU call instead is found out.
+    sequencer_.compare(work);
+    if (!is_direct) {
+      const Deadline patience =
+          on_side_stream ? Deadline(GpuCommunicator::kAsyncPatience) : Deadline::never();
+      is_direct = collectives_.connector.connect(op.timeout, patience);
+    }
+    if (!*is_direct) return work->state.store(GpuWork::Untracked);
+    if (is_uneven(op)) {
+      allocate_outputs(op, *work);
+      call.kind = op.kind == AllToAllV ? AllToAll : AllGather;
+      call.bytes = 0;
+      call.sends = work->sends.data();
+      call.receives = work->receives.data();
+    }
+    communicator.launch(work, call);
+  });
+  return *is_direct ? work : nullptr;
 }
 
-void GpuQueue::launch_even(const Op& op, const Signature& signature, gpu::Stream stream) {
-  const Identity& group = context_.identity();
-  Collective call = Collective::of(op, signature, group.size());
-  if (!call.overlaps_badly(group.rank, group.size())) return backend_->launch(call, stream);
-  const std::size_t bytes = call.input_bytes(group.size());
-  void* const copy = device_->allocate(bytes, stream);
-  device_->copy(copy, call.input, bytes, stream);
-  call.input = static_cast<const std::byte*>(copy);
-  backend_->launch(call, stream);
-  await_backend();
-  device_->free(copy, stream);
-}
-
-std::vector<Bytes> GpuQueue::allocate_outputs(const Op& op, const GpuWork& work) {
-  sequencer_.wake_worker();
-  spin_until([&] { return work.agreed.load(); }, [this] { context_.errors.check_wait(); });
-  std::vector<Bytes> outputs;
-  for (const std::uint64_t bytes : work.incoming) {
-    void* const room = op.inbox->allocate(static_cast<int>(outputs.size()), bytes);
-    outputs.emplace_back(static_cast<std::byte*>(room), bytes);
+void GpuQueue::allocate_outputs(const Op& op, GpuWork& work) {
+  if (work.expected.empty()) {
+    sequencer_.wake_worker();
+    spin_until([&] { return work.agreed.load(); }, [this] { context_.errors.check_wait(); });
   }
-  return outputs;
-}
-
-void GpuQueue::launch_uneven(const Op& op, const GpuWork& work, std::span<const Bytes> outputs,
-                             gpu::Stream stream) {
-  std::vector<ConstBytes> sends;
-  for (const ConstBuffer& part : op.kind == AllToAllV ? op.parts : std::span(&op.input, 1)) {
-    sends.emplace_back(static_cast<const std::byte*>(part.data), part.bytes());
+  for (const std::uint64_t bytes : work.expected.empty() ? work.incoming : work.expected) {
+    void* const room = op.inbox->allocate(static_cast<int>(work.receives.size()), bytes);
+    work.receives.emplace_back(static_cast<std::byte*>(room), bytes);
   }
-  backend_->launch({.kind = op.kind == AllToAllV ? AllToAll : AllGather,
-                    .signature = work.signature,
-                    .sends = sends.data(),
-                    .receives = outputs.data()},
-                   stream);
 }
 
 std::vector<std::shared_ptr<Completion>> GpuQueue::messages(std::span<const Op> ops, Gpu where,
                                                             bool on_side_stream) {
+  const auto lock = enter(messages_);
+  std::optional<bool>& is_direct = messages_.is_direct;
+  if (is_direct == false) return {};
   check_messages(ops, context_.identity().rank);
-  const auto queue = enter();
-  const gpu::Device::Scope scope(*device_);
-  require_usable(ops.front(), where);
+  GpuCommunicator& communicator = messages_.connector.communicator();
+  const gpu::Device::Scope scope(communicator.device());
+  const GpuWorkPtr work = make_work(messages_, ops.front(), where, on_side_stream);
+  if (!is_direct) is_direct = messages_.connector.connect(work->timeout, Deadline::never());
+  if (!*is_direct) return {};
 
-  const auto work = std::make_shared<GpuWork>(*device_, where.stream, on_side_stream);
-  work->timeout = ops.front().timeout;
   std::vector<backends::GpuMessage> messages;
   for (const Op& op : ops) {
     work->envelopes.push_back(std::make_shared<Transfer>(op));
     const ConstBuffer data = op.kind == Send ? op.input : ConstBuffer(op.output);
     if (data.count > 0) messages.push_back({op.kind == Send, op.peer, data.data, data.bytes()});
   }
-  submit(
-      work,
-      [&] {
-        progress_.post(work->envelopes, true);
-        join(work->timeout);
-      },
-      [&](gpu::Stream stream) { backend_->launch(messages, stream); });
+  communicator.submit(work, [&] {
+    progress_.post(work->envelopes, true);
+    communicator.launch(work, std::move(messages));
+  });
 
   std::vector<std::shared_ptr<Completion>> gpu_calls;
   gpu_calls.reserve(ops.size());
@@ -280,42 +206,48 @@ std::vector<std::shared_ptr<Completion>> GpuQueue::messages(std::span<const Op> 
 }
 
 void GpuQueue::drain(bool unlimited) {
-  const auto watching = watchdog();
-  if (!watching) return;
   const Deadline deadline = unlimited ? Deadline::never() : Deadline(kExitTimeout);
-  for (const GpuWorkPtr& work : watching->in_flight()) {
-    if (!work->returned && !(unlimited && work->envelopes.empty())) continue;
-    spin_until([&] { return work->done() || context_.errors.failed() || deadline.passed(); },
-               [&] {
-                 if (unlimited) context_.errors.check_interrupt();
-               });
+  for (const Watchdog* watchdog : watchdogs()) {
+    for (const GpuWorkPtr& work : watchdog->in_flight()) {
+      if (!work->returned && !(unlimited && work->envelopes.empty())) continue;
+      spin_until([&] { return work->done() || context_.errors.failed() || deadline.passed(); },
+                 [&] {
+                   if (unlimited) context_.errors.check_interrupt();
+                 });
+    }
   }
-  if (!context_.errors.failed()) watching->expect_close();
+  if (context_.errors.failed()) return;
+  for (Watchdog* watchdog : watchdogs()) watchdog->expect_close();
+}
+
+void GpuQueue::finish_set_up() {
+  collectives_.connector.finish();
+  messages_.connector.finish();
 }
 
 void GpuQueue::stop() {
-  if (const auto watching = watchdog()) watching->await_end();
+  collectives_.connector.stop();
+  messages_.connector.stop();
 }
 
 bool GpuQueue::failed_after_return() const {
-  const auto watching = watchdog();
-  return watching && watching->failed_after_return();
+  return std::ranges::any_of(watchdogs(), &Watchdog::failed_after_return);
 }
 
 std::optional<Failure> GpuQueue::unreported_failure() {
-  const auto watching = watchdog();
   ErrorState& errors = context_.errors;
-  if (!watching || errors.reported()) return std::nullopt;
+  if (watchdogs().empty() || errors.reported()) return std::nullopt;
   drain(false);
   if (errors.failed()) {
     if (!failed_after_return()) stop();
     return failed_after_return() && errors.mark_reported() ? std::optional(errors.failure())
                                                            : std::nullopt;
   }
-  const auto is_unconfirmed = [](const GpuWorkPtr& work) {
-    return work->returned && !work->done();
+  const auto has_unconfirmed_call = [](const Watchdog* watchdog) {
+    return std::ranges::any_of(watchdog->in_flight(),
+                               [](const auto& work) { return work->returned && !work->done(); });
   };
-  if (std::ranges::none_of(watching->in_flight(), is_unconfirmed)) return std::nullopt;
+  if (std::ranges::none_of(watchdogs(), has_unconfirmed_call)) return std::nullopt;
   return Failure{Failure::Timeout,
                  fmt::format("the ranks of group \"{}\" had not confirmed it at exit",
                              context_.identity().id)};

@@ -1,38 +1,35 @@
 #pragma once
 
-#include <functional>
+#include <array>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <vector>
 
-#include "group/gpu/watchdog.h"
-#include "group/job_context.h"
+#include "group/gpu/gpu_connector.h"
 #include "group/p2p/progress_engine.h"
 #include "group/sequencer.h"
 
 namespace rankwise::group {
 
-/// Puts a group's valid calls on GPU streams, on the caller's thread and in the order of the calls.
-/// It hands each to the Sequencer or the ProgressEngine to be compared, and to the Watchdog to be
-/// followed. `on_side_stream` asks for the group's own stream instead of the caller's.
+/// Puts a group's valid calls on GPU streams, in the order of the calls. It hands each to the
+/// Sequencer or the ProgressEngine to be compared, and to a GpuCommunicator to be launched.
+/// Collectives and messages have one each, so that a receive does not hold up the collectives.
 class GpuQueue {
  public:
   /// `owner` keeps the GpuQueue alive.
-  GpuQueue(std::weak_ptr<void> owner, JobContext& job, GroupContext& context, Sequencer& sequencer,
-           ProgressEngine& progress)
-      : owner_(std::move(owner)),
-        job_(job),
-        context_(context),
-        sequencer_(sequencer),
-        progress_(progress) {}
+  GpuQueue(const std::weak_ptr<void>& owner, JobContext& job, GroupContext& context,
+           Sequencer& sequencer, ProgressEngine& progress);
 
-  /// Sets up the backend with all ranks now. Otherwise the first call does that.
-  void connect();
+  /// Sets up the collectives with all ranks now, which otherwise the first one does. Returns false
+  /// if they go through the host.
+  bool connect();
 
   /// The GPU, once a call or connect() has needed it.
   std::optional<int> device() const;
 
+  /// `on_side_stream` asks for the group's own stream instead of the caller's. These return
+  /// nothing if ranks share a GPU, and then the call must go through host memory.
   std::shared_ptr<Completion> collective(const Op& op, Signature signature, Gpu where,
                                          bool on_side_stream);
   std::vector<std::shared_ptr<Completion>> messages(std::span<const Op> ops, Gpu where,
@@ -41,8 +38,10 @@ class GpuQueue {
   /// Before the group closes, it waits a few seconds for the calls that have returned. With
   /// `unlimited` it waits without a limit, and for all collectives too.
   void drain(bool unlimited);
+  /// For a group that will make no more calls. It finishes a set-up that needs this rank.
+  void finish_set_up();
 
-  /// Waits for the watchdog to end the calls. The group must have failed or closed.
+  /// Waits for the watchdogs to end the calls. The group must have failed or closed.
   void stop();
 
   /// Whether a call has failed whose output the program may have used.
@@ -52,34 +51,26 @@ class GpuQueue {
   std::optional<Failure> unreported_failure();
 
  private:
-  /// Locks the queue, and loads the backend if this is the first call.
-  std::unique_lock<std::mutex> enter();
-  void require_usable(const Op& op, Gpu where);
-  void join(Seconds timeout);
-  /// `start_check` starts the comparison, and `launch` gives the work to the backend.
-  void submit(const GpuWorkPtr& work, const std::function<void()>& start_check,
-              const std::function<void(gpu::Stream)>& launch);
-  void launch_even(const Op& op, const Signature& signature, gpu::Stream stream);
-  void launch_uneven(const Op& op, const GpuWork& work, std::span<const Bytes> outputs,
-                     gpu::Stream stream);
-  std::vector<Bytes> allocate_outputs(const Op& op, const GpuWork& work);
-  void await_backend();
-  std::shared_ptr<Watchdog> watchdog() const;
+  /// The way of one kind of call.
+  struct Route {
+    GpuConnector connector;
+    std::mutex mutex{};  ///< It is held throughout a call, and guards the next member.
+    /// The program's first call sets it, even if the connector knew earlier, so that all ranks
+    /// treat the same call as the first.
+    std::optional<bool> is_direct{};
+  };
 
-  std::weak_ptr<void> owner_;
-  JobContext& job_;
+  std::unique_lock<std::mutex> enter(Route& route);
+  /// Refuses a call that the route cannot make. The GPU must be current.
+  GpuWorkPtr make_work(const Route& route, const Op& op, Gpu where, bool on_side_stream);
+  void allocate_outputs(const Op& op, GpuWork& work);
+  std::vector<Watchdog*> watchdogs() const;
+
   GroupContext& context_;
   Sequencer& sequencer_;
   ProgressEngine& progress_;
-
-  std::mutex queue_;  ///< It is held throughout a call, and guards the next three.
-  gpu::Device* device_ = nullptr;
-  std::shared_ptr<backends::GpuBackend> backend_;
-  gpu::Owned side_;
-
-  mutable std::mutex mutex_;  ///< Writing the next two takes both locks.
-  std::shared_ptr<Watchdog> watchdog_;
-  std::optional<int> index_;
+  Route collectives_;
+  Route messages_;
 };
 
 }  // namespace rankwise::group

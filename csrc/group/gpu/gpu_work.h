@@ -14,15 +14,25 @@ namespace rankwise::group {
 /// ranks are known to agree about it.
 struct GpuWork final : DeferredCheck {
   enum State : std::uint8_t {
-    Launching,  ///< Only the caller touches the events.
+    Launching,  ///< Only the thread that launches it touches the events.
     Launched,
-    Untracked,  ///< It went into a graph, or its launch failed. The events say nothing.
+    Untracked,  ///< It went into a graph, or through the host. The events say nothing.
+    Failed,     ///< Its launch failed.
   };
 
-  GpuWork(gpu::Device& gpu, gpu::Stream stream, bool side)
-      : device(gpu), callers(stream), on_side_stream(side) {}
+  GpuWork(gpu::Device& gpu, gpu::Stream stream, bool side, bool in_graph)
+      : device(gpu), callers(stream), on_side_stream(side), captured(in_graph) {}
 
   std::optional<void*> stream() const override { return callers; }
+
+  bool is_launched() const override { return state == Launched || state == Untracked; }
+
+  /// The last step of a launch. A plain call is then in the order of the caller's stream.
+  void return_to_caller() {
+    if (on_side_stream) return;
+    if (callers == gpu::per_thread_stream()) device.follow(callers, finished);
+    returned = true;
+  }
 
   int precede(void* stream) override {
     returned = true;
@@ -36,9 +46,15 @@ struct GpuWork final : DeferredCheck {
   gpu::Device& device;
   const gpu::Stream callers;
   const bool on_side_stream;  ///< Whether the caller's stream goes on without waiting for it.
+  const bool captured;
+  /// In an uneven call, these are the parts for each rank, or one for all, and from each rank.
+  std::vector<ConstBytes> sends;
+  std::vector<Bytes> receives;
   /// For a batch of messages, these are what their two ends compare in place of a signature.
   std::vector<TransferPtr> envelopes;
   std::atomic<State> state{Launching};
+  bool is_with_launch_thread = false;  ///< Only the caller uses it.
+  std::string launch_error;            ///< The launch thread writes it before the state Failed.
   gpu::Owned reached;
   gpu::Owned finished;
   /// Whether the caller has gone on as if the call had succeeded, and will not ask again.

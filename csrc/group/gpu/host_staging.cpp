@@ -22,12 +22,15 @@ HostStaging::HostStaging(const Op& op, Gpu where, GroupContext& context)
   if (device_.is_capturing(callers_)) {
     throw std::invalid_argument(
         fmt::format("{}: a graph cannot capture a call that passes through host memory; use the "
-                    "backend auto or nccl",
+                    "backend auto or nccl, with one rank for each GPU",
                     to_string(op.kind)));
   }
   ready_ = device_.mark(callers_);
   op_.staging = this;
-  if (op.kind == AllGatherV || op.kind == AllToAllV) op_.inbox = this;
+  if (op.kind == AllGatherV || op.kind == AllToAllV) {
+    op_.inbox = this;
+    op_.output = op.output;  // It only describes the rows.
+  }
 
   const bool is_root = op.peer == context.identity().rank;
   const bool reads = op.kind != Recv && op.kind != AllToAllV &&

@@ -29,11 +29,26 @@ constexpr Clock::duration kLongestGap = 400ms;
 
 constexpr Seconds kTimeToEnd{5};
 
+constexpr Clock::duration kTimeToQuery = 20ms;
+constexpr std::size_t kMostPerQuery = 256;
+
 bool is_agreed(const GpuWork& work) {
   if (work.envelopes.empty()) return work.agreed;
   return std::ranges::all_of(work.envelopes, [](const TransferPtr& envelope) {
     return envelope->done() && !envelope->failure();
   });
+}
+
+/// Waits until the GPU has let go of the buffers of a call that was dropped.
+void await_release(const GpuWork& work) try {
+  const gpu::Device::Scope scope(work.device);
+  const NoInterruptScope uninterrupted;
+  poll_until(Deadline::never(), [&] {
+    const GpuWork::State state = work.state;
+    return state == GpuWork::Launched ? work.device.passed(work.finished)
+                                      : state != GpuWork::Launching;
+  });
+} catch (const Error&) {  // NOLINT(bugprone-empty-catch): a GPU that has failed runs nothing.
 }
 
 }  // namespace
@@ -95,6 +110,13 @@ void Watchdog::check_envelopes(const GpuWork& work) {
 }
 
 void Watchdog::run() {
+  // The abort needs the GPU to be current, and by then making it so could block.
+  std::unique_ptr<gpu::Device::Scope> scope;
+  try {
+    scope = std::make_unique<gpu::Device::Scope>(device_);
+  } catch (const Error&) {
+    fail_for_gpu();
+  }
   for (Clock::duration pause = kShortestPause; !context_.errors.failed();) {
     try {
       pause = advance() ? kShortestPause : std::min<Clock::duration>(pause * 5 / 4, kWaitSlice);
@@ -111,23 +133,51 @@ void Watchdog::run() {
   end(give_up(), failure);
 }
 
-bool Watchdog::has_left_gpu(const GpuWork& work) {
-  const GpuWork::State state = work.state;
-  return state == GpuWork::Launched ? device_.passed(work.finished) : state == GpuWork::Untracked;
+Watchdog::Progress Watchdog::query_events(gpu::Device& device, std::span<const GpuWorkPtr> calls) {
+  const auto has_passed = [&](const GpuWorkPtr& work) { return device.passed(work->finished); };
+  auto next = calls.begin();
+  while (next != calls.end() && (*next)->is_launched()) {
+    if ((*next)->state == GpuWork::Untracked) {
+      ++next;
+      continue;
+    }
+    // The calls on one stream finish in order. Each query competes with the launches for a lock.
+    const auto end = std::find_if(next, calls.end(), [&first = **next](const GpuWorkPtr& work) {
+      return work->state != GpuWork::Launched || work->callers != first.callers ||
+             work->on_side_stream != first.on_side_stream;
+    });
+    next = std::partition_point(next, end, has_passed);
+    if (next != end) {
+      return {static_cast<std::size_t>(next - calls.begin()), device.passed((*next)->reached)};
+    }
+  }
+  return {static_cast<std::size_t>(next - calls.begin())};
+}
+
+Watchdog::Progress Watchdog::poll_gpu() {
+  if (!query_.valid()) {
+    std::unique_lock lock(mutex_);
+    const auto count = static_cast<std::ptrdiff_t>(std::min(in_flight_.size(), kMostPerQuery));
+    const std::vector calls(in_flight_.begin(), in_flight_.begin() + count);
+    lock.unlock();
+    if (calls.empty()) return {};
+    query_ = query_thread_.submit([&gpu = device_, calls] { return query_events(gpu, calls); });
+  }
+  return query_.wait_for(kTimeToQuery) == std::future_status::ready ? query_.get() : Progress{};
 }
 
 bool Watchdog::advance() {
-  const gpu::Device::Scope scope(device_);
   const auto at = [this](std::size_t place) {
     const std::lock_guard lock(mutex_);
     return place < in_flight_.size() ? in_flight_[place] : nullptr;
   };
+  const Progress progress = poll_gpu();
   std::size_t ended = 0;
   GpuWorkPtr oldest;
-  while ((oldest = at(ended)) && is_agreed(*oldest) && has_left_gpu(*oldest)) ++ended;
+  while ((oldest = at(ended)) && ended < progress.finished && is_agreed(*oldest)) ++ended;
 
   // An error also lets a kernel finish, so errors are checked after the events.
-  backend_->idle();
+  backend_->check();
   if (Clock::now() - last_poll_ > kLongestGap) {
     if (const auto coordinator = context_.client.coordinator()) coordinator->synchronize();
   }
@@ -144,10 +194,13 @@ bool Watchdog::advance() {
   }
   if (!oldest) return ended > 0;
 
+  if (oldest->state == GpuWork::Failed && !oldest->launch_error.empty()) {
+    throw Error(oldest->launch_error);
+  }
   check_envelopes(*oldest);
   context_.errors.require_healthy();
   // Until the ranks agree about a collective, its signature check enforces the timeout.
-  if (oldest->agreed && oldest->state == GpuWork::Launched && device_.passed(oldest->reached)) {
+  if (oldest->agreed && (ended < progress.finished || progress.has_reached_next)) {
     context_.stalls.reached_on_gpu(oldest->signature);
   }
   if (joined_ && (oldest->agreed || !oldest->envelopes.empty())) {
@@ -213,26 +266,16 @@ void Watchdog::await_peer_notification() {
 void Watchdog::end(const std::deque<GpuWorkPtr>& dropped, const Failure& failure) {
   const bool orderly = orderly_ && dropped.empty();
   if (!orderly) await_peer_notification();
-  // Ending the backend gets a thread of its own, because it can block for longer than the calls
+  // The calls get a thread of their own, because ending the backend can block for longer than they
   // take.
-  start_thread("rankwise-end", [self = shared_from_this(), orderly] {
-    try {
-      const gpu::Device::Scope scope(self->device_);
-      self->backend_->end(orderly);
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the driver has shut down.
+  start_thread("rankwise-end", [self = shared_from_this(), dropped, failure] {
+    for (const GpuWorkPtr& work : dropped) {
+      await_release(*work);
+      work->finish(failure);
     }
     self->announce([&] { --self->running_; });
   }).detach();
-
-  for (const GpuWorkPtr& work : dropped) {
-    try {
-      const gpu::Device::Scope scope(device_);
-      const NoInterruptScope uninterrupted;
-      poll_until(Deadline::never(), [&] { return has_left_gpu(*work); });
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a GPU that has failed runs nothing.
-    }
-    work->finish(failure);
-  }
+  backend_->end(orderly);
   announce([this] { --running_; });
 }
 

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "backends/interface/gpu_backend.h"
+#include "group/gpu/device_thread.h"
 #include "group/gpu/gpu_work.h"
 #include "group/group_context.h"
 
@@ -14,6 +15,9 @@ namespace rankwise::group {
 /// A thread that follows a group's calls on the GPU. It completes them in order, and fails the
 /// group for a timeout or an error of the backend. Once the group has failed or closed, it ends the
 /// backend.
+///
+/// A CUDA call can wait for a kernel that only an abort would end, so this thread makes none.
+/// Another one queries the events for it.
 ///
 /// A GPU can stay busy for ever, so the thread may outlive its group. After await_end() it no
 /// longer uses the GroupContext.
@@ -54,10 +58,19 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   const Failure& fail_for_gpu();
 
  private:
+  /// How far the GPU has got with the oldest calls.
+  struct Progress {
+    std::size_t finished = 0;
+    bool has_reached_next = false;
+  };
+
+  static Progress query_events(gpu::Device& device, std::span<const GpuWorkPtr> calls);
+
   void run();
+  /// Reports no progress while CUDA does not answer.
+  Progress poll_gpu();
   /// Completes the calls that have succeeded. Returns whether there were any.
   bool advance();
-  bool has_left_gpu(const GpuWork& work);
   /// Fails the group if the peer of one of the messages has left.
   void check_envelopes(const GpuWork& work);
   Failure report_delay(const GpuWork& work) const;
@@ -72,6 +85,8 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   gpu::Device& device_;
   std::shared_ptr<backends::GpuBackend> backend_;
   std::weak_ptr<coordinator::CoordinatorClient> coordinator_ = context_.client.coordinator();
+  DeviceThread query_thread_{"rankwise-events", device_};
+  std::future<Progress> query_;
   Clock::time_point last_poll_ = Clock::now();
   Stall stall_;  ///< The wait for the oldest call.
   std::atomic<bool> joined_{false};
@@ -84,7 +99,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   std::deque<GpuWorkPtr> in_flight_;
   bool idle_ = false;  ///< Whether a new call must wake the thread.
   bool given_up_ = false;
-  int running_ = 2;  ///< It counts this thread and the one that ends the backend.
+  int running_ = 2;  ///< It counts this thread and the one that ends the dropped calls.
 };
 
 }  // namespace rankwise::group

@@ -18,7 +18,7 @@ _current = threading.local()
 
 
 def _call(name, *arguments):
-    _driver.cuCtxPushCurrent_v2(c_void_p(1))
+    _driver.cuCtxPushCurrent_v2(c_void_p(1 + Device.id))
     assert getattr(_driver, name)(*arguments) == 0
     _driver.cuCtxPopCurrent_v2(byref(c_void_p()))
 
@@ -138,7 +138,7 @@ class ndarray:
         _copy(pinned, packed._layout.ctypes.data, result.nbytes)
         _stream().synchronize()
         ctypes.memmove(result.ctypes.data, pinned, result.nbytes)
-        _call("cuMemFreeHost", c_void_p(pinned))
+        _driver.double_release(c_void_p(pinned))
         return result
 
     def __dlpack_device__(self):
@@ -167,5 +167,5 @@ def asarray(values):
     ctypes.memmove(pinned, values.ctypes.data, values.nbytes)
     _copy(result._layout.ctypes.data, pinned, values.nbytes)
     _stream().synchronize()
-    _call("cuMemFreeHost", c_void_p(pinned))
+    _driver.double_release(c_void_p(pinned))
     return result

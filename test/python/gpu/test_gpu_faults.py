@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rankwise as rw
-from gpus import GpuJob, cupy, held_up, inject, only_doubles, up
+from gpus import GpuJob, cupy, held_up, inject, load_a_new_kernel, only_doubles, up
 from jobs import context, die, eventually, raises
 
 
@@ -57,6 +57,7 @@ def test_ranks_that_disagree_about_the_device_in_their_first_call(call):
                 group.send(x, 1) if group.rank == 0 else group.recv(x, 0)
             else:
                 getattr(group, call)(x)
+            group.barrier()
 
     GpuJob(2).run(body)
 
@@ -171,16 +172,54 @@ def test_a_timeout_names_the_rank(stuck, text):
     GpuJob(2).run(body, timeout=20 if GpuJob.real_gpus else 3)
 
 
-def test_a_first_message_names_the_ranks_that_made_no_gpu_call():
-    failed = context.Barrier(3)
+@pytest.mark.parametrize("stuck", ["connecting", "with a full stream", "loading a kernel"])
+@pytest.mark.parametrize("cause", ["death", "timeout"])
+def test_an_abort_frees_a_thread_that_is_stuck_in_nccl_or_cuda(stuck, cause):
+    ready, over = context.Event(), context.Event()
 
     def body(group):
-        if group.rank < 2:
-            with raises(rw.TimeoutError, "device=", ranks=[2]):
-                (group.send, group.recv)[group.rank](up(np.ones(2)), 1 - group.rank)
-        failed.wait(60)
+        x = up(np.ones(1000, np.float32)) if stuck == "connecting" else connected(group)
+        if group.rank == 1:
+            assert ready.wait(60)
+            if cause == "death":
+                threading.Timer(0.5, die).start()
+            assert over.wait(60)
+            return
+        group.timeout = 60 if cause == "death" else 2
+        ready.set()
+        with raises(rw.PeerLostError if cause == "death" else rw.TimeoutError, ranks=[1]):
+            while True:
+                group.all_reduce(x, "max")
+                if stuck == "loading a kernel":
+                    load_a_new_kernel()
+        stream_ends()
+        if cause == "timeout":
+            over.set()
 
-    GpuJob(3).run(body, timeout=20 if GpuJob.real_gpus else 3)
+    GpuJob(2).run(body, killed=[1] * (cause == "death"), device="cuda")
+
+
+@only_doubles
+@pytest.mark.parametrize(
+    "variable",
+    ["NCCL_COMM_BLOCKING=0", "NCCL_COMM_BLOCKING=1", "NCCL_COMM_SPLIT_SHARE_RESOURCES=0"],
+)
+def test_the_variables_of_nccl_do_not_hinder_an_abort(variable):
+    over = context.Event()
+
+    def body(group):
+        x = connected(group)
+        if group.rank == 1:
+            assert over.wait(60)
+            return
+        group.timeout = 1
+        with raises(rw.TimeoutError, ranks=[1]):
+            while True:
+                group.all_reduce(x, "max")
+        stream_ends()
+        over.set()
+
+    GpuJob(2, **dict([variable.split("=")])).run(body)
 
 
 def test_ctrl_c_ends_a_wait_and_tells_the_others():

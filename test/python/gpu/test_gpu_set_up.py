@@ -49,7 +49,7 @@ def test_without_a_gpu_the_real_nccl_loads_and_the_error_says_what_is_missing(op
 @only_doubles
 @pytest.mark.parametrize(
     ("what", "code", "text"),
-    [("cuInit", 100, "finds no GPU"), ("version", 21_403, "2.14.3"), ("", 0, "no cuda:9")],
+    [("cuInit", 100, "finds no GPU"), ("version", 22_606, "2.26.6"), ("", 0, "no cuda:9")],
 )
 def test_one_rank_that_cannot_use_nccl_is_named(what, code, text):
     def body(rank):
@@ -161,7 +161,8 @@ def test_a_forked_child_is_refused_and_exit_is_quiet():
         ctypes.CDLL({str(DOUBLES / "libnccl.so.2")!r})
         import cupy_double as cupy
         sys.modules["cupy"] = cupy
-        group = rw.init_process_group(device=0)
+        group = rw.init_process_group(device="cuda")
+        cupy.cuda.Device(group.rank).use()
         x = cupy.asarray(np.ones(2))
         group.all_reduce(x).get()
         if os.fork() == 0:

@@ -53,6 +53,9 @@ def run(folder, body, **options):
             def record_stream(self, _):
                 pass
 
+            def detach(self):
+                return self
+
         def cuda(values):
             x = torch.tensor(values).as_subclass(CudaTensor)
             x.array = up(np.array(values, np.float32))
@@ -106,6 +109,28 @@ def test_a_work_is_complete_once_the_gpu_has_finished_and_the_ranks_agreed(tmp_p
         assert x.array.get().tolist() == [3]
         dist.destroy_process_group()
 
+    run(tmp_path, body)
+
+
+def test_messages_cross_in_a_batch_and_parts_arrive_without_a_wait(tmp_path):
+    def body(rank, dist, cuda):
+        mine, theirs = cuda([1.0 + rank]), cuda([0.0])
+        ring = [dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, theirs, 1 - rank)]
+        for work in dist.batch_isend_irecv(ring):
+            work.wait()
+        assert theirs.array.get().tolist() == [2 - rank]
+
+        sent = [cuda([rank + 1.0] * length) for length in (1, 2)]
+        received = [cuda([0.0] * (1 + rank)) for _ in range(2)]
+        dist.all_to_all(received, sent)
+        if rank == 1:
+            assert ahead.wait(PATIENCE)
+        dist.all_to_all(received, sent)
+        ahead.set()
+        assert [x.array.get().tolist() for x in received] == [[1] * (1 + rank), [2] * (1 + rank)]
+        dist.destroy_process_group()
+
+    ahead = context.Event()
     run(tmp_path, body)
 
 

@@ -83,8 +83,10 @@ class _CuPy(Library):
 
 class _Jax(Library):
     def empty(self, like: Any, shape: tuple[int, ...]) -> Any:
-        # The copy has memory of its own, which no cached constant shares.
-        return super().empty(like, shape).copy()
+        # JAX would make the array on its default GPU first, and reserve most of that GPU's memory.
+        with sys.modules["jax"].default_device(next(iter(like.devices()))):
+            # The copy has memory of its own, which no cached constant shares.
+            return super().empty(like, shape).copy()
 
 
 OTHER, TORCH, CUPY, JAX = Library(), _Torch(), _CuPy(), _Jax()

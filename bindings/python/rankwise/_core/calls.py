@@ -1,7 +1,7 @@
 """Runs, starts or refuses an Op on a group's Handle. The torch backend makes its calls here too."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from rankwise import _native
@@ -16,28 +16,31 @@ be kept until a later call."""
 
 
 def run(handle: _native.Handle, op: Op, gpu_works: list[Work] | None = None) -> Any:
-    """Makes a blocking call. One on a GPU can still fail later, so it joins `gpu_works`."""
+    """Makes a blocking call. One on a GPU can still fail later, so it joins `gpu_works`.
+
+    A caller that gives that list also sees to it that the arrays outlive the stream's use of them.
+    """
     # Most calls are decided without the cost of a function call.
     may_be_on_gpu = type(op.input) is GpuView or type(op.output) is GpuView or op.parts
     if not may_be_on_gpu or not _is_on_gpu(op):
         return op.finish(_native.run(handle, op))
-    target = op.output
     with refusing(handle, op):
-        views = _prepare_gpu_arrays(op, handle.rank, async_op=False)
-    work = _work_of(_native.enqueue(handle, op), op, views)
+        arrays = _GpuArrays(op, handle.rank, async_op=False)
+    pending = _native.enqueue(handle, op)
+    work = arrays.work(pending, hold=gpu_works is None)
+    result = work.wait()
+    for target, copy in arrays.copies_back:
+        target.library.assign(target.array, copy.array)
     if gpu_works is not None:
         gpu_works.append(work)
-    result = work.wait()
-    if type(target) is GpuView and _needs_copy_back(op, target, handle.rank):
-        target.library.assign(target.array, views[-1].array)
     return result
 
 
 def start(handle: _native.Handle, op: Op) -> Work:
     if _is_on_gpu(op):
         with refusing(handle, op):
-            views = _prepare_gpu_arrays(op, handle.rank, async_op=True)
-        return _work_of(_native.start(handle, op), op, views)
+            arrays = _GpuArrays(op, handle.rank, async_op=True)
+        return arrays.work(_native.start(handle, op))
     pending = _native.start(handle, op)
     lock_storages((op.input, op.output, op.inbox, op.parts), pending)
     return Work(pending, op.finish)
@@ -46,8 +49,8 @@ def start(handle: _native.Handle, op: Op) -> Work:
 def start_batch(handle: _native.Handle, ops: list[Op]) -> list[Work]:
     with refusing(handle, *ops):
         lock_storages([array for op in ops for array in (op.input, op.output)])
-        views = [_prepare_gpu_arrays(op, handle.rank, async_op=True) for op in ops]
-    return list(map(_work_of, _native.start_batch(handle, ops), ops, views))
+        arrays = [_GpuArrays(op, handle.rank, async_op=True) for op in ops]
+    return list(map(_GpuArrays.work, arrays, _native.start_batch(handle, ops)))
 
 
 def refuse(handle: _native.Handle, error: BaseException, *ops: Op) -> None:
@@ -74,41 +77,48 @@ def _is_on_gpu(op: Op) -> bool:
     return type(op.input) is GpuView or type(op.output) is GpuView
 
 
-def _prepare_gpu_arrays(op: Op, rank: int, async_op: bool) -> list[GpuView]:
-    """Replaces each GpuView in `op` by contiguous memory. Returns its views, the output's last."""
-    views = []
+class _GpuArrays:
+    """Replaces each GpuView in an Op by contiguous memory."""
 
-    def memory_of(array: Any) -> Any:
-        if type(array) is not GpuView:
-            return array
-        views.append(array.contiguous())
-        return views[-1].memory
+    def __init__(self, op: Op, rank: int, async_op: bool) -> None:
+        self._finish = op.finish
+        self._views: list[GpuView] = []
+        self.copies_back: list[tuple[GpuView, GpuView]] = []
+        """Each strided output, with the contiguous array that stands in for it."""
 
-    source, target = op.input, op.output
-    op.parts = [memory_of(part) for part in op.parts]
-    op.input = memory_of(source)
-    op.output = op.input if target is source else memory_of(target)
-    if type(target) is GpuView and _needs_copy_back(op, target, rank):
-        if not target.memory.writable or target.memory.repeats:
-            raise ValueError(
-                "the array is read-only or its elements overlap in memory, so it cannot take a "
-                "result; pass a copy, or another `out`"
-            )
-        if async_op:
+        if op.output is op.input:
+            only_read = op.kind == _native.BROADCAST and op.peer == rank
+            op.input = op.output = self._memory_of(op.input, written=not only_read)
+        else:
+            op.input = self._memory_of(op.input)
+            op.output = self._memory_of(op.output, written=True)
+        op.parts = [self._memory_of(part) for part in op.parts]
+        if type(op.inbox) is list:
+            op.inbox = [self._memory_of(part, written=True) for part in op.inbox]
+        if async_op and self.copies_back:
             raise ValueError(
                 "an async call cannot write to a strided GPU array; pass a contiguous one, or `out`"
             )
-    return views
 
+    def _memory_of(self, array: Any, written: bool = False) -> Any:
+        if type(array) is not GpuView:
+            return array
+        self._views.append(contiguous := array.contiguous())
+        if written and contiguous is not array:
+            if not array.memory.writable or array.memory.repeats:
+                raise ValueError(
+                    "the array is read-only or its elements overlap in memory, so it cannot take a "
+                    "result; pass a copy, or another `out`"
+                )
+            self.copies_back.append((array, contiguous))
+        return contiguous.memory
 
-def _needs_copy_back(op: Op, target: GpuView, rank: int) -> bool:
-    only_read = op.output is op.input and op.kind == _native.BROADCAST and op.peer == rank
-    return not target.memory.contiguous and not only_read
-
-
-def _work_of(pending: _native.PendingCall, op: Op, views: Sequence[GpuView]) -> Work:
-    work = Work(pending, op.finish, views[0] if views else None)
-    if any(view.size * view.dtype.itemsize >= _LARGE for view in views):
-        # The callback thread holds the Work, and with it the arrays, exactly until it is done.
-        work.add_done_callback(lambda _: None)
-    return work
+    def work(self, pending: _native.PendingCall, hold: bool = True) -> Work:
+        """With `hold`, the arrays stay alive until the GPU has finished with them."""
+        work = Work(pending, self._finish, self._views[0] if self._views else None)
+        if not hold:
+            pending.release_arrays()
+        elif any(view.size * view.dtype.itemsize >= _LARGE for view in self._views):
+            # The callback thread holds the Work, and with it the arrays, exactly until it is done.
+            work.add_done_callback(lambda _: None)
+        return work

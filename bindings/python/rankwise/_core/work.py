@@ -27,7 +27,7 @@ class Work:
         self, pending: _native.PendingCall, finish: Callable[[Any], Any], gpu: GpuView | None = None
     ) -> None:
         self._pending = pending
-        self._gpu = gpu
+        self._gpu = None if gpu is None else (gpu.library, gpu.memory.device)
         self._finish: Callable[[Any], Any] | None = finish
         self._taken = False
         self._value: Any = None
@@ -43,10 +43,10 @@ class Work:
         """
         limit = optional_seconds(timeout)
         if self._gpu is not None and self._finish is not None:
-            library = self._gpu.library
+            library, device = self._gpu
             if limit is None and not library.has_streams:
                 limit = math.inf  # With any limit, the host waits.
-            sender = self._pending.wait_on(library.stream(self._gpu.memory.device), limit)
+            sender = self._pending.wait_on(library.stream(device), limit)
             return self._finish(None if sender < 0 else sender)
         self._pending.wait(limit)
         with self._lock:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 import rankwise
@@ -18,14 +19,18 @@ def create(options: Any) -> ProcessGroup:
     if isinstance(world, ProcessGroup):
         # As a subgroup of the world, it names ranks in errors as torch's world does.
         return world.subgroup(options.global_ranks_in_group, options.timeout, options.store)
+
+    def join(device: torch.device | None) -> rankwise.Group:
+        gpu = str(device) if device is not None and device.type == "cuda" else None
+        store: Any = TorchStore(options.store)
+        rank, size = options.group_rank, options.group_size
+        group = rankwise.Group(
+            rank=rank, world_size=size, store=store, timeout=options.timeout, device=gpu
+        )
+        group.barrier()  # By then rank 0 has withdrawn its address, so a rank may start over.
+        return group
+
     device = getattr(getattr(options, "process_group", None), "bound_device_id", None)
-    gpu = str(device) if device is not None and device.type == "cuda" else None
-    store: Any = TorchStore(options.store)
-    rank, size = options.group_rank, options.group_size
-    group = rankwise.Group(
-        rank=rank, world_size=size, store=store, timeout=options.timeout, device=gpu
-    )
-    group.barrier()  # By then rank 0 has withdrawn its address, so a rank may start over at once.
-    made = ProcessGroup(group, options.store)
+    made = ProcessGroup(join(device), options.store, join)
     made.bound_device_id = device
     return made

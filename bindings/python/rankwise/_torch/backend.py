@@ -34,10 +34,13 @@ class Backend(_base()):  # type: ignore[misc]
         return NAME
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        self._group.bound_device_id = device
+        self._group.bind(device)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group have nothing to do for it."""
+
+    def _set_sequence_number_for_group(self) -> None:
+        """A group numbers its own calls."""
 
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False

@@ -154,8 +154,6 @@ class Collectives:
         # One rank may give splits where another gives none, so all make the uneven call.
         outputs = uneven.split_rows(output, output_rows, self._size)
         inputs = uneven.split_rows(x, input_rows, self._size)
-        if x.is_cuda and not output_rows and not input_rows:  # An uneven one makes the host wait.
-            return flag_if_complex(Op(_native.ALL_TO_ALL, source(x), target(output)), x), [output]
         rows = shapes.rows_of_split(x.shape[1:], output.shape[1:])
         return flag_if_complex(self._all_to_all(outputs, inputs, rows), x), [output]
 

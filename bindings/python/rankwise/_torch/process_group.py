@@ -6,7 +6,6 @@ without passing through the dispatcher.
 
 import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
@@ -28,6 +27,8 @@ from rankwise._torch import work_registry
 from rankwise._torch.backend import NAME, Backend
 from rankwise._torch.collectives import Collectives, Planned
 from rankwise._torch.no_dynamo import no_dynamo
+from rankwise._torch.p2p_lists import list_of_caller
+from rankwise._torch.side_streams import SideStream
 from rankwise._torch.tensors import Action, only, perform, source, target, view
 from rankwise._torch.thread_pool import ThreadPool, current_pool
 from rankwise._torch.work import Call, Work
@@ -83,18 +84,28 @@ def _may_count_joiners(x: Tensor) -> bool:
 
 @no_dynamo
 class ProcessGroup(dist.ProcessGroup):
-    def __init__(self, group: rankwise.Group, store: dist.Store) -> None:
+    def __init__(
+        self,
+        group: rankwise.Group,
+        store: dist.Store,
+        join: Callable[[torch.device], rankwise.Group] | None = None,
+    ) -> None:
+        """`join` forms the same group again, on a given device. A subgroup has its parent's."""
         super().__init__(group.rank, group.size)
         self._group = group
         self._store = store
+        self._join = join
         self._handle = handle_of(group)
         self._collectives = Collectives(group.rank, group.global_ranks)
         # Async calls that need Python run here. While it is busy, all collectives wait their turn.
         self._queue = ThreadPool(serial=True)
-        self._side_stream = functools.cache(torch.cuda.Stream)
+        # With one stream for both, an early receive would hold up the collectives.
+        self._collective_stream, self._message_stream = SideStream(), SideStream()
         self._name = self._description = ""
         self._batch: list[tuple[rankwise.P2POp, Work]] | None = None
         self._batched: list[Work] = []
+        self._listed: tuple[object, list[tuple[rankwise.P2POp, Work]]] = None, []
+        """A list that batch_isend_irecv is passing on one by one, and its messages so far."""
         self._kept: collections.deque[dist.Work] = collections.deque(maxlen=1024)
 
     barrier = _collective("barrier", c10d.BarrierOptions)
@@ -162,9 +173,10 @@ class ProcessGroup(dist.ProcessGroup):
         options = arguments[-1]
         tensors, timeout = list(_tensors_in(arguments)), _timeout_of(options)
         if tensors and tensors[0].is_cuda:
-            with self._on_side_stream(tensors) as stream:
+            with self._collective_stream.using(tensors) as stash:
                 action, outputs = self._plan(plan, arguments, drain=True)
-                work = Work(self._perform(action, timeout), outputs, stream=stream)
+                on_gpu = self._perform(action, timeout)
+                work = Work(on_gpu, outputs, stream=stash.stream, stashes=[stash])
         else:
             action, outputs = self._plan(plan, arguments, drain=False)
             work = Work([self._start_on_cpu(action, timeout, tensors)], outputs, self._queue)
@@ -188,17 +200,6 @@ class ProcessGroup(dist.ProcessGroup):
             held.clear()
 
         return self._queue.submit(perform_at_its_turn)
-
-    @contextlib.contextmanager
-    def _on_side_stream(self, tensors: Sequence[Tensor]) -> Iterator[torch.cuda.Stream]:
-        """Puts the block's calls on the group's own stream, after what the current one has now."""
-        stream = self._side_stream(tensors[0].device)
-        stream.wait_stream(torch.cuda.current_stream(stream.device))
-        with torch.cuda.stream(stream):
-            yield stream
-        for tensor in tensors:
-            if not tensor.is_sparse:
-                tensor.record_stream(stream)
 
     def _started(self, work: Work) -> Work:
         if work_registry.is_enabled():
@@ -259,11 +260,25 @@ class ProcessGroup(dist.ProcessGroup):
             with contextlib.suppress(TypeError, ValueError):
                 message = message._replace(x=(source if message.op == "send" else target)(tensor))
             return self._started(Work([self._start_message(message)], [tensor]))
-        if self._batch is None:
-            return self._started(self._start_on_gpu([message]))
-        self._batch.append((message, work := Work((), [tensor])))
+        work = Work((), [tensor])
         work.started = False
+        if self._batch is not None:
+            self._batch.append((message, work))
+            return work
+        if not (listed := list_of_caller()):
+            return self._started(self._start_on_gpu([message]))
+        batch = [*(self._listed[1] if self._listed[0] is listed else ()), (message, work)]
+        self._listed = listed, batch
+        if len(batch) == sum(each.tensor.is_cuda for each in listed):
+            self._listed = None, []
+            self._start_batch(batch)
         return work
+
+    def _start_batch(self, batch: Sequence[tuple[rankwise.P2POp, Work]]) -> Work:
+        started = self._started(self._start_on_gpu([message for message, _ in batch]))
+        for _, waiting in batch:
+            waiting.stand_for([started])
+        return started
 
     def _start_message(self, message: rankwise.P2POp) -> rankwise.Work:
         start: Any = self._group.isend if message.op == "send" else self._group.irecv
@@ -273,14 +288,14 @@ class ProcessGroup(dist.ProcessGroup):
     def _start_on_gpu(self, messages: Sequence[rankwise.P2POp]) -> Work:
         tensors = [message.x for message in messages]
         self._queue.drain()
-        with self._on_side_stream(tensors) as stream:
+        with self._message_stream.using(tensors) as stash:
             if len(messages) == 1:
                 on_gpu = [self._start_message(messages[0])]
             else:
                 on_gpu = self._group.batch_p2p(messages)
             for work in on_gpu:
                 work.wait()
-            return Work(on_gpu, tensors, stream=stream)
+            return Work(on_gpu, tensors, stream=stash.stream, stashes=[stash])
 
     def start_coalescing(self, device: torch.device) -> None:
         self._batch, self._batched = [], []
@@ -289,9 +304,7 @@ class ProcessGroup(dist.ProcessGroup):
         batch, works = self._batch, self._batched
         self._batch, self._batched = None, []
         if batch:
-            works.append(self._started(self._start_on_gpu([message for message, _ in batch])))
-            for _, waiting in batch:
-                waiting.stand_for(works[-1:])
+            works.append(self._start_batch(batch))
         return Work((), (), self._queue).stand_for(works)
 
     _start_coalescing = start_coalescing
@@ -313,6 +326,14 @@ class ProcessGroup(dist.ProcessGroup):
         made = self.subgroup(ranks, timeout, dist.PrefixStore(f"{name}/", self._store))
         made._name, made._description = name, details.get("group_desc") or ""
         return made
+
+    def bind(self, device: torch.device) -> None:
+        """Before 2.16, torch names the `device_id` only after it has made the group."""
+        self.bound_device_id = device
+        if self._join is not None and device.type == "cuda" and self._group.device == "cpu":
+            self._group.close()
+            self._group = self._join(device)
+            self._handle = handle_of(self._group)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._group.timeout = timeout

@@ -20,39 +20,26 @@ def gather_parts(x: Tensor, run: Run) -> list[Tensor]:
 
 
 def all_gather(outputs: Sequence[Tensor], x: Tensor) -> Action:
-    if x.is_cpu:
+    if x.is_cpu or any(output.numel() != x.numel() for output in outputs):
         sent, targets = source(x), list(map(target, outputs))
         rows = shapes.rows_of_gathered(sent.shape, tuple(each.shape for each in targets))
         return Op(_native.ALL_GATHER_V, sent, rows, inbox=targets)
     x, outputs = alias(x), list(map(writable_alias, outputs))
 
-    def on_a_gpu(run: Run) -> None:
-        parts: Sequence[Tensor]
-        if all(output.numel() == x.numel() for output in outputs):  # Then the host need not wait.
-            stacked = x.new_empty(len(outputs), *x.shape)
-            run(Op(_native.ALL_GATHER, source(x), view(stacked)))
-            parts = stacked.unbind()
-        else:
-            parts = gather_parts(x, run)
-        for output, part in zip(outputs, parts, strict=True):
+    def through_a_copy(run: Run) -> None:
+        """NCCL's own all-gather is much faster than a message from each rank to each."""
+        stacked = x.new_empty(len(outputs), *x.shape)
+        run(Op(_native.ALL_GATHER, source(x), view(stacked)))
+        for output, part in zip(outputs, stacked.unbind(), strict=True):
             fill(output, part)
 
-    return on_a_gpu
+    return through_a_copy
 
 
 def all_to_all(outputs: Sequence[Tensor], inputs: Sequence[Tensor], rows: Array) -> Action:
     """`rows` comes from the module `shapes`."""
-    if inputs[0].is_cpu:
-        sent, targets = list(map(source, inputs)), list(map(target, outputs))
-        return Op(_native.ALL_TO_ALL_V, None, rows, parts=sent, inbox=targets)
-    inputs, outputs = list(map(alias, inputs)), list(map(writable_alias, outputs))
-
-    def on_a_gpu(run: Run) -> None:
-        parts = run(plans.all_to_all_v([x.reshape(-1) for x in inputs], len(inputs)))
-        for output, part in zip(outputs, parts, strict=True):
-            fill(output, part)
-
-    return on_a_gpu
+    sent, targets = list(map(source, inputs)), list(map(target, outputs))
+    return Op(_native.ALL_TO_ALL_V, None, rows, parts=sent, inbox=targets)
 
 
 def split_rows(x: Tensor, rows: Sequence[int], size: int) -> Sequence[Tensor]:

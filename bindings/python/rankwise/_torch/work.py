@@ -15,6 +15,7 @@ from torch.futures import Future
 import rankwise
 from rankwise._torch import work_registry
 from rankwise._torch.no_dynamo import no_dynamo
+from rankwise._torch.side_streams import Stash
 from rankwise._torch.thread_pool import ThreadPool, callback_pool, current_pool
 
 Call = rankwise.Work | concurrent.futures.Future[None]
@@ -44,21 +45,28 @@ class Work(dist.Work):
         outputs: Sequence[Tensor],
         queue: ThreadPool | None = None,
         stream: Any = None,
+        stashes: Sequence[Stash] = (),
     ) -> None:
         super().__init__()
+        self._stashes = stashes
         self._calls, self._outputs, self._queue, self.stream = calls, outputs, queue, stream
         if stream is not None:
             self._event = stream.record_event()
 
     def stand_for(self, works: Sequence["Work"]) -> "Work":
-        """Takes on the calls of those, which are all on the CPU or all on one stream."""
+        """Takes on the calls of those, which are all on the CPU or all on one GPU."""
         if len({work.stream is None for work in works}) > 1:
             raise ValueError("calls that are coalesced must be on one kind of device")
         self._calls = [call for work in works for call in work._calls]
         self._outputs = self._outputs or [tensor for work in works for tensor in work._outputs]
         self._entries = [entry for work in works for entry in work._entries]
-        if works:
-            self.stream, self._event = works[-1].stream, works[-1]._event
+        self._stashes = [stash for work in works for stash in work._stashes]
+        if works and works[-1].stream is not None:
+            self.stream = works[-1].stream
+            for work in works:
+                if work.stream != self.stream:
+                    self.stream.wait_event(work._event)
+            self._event = self.stream.record_event()
         self.started = True
         return self
 
@@ -83,6 +91,8 @@ class Work(dist.Work):
             self._wait_for(call, seconds)
         if self.stream is not None:
             torch.cuda.current_stream(self.stream.device).wait_event(self._event)
+            for stash in self._stashes:
+                stash.release()
         entries, self._entries = self._entries, ()
         for entry in entries:
             entry.remove()
