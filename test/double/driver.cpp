@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <future>
 #include <utility>
@@ -62,7 +63,11 @@ CUresult enqueue(CUstream stream, fake::Task task) {
 
 }  // namespace
 
-CUresult cuInit(unsigned /*flags*/) { return static_cast<CUresult>(fake::injected("cuInit")); }
+CUresult cuInit(unsigned /*flags*/) {
+  const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (visible != nullptr && *visible == '\0') return CUDA_ERROR_NO_DEVICE;
+  return static_cast<CUresult>(fake::injected("cuInit"));
+}
 CUresult cuGetErrorName(CUresult /*error*/, const char** name) {
   return give(name, "AN_INJECTED_ERROR");
 }

@@ -34,6 +34,7 @@ def prepare_for_forking() -> None:
     )  # This keeps the key file out of the home.
     for name in [name for name in os.environ if name.startswith(LAUNCH_VARIABLES)]:
         del os.environ[name]
+    os.environ["RANKWISE_BUILD_DIR"] = str(BUILD)  # It went with RANK, and xdist's workers need it.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     sys.path.insert(0, str(BUILD / "python"))
     pytest.register_assert_rewrite("checks", "jobs", "reference")
@@ -42,6 +43,7 @@ def prepare_for_forking() -> None:
 def environment(**extra: str) -> dict[str, str]:
     """Copies our variables except a launcher's. PYTHONPATH gains the build and this folder."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith(LAUNCH_VARIABLES)}
+    kept["RANKWISE_BUILD_DIR"] = str(BUILD)
     path = [BUILD / "python", REPO / "test" / "support"]
     path += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return {**kept, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), **extra}
