@@ -14,9 +14,15 @@
 namespace rankwise::gpu {
 namespace {
 
-/// Pinning is slow, and unpinning waits for the whole GPU, so this much is kept for later calls.
+/// Pinning is slow, and unpinning waits for the whole GPU, so pinned memory is kept for later
+/// calls. It is given back only if more than this is spare, and none of it fits a call.
 constexpr std::size_t kMaxSparePinnedBytes = std::size_t{1} << 30;
-constexpr std::size_t kMinPinnedBytes = 4096;
+
+/// Rounds up by at most an eighth, so that calls of similar sizes share their memory.
+std::size_t pinned_size(std::size_t bytes) {
+  const std::size_t step = std::max<std::size_t>(std::bit_floor(bytes) / 8, 4096);
+  return (std::max<std::size_t>(bytes, 1) + step - 1) / step * step;
+}
 
 CUstream as_stream(Stream stream) { return static_cast<CUstream>(stream); }
 CUevent as_event(const Owned& event) { return static_cast<CUevent>(event.get()); }
@@ -91,9 +97,12 @@ class Cuda final : public Device {
   }
 
   Owned pin(std::size_t bytes) override {
-    bytes = std::bit_ceil(std::max(bytes, kMinPinnedBytes));
+    bytes = pinned_size(bytes);
     void* memory = take_spare(bytes);
-    if (memory == nullptr) cu_.check(cu_.cuMemHostAlloc(&memory, bytes, 0), "pin host memory");
+    if (memory == nullptr) {
+      for (void* unused : take_excess()) cu_.check(cu_.cuMemFreeHost(unused), "unpin host memory");
+      cu_.check(cu_.cuMemHostAlloc(&memory, bytes, 0), "pin host memory");
+    }
     return own<&Cuda::keep>(memory, bytes);
   }
 
@@ -120,28 +129,29 @@ class Cuda final : public Device {
     return {handle, {this, give_back, bytes}};
   }
 
-  /// Destructors use it, since they may run outside a Scope or after the driver has shut down.
-  template <class Action>
-  void if_still_possible(Action action) {
-    try {
-      const Scope scope(*this);
-      action();
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-    }
-  }
-
-  void destroy_stream(void* stream, std::size_t /*bytes*/) {
-    if_still_possible([&] { cu_.cuStreamDestroy(as_stream(stream)); });
+  /// It may run outside a Scope, or after the driver has shut down.
+  void destroy_stream(void* stream, std::size_t /*bytes*/) try {
+    const Scope scope(*this);
+    cu_.cuStreamDestroy(as_stream(stream));
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
   }
 
   void keep(void* handle, std::size_t bytes) {
-    std::unique_lock lock(mutex_);
-    if (spare_bytes_ + bytes <= kMaxSparePinnedBytes) {
-      spare_bytes_ += bytes;
-      return spare_[bytes].push_back(handle);
+    const std::lock_guard lock(mutex_);
+    spare_bytes_ += bytes;
+    spare_[bytes].push_back(handle);
+  }
+
+  /// Takes the largest spare blocks, until the rest is within the limit.
+  std::vector<void*> take_excess() {
+    const std::lock_guard lock(mutex_);
+    std::vector<void*> excess;
+    while (spare_bytes_ > kMaxSparePinnedBytes) {
+      const auto largest = spare_.extract(std::prev(spare_.end()));
+      spare_bytes_ -= largest.key() * largest.mapped().size();
+      excess.insert(excess.end(), largest.mapped().begin(), largest.mapped().end());
     }
-    lock.unlock();
-    if_still_possible([&] { cu_.cuMemFreeHost(handle); });
+    return excess;
   }
 
   void* take_spare(std::size_t bytes) {

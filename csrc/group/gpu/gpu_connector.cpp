@@ -71,13 +71,13 @@ void GpuConnector::start(Seconds timeout) {
 void GpuConnector::on_message(int sender, const std::string& text) {
   Reader in(text);
   const auto kind = in.get<Kind>();
-  auto content = in.get<std::string>();
+  const auto content = in.get<std::string>();
   {
     const std::lock_guard lock(mutex_);
     if (kind == Invitation) invited_ = true;
-    if (kind == Place) answers_[sender] = std::move(content);
+    if (kind == Place) answers_[sender] = content;
     if (kind == Absent) answers_[sender] = std::nullopt;
-    if (kind == UniqueId) unique_id_ = std::move(content);
+    if (kind == UniqueId) unique_id_ = content;
   }
   try {
     start({});

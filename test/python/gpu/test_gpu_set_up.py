@@ -156,7 +156,8 @@ def test_closing_leaves_no_thread_or_descriptor():
 @only_doubles
 def test_a_forked_child_is_refused_and_exit_is_quiet():
     source = f"""
-        import ctypes
+        import ctypes, warnings
+        warnings.filterwarnings("ignore", ".* use of fork")  # Python 3.12 gives it for any thread.
         sys.path[:0] = {[str(Path(__file__).parent)]}
         ctypes.CDLL({str(DOUBLES / "libnccl.so.2")!r})
         import cupy_double as cupy
