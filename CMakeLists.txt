@@ -27,6 +27,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${RANKWISE_WERROR}>:-Werror>)
+# With a RUNPATH, the loader would pass over the directories of the program that loads us. A conda
+# Python would then get the system's libstdc++ and OpenSSL, which are too old for its own modules.
+add_link_options(LINKER:--disable-new-dtags)
 if(RANKWISE_SANITIZE)
   # Instrumented code makes GCC see uninitialised values in std::optional.
   add_compile_options(-fsanitize=${RANKWISE_SANITIZE} -fno-sanitize-recover=all

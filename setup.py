@@ -26,11 +26,13 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         # pip's build environment is new each time, so paths into an earlier one must not survive.
         (build / "CMakeCache.txt").unlink(missing_ok=True)
         python = ["-DRANKWISE_PYTHON=ON", f"-DPython_EXECUTABLE={sys.executable}"]
+        python.append("-DCMAKE_INSTALL_LIBDIR=lib")
         extra = shlex.split(os.environ.get("CMAKE_ARGS", ""))
         cmake("-S", ROOT, "-B", build, "-G", "Ninja", *python, *extra)
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or len(os.sched_getaffinity(0))
         cmake("--build", build, "--parallel", jobs)
-        cmake("--install", build, "--component", "python", "--prefix", package, "--strip")
+        for component in ("Unspecified", "python"):
+            cmake("--install", build, "--component", component, "--prefix", package, "--strip")
 
 
 setup(

@@ -9,7 +9,7 @@ rankwise_unite(_native)
 
 # The build tree holds a package that can be imported: links to the sources, beside the binaries.
 set(package ${PROJECT_BINARY_DIR}/python/rankwise)
-set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN)
+set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
 file(MAKE_DIRECTORY ${package})
 set(python ${CMAKE_CURRENT_SOURCE_DIR}/python)
 file(GLOB sources CONFIGURE_DEPENDS ${python}/rankwise/*)
@@ -25,14 +25,14 @@ file(WRITE ${metadata}/METADATA "Metadata-Version: 2.1\nName: rankwise-build-tre
 file(CREATE_LINK ${python}/entry_points.txt ${metadata}/entry_points.txt SYMBOLIC)
 file(CREATE_LINK ${python}/_rankwise_torch.py ${package}/../_rankwise_torch.py SYMBOLIC)
 
-set(binaries _native rankwise ${RANKWISE_MODULES})
+set(binaries _native)
 foreach(program rankwise-bench rankwise-bench-gpu)
   if(TARGET ${program})
     list(APPEND binaries ${program})
-    set_target_properties(${program} PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
+    set_target_properties(${program} PROPERTIES INSTALL_RPATH $ORIGIN/lib INSTALL_RPATH_USE_LINK_PATH ON)
     file(CREATE_LINK ${PROJECT_BINARY_DIR}/${program} ${package}/${program} SYMBOLIC)
   endif()
 endforeach()
 
-# What setup.py puts into the package.
+# setup.py puts these into the package, beside the C++ installation in lib and include.
 install(TARGETS ${binaries} DESTINATION . COMPONENT python EXCLUDE_FROM_ALL)

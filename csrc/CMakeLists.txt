@@ -99,11 +99,16 @@ add_library(rankwise SHARED $<TARGET_OBJECTS:rankwise_doctor_objects>
             $<TARGET_OBJECTS:rankwise_mesh_objects> $<TARGET_OBJECTS:rankwise_rpc_objects>)
 add_library(rankwise::rankwise ALIAS rankwise)
 target_link_libraries(rankwise PRIVATE $<BUILD_INTERFACE:rankwise_init>)
-target_link_options(rankwise PRIVATE LINKER:-Bsymbolic-functions)
+set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+target_link_options(rankwise PRIVATE LINKER:-Bsymbolic-functions "LINKER:--version-script=${exports}")
+# The linker of conda's compilers does not follow the library's search path to what it needs.
+target_link_options(rankwise INTERFACE LINKER:--allow-shlib-undefined)
 target_compile_features(rankwise PUBLIC cxx_std_20)
 target_include_directories(rankwise PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# Before version 1, each minor version may change the binary interface.
 set_target_properties(rankwise PROPERTIES
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR} LINK_DEPENDS ${exports}
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} INSTALL_RPATH_USE_LINK_PATH ON)
 
 # rankwise_module(<name> SOURCES <file>... USES <target>...)

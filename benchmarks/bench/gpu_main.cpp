@@ -1,7 +1,9 @@
 // The benchmark on GPU buffers: each cell on rankwise, then on NCCL as most programs call it, then
 // on NCCL in the non-blocking mode that its manual asks of programs that may abort.
 
+#include <fmt/format.h>
 #include <fmt/os.h>
+#include <fmt/ranges.h>
 
 #include "on_gpu.h"
 #include "sweep.h"

@@ -1,6 +1,6 @@
 // The benchmark on MPI. compare/one_host.py builds it.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <mpi.h>
 
 #include <climits>

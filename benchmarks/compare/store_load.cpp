@@ -5,7 +5,7 @@
 // It prints the seconds and the bytes downloaded, and stays connected until its input ends.
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>

@@ -1,6 +1,7 @@
 #include "gil.h"
 
 #include <cxxabi.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -47,7 +48,7 @@ void release_unused() {
 
 void run_signal_handlers() {
   // Handlers run on the main thread only, and no other thread should queue for the GIL.
-  if (gettid() != getpid() || Py_IsInitialized() == 0) return;
+  if (syscall(SYS_gettid) != getpid() || Py_IsInitialized() == 0) return;
 
   // A busy thread may keep the GIL for milliseconds, which a transfer cannot pay at every stall.
   static std::chrono::steady_clock::time_point next;

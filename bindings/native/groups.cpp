@@ -1,6 +1,7 @@
 #include "groups.h"
 
 #include <rankwise/detail/secret.h>
+#include <rankwise/python.h>
 #include <rankwise/world.h>
 
 #include "bind.h"
@@ -98,6 +99,23 @@ void bind_default_group(py::module_& module) {
   module.def("get_free_ports", get_free_ports);
 }
 
+/// The other side of rankwise/python.h. A capsule is valid only during the call that passes it.
+void bind_capsules(py::module_& module) {
+  module.def("capsule_of", [](py::handle object) {
+    const GroupBase* const wrapper = as_group(object.ptr());
+    if (wrapper == nullptr || wrapper->group == nullptr) {
+      throw py::type_error(std::string("expected a rankwise.Group, not ") +
+                           Py_TYPE(object.ptr())->tp_name);
+    }
+    return py::capsule(wrapper->group, kGroupCapsule);
+  });
+  module.def("group_in", [](py::handle capsule) {
+    const auto* group = static_cast<Group*>(PyCapsule_GetPointer(capsule.ptr(), kGroupCapsule));
+    if (group == nullptr) throw py::error_already_set();
+    return py::handle(wrap_handle)(Group(*group));
+  });
+}
+
 }  // namespace
 
 GroupBase* as_group(PyObject* object) {
@@ -147,6 +165,7 @@ void bind_groups(py::module_& module) {
   module.def("derive_token", detail::derive_token, Unlocked());
   bind_group_base(module);
   bind_default_group(module);
+  bind_capsules(module);
 }
 
 }  // namespace rankwise::python

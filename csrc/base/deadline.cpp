@@ -1,6 +1,6 @@
 #include "base/deadline.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <atomic>
 #include <stdexcept>

@@ -1,6 +1,6 @@
 #include "base/limits.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/resource.h>

@@ -1,6 +1,7 @@
 // The names of the public enumerations, and the library's version.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 #include "base/process.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -10,6 +10,7 @@
 #include <csignal>
 #include <exception>
 #include <mutex>
+#include <fstream>
 #include <random>
 #include <system_error>
 #include <unordered_set>
@@ -109,6 +110,14 @@ Process Process::self() {
 }
 
 std::string Process::describe() const { return fmt::format("{}, pid {}", host, pid); }
+
+bool Process::is_in_debugger() const {
+  if (host != self().host) return false;
+  std::string status;
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", pid)), status, '\0');
+  // The state follows the program's name, which is in parentheses and may itself hold some.
+  return status.compare(std::min(status.rfind(')'), status.size()), 3, ") t") == 0;
+}
 
 ForkGuard::ForkGuard() : generation_(forks_) { ForkWatch::get(); }
 

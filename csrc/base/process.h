@@ -23,6 +23,9 @@ struct Process {
   /// Returns a text such as "node-b, pid 4121".
   std::string describe() const;
 
+  /// Whether a debugger such as gdb has stopped it. That can be seen only on this host.
+  bool is_in_debugger() const;
+
   RANKWISE_FIELDS(host, pid, nonce)
   friend bool operator==(const Process&, const Process&) = default;
 };

@@ -37,14 +37,17 @@ class Writer {
   std::string take() { return std::move(bytes_); }
 
  private:
+  void put_text(std::string_view text) {
+    put_one(std::uint64_t{text.size()});
+    bytes_.append(text);
+  }
+
   template <class T>
   void put_one(const T& value) {
     if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
       bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
     } else if constexpr (std::is_convertible_v<T, std::string_view>) {
-      const std::string_view text = value;
-      put_one(std::uint64_t{text.size()});
-      bytes_.append(text);
+      put_text(value);
     } else if constexpr (requires { value.has_value(); }) {
       put_one(value.has_value());
       if (value) put_one(*value);

@@ -1,6 +1,6 @@
 #include "bootstrap/launcher_env.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -9,7 +9,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 #include <stdexcept>
+#include <vector>
 
 #include "base/environment.h"
 #include "base/text.h"
@@ -74,11 +76,13 @@ std::optional<LauncherInfo> open_mpi() {
 std::optional<LauncherInfo> mpich() {
   // `srun --mpi=pmi2` sets the PMI variables too, but not this one.
   const auto local_size = count("MPI_LOCALNRANKS");
-  auto launch =
-      local_size ? read({"MPICH", "PMI_RANK", "PMI_SIZE"}, "MPI_LOCALRANKID") : std::nullopt;
+  // Intel MPI's launcher is a version of MPICH's that names its jobs.
+  const auto intel_job = env::setting("I_MPI_HYDRA_UUID");
+  const char* const name = intel_job ? "Intel MPI" : "MPICH";
+  auto launch = local_size ? read({name, "PMI_RANK", "PMI_SIZE"}, "MPI_LOCALRANKID") : std::nullopt;
   if (!launch) return launch;
   launch->one_host = local_size == launch->size;
-  if (launch->one_host) launch->job = name_of_starter();
+  launch->job = intel_job ? *intel_job : launch->one_host ? name_of_starter() : "";
   return launch;
 }
 
@@ -104,6 +108,63 @@ std::optional<LauncherInfo> slurm() {
   return launch;
 }
 
+std::optional<LauncherInfo> jsrun() {
+  auto launch =
+      read({"jsrun", "JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"}, "JSM_NAMESPACE_LOCAL_RANK");
+  if (!launch) return launch;
+  launch->one_host = count("JSM_NAMESPACE_LOCAL_SIZE") == launch->size;
+  if (const auto step = env::setting("PMIX_NAMESPACE")) {
+    launch->job = fmt::format("step {}.{}", env::setting("LSB_JOBID").value_or(""), *step);
+  }
+  return launch;
+}
+
+std::optional<LauncherInfo> flux() {
+  auto launch = read({"Flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE"}, "FLUX_TASK_LOCAL_ID");
+  if (!launch) return launch;
+  launch->one_host = count("FLUX_JOB_NNODES") == 1;
+  launch->job = env::setting("FLUX_JOB_ID").value_or("");
+  // An id is unique only within one instance of Flux, whose address differs from host to host.
+  if (launch->one_host) launch->job += env::setting("FLUX_URI").value_or("");
+  return launch;
+}
+
+std::optional<LauncherInfo> pals() {
+  if (!env::setting("PALS_APID") || !env::setting("PALS_RANKID")) return std::nullopt;
+  // PALS gives the size only with Cray's PMI. With PMIx it is left to the user.
+  const char* const size = env::setting("PMI_SIZE") ? "PMI_SIZE" : "WORLD_SIZE";
+  auto launch = read({"Cray PALS", "PALS_RANKID", size}, "PALS_LOCAL_RANKID");
+  if (!launch) return launch;
+  launch->one_host = count("PALS_LOCAL_SIZE") == launch->size;
+  launch->job = env::setting("PALS_APID").value();
+  return launch;
+}
+
+/// SageMaker starts one process on each host, and lists the hosts as in ["algo-1","algo-2"].
+std::optional<LauncherInfo> sagemaker() {
+  const auto current = env::setting("SM_CURRENT_HOST");
+  const std::string list = env::setting("SM_HOSTS").value_or("");
+  std::vector<std::string> hosts;
+  std::istringstream fields(list);
+  for (std::string host; fields.ignore(std::ssize(list), '"') && std::getline(fields, host, '"');) {
+    hosts.push_back(host);
+  }
+  if (!current || hosts.size() < 2) return std::nullopt;
+  const auto own = std::ranges::find(hosts, *current);
+  if (own == hosts.end()) {
+    throw std::invalid_argument(
+        fmt::format("SM_CURRENT_HOST={} is not one of SM_HOSTS={}", *current, list));
+  }
+  return LauncherInfo{.launcher = "SageMaker",
+                      .rank_variable = "the place of SM_CURRENT_HOST",
+                      .size_variable = "the length of SM_HOSTS",
+                      .rank = static_cast<int>(own - hosts.begin()),
+                      .size = static_cast<int>(hosts.size()),
+                      .job = env::setting("TRAINING_JOB_NAME").value_or(list),
+                      .first_host = hosts.front(),
+                      .on_first_host = own == hosts.begin()};
+}
+
 bool is_slurm(const LauncherInfo& launch) { return std::string_view(launch.launcher) == "Slurm"; }
 
 /// Whether the process is a shell or an interpreter that takes its commands from a terminal.
@@ -125,8 +186,7 @@ bool is_interactive(int pid) {
   return true;
 }
 
-/// A variable of a launcher that rankwise does not know, and its largest value in a job of one
-/// rank.
+/// A variable of some launcher, and its largest value in a job of one rank.
 struct Indicator {
   const char* variable;
   int alone;
@@ -163,7 +223,9 @@ int amount_in(std::string_view text) {
 
 std::optional<LauncherInfo> LauncherInfo::find() {
   // In an allocation, mpirun starts its helpers with srun, so its ranks have Slurm's variables too.
-  for (const auto launcher : {open_mpi, mpich, slurm}) {
+  // So have those of a Flux that srun has started. jsrun also sets Open MPI's variables, and on a
+  // Cray, Flux and Slurm also set those of PALS.
+  for (const auto launcher : {jsrun, open_mpi, mpich, flux, slurm, pals, sagemaker}) {
     if (auto launch = launcher()) return launch;
   }
   return std::nullopt;
@@ -194,12 +256,17 @@ std::string launch_id(int world_size) try {
 void refuse_unknown_launcher(const std::optional<LauncherInfo>& launch) {
   // A step of one task may be the shell from which the other launcher was run.
   if (launch && (launch->size > 1 || !is_slurm(*launch))) return;
+  if (!launch && env::setting("PALS_APID") && env::setting("PALS_RANKID")) {
+    throw std::invalid_argument(
+        "PALS_RANKID is set, but Cray PALS gives the number of ranks only with Cray's PMI. Set "
+        "WORLD_SIZE to that number before mpiexec.");
+  }
   for (const auto& [variable, alone] : kIndicators) {
     const std::string value = env::setting(variable).value_or("");
     if (amount_in(value) <= alone) continue;
     throw std::invalid_argument(fmt::format(
-        "{}={} says that this process is one of several, under a launcher that rankwise does not "
-        "know. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each, or start them with "
+        "{}={} says that this process is one of several, but the launcher's variables do not say "
+        "which. Set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each, or start them with "
         "`rankwise run`. To run alone, set RANK=0 and WORLD_SIZE=1.",
         variable, value));
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-// Reads the variables that Slurm, Open MPI and MPICH give the processes that they start. torchrun
+// Reads the variables that schedulers and MPI launchers give the processes that they start. torchrun
 // and `rankwise run` set RANK and WORLD_SIZE themselves.
 
 #include <optional>

@@ -1,6 +1,7 @@
 #include "bootstrap/rendezvous.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/stat.h>
 
 #include <algorithm>

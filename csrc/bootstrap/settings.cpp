@@ -1,6 +1,7 @@
 #include "bootstrap/settings.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

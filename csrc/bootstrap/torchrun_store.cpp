@@ -1,7 +1,7 @@
 // A client of torch's TCPStore, as far as one key needs it. A request is an opcode and its fields,
 // which happen to be encoded as ours are. The server closes the connection on any error.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/socket.h>
 
 #include <optional>

@@ -1,7 +1,7 @@
 // Rank 0 listens on a socket that is named after the job, and writes the value to whoever connects.
 // Anyone may use an abstract name, so each end asks the kernel which user the other belongs to.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>

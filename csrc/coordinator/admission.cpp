@@ -1,6 +1,6 @@
 #include "coordinator/admission.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/text.h"
 

@@ -1,6 +1,6 @@
 #include "coordinator/client.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "coordinator/connect.h"
 #include "net/address.h"

@@ -2,7 +2,7 @@
 
 // What the store's clients have in common: a TCPStore, a joining rank and inspect().
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 

@@ -1,6 +1,6 @@
 #include "coordinator/protocol.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace rankwise::coordinator {
 

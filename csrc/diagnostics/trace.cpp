@@ -1,6 +1,7 @@
 // Histories in the Trace Event Format: a process for each rank, and a track for each group.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

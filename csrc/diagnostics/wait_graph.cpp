@@ -1,6 +1,7 @@
 #include "diagnostics/wait_graph.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <deque>

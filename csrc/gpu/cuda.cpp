@@ -1,6 +1,6 @@
 // A Device on the CUDA driver.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

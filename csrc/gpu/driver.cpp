@@ -1,6 +1,6 @@
 #include "gpu/driver.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace rankwise::gpu {
 namespace {

@@ -1,6 +1,6 @@
 // The entry of every call. It has the arguments checked, and hands the call to the Sequencer, the
 // ProgressEngine or the GpuQueue.
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "group/checks.h"
 #include "group/gpu/host_staging.h"

@@ -1,6 +1,6 @@
 #include "group/checks.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstddef>
 #include <limits>

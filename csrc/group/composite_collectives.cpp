@@ -1,6 +1,6 @@
 #include "group/composite_collectives.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <memory>

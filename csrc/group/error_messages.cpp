@@ -1,6 +1,6 @@
 #include "group/error_messages.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "group/error_state.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace rankwise::group {
 

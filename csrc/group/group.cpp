@@ -1,7 +1,7 @@
 // The methods of Group that are not in calls.cpp.
 #include "rankwise/group.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <fstream>
 

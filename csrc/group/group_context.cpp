@@ -1,6 +1,6 @@
 #include "group/group_context.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "diagnostics/status_codec.h"
 

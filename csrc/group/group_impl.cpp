@@ -1,6 +1,6 @@
 #include "group/group_impl.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/log.h"
 #include "group/gpu/exit_status.h"

@@ -1,6 +1,6 @@
 #include "group/reconfigure.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/log.h"
 #include "base/text.h"

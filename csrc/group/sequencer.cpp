@@ -1,6 +1,6 @@
 #include "group/sequencer.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <utility>
 

@@ -1,6 +1,6 @@
 #include "group/stall_detector.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 

@@ -1,6 +1,6 @@
 #include "rankwise/work.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "group/group_impl.h"
 

@@ -42,7 +42,7 @@ class DefaultGroup {
   ForkGuard fork_guard_;
 };
 
-/// What Open MPI, MPICH or Slurm says, unless RANK or WORLD_SIZE says otherwise.
+/// What a scheduler or an MPI launcher says, unless RANK or WORLD_SIZE says otherwise.
 std::optional<bootstrap::LauncherInfo> launch() {
   const auto found = bootstrap::LauncherInfo::find();
   return found && found->fits(env::rank(), env::world_size()) ? found : std::nullopt;

@@ -1,6 +1,6 @@
 // Puts a group together. No other file chooses a concrete backend.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <atomic>

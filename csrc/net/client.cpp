@@ -1,6 +1,6 @@
 #include "net/client.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/failure.h"
 
@@ -54,15 +54,15 @@ std::unique_ptr<Client> Client::connect(std::shared_ptr<Loop> loop, const Endpoi
   throw RendezvousError(problem);
 }
 
-void Client::welcomed() {
-  connection_->establish(options_.max_frame, options_.client_info.heartbeat_timeout);
+void Client::welcomed(Process server) {
+  connection_->establish(options_.max_frame, options_.client_info.heartbeat_timeout, std::move(server));
   const std::lock_guard lock(mutex_);
   established_ = true;
   changed_.notify_all();
 }
 
 void Client::receive(Frame&& frame) {
-  if (frame.kind == FrameKind::Welcome) return welcomed();
+  if (frame.kind == FrameKind::Welcome) return welcomed(decode<Process>(frame.payload));
   if (frame.kind == FrameKind::Notification) {
     if (options_.notification) options_.notification(frame.payload);
     return;

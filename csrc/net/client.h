@@ -68,7 +68,7 @@ class Client {
 
   void send(FrameKind kind, std::uint32_t id, std::string payload = {});
   void receive(Frame&& frame);
-  void welcomed();
+  void welcomed(Process server);
   void ended(const CloseInfo& close_info);
 
   std::shared_ptr<Loop> loop_;

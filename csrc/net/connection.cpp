@@ -1,6 +1,6 @@
 #include "net/connection.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cerrno>
 #include <vector>
@@ -60,7 +60,8 @@ Connection::~Connection() {
 
 std::string Connection::local_address() const { return tcp_ ? bound_address(fd_) : ""; }
 
-void Connection::establish(std::size_t max_frame, Seconds heartbeat_timeout) {
+void Connection::establish(std::size_t max_frame, Seconds heartbeat_timeout, Process peer) {
+  peer_ = std::move(peer);
   decoder_.set_limit(max_frame);
   heartbeat_timeout_ = std::max(heartbeat_timeout, Seconds{0.05});
   last_tick_ = Clock::now();
@@ -229,6 +230,7 @@ void Connection::tick() {
   // While reading is stopped the peer's heartbeats are not seen, so reading our output counts as
   // one.
   if (held_ && unsent() < unsent_at_tick_) silent_ticks_ = 0;
+  if (silent_ticks_ > 1 && peer_.is_in_debugger()) silent_ticks_ = 0;
   if (++silent_ticks_ > kTicksPerTimeout) {
     send(FrameKind::Eviction);  // A stopped process finds it when it wakes.
     return end(

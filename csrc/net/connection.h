@@ -61,8 +61,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool has_seen_key() const { return !claimed_name().empty(); }
   const std::string& claimed_name() const { return tls_.claimed_name(); }
 
-  /// Ends the handshake's limits, and starts the heartbeats.
-  void establish(std::size_t max_frame, Seconds heartbeat_timeout);
+  /// Ends the handshake's limits, and starts the heartbeats. A peer that is stopped in a debugger
+  /// may be silent for any time.
+  void establish(std::size_t max_frame, Seconds heartbeat_timeout, Process peer);
 
   void send(FrameKind kind, std::uint32_t id, Payload payload);
   void send(FrameKind kind, std::uint32_t id = 0, std::string payload = {});
@@ -105,6 +106,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::size_t next_byte_ = 0;
   Timer timer_;
   std::optional<Seconds> heartbeat_timeout_;
+  Process peer_;
   int silent_ticks_ = 0;
   Clock::time_point last_tick_;
   Deadline just_woke_{Seconds{0}};

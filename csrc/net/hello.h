@@ -10,7 +10,7 @@
 namespace rankwise::net {
 
 /// What a client says about itself in its first frame, once TLS has proved the secret. The server
-/// answers with a Welcome.
+/// answers with a Welcome, which has its own Process.
 struct ClientInfo {
   Process process;
   Seconds heartbeat_timeout{};

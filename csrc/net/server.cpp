@@ -1,6 +1,7 @@
 #include "net/server.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -170,8 +171,8 @@ void Server::admit(Fd socket) {
 void Server::greet(Peer& peer, const Frame& frame) {
   if (frame.kind != FrameKind::Hello) throw Error("it skipped the handshake");
   const ClientInfo client_info = ClientInfo::from_hello(frame.payload);
-  peer.connection_->send(FrameKind::Welcome);
-  peer.connection_->establish(max_frame_, client_info.heartbeat_timeout);
+  peer.connection_->send(FrameKind::Welcome, 0, encode(Process::self()));
+  peer.connection_->establish(max_frame_, client_info.heartbeat_timeout, client_info.process);
   peer.process_ = client_info.process;
   unproven_.erase(*std::exchange(peer.unproven_, std::nullopt));
   service_.arrived(peer);

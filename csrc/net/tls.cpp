@@ -1,6 +1,6 @@
 #include "net/tls.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
 

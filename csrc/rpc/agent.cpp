@@ -1,6 +1,7 @@
 #include "rankwise/detail/agent.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

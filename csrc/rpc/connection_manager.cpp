@@ -1,6 +1,6 @@
 #include "rpc/connection_manager.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/environment.h"
 

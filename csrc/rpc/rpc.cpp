@@ -2,7 +2,7 @@
 
 #include "rankwise/rpc.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <map>

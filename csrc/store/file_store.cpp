@@ -1,6 +1,6 @@
 // Before each call on a FileStore, the process locks the file and replays its new records.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <map>
 #include <mutex>

@@ -1,6 +1,6 @@
 #include "store/key_request.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <stdexcept>
 

@@ -1,6 +1,6 @@
 #include "store/key_service.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <stdexcept>
 

@@ -174,7 +174,7 @@ def set_up(wheel: Path | None, on_doubles: bool, scratch: Path) -> None:
             program.chmod(0o755)
         (scratch / "double").symlink_to(BINARIES / "double")
     prepend("PYTHONPATH", build / "python", PREBUILT / "packages")
-    libraries = [build / "python" / "rankwise" if wheel else build]
+    libraries = [build / "python" / "rankwise" / "lib" if wheel else build]
     if on_doubles:
         libraries.append(build / "double")
     elif importlib.util.find_spec("nvidia") and (nccl := importlib.util.find_spec("nvidia.nccl")):

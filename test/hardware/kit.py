@@ -11,6 +11,7 @@ from pathlib import Path
 
 import comparison
 import mpi_install
+import wheels
 
 SOURCES = ["README.md", "dev", "pyproject.toml", "benchmarks/compare", "docs", "test"]
 
@@ -41,11 +42,11 @@ def build(python: str, wheel: Path, folder: Path) -> None:
 @comparison.exit_on_error()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="an interpreter of the version that the machine has")
+    parser.add_argument("python", help="the version that the machine has, or such an interpreter")
     parser.add_argument("wheel", type=Path)
     parser.add_argument("folder", type=Path)
     options = parser.parse_args()
-    build(options.python, options.wheel, options.folder)
+    build(wheels.interpreter(options.python), options.wheel, options.folder)
     print(f"Copy {options.folder} to the machine, and run ./dev test-gpu in it.")
 
 

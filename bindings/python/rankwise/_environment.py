@@ -29,6 +29,8 @@ STORE = Variable("RANKWISE_STORE")  # The host, master port and real port of the
 WORKER_CONFIG = Variable("RANKWISE_WORKER_CONFIG")  # The settings of a Session's worker, as JSON.
 RANK, WORLD_SIZE = Variable("RANK"), Variable("WORLD_SIZE")  # A launcher sets these for a rank.
 MASTER_ADDR, MASTER_PORT = Variable("MASTER_ADDR"), Variable("MASTER_PORT")  # The job's address.
+TIMEOUTS = [Variable("RANKWISE_TIMEOUT"), Variable("RANKWISE_HEARTBEAT_TIMEOUT")]
+BREAKPOINT = Variable("PYTHONBREAKPOINT")  # The function that Python's breakpoint() calls.
 LIBRARY_PATH = Variable("LD_LIBRARY_PATH")  # The GPU benchmark finds NCCL there.
 
 # A platform that starts `rankwise run` on each node gives the node's rank in one of these.
@@ -37,6 +39,7 @@ NODE_RANKS = [Variable("NODE_RANK"), Variable("JOB_COMPLETION_INDEX")]
 NODE_COUNTS = [
     *map(Variable, ["PET_NNODES", "SM_HOST_COUNT", "SM_HOSTS", "AWS_BATCH_JOB_NUM_NODES"])
 ]
+SAGEMAKER_HOST = Variable("SM_CURRENT_HOST")
 # These identify a scheduler's job, and tell apart the launchers of jobs that share a node.
 SLURM_JOB, SLURM_STEP = Variable("SLURM_JOB_ID"), Variable("SLURM_STEP_ID")
 SCHEDULER_JOBS = {"Slurm": SLURM_JOB, "PBS": Variable("PBS_JOBID"), "LSF": Variable("LSB_JOBID")}
@@ -45,6 +48,11 @@ LAUNCH_SIZES = {
     Variable("PMIX_NAMESPACE"): Variable("OMPI_COMM_WORLD_SIZE"),
     SLURM_STEP: Variable("SLURM_STEP_NUM_TASKS"),
 }
+
+
+def for_torchrun(flag: str) -> Variable:
+    """Returns the variable from which torchrun takes a flag such as --node-rank."""
+    return Variable("PET_" + flag.removeprefix("--").replace("-", "_").upper())
 
 
 def inherited() -> dict[str, str]:

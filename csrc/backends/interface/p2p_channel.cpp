@@ -1,6 +1,6 @@
 #include "backends/interface/p2p_channel.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace rankwise::backends {
 

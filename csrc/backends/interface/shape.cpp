@@ -1,6 +1,7 @@
 #include "backends/interface/shape.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <bit>
 #include <deque>

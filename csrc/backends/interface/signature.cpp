@@ -1,6 +1,6 @@
 #include "backends/interface/signature.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>

@@ -2,7 +2,7 @@
 
 #include "backends/nccl/backend.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <set>
 #include <tuple>

@@ -1,6 +1,6 @@
 #include "backends/nccl/library.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace rankwise::backends::nccl {
 namespace {

@@ -1,6 +1,6 @@
 #include "backends/network/connector.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 #include <deque>

@@ -1,6 +1,6 @@
 #include "rankwise/examine.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <openssl/crypto.h>
 #include <uv.h>
 
@@ -133,8 +133,9 @@ std::vector<Finding> examine(const GroupOptions& options) {
     }
   };
   find("libraries", [] {
-    return fmt::format("libuv {}, OpenSSL {}", uv_version_string(),
-                       OpenSSL_version(OPENSSL_VERSION_STRING));
+    const std::string_view openssl = OpenSSL_version(OPENSSL_VERSION);  // A date follows its number.
+    return fmt::format("libuv {}, {}", uv_version_string(),
+                       openssl.substr(0, openssl.find(' ', openssl.find(' ') + 1)));
   });
   find("simd", [] { return std::string(simd_level()); });
   find("shm", [] { return try_backend("shm"); });

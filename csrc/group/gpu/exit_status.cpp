@@ -1,6 +1,6 @@
 #include "group/gpu/exit_status.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstdlib>
 #include <mutex>

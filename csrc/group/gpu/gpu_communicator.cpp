@@ -1,6 +1,6 @@
 #include "group/gpu/gpu_communicator.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <functional>

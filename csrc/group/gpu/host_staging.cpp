@@ -1,6 +1,6 @@
 #include "group/gpu/host_staging.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace rankwise::group {
 

@@ -1,6 +1,6 @@
 #include "group/p2p/progress_engine.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 
 #include <algorithm>

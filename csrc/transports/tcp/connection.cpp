@@ -1,6 +1,6 @@
 #include "transports/tcp/connection.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/failure.h"
 #include "base/limits.h"

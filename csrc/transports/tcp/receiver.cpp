@@ -1,6 +1,6 @@
 #include "transports/tcp/receiver.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 

@@ -1,6 +1,7 @@
 #include "bootstrap/hostlist.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <random>
 

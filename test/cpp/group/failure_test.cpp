@@ -1,6 +1,6 @@
 // Failures that threads can stage, so that the sanitizers see them. The Python tests kill ranks.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <latch>
 #include <random>

@@ -16,6 +16,7 @@ _COMMANDS = {
     "doctor": "show what works here, and check that a job's ranks reach each other",
     "status": "show what a running or hung job's ranks are doing",
     "bench": "measure the collectives on this host",
+    "config": "show where the C++ headers, library and build files are",
 }
 
 

@@ -29,7 +29,9 @@ def main(arguments: list[str]) -> int:
     flags = {f"--{name.replace('_', '-')}": value for name, value in given.items()}
     output = {name: given.pop(name) for name in OutputOptions._fields if name in given}
     if tool in ("local", "torchrun"):
-        if not sized:
+        if not sized and (hosts := _sagemaker_hosts()) > 1:
+            given["nnodes"] = hosts
+        elif not sized:
             _refuse_several_nodes()
         _place_node(given)
     job = JobSpec([*start, *words[1:]], words=words, **given)
@@ -41,6 +43,16 @@ def main(arguments: list[str]) -> int:
     # The output of a single rank needs no merging, so that rank keeps the real terminal.
     alone = job.nnodes == job.ranks == 1 and not output
     return launch(job, None if alone else OutputOptions(**output))
+
+
+def _sagemaker_hosts() -> int:
+    """SageMaker starts this command once on each host, so the library takes it for a rank."""
+    if not env.SAGEMAKER_HOST.read() or env.STORE.read():
+        return 0
+    try:
+        return rankwise.get_world_size()
+    except ValueError as error:
+        raise CommandError(str(error), 2) from error
 
 
 def _refuse_several_nodes() -> None:

@@ -2,12 +2,15 @@
 
 import argparse
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from rankwise import _environment as env
 from rankwise import _native
 from rankwise._cli.common import rank_count, seconds, whole_number
 from rankwise._launch import cpus, external_command
+from rankwise._launch.errors import CommandError
 from rankwise._launch.job_spec import DEFAULT_GRACE, DEFAULT_JOIN_TIMEOUT
 
 
@@ -17,7 +20,8 @@ def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
         prog="rankwise run",
         usage="%(prog)s -n N [OPTIONS] [-m] PROGRAM [ARGS ...]",
         description="Runs N copies of a program as the ranks of one job. If one fails, stops the "
-        "others and exits with its code. A flag may have underscores for its inner hyphens.",
+        "others and exits with its code. A flag may have underscores for its inner hyphens. "
+        "torchrun's PET_* variables stand in for flags that are not given.",
         allow_abbrev=False,
         argument_default=argparse.SUPPRESS,
     )
@@ -32,7 +36,39 @@ def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         parser.error("give a PROGRAM to run")
-    return vars(options), words
+    given = vars(options)
+    # A launcher that one of our ranks has started is no node of the platform's job.
+    if given.get("launcher", "local") in ("local", "torchrun") and not env.STORE.read():
+        given = _from_torchrun_variables(given) | given
+    if "ranks" not in given:
+        parser.error("give -n N, the number of ranks on this node")
+    return given, words
+
+
+def _from_torchrun_variables(given: dict[str, Any]) -> dict[str, Any]:
+    """Reads the PET_* variables of the flags that were not given, as Kubeflow sets them."""
+    flags: dict[str, tuple[str, Callable[[str], Any]]] = {
+        "ranks": ("--nproc-per-node", _ranks),
+        "max_restarts": ("--max-restarts", whole_number(0)),
+        "log_dir": ("--log-dir", Path),
+        "local_ranks_filter": ("--local-ranks-filter", _ranges),
+    }
+    if not given.get("standalone") and given.get("nnodes") != 1:
+        flags |= {
+            "nnodes": ("--nnodes", _nodes),
+            "node_rank": ("--node-rank", whole_number(0)),
+            "master_addr": ("--master-addr", _host),
+            "master_port": ("--master-port", whole_number(0, 65535)),
+        }
+    found = {}
+    for name, (flag, convert) in flags.items():
+        variable = env.for_torchrun(flag)
+        if name not in given and (text := variable.read()):
+            try:
+                found[name] = convert(text)
+            except argparse.ArgumentTypeError as error:
+                raise CommandError(f"{variable}={text}: {error}", 2) from error
+    return found
 
 
 def _respelled(word: str) -> str:
@@ -54,7 +90,6 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         *("-n", "--ranks", "--nproc-per-node"),
         metavar="N",
         type=_ranks,
-        required=True,
         help="the ranks on each node: a number, or one per `cpu`, per `gpu`, or `auto` for either",
     )
     add("-m", "--module", action="store_true", help="PROGRAM is a Python module")
@@ -102,7 +137,13 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"how long a rank has to stop before SIGKILL (default: {DEFAULT_GRACE:g})",
     )
 
-    add = parser.add_argument_group("output").add_argument
+    add = parser.add_argument_group("input and output").add_argument
+    add(
+        "--stdin-rank",
+        metavar="R",
+        type=whole_number(0),
+        help="the rank that gets standard input, as for a debugger (default: 0)",
+    )
     add(
         "--prefix",
         action=argparse.BooleanOptionalAction,

@@ -30,12 +30,16 @@ class JobSpec:
     bind: bool = False
     mesh: str | None = None
     drive: str | None = None
+    stdin_rank: int | None = None
     words: Sequence[str] = ()  # PROGRAM and its arguments, as the user typed them.
 
     def variables(self, world_size: int) -> dict[str, str]:
         """Checks the flags against the size, and returns the variables that any launcher sets."""
         if (self.min_ranks or 0) > world_size:
             problem = f"--min-ranks is {self.min_ranks}, and there are {world_size} ranks"
+            raise CommandError(problem, 2)
+        if (self.stdin_rank or 0) >= world_size:
+            problem = f"--stdin-rank is {self.stdin_rank}, and the last rank is {world_size - 1}"
             raise CommandError(problem, 2)
         if self.mesh is None:
             if self.drive is not None:

@@ -7,7 +7,7 @@ import termios
 from collections.abc import Iterator
 
 import rankwise
-from rankwise._launch import cpus, failures
+from rankwise._launch import cpus, debugging, failures
 from rankwise._launch.attempt_state import AttemptState
 from rankwise._launch.errors import CommandError, name_ranks
 from rankwise._launch.events import NodeDone, NodeSignalled, RankSucceeded, StoreReady
@@ -123,9 +123,12 @@ class Launcher(Supervisor):
         shares = cpus.shares(cpus.cores(), job.ranks) if job.bind else [[]] * job.ranks
         for local_rank, rank in enumerate(state.ranks_of(job.node_rank)):
             variables = {**shared, "RANK": rank, "LOCAL_RANK": local_rank}
+            variables |= debugging.variables(rank, job.stdin_rank)
+            has_input = rank == (job.stdin_rank or 0)
             try:
-                with self._output.streams(rank, local_rank) as streams:
-                    self._processes.start(rank, job.command, variables, streams, shares[local_rank])
+                with self._output.streams(rank, local_rank, has_input) as streams:
+                    share = shares[local_rank]
+                    self._processes.start(rank, job.command, variables, streams, share, has_input)
             except OSError as error:
                 raise CommandError(f"cannot start rank {rank}: {error.strerror}") from error
 
@@ -179,6 +182,8 @@ class Launcher(Supervisor):
         self._output.say(message)
         if failure.exception:
             self._output.say(f"  {failure.exception}")
+        if "BdbQuit" in failure.exception and failure.ranks != [self._job.stdin_rank or 0]:
+            self._output.say(f"  {debugging.advice(failure.ranks[0])}")
 
     def _poll(self) -> None:
         state, processes, unread = self._state, self._processes, self._nodes.log.unread

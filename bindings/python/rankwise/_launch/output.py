@@ -81,7 +81,7 @@ class Output:
         self.write_errors: set[str] = set()
 
     @contextlib.contextmanager
-    def streams(self, rank: int, local_rank: int) -> Iterator[list[int]]:
+    def streams(self, rank: int, local_rank: int, has_input: bool) -> Iterator[list[int]]:
         """Yields a descriptor for each sink, which the rank that is about to start writes to."""
         options = self._options
         filters = (options.show_ranks, rank), (options.local_ranks_filter, local_rank)
@@ -99,7 +99,7 @@ class Output:
                 stack.callback(os.close, theirs)
                 if terminal:
                     tty.setraw(theirs)
-                self._add(rank, ours, sink, shown)
+                self._add(rank, ours, sink, shown, has_input)
                 ends.append(theirs)
             yield ends
 
@@ -166,10 +166,10 @@ class Output:
 
         return LineMerger(write)
 
-    def _add(self, rank: int, descriptor: int, sink: _Sink, shown: bool) -> None:
+    def _add(self, rank: int, descriptor: int, sink: _Sink, shown: bool, has_input: bool) -> None:
         targets = [(self._logs[rank], Source())] if rank in self._logs else []
         if shown:
-            targets.append((sink.lines, Source(_prefix(rank) * sink.prefixed, rank == 0)))
+            targets.append((sink.lines, Source(_prefix(rank) * sink.prefixed, has_input)))
         channel = self._channels[descriptor] = _Channel(rank, descriptor, sink, targets)
         os.set_blocking(descriptor, False)
         sink.epoll.register(descriptor, select.EPOLLIN)

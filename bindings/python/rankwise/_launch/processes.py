@@ -114,6 +114,7 @@ class RankProcesses:
         variables: Mapping[str, object],
         streams: Sequence[int] = (),
         affinity: Sequence[int] = (),
+        has_input: bool = False,
     ) -> None:
         """The first of `streams` becomes the standard output, and the last the standard error."""
         launcher = os.getpid()
@@ -121,7 +122,7 @@ class RankProcesses:
             process = subprocess.Popen(
                 command,
                 env={name: str(value) for name, value in {**variables, self._marker: 1}.items()},
-                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdin=None if has_input else subprocess.DEVNULL,
                 stdout=streams[0] if streams else None,
                 stderr=streams[-1] if streams else None,
                 # Only what we inherited is inheritable, such as the /dev/fd/63 of a shell's <(...).

@@ -93,6 +93,7 @@ def join_nodes(job: JobSpec) -> Iterator[NodeGroup]:
         "--nnodes": str(job.nnodes),
         "--min-ranks": str(job.min_ranks or "not given"),
         "--max-restarts": str(job.max_restarts),
+        "--stdin-rank": str(job.stdin_rank or 0),
         "--mesh": "".join((job.mesh or "").lower().split()) or "not given",
         "--drive": (job.drive or "").strip().lower() or "not given",
     }
@@ -116,7 +117,7 @@ def join_nodes(job: JobSpec) -> Iterator[NodeGroup]:
                 rendezvous = NodeRendezvous(job.nnodes, own)
                 members = _gather(log, rendezvous, job.join_timeout, refusals)
         if job.node_rank == 0:
-            port = _reserve(stack.enter_context(socket.socket()), port)
+            port = reserve_port(stack.enter_context(socket.socket()), port)
         yield NodeGroup(members, log, address, port, token)
 
 
@@ -133,7 +134,7 @@ def host_store(address: str, port: int, token: str | None) -> rankwise.TCPStore:
         raise CommandError(f"cannot host the job's store: {error}{hint}") from error
 
 
-def _reserve(holder: socket.socket, port: int) -> int:
+def reserve_port(holder: socket.socket, port: int) -> int:
     """Binds without listening, so that a rank may listen on the port but no other job gets it."""
     # On port 0, this option would let the kernel pick a port that another job has reserved.
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, port != 0)

@@ -46,12 +46,21 @@ class NodeAgent(Supervisor):
         variables.pop(env.MESH, None)
         # The Session is one job, even if a scheduler started each of its nodes as a separate one.
         variables[env.JOB_ID] = f"session {first.store_port}"
+        variables |= {
+            "WORLD_SIZE": str(first.size),
+            "LOCAL_WORLD_SIZE": str(self._count),
+            "MASTER_ADDR": first.host,
+            "MASTER_PORT": str(first.master_port),
+            env.STORE: f"{first.host} {first.master_port} {first.store_port}",
+        }
         command = protocol.python_command("rankwise._session.worker_main")
         with self._catching_signals(), processes.managed():
             for local_id in range(self._count):
                 config = first._replace(id=first.id + local_id, local_id=local_id)
-                own = {env.WORKER_CONFIG: json.dumps(config), "LOCAL_RANK": local_id}
-                processes.start(config.id, command, {**variables, **own})
+                own = {"RANK": config.id, "LOCAL_RANK": local_id}
+                processes.start(
+                    config.id, command, {**variables, **own, env.WORKER_CONFIG: json.dumps(config)}
+                )
             _work.when_done(shutdown, self._wake)
             self._wait(lambda: self._signal or shutdown.wait(0))
             self._wait(lambda: self._signal or not processes.running, protocol.GRACE_SECONDS)

@@ -56,6 +56,7 @@ class WorkerConfig(NamedTuple):
     host: str = ""
     port: int = 0
     store_port: int = 0
+    master_port: int = 0  # It is kept free on node 0, for torch.distributed.
     id: int = 0
     local_id: int = 0
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import threading
@@ -18,6 +19,7 @@ from rankwise._core.group import Group, handle_of
 from rankwise._core.mesh import Mesh
 from rankwise._errors import RendezvousError
 from rankwise._launch.job_spec import LOOPBACK
+from rankwise._launch.rendezvous import reserve_port
 from rankwise._session import protocol
 from rankwise._session.controller import Controller
 from rankwise._session.executor import Executor
@@ -65,7 +67,10 @@ def nodes(
     # An empty token stands for the key file.
     token = text("" if given is None else given, "token").strip() or os.fsencode(env.TOKEN.read())
     config = options.config(count * per_node, host, port)
-    controller = Controller(config, token, options.on_message, count)
+    with contextlib.ExitStack() as stack:
+        config = config._replace(master_port=reserve_port(stack.enter_context(socket.socket()), 0))
+        controller = Controller(config, token, options.on_message, count)
+        controller.cleanup.push(stack.pop_all())
     with controller.closed_on_failure():
         # This node runs `rankwise worker` too, so no script is run again and nothing is forked.
         flags = [f"{host}:{controller.config.port}", "--node-rank=0", "--join-timeout=0", "--quiet"]
