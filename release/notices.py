@@ -68,7 +68,9 @@ def copy_from_debian(name: str, folder: Path) -> str:
     copy(notice, folder / package)
     for cited in re.findall(r"common-licenses/([\w.-]*\w)", notice.read_text()):
         copy(COMMON_LICENCES / cited, folder / "common")
-    return f"package {package} of {platform.freedesktop_os_release()['PRETTY_NAME']}, source {source}"
+    return (
+        f"package {package} of {platform.freedesktop_os_release()['PRETTY_NAME']}, source {source}"
+    )
 
 
 def copy_notice(library: str, prefixes: Sequence[Path], folder: Path) -> str:

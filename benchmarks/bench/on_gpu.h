@@ -201,7 +201,7 @@ class PlainNccl : public RankwiseOnGpu {
     finish(nccl_.ncclGroupEnd());
   }
 
-  const rankwise::backends::nccl::Library& nccl_ = rankwise::backends::nccl::Library::get("");
+  const rankwise::backends::nccl::Library& nccl_ = rankwise::backends::nccl::Library::get({});
   cudaStream_t stream_ = static_cast<cudaStream_t>(on_device_.stream());
   ncclComm_t comm_ = nullptr;
   rankwise::backends::nccl::Reduction reduction_{};

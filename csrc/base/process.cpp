@@ -9,8 +9,8 @@
 #include <cerrno>
 #include <csignal>
 #include <exception>
-#include <mutex>
 #include <fstream>
+#include <mutex>
 #include <random>
 #include <system_error>
 #include <unordered_set>

@@ -1,7 +1,7 @@
 #pragma once
 
-// Reads the variables that schedulers and MPI launchers give the processes that they start. torchrun
-// and `rankwise run` set RANK and WORLD_SIZE themselves.
+// Reads the variables that schedulers and MPI launchers give the processes that they start.
+// torchrun and `rankwise run` set RANK and WORLD_SIZE themselves.
 
 #include <optional>
 #include <string>

@@ -55,7 +55,8 @@ std::unique_ptr<Client> Client::connect(std::shared_ptr<Loop> loop, const Endpoi
 }
 
 void Client::welcomed(Process server) {
-  connection_->establish(options_.max_frame, options_.client_info.heartbeat_timeout, std::move(server));
+  connection_->establish(options_.max_frame, options_.client_info.heartbeat_timeout,
+                         std::move(server));
   const std::lock_guard lock(mutex_);
   established_ = true;
   changed_.notify_all();

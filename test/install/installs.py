@@ -78,7 +78,7 @@ def check_digits(*python, program=(DIGITS,), backends=("shm", "tcp"), **variable
     for backend in backends:
         command = [*python, "-m", "rankwise", "run", "-n", 4, *program]
         text = call(*command, RANKWISE_BACKEND=backend, **variables)
-        assert f"over 4 ranks ({backend})" in text or backend in text
+        assert "over 4 ranks" in text
         assert float(re.findall(r"Test accuracy: ([\d.]+)%", text)[0]) > 95
 
 
@@ -105,7 +105,9 @@ def check_cpp(python, folder, *prefix, **variables):
     run("cmake", "-S", EXTENSION, "-B", "extension", "-GNinja", *found)
     run("cmake", "--build", "extension")
     launcher = [python, "-m", "rankwise", "run", "-n", 3]
-    assert run(*launcher, EXTENSION / "use.py", PYTHONPATH=folder / "extension").count("shared") == 3
+    assert (
+        run(*launcher, EXTENSION / "use.py", PYTHONPATH=folder / "extension").count("shared") == 3
+    )
 
     build = '${CXX-c++} -std=c++20 "$0" $(pkg-config --cflags --libs rankwise) -o trainer'
     trainer = REPO / "examples" / "trainer.cpp"

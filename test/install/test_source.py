@@ -15,7 +15,15 @@ GCC = f"gxx_{conda_forge.PLATFORM}"
 TOOLCHAINS = {
     "oldest": [f"{GCC}=11.1", "fmt=8.0", "openssl=1.1.1", "libuv=1.40", "ucx=1.13", "python=3.10"],
     "newest": [f"{GCC}>=16", "fmt>=12.2", "openssl>=3.6", "libuv", "ucx", "python=3.14"],
-    "clang": [f"clangxx_{conda_forge.PLATFORM}>=22", "fmt=11", "openssl=3", "libuv", "ucx", "python=3.12"],
+    "clang": [
+        "clangxx>=22",
+        GCC,
+        "fmt=11",
+        "openssl=3",
+        "libuv",
+        "ucx",
+        "python=3.12",
+    ],
 }
 EVERYWHERE = [f"sysroot_{conda_forge.PLATFORM}=2.28", "cmake", "ninja", "pkg-config"]
 STRICT = "-DRANKWISE_WERROR=ON -DRANKWISE_UCX=ON -DRANKWISE_NCCL=ON"
@@ -37,10 +45,17 @@ def test_every_dependency_from_conda_forge_without_root(name, folder, gpu_header
     sources = copy_of_sources(folder / "sources")
 
     activate = 'for each in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$each"; done'
-    start = ["bash", "-c", f'{activate} >/dev/null; CMAKE_ARGS="{STRICT}" exec "$@"', "-"]
+    chosen = f'CMAKE_ARGS="{STRICT}"' + " CXX=clang++" * (name == "clang")
+    start = ["bash", "-c", f'{activate} >/dev/null; {chosen} exec "$@"', "-"]
     if os.geteuid() == 0:
         call("chown", "-R", "nobody", folder)
-        start = [shutil.which("setpriv"), "--reuid=nobody", "--regid=nogroup", "--clear-groups", *start]
+        start = [
+            shutil.which("setpriv"),
+            "--reuid=nobody",
+            "--regid=nogroup",
+            "--clear-groups",
+            *start,
+        ]
     variables = {
         "CONDA_PREFIX": prefix,
         "PATH": f"{prefix / 'bin'}:/usr/bin:/bin",
@@ -64,5 +79,10 @@ def test_every_dependency_from_conda_forge_without_root(name, folder, gpu_header
 def test_built_by_the_systems_compiler_beside_the_frameworks(origin, request, tmp_path):
     python = request.getfixturevalue(f"frameworks_of_{origin}")
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--force-reinstall"]
-    call(*pip, "--no-deps", copy_of_sources(tmp_path / "sources"), CCACHE_BASEDIR=tmp_path / "sources")
+    call(
+        *pip,
+        "--no-deps",
+        copy_of_sources(tmp_path / "sources"),
+        CCACHE_BASEDIR=tmp_path / "sources",
+    )
     check_import_orders(python, "shm tcp gloo ucx")

@@ -52,7 +52,18 @@ def test_each_cpython(wheels, version, tmp_path):
     install_wheel(python, wheels)
     program = "import rankwise as rw; rw.init_process_group(); assert rw.all_reduce(1) == 2"
     for backend in ("shm", "tcp", "gloo"):
-        call(python, "-m", "rankwise", "run", "-n", 2, python, "-c", program, RANKWISE_BACKEND=backend)
+        call(
+            python,
+            "-m",
+            "rankwise",
+            "run",
+            "-n",
+            2,
+            python,
+            "-c",
+            program,
+            RANKWISE_BACKEND=backend,
+        )
 
 
 def debian(suite, *packages):
@@ -69,11 +80,20 @@ def debian(suite, *packages):
 def check_in_system(root, python, version, wheels, backends):
     """That system's pip chooses the wheel. Returns its tag."""
     shutil.rmtree(root / "trial", ignore_errors=True)
-    shutil.copytree(wheels, root / "trial", ignore=lambda _, names: [n for n in names if n[-4:] != ".whl"])
+    shutil.copytree(
+        wheels, root / "trial", ignore=lambda _, names: [n for n in names if n[-4:] != ".whl"]
+    )
     shutil.copy(DIGITS, root / "trial")
     tags = [f"--platform=manylinux_2_{minor}_{platform.machine()}" for minor in (17, 27, 28)]
     download = [sys.executable, "-m", "pip", "download", "-q", "--only-binary=:all:", *tags]
-    call(*download, f"--python-version={version}", "-d", root / "trial", "scikit-learn", "cloudpickle")
+    call(
+        *download,
+        f"--python-version={version}",
+        "-d",
+        root / "trial",
+        "scikit-learn",
+        "cloudpickle",
+    )
 
     mounts = 'mount -t proc proc "$0/proc" && mount --rbind /dev "$0/dev" && exec chroot "$0" "$@"'
     inside = ["unshare", "--mount", "--net", "sh", "-c", f"ip link set lo up && {mounts}", root]

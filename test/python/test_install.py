@@ -1,6 +1,7 @@
 """Installing with pip, as a user does: from a copy of the sources into a new environment."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,7 +12,8 @@ import zipfile
 import pybind11
 import pytest
 
-from command_line import PATIENCE, REPO, environment
+import notices
+from command_line import BUILD, PATIENCE, REPO, environment
 
 PROGRAM = """
 import importlib.metadata, importlib.resources, sys
@@ -89,7 +91,6 @@ def test_the_sdist_has_every_source(sources, tmp_path):
 
 
 def wheel_that_bundles(library, folder):
-    wheel = folder / "rankwise-0-py3-none-any.whl"
     root = folder / "unpacked"
     for name, text in [
         (f"rankwise.libs/{library}", ""),
@@ -97,40 +98,55 @@ def wheel_that_bundles(library, folder):
     ]:
         (root / name).parent.mkdir(parents=True)
         (root / name).write_text(text)
-    call(sys.executable, "-m", "wheel", "pack", root, cwd=folder)
-    return wheel
+    return notices.pack(root, folder / "packed")
 
 
 @pytest.mark.skipif(not shutil.which("dpkg-query"), reason="the notices come from Debian packages")
 class TestNotices:
-    command = (sys.executable, REPO / "third_party" / "notices.py")
-
     def test_a_bundled_library_gets_its_notice_and_the_licence_that_it_cites(self, tmp_path):
-        wheel = wheel_that_bundles("libcrypto-0123abcd.so.3", tmp_path)
-        call(*self.command, wheel, cwd=tmp_path)
-        notices = zipfile.Path(wheel, "rankwise-0.dist-info/licenses/bundled/")
-        [package] = [path for path in notices.iterdir() if path.name.startswith("libssl3")]
+        notices.add_to(wheel := wheel_that_bundles("libcrypto-0123abcd.so.3", tmp_path))
+        folder = zipfile.Path(wheel, "rankwise-0.dist-info/licenses/bundled/")
+        [package] = [path for path in folder.iterdir() if path.name.startswith("libssl3")]
         assert "OpenSSL" in (package / "copyright").read_text()
-        assert "source openssl=3" in (notices / "README").read_text()
-        assert (notices / "common/Apache-2.0").exists() and (notices / "pybind11/LICENSE").exists()
+        assert "source openssl=3" in (folder / "README").read_text()
+        assert (folder / "common/Apache-2.0").exists() and (folder / "pybind11/LICENSE").exists()
 
     def test_a_library_of_unknown_origin_is_refused(self, tmp_path):
-        wheel = wheel_that_bundles("libstray-0123abcd.so.1", tmp_path)
-        text = call(*self.command, wheel, cwd=tmp_path, succeeds=False)
-        assert "libstray.so.1 is from no Debian package" in text
+        with pytest.raises(SystemExit, match=r"libstray\.so\.1 is from no conda or Debian package"):
+            notices.add_to(wheel_that_bundles("libstray-0123abcd.so.1", tmp_path))
+
+
+def test_the_library_has_a_versioned_name_and_exports_only_its_own_symbols():
+    library = BUILD / "librankwise.so"
+    assert "soname: [librankwise.so.0.1]" in call("readelf", "-d", library, cwd=BUILD)
+    for line in call("nm", "-DC", "--defined-only", library, cwd=BUILD).splitlines():
+        name, _, version = line[19:].partition("@@")
+        if version:
+            name = re.sub(r"^(typeinfo|typeinfo name|vtable) for ", "", name)
+            assert re.match(r"rankwise::(\w+[(\[]|[A-Z]|rpc::|detail::)", name)
+            assert version.endswith("_PRIVATE") == name.startswith("rankwise::detail::")
+        else:
+            assert name.startswith("RANKWISE")
+
+
+def test_the_binaries_let_a_conda_python_choose_its_own_libraries():
+    """A RUNPATH would hide the interpreter's search path."""
+    for binary in [*BUILD.glob("librankwise*.so"), *BUILD.glob("python/rankwise/_native*.so")]:
+        assert "RUNPATH" not in call("readelf", "-d", binary, cwd=BUILD)
 
 
 @pytest.mark.parametrize(
-    ("hide", "package"),
+    ("hide", "packages"),
     [
-        ("-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON", "libfmt-dev"),
-        ("-DCMAKE_DISABLE_FIND_PACKAGE_OpenSSL=ON", "libssl-dev"),
+        ("-DCMAKE_DISABLE_FIND_PACKAGE_fmt=ON", "libfmt-dev fmt-devel fmt"),
+        ("-DCMAKE_DISABLE_FIND_PACKAGE_OpenSSL=ON", "libssl-dev openssl-devel openssl"),
         ("-DCMAKE_DISABLE_FIND_PACKAGE_Gloo=ON -DRANKWISE_GLOO=ON", "libgloo-dev"),
-        ("-DCMAKE_DISABLE_FIND_PACKAGE_ucx=ON -DRANKWISE_UCX=ON", "libucx-dev"),
-        ("-DRANKWISE_UV_INCLUDE=OFF", "libuv1-dev"),
+        ("-DCMAKE_DISABLE_FIND_PACKAGE_ucx=ON -DRANKWISE_UCX=ON", "libucx-dev ucx-devel ucx"),
+        ("-DRANKWISE_UV_INCLUDE=OFF", "libuv1-dev libuv-devel libuv"),
     ],
 )
-def test_a_missing_library_is_named_by_its_package(hide, package, tmp_path):
+def test_a_missing_library_is_named_by_its_packages(hide, packages, tmp_path):
     command = ["cmake", "-S", REPO, "-B", "build", "-GNinja", *hide.split()]
     text = call(*command, cwd=tmp_path, succeeds=False)
-    assert f"apt-get install {package}" in text
+    found = re.findall(r"(?:apt-get install|dnf install|conda install -c conda-forge) (\S+)", text)
+    assert found == packages.split()

@@ -21,7 +21,17 @@ PATIENCE = 120  # Seconds. Only a hang should reach it.
 LAUNCH_VARIABLES = (
     *("RANK", "WORLD_SIZE", "LOCAL_", "MASTER_", "OMP_NUM_THREADS", "NODE_RANK", "GROUP_"),
     *("JOB_COMPLETION_INDEX", "MPI_LOCAL", "OMPI_", "PMI", "SLURM_", "TORCHELASTIC_"),
-    *("PET_", "SM_", "PALS_", "FLUX_", "JSM_", "AWS_BATCH_", "PBS_JOBID", "LSB_JOBID", "RANKWISE_JOB_ID"),
+    *(
+        "PET_",
+        "SM_",
+        "PALS_",
+        "FLUX_",
+        "JSM_",
+        "AWS_BATCH_",
+        "PBS_JOBID",
+        "LSB_JOBID",
+        "RANKWISE_JOB_ID",
+    ),
 )
 
 

@@ -50,8 +50,8 @@ Library load(const std::string& path) {
 
 }  // namespace
 
-const Library& Library::get(const std::string& path) {
-  static const Library nccl = load(path);
+const Library& Library::get(std::string_view path) {
+  static const Library nccl = load(std::string(path));
   return nccl;
 }
 

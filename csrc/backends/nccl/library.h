@@ -3,6 +3,7 @@
 #include <nccl.h>
 
 #include <string>
+#include <string_view>
 
 #include "gpu/symbols.h"
 
@@ -10,7 +11,7 @@ namespace rankwise::backends::nccl {
 
 struct Library {
   /// Loads it once, from where make_backend says. Throws Error if it is missing or too old.
-  static const Library& get(const std::string& path);
+  static const Library& get(std::string_view path);
 
   /// Returns a text such as "NCCL 2.28.9 (/usr/lib/libnccl.so.2)".
   std::string describe() const;

@@ -133,7 +133,8 @@ std::vector<Finding> examine(const GroupOptions& options) {
     }
   };
   find("libraries", [] {
-    const std::string_view openssl = OpenSSL_version(OPENSSL_VERSION);  // A date follows its number.
+    const std::string_view openssl =
+        OpenSSL_version(OPENSSL_VERSION);  // A date follows its number.
     return fmt::format("libuv {}, {}", uv_version_string(),
                        openssl.substr(0, openssl.find(' ', openssl.find(' ') + 1)));
   });

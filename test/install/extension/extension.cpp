@@ -28,7 +28,14 @@ PyMODINIT_FUNC PyInit_extension() {  // NOLINT(readability-identifier-naming)
   static PyMethodDef functions[] = {{"sum_of_ranks", sum_of_ranks, METH_O, nullptr},
                                     {"reversed_world", reversed_world, METH_NOARGS, nullptr},
                                     {}};
-  static PyModuleDef module{
-      PyModuleDef_HEAD_INIT, "extension", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
+  static PyModuleDef module{PyModuleDef_HEAD_INIT,
+                            "extension",
+                            nullptr,
+                            -1,
+                            functions,
+                            nullptr,
+                            nullptr,
+                            nullptr,
+                            nullptr};
   return PyModule_Create(&module);
 }

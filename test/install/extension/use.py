@@ -1,7 +1,6 @@
 """Checks, on 3 ranks, that the extension beside it has the same groups as Python."""
 
 import extension  # It comes first, so that it is the one to load the library.
-
 import rankwise as rw
 
 

@@ -102,7 +102,8 @@ def test_spellings(flags):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("PET_NNODES", "2"), ("PET_NNODES", "1:4"), ("SM_HOSTS", '["a","b"]')]
+    ("name", "value"),
+    [("AWS_BATCH_JOB_NUM_NODES", "2"), ("PET_NNODES", "1:4"), ("SM_HOSTS", '["a","b"]')],
 )
 def test_a_node_of_several_does_not_run_alone_unless_told_to(name, value):
     variables = environment(**{name: value})

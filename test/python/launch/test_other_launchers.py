@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+import conda_forge
 import mpi_install
 import rankwise as rw
 import slurm
@@ -16,6 +17,7 @@ from command_line import BUILD, PATIENCE, RANKWISE, REPO, environment
 from programs import Program, ended, running
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+INTEL = pytest.param("intel", marks=pytest.mark.slow)
 TRAINER = BUILD / "examples" / "rankwise-trainer"
 
 _REPORT = """
@@ -59,7 +61,7 @@ def mpi_on(host, name):
     return [*host.prefix(), "env", *variables], mpi
 
 
-@pytest.fixture(params=["torchrun", "openmpi", "mpich", "slurm"])
+@pytest.fixture(params=["torchrun", "openmpi", "mpich", "slurm", INTEL])
 def tool(request, network):
     """The launcher's name in the doctor's words, and the start of a command for two ranks."""
     host = network.hosts[0]
@@ -74,6 +76,10 @@ def tool(request, network):
             "-w",
             "node-a",
         ]
+    if request.param == "intel":
+        programs = conda_forge.environment("intel-mpi", "impi_rt") / "bin"
+        where = ["-launcher", "fork", "-hosts", "127.0.0.1"]
+        return "Intel MPI", [*host.prefix(), programs / "mpiexec.hydra", "-n", 2, *where]
     prefix, mpi = mpi_on(host, request.param)
     return mpi_install.TITLES[request.param], [*prefix, *mpi.launcher(2)]
 

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -316,3 +317,17 @@ def test_drive_with_a_program_that_never_attaches_or_a_wrong_name():
     assert (
         "--mesh, which is not given" in rankwise(*flags[:3], "--drive", "pp", "true", code=2).stderr
     )
+
+
+def test_a_process_worker_has_the_variables_of_a_rank():
+    def task():
+        names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+        with rw.Group() as fresh, socket.socket() as listener:
+            if fresh.rank == 0:  # As torch.distributed's store does.
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+                listener.bind((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+                listener.listen()
+            return [os.environ[name] for name in names], fresh.all_reduce(1)
+
+    with rw.Session.processes(2) as session:
+        assert session.submit_sync(task) == [([rank, "2"] * 2, 2) for rank in "01"]

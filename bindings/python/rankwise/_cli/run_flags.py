@@ -41,7 +41,7 @@ def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     if given.get("launcher", "local") in ("local", "torchrun") and not env.STORE.read():
         given = _from_torchrun_variables(given) | given
     if "ranks" not in given:
-        parser.error("give -n N, the number of ranks on this node")
+        parser.error("the following argument is required: -n N, the number of ranks on this node")
     return given, words
 
 

@@ -27,4 +27,6 @@ def skip_breakpoint(*_: object, **__: object) -> None:
     """Stands in for breakpoint() on the other ranks, where a debugger would quit at once."""
     caller = inspect.stack(0)[1]
     place = f"{caller.filename}:{caller.lineno}"
-    print(f"rankwise: skipping the breakpoint at {place}: {advice(env.RANK.read())}", file=sys.stderr)
+    print(
+        f"rankwise: skipping the breakpoint at {place}: {advice(env.RANK.read())}", file=sys.stderr
+    )
