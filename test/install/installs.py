@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 
 from command_line import LAUNCH_VARIABLES, REPO
 
@@ -21,7 +20,8 @@ ssl.create_default_context()
 assert mpi4py.MPI.COMM_SELF.allreduce(1) == 1
 for backend in rw_backends.split():
     with rw.Group(backend) as group:
-        assert group.all_reduce(torch.ones(2)).sum() == group.all_reduce(jax.numpy.ones(2)).sum() == 4
+        for x in (torch.ones(2), jax.numpy.ones(2)):
+            assert float(group.all_reduce(x).sum()) == 4
 """
 
 _SESSION = """
@@ -68,7 +68,7 @@ def copy_of_sources(folder):
 
 
 def install_wheel(python, wheels, *more):
-    pip = [sys.executable, "-m", "pip", "--python", python, "install", "-q"]
+    pip = [python, "-m", "pip", "install", "-q"]
     call(*pip, "--force-reinstall", "--no-deps", "--no-index", "--find-links", wheels, "rankwise")
     call(*pip, "rankwise", *more)
 

@@ -26,7 +26,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="debootstrap and chroo
 
 
 def environment_of(python, folder):
-    call(python, "-m", "venv", "--without-pip", folder / "env")
+    call(python, "-m", "venv", folder / "env")
     return folder / "env" / "bin" / "python"
 
 
@@ -132,12 +132,12 @@ def test_debian_unstable(wheels):
 
 def test_glibc_2_28_with_the_oldest_libstdcxx(wheels, tmp_path):
     """conda-forge's sysroot has the C library of RHEL 8's family, whose loader starts each rank."""
-    sysroot = conda_forge.environment("sysroot", f"sysroot_{conda_forge.PLATFORM}=2.28")
+    sysroot = conda_forge.environment("sysroot", f"sysroot_{conda_forge.PLATFORM}=2.28", "libgcc-ng=7.5")
     [loader] = sysroot.glob("*/sysroot/lib64/ld-2.28.so")
     python = environment_of(bare_python() / "bin" / "python", tmp_path)
     [wheel] = wheels.glob("*-cp310-*manylinux_2_28*")
-    call(sys.executable, "-m", "pip", "--python", python, "install", "-q", wheel, "scikit-learn")
-    folders = f"{loader.parent}:{conda_forge.oldest_libstdcxx().parent}"
+    call(python, "-m", "pip", "install", "-q", wheel, "scikit-learn")
+    folders = f"{loader.parent}:{sysroot / 'lib'}:{conda_forge.oldest_libstdcxx().parent}"
     start = [loader, "--library-path", folders, python]
     maps = call(*start, "-c", "import rankwise; print(open('/proc/self/maps').read())")
     assert "libc-2.28.so" in maps and "libstdc++.so.6.0.24" in maps

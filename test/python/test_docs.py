@@ -67,7 +67,7 @@ def test_the_cpp_reference_has_every_exported_name():
     headers = "".join(path.read_text() for path in (REPO / "include" / "rankwise").glob("*.h"))
     types = re.findall(r"^(?:class RANKWISE_API|struct|enum class) (\w+) [:{f]", headers, re.M)
     functions = re.findall(r"^(?:RANKWISE_API|inline) .*?(\w+)\(", headers, re.M)
-    assert {*types, *functions} - words_on("cpp.md") == set()
+    assert {*types, *functions} - words_on("cpp.md") == {"call_native"}  # A helper of python.h.
 
 
 def test_the_readme_lists_every_page():
