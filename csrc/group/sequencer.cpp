@@ -184,12 +184,12 @@ void Sequencer::compare_oldest(std::unique_lock<std::mutex>& lock) {
 }
 
 void Sequencer::work() {
-  constexpr int kPolls = 100;
+  constexpr int kIdlePolls = 100;
   context_.stalls.note_worker();
   const auto has_work = [this] { return stopping_ || !tasks_.empty(); };
   for (;;) {
     std::unique_lock lock(mutex_);
-    for (int polls = polling_ ? kPolls : 0; polls > 0 && !has_work(); --polls) {
+    for (int polls = polling_ ? kIdlePolls : 0; polls > 0 && !has_work(); --polls) {
       queued_.wait_for(lock, std::chrono::milliseconds(1));
     }
     polling_ &= has_work();

@@ -93,7 +93,7 @@ def check_import_orders(python, backends="shm tcp"):
 
 
 def check_cpp(python, folder, *prefix, **variables):
-    """Builds an extension with CMake, and a program with pkg-config. `prefix` starts each command."""
+    """Builds an extension with CMake, and a program with pkg-config. `prefix` starts commands."""
 
     def run(*command, **more):
         return call(*prefix, *command, cwd=folder, **variables, **more)

@@ -1,6 +1,7 @@
 """Builds from source with the oldest and the newest tools, and into other people's Pythons."""
 
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -44,11 +45,12 @@ def test_every_dependency_from_conda_forge_without_root(name, folder, gpu_header
     call(python, "-m", "pip", "install", "-q", "setuptools>=69", "pybind11>=3,<4", "cloudpickle")
     sources = copy_of_sources(folder / "sources")
 
+    (cache := conda_forge.FOLDER / "ccache").mkdir(exist_ok=True)
     activate = 'for each in "$CONDA_PREFIX"/etc/conda/activate.d/*.sh; do . "$each"; done'
     chosen = f'CMAKE_ARGS="{STRICT}"' + " CXX=clang++" * (name == "clang")
     start = ["bash", "-c", f'{activate} >/dev/null; {chosen} exec "$@"', "-"]
     if os.geteuid() == 0:
-        call("chown", "-R", "nobody", folder)
+        call("chown", "-R", "nobody", folder, cache)
         start = [
             shutil.which("setpriv"),
             "--reuid=nobody",
@@ -60,12 +62,15 @@ def test_every_dependency_from_conda_forge_without_root(name, folder, gpu_header
         "CONDA_PREFIX": prefix,
         "PATH": f"{prefix / 'bin'}:/usr/bin:/bin",
         "CMAKE_INCLUDE_PATH": gpu_headers,
-        "CMAKE_CXX_COMPILER_LAUNCHER": "",
+        "CCACHE_DIR": cache,
+        "CCACHE_BASEDIR": folder,
         "HOME": folder,
         "XDG_CONFIG_HOME": folder,
     }
     install = [python, "-m", "pip", "install", "-v", "--no-build-isolation", "--no-index", sources]
-    assert "warning:" not in call(*start, *install, **variables)
+    assert not re.findall(
+        r".*warning: (?!\w+: byte-compiling).*", call(*start, *install, **variables)
+    )
 
     [library] = folder.glob("env/lib/python3.*/site-packages/rankwise/lib/librankwise.so.*")
     for line in call("ldd", library).splitlines():

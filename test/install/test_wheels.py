@@ -132,7 +132,9 @@ def test_debian_unstable(wheels):
 
 def test_glibc_2_28_with_the_oldest_libstdcxx(wheels, tmp_path):
     """conda-forge's sysroot has the C library of RHEL 8's family, whose loader starts each rank."""
-    sysroot = conda_forge.environment("sysroot", f"sysroot_{conda_forge.PLATFORM}=2.28", "libgcc-ng=7.5")
+    sysroot = conda_forge.environment(
+        "sysroot", f"sysroot_{conda_forge.PLATFORM}=2.28", "libgcc-ng=7.5"
+    )
     [loader] = sysroot.glob("*/sysroot/lib64/ld-2.28.so")
     python = environment_of(bare_python() / "bin" / "python", tmp_path)
     [wheel] = wheels.glob("*-cp310-*manylinux_2_28*")
