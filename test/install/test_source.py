@@ -69,7 +69,7 @@ def test_every_dependency_from_conda_forge_without_root(name, folder, gpu_header
     }
     install = [python, "-m", "pip", "install", "-v", "--no-build-isolation", "--no-index", sources]
     assert not re.findall(
-        r".*warning: (?!\w+: byte-compiling).*", call(*start, *install, **variables)
+        r".*(?:\S: warning: |CMake Warning).*", call(*start, *install, **variables)
     )
 
     [library] = folder.glob("env/lib/python3.*/site-packages/rankwise/lib/librankwise.so.*")

@@ -61,6 +61,8 @@ void GpuConnector::start(Seconds timeout) {
       outcome = set_up(timeout, is_closing);
     } catch (const std::exception&) {
       context_.errors.fail(Failure::current());
+      // Even after a failure of this rank alone, the others would wait for it inside NCCL.
+      context_.errors.escalate("left the set-up of NCCL");
     }
     const std::lock_guard started(mutex_);
     state_ = outcome;
@@ -118,7 +120,6 @@ GpuConnector::State GpuConnector::set_up(Seconds timeout, bool is_closing) {
     join(*places, timeout);
   } catch (const Error&) {
     communicator().watchdog().fail_for_gpu();
-    context_.errors.escalate("left the set-up of NCCL");
     throw;
   }
   return Direct;

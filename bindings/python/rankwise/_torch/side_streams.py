@@ -17,7 +17,7 @@ class Stash:
 
     def __init__(self, tensors: Sequence[Tensor], stream: torch.cuda.Stream) -> None:
         self.stream = stream
-        self._tensors = [tensor.detach() for tensor in tensors if not tensor.is_sparse]
+        self._tensors = [x.detach() for x in tensors if x.is_cuda and not x.is_sparse]
 
     def release(self) -> None:
         self._tensors = []
