@@ -90,4 +90,5 @@ def test_built_by_the_systems_compiler_beside_the_frameworks(origin, request, tm
         copy_of_sources(tmp_path / "sources"),
         CCACHE_BASEDIR=tmp_path / "sources",
     )
-    check_import_orders(python, "shm tcp gloo ucx")
+    # PyPI's Open MPI brings UCX 1.20, which cannot connect over loopback.
+    check_import_orders(python, "shm tcp gloo" + " ucx" * (origin == "conda"))
