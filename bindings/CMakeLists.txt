@@ -7,6 +7,12 @@ pybind11_add_module(_native NO_EXTRAS
 target_link_libraries(_native PRIVATE rankwise::rankwise)
 rankwise_unite(_native)
 
+# ./dev test-install builds it against an installed package. Here it is only for clang-tidy.
+if(RANKWISE_TESTS)
+  add_library(extension OBJECT EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/test/install/extension/extension.cpp)
+  target_link_libraries(extension PRIVATE rankwise::rankwise Python::Module)
+endif()
+
 # The build tree holds a package that can be imported: links to the sources, beside the binaries.
 set(package ${PROJECT_BINARY_DIR}/python/rankwise)
 set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
