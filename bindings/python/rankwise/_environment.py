@@ -39,7 +39,7 @@ NODE_RANKS = [Variable("NODE_RANK"), Variable("JOB_COMPLETION_INDEX")]
 NODE_COUNTS = [
     *map(Variable, ["PET_NNODES", "SM_HOST_COUNT", "SM_HOSTS", "AWS_BATCH_JOB_NUM_NODES"])
 ]
-SAGEMAKER_HOST = Variable("SM_CURRENT_HOST")
+SAGEMAKER_HOST, SAGEMAKER_HOSTS = Variable("SM_CURRENT_HOST"), Variable("SM_HOSTS")
 # These identify a scheduler's job, and tell apart the launchers of jobs that share a node.
 SLURM_JOB, SLURM_STEP = Variable("SLURM_JOB_ID"), Variable("SLURM_STEP_ID")
 SCHEDULER_JOBS = {"Slurm": SLURM_JOB, "PBS": Variable("PBS_JOBID"), "LSF": Variable("LSB_JOBID")}

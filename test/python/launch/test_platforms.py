@@ -141,6 +141,11 @@ def test_a_host_that_sagemaker_does_not_list(program):
     assert "algo-9 is not one of" in rankwise("run", "-n", 1, "true", code=2, env=variables).stderr
 
 
+def test_one_host_of_sagemaker_is_one_node_whatever_world_size_says():
+    variables = environment(SM_HOSTS='["algo-1"]', SM_CURRENT_HOST="algo-1", WORLD_SIZE="8")
+    assert rankwise("run", "-n", 1, "printenv", "WORLD_SIZE", env=variables).stdout == "1\n"
+
+
 def test_torchruns_variables_are_checked_and_yield_to_flags():
     variables = environment(PET_NPROC_PER_NODE="many", PET_NNODES="2", PET_NODE_RANK="1")
     assert "PET_NPROC_PER_NODE=many: " in rankwise("run", "true", code=2, env=variables).stderr

@@ -46,13 +46,14 @@ def main(arguments: list[str]) -> int:
 
 
 def _sagemaker_hosts() -> int:
-    """SageMaker starts this command once on each host, so the library takes it for a rank."""
+    """SageMaker starts this command once on each host of its list."""
     if not env.SAGEMAKER_HOST.read() or env.STORE.read():
         return 0
     try:
-        return rankwise.get_world_size()
+        rankwise.get_rank()  # It refuses a host that is not listed.
     except ValueError as error:
         raise CommandError(str(error), 2) from error
+    return env.SAGEMAKER_HOSTS.read().count(",") + 1
 
 
 def _refuse_several_nodes() -> None:
