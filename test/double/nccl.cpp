@@ -91,6 +91,8 @@ struct Message {
 
 thread_local int group_depth = 0;
 thread_local std::vector<Message> grouped;
+/// Once a call is refused, its whole group fails and nothing of it is launched.
+thread_local ncclResult_t group_error = ncclSuccess;
 
 ncclResult_t collective(const char* name, const Pattern& pattern, const void* in, void* out,
                         std::size_t count, ncclDataType_t type, ncclComm_t comm,
@@ -143,8 +145,9 @@ ncclResult_t post(const char* name, const Message& message) {
   {
     const Use use(message.comm);
     require(message.peer >= 0 && message.peer < message.comm->size, "the peer exists");
-    if (error == ncclSuccess) grouped.push_back(message);
+    grouped.push_back(message);
   }
+  if (error != ncclSuccess) group_error = error;
   const ncclResult_t ended = ncclGroupEnd();
   return error != ncclSuccess ? error : ended;
 }
@@ -160,6 +163,7 @@ ncclResult_t ncclGroupEnd() {
   require(group_depth > 0, "a group is started before it is ended");
   if (--group_depth > 0 || grouped.empty()) return ncclSuccess;
   const std::vector<Message> messages = std::exchange(grouped, {});
+  if (group_error != ncclSuccess) return std::exchange(group_error, ncclSuccess);
   ncclComm* const comm = messages.front().comm;
   const Use use(comm);
   int unanswered = 0;

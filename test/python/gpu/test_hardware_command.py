@@ -1,5 +1,6 @@
 """./dev test-gpu, rehearsed on the doubles."""
 
+import os
 import subprocess
 import sys
 
@@ -14,6 +15,8 @@ pytestmark = only_doubles
 
 def run_command(*arguments, cwd, **variables):
     command = [REPO / "dev", "test-gpu", *arguments]
+    # The command takes the python3 on the PATH, as in a user's activated environment.
+    variables["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
     options = {"capture_output": True, "text": True, "timeout": PATIENCE}
     return subprocess.run(command, cwd=cwd, env=environment(**variables), **options)
 
