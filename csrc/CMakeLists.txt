@@ -72,11 +72,12 @@ rankwise_layer(diagnostics
           wait_graph.cpp
   USES rankwise_coordinator rankwise_interface)
 rankwise_layer(bootstrap
-  SOURCES hostlist.cpp launcher_env.cpp rendezvous.cpp settings.cpp store_host.cpp
+  SOURCES hostlist.cpp launcher_env.cpp lingering.cpp rendezvous.cpp settings.cpp store_host.cpp
           torchrun_store.cpp unix_socket_store.cpp
   USES rankwise_diagnostics rankwise_store)
 rankwise_layer(group
-  SOURCES calls.cpp checks.cpp completion.cpp composite_collectives.cpp error_messages.cpp
+  SOURCES await_members.cpp
+          calls.cpp checks.cpp completion.cpp composite_collectives.cpp error_messages.cpp
           error_state.cpp gpu/deferred_check.cpp gpu/device_thread.cpp gpu/exit_status.cpp
           gpu/gpu_communicator.cpp gpu/gpu_connector.cpp gpu/gpu_queue.cpp gpu/host_staging.cpp
           gpu/watchdog.cpp group.cpp group_client.cpp group_context.cpp

@@ -1,5 +1,6 @@
 #include "groups.h"
 
+#include <rankwise/detail/independent_group.h>
 #include <rankwise/detail/secret.h>
 #include <rankwise/python.h>
 #include <rankwise/world.h>
@@ -76,6 +77,22 @@ Group join(bool as_default, std::string backend, std::optional<int> rank,
                              .token = std::move(token),
                              .nccl_library = std::move(nccl_library)};
   return as_default ? init_process_group(options) : Group(options);
+}
+
+Group form_independent_group(std::string id, std::vector<int> global_ranks,
+                             std::optional<Group> world, bool across_launches, std::string backend,
+                             int rank, int size, std::shared_ptr<RendezvousStore> store,
+                             std::optional<std::string> device, Timeout timeout,
+                             std::string nccl_library) {
+  const detail::IndependentGroup group{std::move(id), std::move(global_ranks), std::move(world),
+                                       across_launches};
+  return group.form({.backend = std::move(backend),
+                     .rank = rank,
+                     .world_size = size,
+                     .store = std::move(store),
+                     .device = std::move(device),
+                     .timeout = timeout,
+                     .nccl_library = std::move(nccl_library)});
 }
 
 void bind_default_group(py::module_& module) {
@@ -162,6 +179,7 @@ void bind_groups(py::module_& module) {
       .def("abort", &Group::abort, Unlocked())
       .def("close", &Group::close, Unlocked());
   module.def("join", join, Unlocked());
+  module.def("form_independent_group", form_independent_group, Unlocked());
   module.def("derive_token", detail::derive_token, Unlocked());
   bind_group_base(module);
   bind_default_group(module);

@@ -73,6 +73,8 @@ std::optional<std::string> log_level() { return setting("RANKWISE_LOG"); }
 std::optional<std::string> mesh() { return setting("RANKWISE_MESH"); }
 std::string host_id() { return setting("RANKWISE_HOST_ID").value_or(""); }
 
+bool token_is_launchers() { return token() && token() == setting("RANKWISE_JOB_TOKEN"); }
+
 bool encrypt() {
   const std::string typed = setting("RANKWISE_ENCRYPT").value_or("1");
   const std::string word = fold(typed);

@@ -13,6 +13,7 @@
 #include "bootstrap/store_host.h"
 #include "coordinator/connect.h"
 #include "diagnostics/discovery.h"
+#include "net/address.h"
 
 namespace rankwise::bootstrap {
 namespace {
@@ -68,17 +69,19 @@ class Rendezvous {
   explicit Rendezvous(const Settings& settings)
       : settings_(settings),
         join_request_{std::string(version()),
-                      settings.rank,
+                      settings.global_rank(settings.rank),
                       settings.world_size,
                       settings.backend,
                       host_key(settings.host_id),
-                      job_id(),
-                      launch_id(settings.world_size),
-                      settings.encrypt},
+                      settings.across_launches ? "" : job_id(),
+ settings.across_launches ? "" : launch_id(settings.world_size),
+ settings.encrypt,
+ coordinator::RankRuns::of(settings.global_ranks)},
         job_(settings.launch ? settings.launch->job : ""),
         deadline_(settings.timeout) {}
 
   JobConnection run() {
+    if (settings_.independent) connection_.deferred_linger = std::make_unique<DeferredLinger>();
     try {
       meet();
     } catch (const Error&) {
@@ -195,8 +198,13 @@ class Rendezvous {
   void meet_through(RendezvousStore& rendezvous_store, const std::optional<std::string>& host) {
     const auto proved = rendezvous_store.secret();
     secret_ = proved ? *proved : net::find_secret(settings_.token);
+    const int first = settings_.global_rank(0);
     if (settings_.rank == 0) {
-      const std::string own = host ? *host : rendezvous_store.local_address();
+      std::string own = host ? *host : rendezvous_store.local_address();
+      // For torch's groups, as on Gloo, that variable alone says where a rank can be reached.
+      if (const auto names = env::socket_interfaces(); settings_.independent && !host && !names.empty()) {
+        own = net::interface_address(names, own);
+      }
       return publish_address(rendezvous_store, own.empty() ? "127.0.0.1" : own);
     }
     // The address may be that of a rank 0 that died, until the new one replaces it.
@@ -215,8 +223,8 @@ class Rendezvous {
     why_ = "it has not said where its store is";
     if (poll_until(deadline_, attempt)) return;
     throw RendezvousError(
-        fmt::format("rank 0 did not appear within {:g} s: {}", deadline_.timeout().count(), why_),
-        {0});
+        fmt::format("rank {} did not appear within {:g} s: {}", first, deadline_.timeout().count(), why_),
+        {first});
   }
 
   void publish_address(RendezvousStore& rendezvous_store, const std::string& host) {
@@ -239,7 +247,7 @@ class Rendezvous {
     };
     const bool joined = poll_until(deadline_, publish) && join(hosted.own, key);
     rendezvous_store.delete_key(kAddressKey);
-    if (!joined) throw RendezvousError(coordinator::unreachable(hosted.own, deadline_, why_), {0});
+    if (!joined) throw RendezvousError(coordinator::unreachable(hosted.own, deadline_, why_), {join_request_.rank});
   }
 
   bool join_at(const StoreAddress& address) {
@@ -260,6 +268,7 @@ class Rendezvous {
 
 void JobConnection::leave(Seconds linger) {
   coordinator.reset();
+  if (deferred_linger) return deferred_linger->close(std::move(server), linger);
   const auto hosted = std::move(server);
   if (hosted.use_count() == 1) hosted->linger(linger);
 }
@@ -269,7 +278,7 @@ JobConnection rendezvous(const Settings& settings) {
   if (settings.world_size == 1 && (settings.store || settings.master_port != 0)) {
     return {{settings.master_addr.value_or(""), settings.master_port.value_or(0)},
             nullptr,
-            std::make_shared<coordinator::CoordinatorClient>()};
+            std::make_shared<coordinator::CoordinatorClient>(settings.global_rank(0))};
   }
   return Rendezvous(settings).run();
 }

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "bootstrap/lingering.h"
 #include "bootstrap/settings.h"
 #include "coordinator/client.h"
 #include "store/server.h"
@@ -15,6 +16,7 @@ struct JobConnection {
   std::shared_ptr<store::Server> server;
   coordinator::ClientPtr coordinator;
   Fd discovery_fd{};
+  std::unique_ptr<DeferredLinger> deferred_linger{};  ///< It is set for an independent group.
 
   /// Says goodbye. The last user of a hosted store then keeps it up, for at most `linger`.
   void leave(Seconds linger);

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "bootstrap/launcher_env.h"
 #include "rankwise/group.h"
@@ -36,6 +37,13 @@ struct Settings {
   std::optional<std::string> token;
   bool encrypt = true;
   std::string host_id;
+
+  // These are set only for a detail::IndependentGroup, which describes them.
+  bool independent = false;
+  std::vector<int> global_ranks;
+  bool across_launches = false;
+
+  int global_rank(int of) const { return global_ranks.empty() ? of : global_ranks[of]; }
 
   /// Throws std::invalid_argument, naming the argument or the variable at fault.
   static Settings resolve(const GroupOptions& options);

@@ -1,7 +1,9 @@
 #include "coordinator/admission.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
+#include "base/environment.h"
 #include "base/text.h"
 
 namespace rankwise::coordinator {
@@ -16,6 +18,15 @@ Failure failure_of(const ExitReport& exit) {
                       "init_process_group().",
                       exit.what, exit.world_size),
           exit.ranks};
+}
+
+std::set<int> ranks_of(const JoinRequest& request) {
+  const std::vector<int> listed = request.members().expand(env::kMaxWorldSize);
+  std::set<int> ranks(listed.begin(), listed.end());
+  if (std::ssize(ranks) != request.world_size || ranks.size() != listed.size()) {
+    throw Error("received a malformed list of ranks");
+  }
+  return ranks;
 }
 
 }  // namespace
@@ -53,6 +64,12 @@ std::optional<Failure> Admission::find_conflict(const Joiner& joiner) const {
     return differ("world size", std::to_string(first.request.world_size),
                   std::to_string(request.world_size));
   }
+  if (request.listed.bounds != first.request.listed.bounds) {
+    const auto list = [](const JoinRequest& each) {
+      return fmt::format("[{}]", fmt::join(each.members().expand(env::kMaxWorldSize), ", "));
+    };
+    return differ("list of ranks", list(first.request), list(request));
+  }
   if (request.backend != first.request.backend) {
     return differ("backend", first.request.backend, request.backend);
   }
@@ -85,7 +102,7 @@ void Admission::add(Joiner joiner) {
   }
   const int rank = joiner.request.rank;
   if (!round_) {
-    round_.emplace(loop_, Round::first(joiner.request.world_size), [this] {
+    round_.emplace(loop_, ranks_of(joiner.request), [this] {
       round_->reply(encode(start_job_(joiners_)));
       clear();
     });
@@ -126,9 +143,13 @@ void Admission::fail_attempt(int world_size, std::set<int> told, const Failure& 
 
 JobSnapshot Admission::snapshot() const {
   JobSnapshot snapshot;
-  for (const auto& [rank, joiner] : joiners_) {
-    snapshot.members.resize(joiner.request.world_size);
-    snapshot.members[rank] = {RankStatus::Joining, joiner.peer->process()};
+  if (joiners_.empty()) return snapshot;
+  for (const int rank : ranks_of(representative()->request)) {
+    const auto joiner = joiners_.find(rank);
+    snapshot.members.push_back(
+        joiner == joiners_.end()
+            ? JobSnapshot::Member{RankStatus::Missing, {}, rank}
+            : JobSnapshot::Member{RankStatus::Joining, joiner->second.peer->process(), rank});
   }
   return snapshot;
 }

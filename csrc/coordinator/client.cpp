@@ -7,8 +7,8 @@
 
 namespace rankwise::coordinator {
 
-CoordinatorClient::CoordinatorClient()
-    : job_info_{"", {0, {{0, 0}}, {{0, 1}}}, false, Process::self()} {}
+CoordinatorClient::CoordinatorClient(int rank)
+    : rank_(rank), job_info_{"", {0, {{rank, rank}}, {{0, 1}}}, false, Process::self()} {}
 
 CoordinatorClient::~CoordinatorClient() {
   if (client_) client_->close();  // Until it is closed, its thread may use the members.
@@ -19,9 +19,8 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& 
                                                            const JoinRequest& request,
                                                            const Deadline& deadline,
                                                            std::string& why) {
-  auto self = std::make_shared<CoordinatorClient>();
+  auto self = std::make_shared<CoordinatorClient>(request.rank);
   self->store_ = store;
-  self->rank_ = request.rank;
   net::Client::Options options = client_options(key);
   options.notification = [member = self.get()](std::string_view payload) {
     for (const Event& event : decode<std::vector<Event>>(payload)) member->on_event(event);
@@ -41,10 +40,10 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& 
     if (gone.close_info.goodbye) return nullptr;
     if (gone.close_info.evicted) evicted_error(request.rank, Process::self()).raise();
     throw PeerLostError(
-        fmt::format("the store at {} was lost before the group had formed: {}. Its host is rank 0, "
+        fmt::format("the store at {} was lost before the group had formed: {}. Its host is rank {}, "
                     "unless a launcher started the job.",
-                    store.describe(), why),
-        {0});
+                    store.describe(), why, request.first_rank()),
+        {request.first_rank()});
   }
   std::unique_lock lock(self->mutex_);
   self->secret_ = net::sign(key.secret, job_info.nonce);
@@ -72,10 +71,11 @@ Failure CoordinatorClient::loss(const net::CloseInfo& close_info) const {
             fmt::format("the job's store at {} ({}) was lost: {}", store_.describe(),
                         job_info_.store_process.describe(), close_info.reason)};
   }
+  const int host = job_info_.view.members.bounds.front();
   return {Failure::PeerLost,
           fmt::format("{} was lost: {}. It hosted the job's store.",
-                      describe_rank(0, job_info_.store_process), close_info.reason),
-          {0}};
+                      describe_rank(host, job_info_.store_process), close_info.reason),
+          {host}};
 }
 
 std::string CoordinatorClient::answer_locked(Query query, const std::string& group) const {
@@ -163,7 +163,7 @@ std::pair<JobSnapshot, Payloads> CoordinatorClient::histories() {
   } catch (const net::Client::Disconnected&) {  // NOLINT(bugprone-empty-catch): as without one.
   }
   const std::lock_guard lock(mutex_);
-  return {{0, {{{}, Process::self()}}}, {{0, answer_locked(Query::History, "")}}};
+  return {{0, {{{}, Process::self(), rank_}}}, {{rank_, answer_locked(Query::History, "")}}};
 }
 
 std::string CoordinatorClient::ask_briefly(std::string request, Seconds limit) {

@@ -21,7 +21,7 @@ class CoordinatorClient {
   };
 
   /// For the only rank of a job that needs no coordinator.
-  CoordinatorClient();
+  explicit CoordinatorClient(int rank = 0);
   /// Makes one attempt to reach the store, then waits until all ranks have joined. Returns null and
   /// sets `why` if the store is not there, or shuts down meanwhile, as the previous job's would.
   static std::shared_ptr<CoordinatorClient> join(const net::Endpoint& store, const net::Key& key,

@@ -56,15 +56,15 @@ Coordinator::Coordinator(net::Loop& loop, bool rank_0_hosts, JoinRequest host)
       admission_(loop, [this](const auto& joiners) { return start_job(joiners); }) {}
 
 void Coordinator::join(net::Peer& peer, std::uint32_t id, const JoinRequest& request) {
-  if (request.rank < 0 || request.rank >= request.world_size ||
+  if (request.rank < 0 || !request.members().contains(request.rank) || request.world_size < 1 ||
       request.world_size > env::kMaxWorldSize || members_.contains(&peer) ||
       admission_.holds(peer)) {
     throw Error("received a malformed request to join");
   }
   refuse_other_job(peer, request);
   require_room_for(request.world_size, self_);
-  if (rank_0_hosts_ && request.rank == 0 && peer.process() != self_) {
-    Failure conflict = double_claim(0, self_, peer.process());
+  if (rank_0_hosts_ && request.rank == host_.rank && peer.process() != self_) {
+    Failure conflict = double_claim(host_.rank, self_, peer.process());
     if (!jobs_.empty()) conflict.raise();
     return admission_.refuse_duplicate({&peer, id, request}, conflict);
   }
@@ -85,14 +85,15 @@ void Coordinator::refuse_other_job(const net::Peer& peer, const JoinRequest& req
 void Coordinator::refuse_stray(const net::Peer& peer, const JoinRequest& request) const {
   if (jobs_.empty()) return;
   const JobState& job = jobs_.back();
-  for (int rank = 0; rank < job.size(); ++rank) {
+  for (const int rank : job.members()) {
     if (job.process(rank) == peer.process()) return;
   }
   if (job.is_present(request.rank)) {
     double_claim(request.rank, job.process(request.rank), peer.process()).raise();
   }
   if (request.world_size != job.size() && job.present() == job.size()) {
-    disagreement("world size", 0, job.process(0), std::to_string(job.size()), request.rank,
+    const int first = job.members().front();
+    disagreement("world size", first, job.process(first), std::to_string(job.size()), request.rank,
                  peer.process(), std::to_string(request.world_size))
         .raise();
   }
@@ -101,20 +102,20 @@ void Coordinator::refuse_stray(const net::Peer& peer, const JoinRequest& request
 JobInfo Coordinator::start_job(const Admission::Joiners& joiners) {
   JobInfo info{net::make_secret(), {}, rank_0_hosts_, self_};
   std::unordered_map<std::string, int> host_numbers;
-  std::vector<int> ranks;
-  std::vector<int> hosts;
-  std::vector<net::Peer*> peers;
+  const std::vector<int> ranks =
+      joiners.begin()->second.request.members().expand(env::kMaxWorldSize);
+  std::vector<int> hosts(joiners.rbegin()->first + 1);
+  std::vector<net::Peer*> peers(hosts.size());
   for (const auto& [rank, joiner] : joiners) {
-    ranks.push_back(rank);
-    hosts.push_back(host_numbers.emplace(joiner.request.host, host_numbers.size()).first->second);
-    peers.push_back(joiner.peer);
+    hosts[rank] = host_numbers.emplace(joiner.request.host, host_numbers.size()).first->second;
+    peers[rank] = joiner.peer;
     if (info.store_address.empty()) {
       std::string reached = joiner.peer->reached_address();
       if (!net::is_loopback(reached)) info.store_address = std::move(reached);
     }
   }
   info.view = View::of(0, ranks, hosts);
-  const auto job = jobs_.emplace(jobs_.end(), loop_, ++started_, peers, hosts, rank_0_hosts_);
+  const auto job = jobs_.emplace(jobs_.end(), loop_, ++started_, ranks, peers, hosts, rank_0_hosts_);
   for (const int rank : ranks) members_.emplace(peers[rank], Member{job, rank});
   return info;
 }

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace rankwise::coordinator {
 namespace {
 
@@ -11,25 +13,28 @@ net::Connection::Payload payload_of(const std::vector<Event>& events) {
 
 }  // namespace
 
-JobState::JobState(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> peers,
+JobState::JobState(net::Loop& loop, std::uint64_t number, std::vector<int> members, std::vector<net::Peer*> peers,
                    std::vector<int> hosts, bool rank_0_hosts)
     : loop_(loop),
       number_(number),
       rank_0_hosts_(rank_0_hosts),
+      members_(std::move(members)),
       peers_(std::move(peers)),
-      lost_(size()),
+      processes_(peers_.size()),
+      lost_(peers_.size()),
       present_(size()),
       membership_(loop, peers_, std::move(hosts)),
       flush_timer_(loop, [this] { flush(); }) {
-  for (const net::Peer* peer : peers_) processes_.push_back(peer->process());
+  for (const int rank : members_) processes_[rank] = peers_[rank]->process();
 }
 
 JobSnapshot JobState::snapshot() const {
   JobSnapshot snapshot{number_, {}};
-  for (int rank = 0; rank < size(); ++rank) {
+  for (const int rank : members_) {
     const auto gone = lost_[rank] ? RankStatus::Lost : RankStatus::Left;
-    snapshot.members.push_back({is_present(rank) ? RankStatus::Silent : gone, processes_[rank]});
+    snapshot.members.push_back({is_present(rank) ? RankStatus::Silent : gone, processes_[rank], rank});
   }
+  std::ranges::sort(snapshot.members, {}, &JobSnapshot::Member::rank);
   return snapshot;
 }
 
@@ -75,9 +80,9 @@ void JobState::broadcast(Event event) {
 void JobState::flush() {
   if (unsent_.empty()) return;
   const auto payload = payload_of(std::exchange(unsent_, {}));
-  // Rank 0 comes last. It may host the coordinator, and exit on this event before others have it.
-  for (int rank = size() - 1; rank >= 0; --rank) {
-    if (is_present(rank)) peers_[rank]->notify(payload);
+  // The first member comes last. It may host the coordinator, and exit on this event before others have it.
+  for (auto rank = members_.rbegin(); rank != members_.rend(); ++rank) {
+    if (is_present(*rank)) peers_[*rank]->notify(payload);
   }
 }
 
@@ -108,7 +113,7 @@ void JobState::cancel(int rank, std::uint32_t id) {
 }
 
 void JobState::request_view(int rank, std::uint32_t id, const MembershipRequest& request) {
-  if (host_lost_) evicted_error(0, processes_[0]).raise();
+  if (host_lost_) evicted_error(members_[0], process(members_[0])).raise();
   membership_.request_view(rank, id, request);
 }
 
@@ -124,7 +129,7 @@ void JobState::query(net::Peer& client, std::uint32_t id, Query query, const std
   const std::uint32_t number = ++last_query_;
   const auto payload = payload_of({{Event::Query, group, {}, {}, encode(number, query)}});
   std::set<int> asked;
-  for (int rank = 0; rank < size(); ++rank) {
+  for (const int rank : members_) {
     if (!is_present(rank)) continue;
     asked.insert(rank);
     peers_[rank]->notify(payload);
@@ -151,8 +156,8 @@ void JobState::remove(int rank, const net::CloseInfo& close_info) {
   for (auto& [name, round] : barriers_) round.remove_waiters(*peer);
   membership_.remove_waiters(*peer);
   if (close_info.evicted && rank_0_hosts_) {
-    const Failure failure = evicted_error(0, processes_[0]);
-    if (!std::exchange(host_lost_, true)) broadcast({Event::RankLost, "", {0}, failure});
+    const Failure failure = evicted_error(members_[0], process(members_[0]));
+    if (!std::exchange(host_lost_, true)) broadcast({Event::RankLost, "", {members_[0]}, failure});
     membership_.reject_all(failure);
   } else if (!close_info.goodbye) {
     const std::string message =

@@ -8,14 +8,15 @@ namespace rankwise::coordinator {
 /// deaths, and runs barriers and queries. It stores no keys, so a job leaves none behind.
 class JobState {
  public:
-  /// Both vectors are by rank.
-  JobState(net::Loop& loop, std::uint64_t number, std::vector<net::Peer*> peers,
+  /// `peers` and `hosts` are by rank, and have gaps for the numbers that are not in `members`.
+  JobState(net::Loop& loop, std::uint64_t number, std::vector<int> members, std::vector<net::Peer*> peers,
            std::vector<int> hosts, bool rank_0_hosts);
 
   std::uint64_t number() const { return number_; }
-  int size() const { return static_cast<int>(peers_.size()); }
+  const std::vector<int>& members() const { return members_; }
+  int size() const { return static_cast<int>(members_.size()); }
   int present() const { return present_; }
-  bool is_present(int rank) const { return rank >= 0 && rank < size() && peers_[rank] != nullptr; }
+  bool is_present(int rank) const { return rank >= 0 && rank < std::ssize(peers_) && peers_[rank] != nullptr; }
   const Process& process(int rank) const { return processes_.at(rank); }
   JobSnapshot snapshot() const;
 
@@ -44,7 +45,8 @@ class JobState {
   net::Loop& loop_;
   std::uint64_t number_;
   bool rank_0_hosts_;
-  bool host_lost_ = false;  ///< Whether the others have given up on rank 0, which runs this code.
+  bool host_lost_ = false;  ///< Whether the others have given up on the rank that runs this code.
+  std::vector<int> members_;
   std::vector<net::Peer*> peers_;  ///< A rank that is gone has null.
   std::vector<Process> processes_;
   std::vector<bool> lost_;

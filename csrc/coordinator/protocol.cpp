@@ -29,6 +29,13 @@ std::vector<int> RankRuns::expand(int size) const {
   return ranks;
 }
 
+bool RankRuns::contains(int rank) const {
+  for (std::size_t i = 0; i + 1 < bounds.size(); i += 2) {
+    if (bounds[i] <= rank && rank <= bounds[i + 1]) return true;
+  }
+  return false;
+}
+
 View View::of(std::uint32_t epoch, std::span<const int> members,
               std::span<const int> host_by_rank) {
   View view{epoch, RankRuns::of(members), {}};

@@ -46,6 +46,7 @@ struct RankRuns {
   static RankRuns of(std::span<const int> ranks);
   /// Throws Error if there are more than `size` ranks, or one is not below `size`.
   std::vector<int> expand(int size) const;
+  bool contains(int rank) const;
   RANKWISE_FIELDS(bounds)
 };
 
@@ -81,15 +82,21 @@ struct JoinRequest {
   /// Names the one launch that started all `world_size` ranks, so none of them lacks it.
   std::string launch{};
   bool encrypt = true;
+  /// The job's ranks in their order, unless they are 0 to `world_size` - 1.
+  RankRuns listed{};
 
-  RANKWISE_FIELDS(version, rank, world_size, backend, host, job, launch, encrypt)
+  RankRuns members() const { return listed.bounds.empty() ? RankRuns{{0, world_size - 1}} : listed; }
+  /// The rank that is rank 0 in the job's first group.
+  int first_rank() const { return listed.bounds.empty() ? 0 : listed.bounds.front(); }
+
+  RANKWISE_FIELDS(version, rank, world_size, backend, host, job, launch, encrypt, listed)
 };
 
 /// The reply to a JoinRequest, which is the same for all ranks.
 struct JobInfo {
   std::string nonce;  ///< Each rank derives the job's own secret from it.
   View view;
-  bool rank_0_hosts = false;  ///< Whether the coordinator runs in rank 0's process.
+  bool rank_0_hosts = false;  ///< Whether the coordinator runs in the first member's process.
   Process store_process;
   std::string store_address{};  ///< Where other hosts reached the store. Empty if none did.
   RANKWISE_FIELDS(nonce, view, rank_0_hosts, store_process, store_address)
@@ -169,11 +176,12 @@ struct JobSnapshot {
   struct Member {
     RankStatus::State state = RankStatus::Missing;  ///< It is Silent while the rank is connected.
     Process process{};
-    RANKWISE_FIELDS(state, process)
+    int rank = 0;
+    RANKWISE_FIELDS(state, process, rank)
   };
 
   std::uint64_t job = 0;  ///< It is 0 for a job that is still forming.
-  std::vector<Member> members;
+  std::vector<Member> members;  ///< By ascending rank.
   RANKWISE_FIELDS(job, members)
 };
 

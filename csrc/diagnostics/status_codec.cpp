@@ -42,8 +42,7 @@ std::string encode_status(const GroupStatus& group, std::size_t job_size) {
 
 JobStatus combine(const coordinator::JobSnapshot& snapshot, const coordinator::Payloads& answers) {
   JobStatus job;
-  for (const auto& [state, process] : snapshot.members) {
-    const int rank = static_cast<int>(job.size());
+  for (const auto& [state, process, rank] : snapshot.members) {
     job.push_back({rank, checked_state(state, RankStatus::Missing), process.host, process.pid, {}});
     const auto answer = answers.find(rank);
     if (answer == answers.end()) continue;

@@ -7,8 +7,8 @@
 
 namespace rankwise::group {
 
-GroupClient::GroupClient(Identity identity, coordinator::ClientPtr coordinator)
-    : identity_(std::move(identity)), coordinator_(std::move(coordinator)) {
+GroupClient::GroupClient(Identity identity, coordinator::ClientPtr coordinator, std::weak_ptr<coordinator::CoordinatorClient> world)
+    : identity_(std::move(identity)), coordinator_(std::move(coordinator)), world_(std::move(world)) {
   for (int rank = 0; rank < identity_.size(); ++rank) ranks_[identity_.global_ranks[rank]] = rank;
 }
 
@@ -36,12 +36,20 @@ void GroupClient::publish(Event::Kind kind, std::optional<Failure> failure,
 coordinator::Payloads GroupClient::query(Query query) const {
   const auto client = coordinator();
   if (!client) return {};
+  // A chain of waits may lead to ranks and groups that only the larger job knows.
+  if (const auto world = world_coordinator(); world && query == Query::Waits) {
+    if (auto answers = world->query(query); !answers.empty()) return answers;
+  }
   return client->query(query, query == Query::Progress ? identity_.id : "");
 }
 
 std::string GroupClient::name_global(const std::vector<int>& ranks) const {
   constexpr std::size_t kMostInFull = 2;
-  const auto client = coordinator();
+  const auto is_member = [this](int rank) { return ranks_.contains(rank); };
+  auto client = coordinator();
+  if (const auto world = world_coordinator(); world && !std::ranges::all_of(ranks, is_member)) {
+    client = world;
+  }
   if (ranks.size() > kMostInFull || !client) return format_ranks(ranks);
   return fmt::format("{}", fmt::join(client->describe(ranks), ", "));
 }

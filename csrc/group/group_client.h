@@ -11,7 +11,8 @@ namespace rankwise::group {
 /// disconnect() it behaves as if the coordinator did not answer.
 class GroupClient {
  public:
-  GroupClient(Identity identity, coordinator::ClientPtr coordinator);
+  /// `world` is the coordinator of a larger job that has these ranks, if there is one.
+  GroupClient(Identity identity, coordinator::ClientPtr coordinator, std::weak_ptr<coordinator::CoordinatorClient> world);
 
   const Identity& identity() const { return identity_; }
   /// Returns the group's rank for a global one, if that is a member.
@@ -20,6 +21,7 @@ class GroupClient {
   /// Returns null after disconnect().
   coordinator::ClientPtr coordinator() const;
   void disconnect();
+  coordinator::ClientPtr world_coordinator() const { return world_.lock(); }
 
   void publish(Event::Kind kind, std::optional<Failure> failure, std::string text = {}) const;
   coordinator::Payloads query(Query query) const;
@@ -40,6 +42,7 @@ class GroupClient {
   std::map<int, int> ranks_;  ///< By global rank.
   mutable std::mutex mutex_;
   coordinator::ClientPtr coordinator_;
+  const std::weak_ptr<coordinator::CoordinatorClient> world_;
 };
 
 }  // namespace rankwise::group

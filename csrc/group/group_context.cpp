@@ -6,19 +6,22 @@
 
 namespace rankwise::group {
 
-GroupContext::GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator,
+GroupContext::GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator, std::weak_ptr<coordinator::CoordinatorClient> world,
                            RecentFailure& recent, std::function<bool()> is_replaced)
-    : client(std::move(identity), coordinator),
+    : client(std::move(identity), coordinator, std::move(world)),
       errors(client, recent, [this] { stalls.keep_waits(); }),
       stalls(client, errors, mismatches, timeout),
       is_replaced_(std::move(is_replaced)),
       job_size_(coordinator->job_info().view.member_hosts().size()),
-      subscribed_(std::move(coordinator)) {
+      subscribed_(std::move(coordinator)),
+ subscribed_world_(client.world_coordinator()) {
   subscribed_->subscribe(*this);
+  if (subscribed_world_) subscribed_world_->subscribe(world_listener_);
 }
 
 void GroupContext::unsubscribe() {
   if (const auto coordinator = std::move(subscribed_)) coordinator->unsubscribe(*this);
+  if (const auto world = std::move(subscribed_world_)) world->unsubscribe(world_listener_);
 }
 
 GroupStatus GroupContext::status(bool brief) const {

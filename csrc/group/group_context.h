@@ -13,7 +13,7 @@ class GroupContext final : public backends::Monitor,
                            private coordinator::CoordinatorClient::Listener {
  public:
   /// `is_replaced` says whether shrink() has been called on the group.
-  GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator,
+  GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator, std::weak_ptr<coordinator::CoordinatorClient> world,
                RecentFailure& recent, std::function<bool()> is_replaced);
   ~GroupContext() override { unsubscribe(); }
 
@@ -45,6 +45,16 @@ class GroupContext final : public backends::Monitor,
   Seconds collective_timeout{};
 
  private:
+  /// Answers the queries of a larger job, whose events do not concern the group.
+  struct WorldListener final : Listener {
+    explicit WorldListener(const GroupContext& group) : context(group) {}
+    void on_event(const Event& /*event*/) override {}
+    std::string answer(Query query, const std::string& group) const override {
+      return query == Query::Progress ? "" : context.answer(query, group);
+    }
+    const GroupContext& context;
+  };
+
   void on_event(const Event& event) override;
   std::string answer(Query query, const std::string& group) const override;
 
@@ -54,6 +64,8 @@ class GroupContext final : public backends::Monitor,
   std::string backend_;
   bool encrypts_arrays_ = true;
   coordinator::ClientPtr subscribed_;
+  WorldListener world_listener_{*this};
+  coordinator::ClientPtr subscribed_world_;
 };
 
 }  // namespace rankwise::group

@@ -39,7 +39,9 @@ class JobContext {
   std::string gpu_backend;
   std::string master_addr;
   int master_port = 0;
-  RecentFailure recent_failure;
+  std::shared_ptr<RecentFailure> recent_failure = std::make_shared<RecentFailure>();
+  /// For an independent group, the coordinator of the job that its ranks are a part of.
+  std::weak_ptr<coordinator::CoordinatorClient> world_coordinator;
 };
 
 }  // namespace rankwise::group

@@ -15,9 +15,11 @@
 #include "base/text.h"
 #include "bootstrap/rendezvous.h"
 #include "gpu/device.h"
+#include "group/await_members.h"
 #include "group/group_impl.h"
 #include "init/modules.h"
 #include "net/address.h"
+#include "rankwise/detail/independent_group.h"
 #include "transports/tcp/tcp.h"
 
 namespace rankwise {
@@ -25,13 +27,14 @@ namespace {
 
 class Factory final : public group::JobContext {
  public:
-  Factory(const bootstrap::Settings& settings, bootstrap::JobConnection connection)
+  /// `larger` is the job that has all the ranks of an independent group, if there is one.
+  Factory(const bootstrap::Settings& settings, bootstrap::JobConnection connection, std::string id = "world", std::shared_ptr<Factory> larger = nullptr)
       : backend_(settings.backend),
         gpu_(settings.gpu),
         nccl_library_(settings.nccl_library),
         connection_(std::move(connection)),
-        world_(
-            group::Identity::of("world", connection_.coordinator->job_info().view, settings.rank)) {
+        world_(group::Identity::of(std::move(id), connection_.coordinator->job_info().view, settings.global_rank(settings.rank))),
+        larger_(std::move(larger)) {
     if (backend_ != "auto" && backend_ != "nccl") gpu_route = ThroughHost;
     if (settings.cpu_only) gpu_route = NoGpu;
     if (backend_ == "nccl") gpu_backend = backend_;
@@ -39,6 +42,11 @@ class Factory final : public group::JobContext {
     timeout = settings.timeout;
     master_addr = connection_.master.host;
     master_port = connection_.master.port;
+    if (!larger_) return;
+    world_coordinator = larger_->coordinator();
+    recent_failure = larger_->recent_failure;
+    oversubscribed_ = larger_->oversubscribed_.load();
+    connection_.discovery_fd = {};  // `rankwise status` finds the group through the larger job.
   }
 
   const group::Identity& world() const { return world_; }
@@ -92,6 +100,7 @@ class Factory final : public group::JobContext {
 
   int gpu_index() override {
     if (gpu_) return *gpu_;
+    if (larger_) return larger_->gpu_index();
 
     // A launcher may show each rank only its own GPU.
     const auto given = bootstrap::given_local_rank(world_.rank, world_.size());
@@ -123,10 +132,14 @@ class Factory final : public group::JobContext {
 
   std::shared_ptr<transports::Transport> transport() {
     const std::string host = address();
+    // With the larger job's transport, a rank needs one port however many groups it is in.
+    const bool shares = larger_ && larger_->network() == network() && larger_->coordinator();
+    const auto shared = shares ? larger_->transport() : nullptr;
     const std::lock_guard lock(mutex_);
     if (!connection_.coordinator)
       throw AbortedError("the group was closed while it was being split");
     if (transport_) return transport_;
+    if (shared) return transport_ = shared;
     if (network() != "tcp") return transport_ = init::start_transport(network(), host);
     return transport_ = transports::tcp::make_transport(
                {host, net::sign(connection_.coordinator->secret(), "tcp"), encrypts_arrays,
@@ -154,22 +167,62 @@ class Factory final : public group::JobContext {
   bootstrap::JobConnection connection_;
   std::shared_ptr<transports::Transport> transport_;
   group::Identity world_;
+  std::shared_ptr<Factory> larger_;
   int open_groups_ = 0;
   bool failed_ = false;
   std::atomic<bool> oversubscribed_{false};
 };
 
+std::shared_ptr<group::GroupImpl> make_first_group(const std::shared_ptr<Factory>& factory) {
+  auto first = group::GroupImpl::create(factory, factory->world());
+  first->connect();
+  return first;
+}
+
 std::shared_ptr<group::GroupImpl> make_world(const GroupOptions& options) {
   log::configure();
   const auto settings = bootstrap::Settings::resolve(options);
-  const auto factory = std::make_shared<Factory>(settings, bootstrap::rendezvous(settings));
-  auto world = group::GroupImpl::create(factory, factory->world());
-  world->connect();
-  return world;
+  return make_first_group(std::make_shared<Factory>(settings, bootstrap::rendezvous(settings)));
+}
+
+/// Ranks that are part of a larger job already have a secret and know how to reach each other.
+void meet_as_part_of(group::GroupImpl& world, const std::string& id, bootstrap::Settings& settings) {
+  group::await_members(world, id, settings.global_ranks, settings.timeout);
+  const auto host_of = [&](int global) {
+    return world.identity().hosts[world.context.client.rank_of(global).value_or(0)];
+  };
+  const bool one_host = std::ranges::all_of(settings.global_ranks, [&](int each) {
+    return host_of(each) == host_of(settings.global_ranks.front());
+  });
+  settings.master_addr = one_host ? "127.0.0.1" : world.job->address();
+  const auto coordinator = world.job->coordinator();
+  if (!coordinator) throw AbortedError("the world was closed while a group was being made of it");
+  settings.token = net::sign(coordinator->secret(), "independent groups");
 }
 
 }  // namespace
 
 Group::Group(const GroupOptions& options) : Group(make_world(options)) {}
+
+Group detail::IndependentGroup::form(const GroupOptions& options) const {
+  log::configure();
+  auto settings = bootstrap::Settings::resolve(options);
+  if ((world || !global_ranks.empty()) && std::ssize(global_ranks) != settings.world_size) {
+    throw std::invalid_argument(fmt::format("a group of {} ranks is given {} global ranks",
+                                            settings.world_size, global_ranks.size()));
+  }
+  settings.independent = true;
+  settings.global_ranks = global_ranks;
+  settings.across_launches = across_launches;
+  std::shared_ptr<Factory> larger;
+  if (world) {
+    meet_as_part_of(*world->impl_, id, settings);
+    larger = std::static_pointer_cast<Factory>(world->impl_->job);
+  } else if (across_launches && !settings.token && settings.world_size > 1) {
+    settings.token = net::find_users_secret();
+  }
+  return Group(make_first_group(
+      std::make_shared<Factory>(settings, bootstrap::rendezvous(settings), id, larger)));
+}
 
 }  // namespace rankwise

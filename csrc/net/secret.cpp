@@ -85,6 +85,10 @@ std::string find_secret(const std::optional<std::string>& token) {
   return stretch(variable ? *variable : KeyFile::open().text);
 }
 
+std::string find_users_secret() {
+  return env::token_is_launchers() ? stretch(KeyFile::open().text) : find_secret(std::nullopt);
+}
+
 std::string advise_on_secret(const std::string& host) {
   const std::string path = KeyFile::usual_path().string();
   const std::string source = host.find(':') == std::string::npos ? host : "[" + host + "]";

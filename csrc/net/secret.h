@@ -20,6 +20,8 @@ std::string stretch(std::string_view token);
 
 /// Returns the secret of `token`, or else of RANKWISE_TOKEN, or else of the user's key file.
 std::string find_secret(const std::optional<std::string>& token);
+/// The same without a token, but it passes over one that a launcher has made for its job alone.
+std::string find_users_secret();
 
 /// Says how to get the secret of a server on that host.
 std::string advise_on_secret(const std::string& host);

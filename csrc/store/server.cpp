@@ -68,8 +68,12 @@ std::string Server::refusals() {
   return loop_.call([this] { return server_->refusals(); });
 }
 
+bool Server::in_use() {
+  return loop_.call([this] { return router_->in_use(); });
+}
+
 void Server::linger(Seconds limit) {
-  poll_until(Deadline(limit), [this] { return loop_.call([this] { return !router_->in_use(); }); });
+  poll_until(Deadline(limit), [this] { return !in_use(); });
 }
 
 }  // namespace rankwise::store

@@ -44,6 +44,8 @@ class Server {
   /// As net::Server::refusals.
   std::string refusals();
 
+  /// As Router::in_use.
+  bool in_use();
   /// Waits, at most `limit`, until all jobs have ended and other processes have disconnected. It
   /// does not wait for the ranks of the next job, which reconnect. It can be interrupted.
   void linger(Seconds limit);

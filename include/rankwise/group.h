@@ -22,6 +22,9 @@ namespace rankwise {
 namespace group {
 class GroupImpl;
 }
+namespace detail {
+struct IndependentGroup;
+}
 
 /// What is left unset comes from the environment variable named beside it.
 struct GroupOptions {
@@ -209,6 +212,8 @@ class RANKWISE_API Group {
   void close(bool drain = true) const;
 
  private:
+  friend struct detail::IndependentGroup;
+
   explicit Group(std::shared_ptr<group::GroupImpl> impl);
 
   std::shared_ptr<group::GroupImpl> impl_;

@@ -78,8 +78,8 @@ else:
 
     def __getattr__(name: str) -> object:
         """These are imported on first use, which spares every other job the time."""
-        if name == "rpc":
-            return _importlib.import_module("rankwise.rpc")
+        if name in ("rpc", "torch"):
+            return _importlib.import_module(f"rankwise.{name}")
         if name in ("Ref", "Session", "Worker", "worker"):
             module = "worker" if name.lower() == "worker" else "session"
             value = getattr(_importlib.import_module(f"rankwise._session.{module}"), name)

@@ -22,12 +22,16 @@ class Variable(str):
 
 
 TOKEN = Variable("RANKWISE_TOKEN")  # The secret that a job's processes share.
+JOB_TOKEN = Variable("RANKWISE_JOB_TOKEN")  # A copy of that, if the launcher has made it up.
+BACKEND = Variable("RANKWISE_BACKEND")
+REPLACE_GLOO = Variable("RANKWISE_REPLACE_GLOO")  # _rankwise_torch.py reads it.
 JOB_ID = Variable("RANKWISE_JOB_ID")  # The user's name for the job.
 MESH = Variable("RANKWISE_MESH")  # The value of `rankwise run --mesh`.
 DRIVE = Variable("RANKWISE_DRIVE")  # The value of `rankwise run --drive`.
 STORE = Variable("RANKWISE_STORE")  # The host, master port and real port of the launcher's store.
 WORKER_CONFIG = Variable("RANKWISE_WORKER_CONFIG")  # The settings of a Session's worker, as JSON.
 RANK, WORLD_SIZE = Variable("RANK"), Variable("WORLD_SIZE")  # A launcher sets these for a rank.
+LOCAL_WORLD_SIZE = Variable("LOCAL_WORLD_SIZE")
 MASTER_ADDR, MASTER_PORT = Variable("MASTER_ADDR"), Variable("MASTER_PORT")  # The job's address.
 TIMEOUTS = [Variable("RANKWISE_TIMEOUT"), Variable("RANKWISE_HEARTBEAT_TIMEOUT")]
 BREAKPOINT = Variable("PYTHONBREAKPOINT")  # The function that Python's breakpoint() calls.
@@ -57,7 +61,7 @@ def for_torchrun(flag: str) -> Variable:
 
 def inherited() -> dict[str, str]:
     """Copies the environment for a child, without the variables that describe an enclosing job."""
-    names = (RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT, "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    names = (RANK, WORLD_SIZE, MASTER_ADDR, MASTER_PORT, "LOCAL_RANK", LOCAL_WORLD_SIZE)
     return {
         name: value
         for name, value in os.environ.items()

@@ -251,6 +251,20 @@ def join(
     nccl_library: bytes,
     /,
 ) -> Handle: ...
+def form_independent_group(
+    id: bytes,
+    global_ranks: list[int],
+    world: Handle | None,
+    across_launches: bool,
+    backend: str,
+    rank: int,
+    size: int,
+    store: RendezvousStore,
+    device: str | None,
+    timeout: float,
+    nccl_library: bytes,
+    /,
+) -> Handle: ...
 def fast_method(kind: int, body: object, parameters: list[str], positional: int, /) -> Any: ...
 def group_function(method_name: str, check_group: Callable[[Any], Group], /) -> Any: ...
 def wrap_default_group_with(wrap: Callable[[Handle], Group], /) -> None: ...

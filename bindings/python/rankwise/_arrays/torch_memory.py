@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from rankwise import _native
+from rankwise._arrays.torch_internals import can_swap_memory, is_lazy_result, swap_memory
 
 
 def unwrap(x: Any) -> Any:
     """Waits for the lazy result of a functional collective, and returns the tensor inside it."""
-    lazy = sys.modules.get("torch.distributed._functional_collectives")
-    if lazy is not None and isinstance(x, lazy.AsyncCollectiveTensor):
-        return x.wait()
-    return x
+    return x.wait() if is_lazy_result(x) else x
 
 
 def export(x: Any) -> tuple[Any, Any]:
@@ -81,18 +79,18 @@ class _ResizeLock:
         if type(resize := storage.resize_) is _LockedResize:
             return resize.lock()
         # Under an alias, torch would not see that memory is shared with other processes.
-        movable = hasattr(storage, "_swap_data_ptr_") and not storage.is_shared()
+        movable = can_swap_memory(storage) and not storage.is_shared()
         return cls(storage) if movable and storage.resizable() and storage.nbytes() else None
 
     def __init__(self, storage: Any) -> None:
         self._storage, self._owner = storage, storage[:]
-        storage._swap_data_ptr_(self._owner)
+        swap_memory(storage, self._owner)
         self._resize = storage.resize_ = _LockedResize(storage, weakref.ref(self))
 
     def __del__(self) -> None:
         storage = self._storage
         if storage.data_ptr() == self._owner.data_ptr():
-            storage._swap_data_ptr_(self._owner)
+            swap_memory(storage, self._owner)
         if storage.resize_ is self._resize:
             del storage.resize_
 
@@ -107,7 +105,7 @@ class _LockedResize:
         storage = self._storage
         if size == 0:
             # Sharded models free a storage this way. The call keeps the memory until it ends.
-            storage._swap_data_ptr_(type(storage)(0, device=storage.device))
+            swap_memory(storage, type(storage)(0, device=storage.device))
             del storage.resize_
         elif size != storage.nbytes():
             raise RuntimeError("an async call is using this storage; wait for it first")

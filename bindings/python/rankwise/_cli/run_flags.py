@@ -102,6 +102,11 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--bind", action="store_true", help="pin each rank to its share of the allowed CPUs")
     add(
+        "--replace-gloo",
+        action="store_true",
+        help='give PyTorch programs rankwise wherever they ask for the backend "gloo"',
+    )
+    add(
         "--launcher",
         type=lambda text: text.strip().lower(),
         choices=["local", *external_command.TOOLS],

@@ -14,6 +14,9 @@ from rankwise._core.work import Work
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+COLLECTIVES: list[str] = []
+"""The names of the methods of Group that all ranks must call in the same order."""
+
 
 class P2POp(NamedTuple):
     """One send or receive of `batch_p2p`."""
@@ -39,6 +42,7 @@ def fast_path(method: F) -> F:
 
 def collective(method: F) -> F:
     """Refuses a call whose arguments do not fit the parameters, like any other bad call."""
+    COLLECTIVES.append(method.__name__)
 
     @functools.wraps(method)
     def checked(*arguments: Any, **named: Any) -> Any:

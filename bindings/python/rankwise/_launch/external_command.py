@@ -15,7 +15,7 @@ from rankwise._launch.job_spec import LOOPBACK, JobSpec
 from rankwise._launch.processes import exec_command
 
 _MASTER = {"--master-addr": env.MASTER_ADDR, "--master-port": env.MASTER_PORT}
-_COMMON_FLAGS = {"--ranks", "--nnodes", "--mesh", "--drive", *_MASTER}
+_COMMON_FLAGS = {"--ranks", "--nnodes", "--mesh", "--drive", "--replace-gloo", *_MASTER}
 # Each tool has the names of its program, and the further flags of ours that it can carry out.
 TOOLS = {
     "torchrun": (["torchrun"], {"--node-rank", "--max-restarts", "--log-dir"}),
@@ -39,6 +39,8 @@ def run(tool: str, job: JobSpec, flags: Mapping[str, object], dry_run: bool) -> 
     # The tool would carry a new token to other nodes in the clear, so those use the key file.
     secret = env.TOKEN.read() or (secrets.token_hex(32) if job.nnodes == 1 else "")
     token: dict[str, str] = {env.TOKEN: secret} if secret else {}
+    if secret and not env.TOKEN.read():
+        token[env.JOB_TOKEN] = secret
 
     # A tool that pip installed beside this Python need not be on PATH.
     path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])

@@ -31,6 +31,7 @@ class JobSpec:
     mesh: str | None = None
     drive: str | None = None
     stdin_rank: int | None = None
+    replace_gloo: bool = False
     words: Sequence[str] = ()  # PROGRAM and its arguments, as the user typed them.
 
     def variables(self, world_size: int) -> dict[str, str]:
@@ -41,14 +42,15 @@ class JobSpec:
         if (self.stdin_rank or 0) >= world_size:
             problem = f"--stdin-rank is {self.stdin_rank}, and the last rank is {world_size - 1}"
             raise CommandError(problem, 2)
+        variables: dict[str, str] = {env.REPLACE_GLOO: "1"} if self.replace_gloo else {}
         if self.mesh is None:
             if self.drive is not None:
                 raise CommandError("--drive names a dimension of --mesh, which is not given", 2)
-            return {}
+            return variables
         flag = "--mesh"
         try:
             shape = _native.MeshShape(os.fsencode(self.mesh), world_size)
-            variables: dict[str, str] = {env.MESH: shape.describe()}
+            variables[env.MESH] = shape.describe()
             if self.drive is not None:
                 flag = "--drive"
                 variables[env.DRIVE] = shape.sizes()[shape.index(os.fsencode(self.drive))][0]

@@ -7,6 +7,7 @@ import termios
 from collections.abc import Iterator
 
 import rankwise
+from rankwise import _environment as env
 from rankwise._launch import cpus, debugging, failures
 from rankwise._launch.attempt_state import AttemptState
 from rankwise._launch.errors import CommandError, name_ranks
@@ -111,7 +112,8 @@ class Launcher(Supervisor):
             "MASTER_ADDR": nodes.address,
             "MASTER_PORT": nodes.master_port,
             "RANKWISE_STORE": f"{nodes.address} {nodes.master_port} {state.store_port}",
-            "RANKWISE_TOKEN": nodes.token,
+            env.TOKEN: nodes.token,
+            **({} if env.TOKEN.read() else {env.JOB_TOKEN: nodes.token}),
             "LOCAL_WORLD_SIZE": job.ranks,
             "NODE_RANK": job.node_rank,
             "RANKWISE_RESTART_COUNT": restarts,

@@ -94,11 +94,12 @@ def join_nodes(job: JobSpec) -> Iterator[NodeGroup]:
         "--min-ranks": str(job.min_ranks or "not given"),
         "--max-restarts": str(job.max_restarts),
         "--stdin-rank": str(job.stdin_rank or 0),
+        "--replace-gloo": "given" if job.replace_gloo else "not given",
         "--mesh": "".join((job.mesh or "").lower().split()) or "not given",
         "--drive": (job.drive or "").strip().lower() or "not given",
     }
     own = NodeInfo(job.node_rank, socket.gethostname(), job.ranks, settings)
-    members, log, token = [own], EventLog(), secrets.token_hex(32)
+    members, log, token = [own], EventLog(), env.TOKEN.read() or secrets.token_hex(32)
     with contextlib.ExitStack() as stack:
         if job.nnodes > 1:
             with contextlib.ExitStack() as until_joined:

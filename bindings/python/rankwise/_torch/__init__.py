@@ -1,36 +1,40 @@
-"""The backend "rankwise" of torch.distributed. Nothing else in the package imports this."""
+"""The backend "rankwise" of torch.distributed. Only rankwise.torch and torch itself import this."""
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-import rankwise
 from rankwise._torch import refusals
-from rankwise._torch.process_group import ProcessGroup
-from rankwise._torch.rendezvous import TorchStore
+from rankwise._torch.meeting import NAME, Meeting
+from rankwise._torch.methods import executors_of
+from rankwise._torch.version import HAS_PYTHON_BACKENDS
 
 refusals.listen()
 
 
-def create(options: Any) -> ProcessGroup:
-    """torch calls this only on the members of a new group."""
-    world = dist.group.WORLD
-    if isinstance(world, ProcessGroup):
-        # As a subgroup of the world, it names ranks in errors as torch's world does.
-        return world.subgroup(options.global_ranks_in_group, options.timeout, options.store)
+def meeting_of(options: Any, backend_name: str) -> Meeting:
+    """Reads the options that torch gives the creator of a backend, on each member of a group."""
+    ranks = list(options.global_ranks_in_group)  # They are empty unless it is part of the world.
+    world = next(iter(executors_of(dist.group.WORLD).values()), None) if ranks else None
+    return Meeting(
+        options.store,
+        options.group_rank,
+        options.group_size,
+        options.timeout,
+        backend_name,
+        group_name=options.group_id,
+        description=getattr(options, "group_desc", ""),
+        global_ranks=ranks,
+        world=world.group if world is not None and world.is_connected else None,
+    )
 
-    def join(device: torch.device | None) -> rankwise.Group:
-        gpu = str(device) if device is not None and device.type == "cuda" else None
-        store: Any = TorchStore(options.store)
-        rank, size = options.group_rank, options.group_size
-        group = rankwise.Group(
-            rank=rank, world_size=size, store=store, timeout=options.timeout, device=gpu
-        )
-        group.barrier()  # By then rank 0 has withdrawn its address, so a rank may start over.
-        return group
 
-    device = getattr(getattr(options, "process_group", None), "bound_device_id", None)
-    made = ProcessGroup(join(device), options.store, join)
-    made.bound_device_id = device
-    return made
+def create(options: Any, backend_name: str = NAME) -> Any:
+    meeting = meeting_of(options, backend_name)
+    if HAS_PYTHON_BACKENDS:
+        from rankwise._torch.backend import Backend
+
+        return Backend(meeting, connect=not options.enable_reconfigure)
+    from rankwise._torch.process_group import ProcessGroup
+
+    return ProcessGroup(meeting)

@@ -1,46 +1,125 @@
-"""What torch's Python code asks of a group's backend for one device."""
+"""From torch 2.16: a Backend, which serves the devices that it is asked for."""
 
+import dataclasses
+import uuid
+from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C import _distributed_c10d as c10d
 
-NAME = "rankwise"
-
-
-def _base() -> Any:
-    """Newer versions of torch require their own Backend class. Older ones cannot derive from it."""
-    try:
-        type("Trial", (c10d.Backend,), {})(0, 1)
-    except TypeError:
-        return type("Base", (), {"__init__": lambda *_: None})
-    return c10d.Backend
+import rankwise
+from rankwise._arrays import torch_internals
+from rankwise._core.group import handle_of
+from rankwise._torch import lazy_views
+from rankwise._torch.executor import Executor
+from rankwise._torch.meeting import GLOO, Meeting
+from rankwise._torch.methods import Methods
+from rankwise._torch.no_dynamo import no_dynamo
 
 
-class Backend(_base()):  # type: ignore[misc]
-    supports_splitting = True
-    supports_shrinking = supports_time_estimate = _supports_time_estimate = False
-    supports_coalescing = False
-    options = None
+@no_dynamo
+class Backend(Methods, dist.BackendBase):
+    supports_splitting = supports_reconfigure = True
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        super().__init__(group.rank(), group.size())
-        self._group = group
-        # On a GPU, messages that cross must start together.
-        self.supports_coalescing = device.type == "cuda"
+    def __init__(self, meeting: Meeting, connect: bool = True) -> None:
+        """Without `connect`, the group forms only in reconfigure()."""
+        dist.BackendBase.__init__(self, meeting.rank, meeting.size)
+        lazy_views.guard()
+        self.backend_name = meeting.backend_name
+        self.executor = Executor(torch_internals.finished_work_class())
+        self._meeting = meeting
+        self._reconfigure_handle = uuid.uuid4().hex
+        self._set_options(meeting.timeout)
+        self._collective = self._message = _refuse_unconnected
+        if connect:
+            self._connect(meeting)
 
-    def name(self) -> str:
-        return NAME
+    def _connect(self, meeting: Meeting) -> None:
+        self.executor.connect(meeting)
+        self._collective, self._message = self.executor.collective, self.executor.message
+
+    def _set_options(self, timeout: timedelta) -> None:
+        self._options = dist.BackendBase.Options(self.backend_name, timeout)
+        self._options.global_ranks_in_group = self._meeting.global_ranks
+        self._options.group_name = self._meeting.group_name
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def getBackendName(self) -> str:
+        """torch's flight recorder files calls under this name, and by default dumps only Gloo's."""
+        return GLOO
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if self.executor.is_connected:
+            super().set_timeout(timeout)
+        self._set_options(timeout)
+
+    _set_default_timeout = set_timeout
+
+    def get_error(self) -> Any:
+        failed = self.executor.is_connected and handle_of(self.executor.group).failed()
+        return torch_internals.error_type("COMM_ERROR" if failed else "SUCCESS")
 
     def eager_connect_single_device(self, device: torch.device) -> None:
-        self._group.bind(device)
+        if self.executor.is_connected:
+            self.executor.bind(device)
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group have nothing to do for it."""
 
-    def _set_sequence_number_for_group(self) -> None:
-        """A group numbers its own calls."""
+    def _like(self, meeting: Meeting) -> "Backend":
+        made = type(self).__new__(type(self))
+        Backend.__init__(made, meeting)
+        return made
 
-    def supports_tensor_alloc(self, device: torch.device) -> bool:
-        return False
+    def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> "Backend | None":
+        if self.rank() not in ranks:
+            return None
+        parent = self.executor
+        return self._like(parent.meeting.split(parent.group, store, ranks, **_details(opts)))
+
+    def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> "Backend":
+        details = _details(opts)
+        return self._like(Meeting(store, rank, size, backend_name=self.backend_name, **details))
+
+    def get_reconfigure_handle(self) -> str:
+        return self._reconfigure_handle
+
+    def reconfigure(self, opts: Any) -> Any:
+        """Forms the group anew, with the processes whose handles are given."""
+        handles = opts.handles if isinstance(opts.handles, list) else sorted(opts.handles)
+        if self._reconfigure_handle not in handles:
+            raise ValueError("the handles to reconfigure with lack this rank's own")
+        place = handles.index(self._reconfigure_handle), len(handles)
+        if place != (self.rank(), self.size()):
+            raise ValueError(
+                f"this is rank {self.rank()} of {self.size()}, and would become rank {place[0]} of "
+                f"{place[1]}, but torch lets no backend in Python change those. List the handles "
+                "in the order of the ranks, or make a new group"
+            )
+        if self.executor.is_connected:
+            self.executor.group.abort("reconfigured it")
+        timeout = torch_internals.timeout_of(self._options)
+        meeting = dataclasses.replace(
+            self._meeting,
+            store=dist.PrefixStore(f"reconfigure {opts.uuid}/", self._meeting.store),
+            timeout=opts.timeout or timeout,
+            group_name=f"reconfigured {opts.uuid}",
+            world=None,
+        )
+        self._connect(meeting)
+        self.set_timeout(timeout)
+        return torch_internals.finished_work_class()([])
+
+
+def _details(options: Any) -> dict[str, Any]:
+    timeout = torch_internals.timeout_of(options)
+    return {"timeout": timeout, "group_name": options.group_name, "description": options.group_desc}
+
+
+def _refuse_unconnected(*_: object) -> Any:
+    raise rankwise.Error("the group was made with enable_reconfigure=True; reconfigure it first")

@@ -7,13 +7,14 @@ from torch import Tensor
 
 import rankwise
 from rankwise import _native
+from rankwise._arrays.torch_internals import base_of
 from rankwise._core.op import Op
 from rankwise._torch.tensors import Action, Run
 
 
 def flag_if_complex(action: Action, x: Tensor) -> Action:
     """torch turns a complex tensor into pairs of reals, which must not meet a real tensor."""
-    base = x._base
+    base = base_of(x)
     if base is None or not base.is_complex() or x.is_complex() or x.shape[-1:] != (2,):
         return action
     return _flagged(action) if x.stride(-1) == 1 else action

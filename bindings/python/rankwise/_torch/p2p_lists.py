@@ -1,7 +1,8 @@
 """Finds the list behind a message that dist.batch_isend_irecv passes on alone.
 
-Before torch 2.16 that function groups the messages only for torch's own ProcessGroup class. CUDA
-messages that cross would then wait for each other.
+That function groups the messages only for a backend that wants this on all its devices, and then
+returns one Work where Gloo's users expect one for each message. Ungrouped CUDA messages that cross
+would wait for each other.
 """
 
 import inspect

@@ -24,16 +24,18 @@ from rankwise._torch.tensors import (
 )
 from rankwise._torch.uneven import gather_parts
 
-_NAMES = {
-    ReduceOp.SUM.value: "sum",
-    ReduceOp.AVG.value: "avg",
-    ReduceOp.PRODUCT.value: "prod",
-    ReduceOp.MIN.value: "min",
-    ReduceOp.MAX.value: "max",
-    ReduceOp.BAND.value: "band",
-    ReduceOp.BOR.value: "bor",
-    ReduceOp.BXOR.value: "bxor",
+_OPERATORS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.AVG: "avg",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.BAND: "band",
+    ReduceOp.BOR: "bor",
+    ReduceOp.BXOR: "bxor",
 }
+_NAMES = {hash(ReduceOp(op)): name for op, name in _OPERATORS.items()}
+"""By hash, which is several times cheaper to get from torch than the operator itself."""
 _WIDER = {
     dtype: torch.complex64 if dtype.is_complex else torch.float32
     for name, dtype in vars(torch).items()
@@ -48,7 +50,7 @@ def reduction(
 
     `ranks` are the group's, as torch's world numbers them.
     """
-    name = _NAMES.get(op.op.value)
+    name = _NAMES.get(hash(op))
     dtype = x.dtype
     integer_average = name == "avg" and not (dtype.is_floating_point or dtype.is_complex)
     if name is not None and not integer_average and dtype not in _WIDER:
@@ -67,7 +69,7 @@ def _converted(
     root: int,
     integer_average: bool,
 ) -> Action:
-    name, dtype = _NAMES.get(op.op.value), x.dtype
+    name, dtype = _NAMES.get(hash(op)), x.dtype
     if dtype == torch.bool or (name is None and not (dtype.is_floating_point or dtype.is_complex)):
         raise TypeError(f"{op.op.name} is not defined for {dtype}")
     if out is not None and out.dtype != dtype:

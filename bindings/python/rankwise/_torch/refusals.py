@@ -11,21 +11,16 @@ import traceback
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import c10d_logger
 
 from rankwise import _native
+from rankwise._arrays import torch_internals
 from rankwise._core.op import Op
-from rankwise._torch.process_group import ProcessGroup
+from rankwise._torch.executor import Executor
+from rankwise._torch.methods import executors_of
+from rankwise._torch.tensors import tensors_in
 
 _PREFIXES = ("all_gather", "all_reduce", "all_to_all", "broadcast", "gather", "reduce", "scatter")
 """The names of torch's collectives begin with these."""
-
-_BEFORE_SENDING = {
-    "_object_to_tensor",
-    "_validate_output_list_for_rank",
-    "_canonicalize_group_rank",
-}
-"""The calls for objects can also fail after their collectives, and then nothing was skipped."""
 
 
 class _Handler(logging.Handler):
@@ -42,24 +37,28 @@ class _Handler(logging.Handler):
             if frame.f_code is logger.f_code or frame.f_globals.get("__package__") == __package__:
                 return
         name = call["func"].__name__
-        if "object" in name and not any(each.f_code.co_name in _BEFORE_SENDING for each in frames):
+        # The calls for objects can also fail after their collectives, and then nothing was skipped.
+        entered = {each.f_code.co_name for each in frames}
+        if "object" in name and not entered & torch_internals.BEFORE_SENDING_OBJECTS:
             return
         parameters = inspect.signature(call["func"]).parameters
         arguments = {**dict(zip(parameters, call["args"], strict=False)), **call["kwargs"]}
         group = arguments.get("group") or dist.group.WORLD
-        if isinstance(group, ProcessGroup):
-            _refuse(group, name, arguments, error)
+        # In a group of several backends, the call may have been meant for another one.
+        devices = (x.device.type for x in tensors_in(list(arguments.values())))
+        executor = executors_of(group).get(next(devices, "cpu"))
+        if executor is not None and executor.is_connected:
+            _refuse(executor, name, arguments, error)
 
 
-def _refuse(group: ProcessGroup, name: str, given: dict[str, Any], error: BaseException) -> None:
+def _refuse(executor: Executor, name: str, given: dict[str, Any], error: BaseException) -> None:
     if name.startswith(_PREFIXES):
-        group.refuse(error)
+        executor.refuse(error)
     elif name in ("send", "send_object_list"):
-        ranks = dist.get_process_group_ranks(group)
+        ranks = executor.group.global_ranks
         peer = ranks.index(given["dst"]) if given.get("dst") in ranks else given.get("group_dst")
-        group.refuse(error, Op(_native.SEND, peer=peer, tag=given.get("tag", 0)))
+        executor.refuse(error, Op(_native.SEND, peer=peer, tag=given.get("tag", 0)))
 
 
 def listen() -> None:
-    if (logger := getattr(c10d_logger, "_c10d_logger", None)) is not None:
-        logger.addHandler(_Handler())
+    torch_internals.exception_log().addHandler(_Handler())

@@ -1,6 +1,7 @@
 """Lets torch's store carry the address at which the ranks form a group."""
 
 import contextlib
+import ipaddress
 import socket
 from datetime import timedelta
 
@@ -15,15 +16,17 @@ class TorchStore(_native.RendezvousStore):
     than `set`, `wait` and `get`, which all of torch's stores have.
     """
 
-    def __init__(self, store: dist.Store) -> None:
+    def __init__(self, store: dist.Store, first_rank: int, one_host: bool) -> None:
+        """`first_rank` is what errors call the group's rank 0. `one_host` is the launcher's word."""
         super().__init__()
-        self._store = store
+        self._store, self._first_rank, self._one_host = store, first_rank, one_host
 
     def get(self, key: str, timeout: float) -> bytes:
         try:
             self._store.wait([key], timedelta(seconds=max(timeout, 0.001)))  # 0 means no limit.
         except RuntimeError as error:
-            raise RendezvousError(f"rank 0 did not appear: {error}", [0]) from error
+            rank = self._first_rank
+            raise RendezvousError(f"rank {rank} did not appear: {error}", [rank]) from error
         return bytes(self._store.get(key))
 
     def compare_set(self, key: str, expected: bytes, desired: bytes) -> bytes:
@@ -43,11 +46,35 @@ class TorchStore(_native.RendezvousStore):
             host: str = store.host
         else:
             host = env.MASTER_ADDR.read() or socket.gethostname()
-        with contextlib.suppress(socket.gaierror):
-            for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
-                with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-                    probe.connect(address)  # This picks a route, and sends nothing.
-                    own: str = probe.getsockname()[0]
-                    # This host's name may mean loopback here, and a real address elsewhere.
-                    return host if own == "::1" or own.startswith("127.") else own
-        return "127.0.0.1"
+        own = _address_towards(host)
+        if own is not None and not _is_loopback(own):
+            return own
+        if own is not None and not _means_this_host(host):
+            return host  # The name means loopback here, and may mean a real address elsewhere.
+        # A master that calls itself localhost may be reached from other hosts all the same, since
+        # torch's store listens everywhere. Gloo then uses the address of the host's own name.
+        return (not self._one_host and _address_towards(socket.gethostname())) or "127.0.0.1"
+
+
+def _address_towards(host: str) -> str | None:
+    """Returns this host's address on the route to that one."""
+    with contextlib.suppress(socket.gaierror):
+        for family, kind, _, _, address in socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM):
+            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(address)  # This picks a route, and sends nothing.
+                own: str = probe.getsockname()[0]
+                return own
+    return None
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _means_this_host(host: str) -> bool:
+    """Whether every host takes that name or address for itself."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return address.is_loopback or address.is_unspecified

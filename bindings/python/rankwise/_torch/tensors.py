@@ -1,7 +1,7 @@
 """Tensors as the arguments of native calls."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -74,6 +74,14 @@ def writable_alias(tensor: Tensor) -> Tensor:
     """As stable_alias, for a tensor that the call writes."""
     target(tensor)
     return stable_alias(tensor)
+
+
+def tensors_in(arguments: Sequence[Any]) -> Iterator[Tensor]:
+    for each in arguments:
+        if isinstance(each, Tensor):
+            yield each
+        elif isinstance(each, list | tuple):
+            yield from tensors_in(each)
 
 
 def only(tensors: Sequence[Any]) -> Any:

@@ -57,6 +57,13 @@ class ThreadPool:
             self._changed.notify_all()
         return future
 
+    def run(self, task: Callable[[], object]) -> None:
+        """Runs the task on another thread and waits for it. At exit it drops the task."""
+        with self._changed:
+            future = None if self._closed else self.submit(task)
+        if future is not None:
+            future.result()
+
     def drain(self) -> None:
         if self.unfinished and current_pool() is not self:
             with self._changed:

@@ -1,11 +1,13 @@
 """Calls in flight, as torch's Work and Future."""
 
 import concurrent.futures
+import sys
 import threading
 import time
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -13,13 +15,14 @@ from torch import Tensor
 from torch.futures import Future
 
 import rankwise
+from rankwise._arrays import torch_internals
+from rankwise._arrays.torch_internals import in_backward_pass
 from rankwise._torch import work_registry
+from rankwise._torch.completion import Call, Completion, Observer, when_done
 from rankwise._torch.no_dynamo import no_dynamo
 from rankwise._torch.side_streams import Stash
-from rankwise._torch.thread_pool import ThreadPool, callback_pool, current_pool
-
-Call = rankwise.Work | concurrent.futures.Future[None]
-"""A native call, or a task in the group's queue."""
+from rankwise._torch.thread_pool import ThreadPool, current_pool
+from rankwise._torch.version import HAS_PYTHON_BACKENDS
 
 
 @no_dynamo
@@ -38,6 +41,7 @@ class Work(dist.Work):
     _callbacks_task: Call | None = None
     _entries: Sequence[work_registry.Entry] = ()
     _event: Any = None
+    _completion: Completion | None = None
 
     def __init__(
         self,
@@ -68,6 +72,8 @@ class Work(dist.Work):
                     self.stream.wait_event(work._event)
             self._event = self.stream.record_event()
         self.started = True
+        if self._completion is not None:
+            self._completion.watch(self._calls)
         return self
 
     def register(self) -> None:
@@ -87,8 +93,12 @@ class Work(dist.Work):
                 if time.monotonic() > deadline:
                     raise rankwise.TimeoutError(f"the GPU has not finished the call in {timeout}")
                 time.sleep(1e-4)
-        for call in self._calls:
-            self._wait_for(call, seconds)
+        try:
+            for call in self._calls:
+                self._wait_for(call, seconds)
+        finally:
+            if self._completion is not None:
+                self._completion.check()
         if self.stream is not None:
             torch.cuda.current_stream(self.stream.device).wait_event(self._event)
             for stash in self._stashes:
@@ -103,12 +113,16 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        """Raises if a CUDA call has failed, since the caller would go on to read the outputs."""
-        if not (done := self._is_done()) or self.stream is None:
-            return done
-        if (error := self._error()) is not None:
+        """Raises if a CUDA call has failed, since the caller would go on to read the outputs.
+
+        Behind the dispatcher it does so for any call: there torch wraps this Work in one whose
+        is_success() and exception() never ask it.
+        """
+        if not self._is_done():
+            return False
+        if (self.stream is not None or HAS_PYTHON_BACKENDS) and (error := self._error()):
             raise error
-        return bool(self._event.query())
+        return self.stream is None or bool(self._event.query())
 
     def exception(self) -> Any:
         return self._error() if self._is_done() else None
@@ -132,13 +146,38 @@ class Work(dist.Work):
 
     def get_future(self) -> Future[list[Tensor]]:
         self._require_started()
+        if HAS_PYTHON_BACKENDS and self._may_serve_builtin_hook(sys._getframe().f_back):
+            self.wait()
+            finished = torch_internals.finished_work_class()(list(self._outputs))
+            return cast(Future[list[Tensor]], finished.get_future())
         if self._future is None:
             self._future = self._cpu_future() if self.stream is None else self._cuda_future()
-            if _in_backward_pass():
+            if in_backward_pass():
                 # A future turns any error into a RuntimeError. This comes before DDP's wait for it,
                 # at the end of the backward pass, and raises the error as it is.
-                torch.autograd.Variable._execution_engine.queue_callback(self.wait)
+                torch_internals.after_backward_pass(self.wait)
         return self._future
+
+    def _may_serve_builtin_hook(self, caller: FrameType | None) -> bool:
+        """DDP's FP16 hook in C++ refuses a future that was made in Python. It can only have that
+        of a call which has already finished.
+        """
+        is_half = len(self._outputs) == 1 and self._outputs[0].dtype == torch.float16
+        return is_half and in_backward_pass() and torch_internals.is_autograd_engine(caller)
+
+    def get_future_result(self) -> Future[Any]:
+        """torch's flight recorder asks every Work for this, to learn when its call has ended."""
+        result: Future[Any] = Future()
+        self.when_finished(lambda error: result.set_result(_outcome(error)))
+        return result
+
+    def when_finished(self, observer: Observer) -> None:
+        """Calls it once the calls have finished. On the CPU that is before a wait returns."""
+        if self._completion is None:
+            self._completion = Completion()
+        self._completion.add(observer)
+        if self.started:
+            self._completion.watch(self._calls)
 
     def _require_started(self) -> None:
         if not self.started:
@@ -190,20 +229,13 @@ class Work(dist.Work):
         self._promise = promise
         if self._is_done() or (self._queue is not None and _in_a_queue()):
             self._complete_future()
-        elif self._queue is not None and _in_backward_pass():
+        elif self._queue is not None and in_backward_pass():
             # The callbacks of DDP's hooks make calls themselves. Those must come before the next
             # bucket's on every rank, whichever is ready first.
             self._callbacks_task = self._queue.submit(self._complete_future)
         else:
-            self._complete_future_when_done()
+            when_done(self._calls, self._complete_future)
         return future
-
-    def _complete_future_when_done(self, _: object = None) -> None:
-        call = next((call for call in self._calls if not call.done()), None)
-        if call is None:
-            callback_pool.submit(self._complete_future)
-        else:
-            call.add_done_callback(self._complete_future_when_done)
 
     def _complete_future(self) -> None:
         """Returns once the future's callbacks have run, unless it is one of them that asks."""
@@ -241,13 +273,14 @@ def _check_on_stream(calls: Sequence[Any], stream: torch.cuda.Stream) -> None:
             call.wait()
 
 
+def _outcome(error: Exception | None) -> Any:
+    failure = "TIMEOUT" if isinstance(error, rankwise.TimeoutError) else "COMM_ERROR"
+    return torch_internals.work_result("SUCCESS" if error is None else failure)
+
+
 def _in_a_queue() -> bool:
     """Whether some group's later calls are waiting for this thread."""
     return (pool := current_pool()) is not None and pool.serial
-
-
-def _in_backward_pass() -> bool:
-    return bool(torch._C._current_graph_task_id() >= 0)
 
 
 def _with_real_errors(future: Future[list[Tensor]]) -> Future[list[Tensor]]:

@@ -1,22 +1,18 @@
 """torch's registry of calls in flight, in which `wait_tensor` finds those that fill a tensor.
 
 Under allow_inflight_collective_as_graph_input_ctx, torch's own ProcessGroup enters eager calls
-there, and its Work takes them out again. A subclass in Python has to do both itself.
+there, and its Work takes them out again. The adapter for torch before 2.16 has to do both itself.
 """
 
 import threading
 from collections.abc import Sequence
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C import _distributed_c10d as c10d
 
-from rankwise._arrays import torch_memory
+from rankwise._arrays import torch_internals, torch_memory
 from rankwise._torch.no_dynamo import no_dynamo
-
-is_enabled = c10d._allow_inflight_collective_as_graph_input
 
 
 class _Removal(threading.local):
@@ -34,10 +30,10 @@ class Entry(dist.Work):
     def __init__(self, work: dist.Work, tensor: Tensor) -> None:
         super().__init__()
         self._work, self._tensor = work, tensor
-        self._enter()
+        self.enter()
 
-    def _enter(self) -> None:
-        c10d._register_work(self._tensor, self)
+    def enter(self) -> None:
+        torch_internals.register_work(self._tensor, self)
         self._entered = True
 
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -53,12 +49,12 @@ class Entry(dist.Work):
             return
         popped = _removal.popped = []
         try:
-            torch.ops._c10d_functional.wait_tensor(self._tensor)
+            torch_internals.wait_for_registered_works(self._tensor)
         finally:
             _removal.popped = None
             for entry in popped:
                 if entry is not self:
-                    entry._enter()
+                    entry.enter()
 
 
 def enter(work: dist.Work, tensors: Sequence[Tensor]) -> list[Entry]:

@@ -1,0 +1,30 @@
+#pragma once
+
+// The groups behind torch.distributed's. Not API.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "rankwise/group.h"
+
+namespace rankwise::detail {
+
+/// A group that is a job of its own, with its own coordinator, so that no failure of another group
+/// and no loss of a rank outside it can harm it. Its ranks meet through GroupOptions::store.
+struct IndependentGroup {
+  std::string id = "world";
+  /// The number by which errors name each rank. If it is empty, that is the rank in this group.
+  std::vector<int> global_ranks{};
+  /// The group that has all of `global_ranks`, if there is one. While its coordinator lives, waits
+  /// are followed from one group into another, and `rankwise status` shows this one as its part.
+  std::optional<Group> world{};
+  /// Whether the ranks may come from different launches. Then they compare no job ids, and do not
+  /// use a token that a launcher has made.
+  bool across_launches = false;
+
+  /// Closing such a group does not wait for its other ranks, unless it is the process's last one.
+  RANKWISE_API Group form(const GroupOptions& options) const;
+};
+
+}  // namespace rankwise::detail
