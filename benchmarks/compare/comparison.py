@@ -30,12 +30,13 @@ def positive(text: str) -> int:
     return number
 
 
-def take_turns(contenders: Iterable[T], rounds: int) -> Iterator[T]:
+def take_turns(contenders: Iterable[T], rounds: int, announce: bool = True) -> Iterator[T]:
     """Every other round is reversed, so that a drift in the machine's speed favours nobody."""
     order = list(contenders)
     for number in range(rounds):
         for contender in reversed(order) if number % 2 else order:
-            print(f"round {number + 1} of {rounds}: {contender}", file=sys.stderr)
+            if announce:
+                print(f"round {number + 1} of {rounds}: {contender}", file=sys.stderr)
             yield contender
 
 

@@ -33,5 +33,6 @@ void bind_meshes(py::module_& module);
 void bind_nodes(py::module_& module);
 void bind_status(py::module_& module);
 void bind_stores(py::module_& module);
+void bind_tensors(py::module_& module);
 
 }  // namespace rankwise::python

@@ -9,49 +9,13 @@
 #include <string_view>
 #include <vector>
 
+#include "dlpack_abi.h"
 #include "operand.h"
 
 namespace rankwise::python {
 namespace {
 
-// The DLPack 1.x ABI. Distributions still ship 0.6, which has no versioned tensor.
-
-struct Tensor {
-  std::byte* data;
-  std::int32_t device_type;
-  std::int32_t device_id;
-  std::int32_t ndim;
-  std::uint8_t code;
-  std::uint8_t bits;
-  std::uint16_t lanes;
-  const std::int64_t* shape;
-  const std::int64_t* strides;  ///< In elements. Null for row-major order.
-  std::uint64_t byte_offset;
-};
-
-struct LegacyTensor {
-  Tensor tensor;
-  void* context;
-  void (*deleter)(LegacyTensor*);
-};
-
-struct VersionedTensor {
-  std::uint32_t major;
-  std::uint32_t minor;
-  void* context;
-  void (*deleter)(VersionedTensor*);
-  std::uint64_t flags;
-  Tensor tensor;
-};
-
-constexpr std::uint64_t kReadOnly = 1;
-constexpr std::uint64_t kCopied = 2;
-constexpr std::int32_t kCpu = 1;
-constexpr std::int32_t kCuda = 2;
-constexpr std::int32_t kPinnedForCuda = 3;
-constexpr std::int32_t kManagedByCuda = 13;
-
-enum Code : std::uint8_t { Int, UInt, Float, Handle, BFloat, Complex, Bool, FirstFloat8 };
+using namespace dlpack;  // NOLINT(google-build-using-namespace)
 
 constexpr std::array kFloat8Names = {"float8_e3m4",     "float8_e4m3",     "float8_e4m3b11fnuz",
                                      "float8_e4m3fn",   "float8_e4m3fnuz", "float8_e5m2",
@@ -100,19 +64,8 @@ std::optional<std::uintptr_t> legacy_deleter(const py::capsule& capsule) {
   return reinterpret_cast<std::uintptr_t>(capsule.get_pointer<LegacyTensor>()->deleter);
 }
 
-/// Whether every element is within the `size` bytes at `address`. No stride may be negative.
 bool lies_in(const py::capsule& capsule, std::uintptr_t address, std::size_t size) {
-  const Tensor& tensor = *contents_of(capsule).tensor;
-  std::int64_t count = 1;
-  std::int64_t last = 0;
-  for (int axis = tensor.ndim - 1; axis >= 0; --axis) {
-    last += (tensor.shape[axis] - 1) * (tensor.strides != nullptr ? tensor.strides[axis] : count);
-    count *= tensor.shape[axis];
-  }
-  if (count == 0) return true;
-  const std::uintptr_t first = reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset;
-  const std::uintptr_t end = first + (last + 1) * (tensor.bits * tensor.lanes / 8);
-  return address != 0 && first >= address && end <= address + size;
+  return contents_of(capsule).tensor->lies_in(address, size);
 }
 
 [[noreturn]] void throw_wrong_device() {

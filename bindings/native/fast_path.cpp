@@ -1,5 +1,5 @@
 // The callable objects behind rankwise's functions and the most used methods of Group. A Python
-// frame costs as much as a small collective, so a blocking call on plain NumPy arrays runs none.
+// frame costs as much as a small collective, so a blocking call on plain NumPy arrays or torch tensors runs none.
 // Any other call, a wrong one too, goes on to the method's Python body.
 
 #include <Python.h>
@@ -13,6 +13,7 @@
 #include "errors.h"
 #include "groups.h"
 #include "operand.h"
+#include "plain_tensor.h"
 
 namespace rankwise::python {
 namespace {
@@ -103,8 +104,22 @@ bool read_plain_array(PyObject* value, bool written, BasicBuffer<Void>& buffer) 
   return true;
 }
 
+/// Holds what a call's torch tensors need.
+struct Tensors {
+  PlainTensor input;
+  PlainTensor output;
+};
+
+template <class Void>
+bool read_plain(PyObject* value, bool written, BasicBuffer<Void>& buffer, PlainTensor& tensor) {
+  if (read_plain_array(value, written, buffer)) return true;
+  if (!tensor.read(value)) return false;
+  buffer = tensor.buffer();
+  return true;
+}
+
 /// Fills in `op`, and sets the argument `kOut` to the array that takes a collective's result.
-bool read_op(Arguments& arguments, Op& op) {
+bool read_op(Arguments& arguments, Op& op, Tensors& tensors) {
   using enum OpKind;
   PyObject* x = arguments[kX];
   if (arguments[kAsync] != nullptr && arguments[kAsync] != Py_False) return false;
@@ -112,18 +127,39 @@ bool read_op(Arguments& arguments, Op& op) {
   if (!read_natural(arguments[kTag], op.tag)) return false;
   if (op.kind == Send) {
     return arguments[kDst] != nullptr && read_natural(arguments[kDst], op.peer) &&
-           read_plain_array(x, false, op.input);
+           read_plain(x, false, op.input, tensors.input);
   }
   if (op.kind == Recv) {
     op.peer = kAnySource;
     return (arguments[kSrc] == Py_None || read_natural(arguments[kSrc], op.peer)) &&
-           read_plain_array(x, true, op.output);
+           read_plain(x, true, op.output, tensors.output);
   }
   const bool in_place = arguments[kOut] == nullptr || arguments[kOut] == Py_None;
   if (in_place ? op.kind != Broadcast && op.kind != AllReduce : op.kind == Broadcast) return false;
   if (in_place) arguments[kOut] = x;
-  return read_natural(arguments[kSrc], op.peer) && read_operator(arguments[kOp], op.reduce_op) &&
-         read_plain_array(x, false, op.input) && read_plain_array(arguments[kOut], true, op.output);
+  if (!read_natural(arguments[kSrc], op.peer) || !read_operator(arguments[kOp], op.reduce_op) ||
+      !read_plain(arguments[kOut], true, op.output, tensors.output)) {
+    return false;
+  }
+  if (in_place) op.input = op.output;
+  return in_place || read_plain(x, false, op.input, tensors.input);
+}
+
+/// Makes the call if its arguments are plain, and returns a new reference to its result. Otherwise
+/// it returns null, and has done nothing.
+PyObject* run_if_plain(OpKind kind, Arguments& arguments) {
+  Op op;  // With braces, GCC would first clear it with a slow string instruction.
+  op.kind = kind;
+  Tensors tensors;
+  const GroupBase* base = read_op(arguments, op, tensors) ? as_group(arguments[kSelf]) : nullptr;
+  if (base == nullptr || base->group == nullptr) return nullptr;
+  // Another thread may give the Group a new handle meanwhile.
+  const auto handle = py::reinterpret_borrow<py::object>(base->handle);
+  const Group& group = *base->group;
+  if (kind != OpKind::Broadcast || op.peer != group.rank()) tensors.output.mark_written();
+  const int sender = without_gil([&] { return group.run(op); });
+  if (kind == OpKind::Recv) return PyLong_FromLong(sender);
+  return Py_NewRef(arguments[kOut] != nullptr ? arguments[kOut] : Py_None);
 }
 
 /// Returns the new reference that `body` returns, or sets Python's error and returns null.
@@ -144,19 +180,21 @@ PyObject* call_method(PyObject* self, PyObject* const* given, std::size_t flags,
   return translating_errors([&] {
     const auto& method = *reinterpret_cast<FastCallable*>(self);
     Arguments arguments{};
-    Op op;  // With braces, GCC would first clear it with a slow string instruction.
-    op.kind = method.kind;
-    const bool is_plain = bind(method, given, PyVectorcall_NARGS(flags), keywords, arguments) &&
-                          read_op(arguments, op);
-    const GroupBase* base = is_plain ? as_group(arguments[kSelf]) : nullptr;
-    if (base == nullptr || base->group == nullptr) {
-      return PyObject_Vectorcall(method.fallback, given, flags, keywords);
-    }
-    // Another thread may give the Group a new handle meanwhile.
-    const auto handle = py::reinterpret_borrow<py::object>(base->handle);
-    const int sender = without_gil([&, group = base->group] { return group->run(op); });
-    if (op.kind == OpKind::Recv) return PyLong_FromLong(sender);
-    return Py_NewRef(arguments[kOut] != nullptr ? arguments[kOut] : Py_None);
+    const bool fits = bind(method, given, PyVectorcall_NARGS(flags), keywords, arguments);
+    PyObject* const result = fits ? run_if_plain(method.kind, arguments) : nullptr;
+    return result != nullptr ? result : PyObject_Vectorcall(method.fallback, given, flags, keywords);
+  });
+}
+
+/// try_collective(group, kind, x, out, op, src) makes a plain call, or else returns False.
+PyObject* try_collective(PyObject* /*module*/, PyObject* const* given, Py_ssize_t count) {
+  return translating_errors([&] {
+    int kind = 0;
+    if (count != 6 || !read_natural(given[1], kind)) throw py::type_error("bad arguments");
+    Arguments arguments{given[0], given[2], given[3], given[4], given[5]};
+    const auto result =
+        py::reinterpret_steal<py::object>(run_if_plain(static_cast<OpKind>(kind), arguments));
+    return PyBool_FromLong(result ? 1 : 0);
   });
 }
 
@@ -265,6 +303,10 @@ py::handle make_function(const char* method_name, py::handle check_group) {
 void bind_fast_path(py::module_& module) {
   module.def("fast_method", make_method);
   module.def("group_function", make_function);
+  // pybind11's own dispatch would cost as much as the call.
+  static PyMethodDef functions[] = {
+      {"try_collective", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(try_collective)), METH_FASTCALL, nullptr}, {}};
+  if (PyModule_AddFunctions(module.ptr(), functions) != 0) throw py::error_already_set();
 }
 
 }  // namespace rankwise::python

@@ -17,6 +17,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("is_number", [](const py::dtype& dtype) { return number_type(dtype).has_value(); });
   module.def("dtype_name", dtype_name);
   bind_dlpack(module);
+  bind_tensors(module);
   bind_stores(module);
   bind_calls(module);
   bind_status(module);

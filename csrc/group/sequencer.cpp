@@ -55,6 +55,26 @@ void Sequencer::wait_for_turn(Ticket ticket) {
   }
 }
 
+void Sequencer::run_if_waiting(AsyncCall& call) {
+  std::unique_lock lock(mutex_);
+  if (tasks_.empty() || tasks_.front().ticket != call.ticket) return;
+  tasks_.pop_front();
+  lock.unlock();
+  const auto finish = [&](std::optional<Failure> failure) {
+    call.finish(std::move(failure));
+    --unfinished_;
+  };
+  try {
+    execute({call.ticket}, call.op, call.signature);
+  } catch (const std::exception&) {
+    return finish(context_.errors.abort("could not make a call: " + Failure::current().message));
+  } catch (...) {
+    finish(context_.errors.abort("was interrupted"));
+    throw;
+  }
+  finish(std::nullopt);
+}
+
 void Sequencer::await(AsyncCall& call, const Deadline& deadline) {
   const bool is_own = call.starter == std::this_thread::get_id();
   if (is_own) {
@@ -63,6 +83,7 @@ void Sequencer::await(AsyncCall& call, const Deadline& deadline) {
   }
   const StallDetector::Blocked blocked(context_.stalls);
   try {
+    if (deadline.timeout() == Seconds::max()) run_if_waiting(call);
     call.wait(deadline, [this] { context_.errors.check_interrupt(); });
   } catch (...) {
     call.wait(Deadline::never(), [] {});  // The caller may free the buffers after the throw.

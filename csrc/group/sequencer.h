@@ -117,6 +117,9 @@ class Sequencer final : private backends::TimestampHook::Listener {
   void skip(Ticket ticket, std::string_view reason);
   std::uint64_t execute(Ticket ticket, const Op& op, Signature& signature);
   void began(std::uint64_t when) override { context_.recorder.begin(calls_, *running_, when); }
+  /// Runs a started call on this thread if it is next and the worker has not taken it yet, which
+  /// saves waking this thread again.
+  void run_if_waiting(AsyncCall& call);
   void push(Task::Kind what);
   void work();
   void compare_oldest(std::unique_lock<std::mutex>& lock);

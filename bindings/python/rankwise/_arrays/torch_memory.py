@@ -1,5 +1,6 @@
 """Checks and holds the memory of torch's tensors, as torch's dispatcher would for its own calls."""
 
+import functools
 import sys
 import weakref
 from collections.abc import Iterable
@@ -9,6 +10,15 @@ import numpy as np
 
 from rankwise import _native
 from rankwise._arrays.torch_internals import can_swap_memory, is_lazy_result, swap_memory
+
+
+@functools.cache
+def enable_fast_path() -> None:
+    """Lets native/fast_path.cpp take plain tensors, if this torch has DLPack's interface for C."""
+    torch = sys.modules["torch"]
+    if (api := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is not None:
+        bump = torch.autograd.graph.increment_version
+        _native.accept_tensors(api, torch.Tensor, torch.nn.Parameter, bump)
 
 
 def unwrap(x: Any) -> Any:

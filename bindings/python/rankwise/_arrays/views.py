@@ -103,6 +103,7 @@ def _viewer_for(cls: type) -> Callable[[Any], tuple[View, str]]:
     if issubclass(cls, tuple(_NUMBER_TYPES)):
         return _view_number
     if derives_from("torch", "Tensor"):
+        torch_memory.enable_fast_path()
         return view_tensor
     if derives_from("cupy", "ndarray"):
         return lambda x: (GpuView(x, gpu_arrays.CUPY), NUMPY)

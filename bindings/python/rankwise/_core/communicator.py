@@ -30,7 +30,7 @@ class P2POp(NamedTuple):
 
 
 def fast_path(method: F) -> F:
-    """Lets a blocking call on plain NumPy arrays skip the method's body, in fast_path.cpp."""
+    """Lets a blocking call on plain arrays or tensors skip the method's body, in fast_path.cpp."""
     kind, parameters = (
         getattr(_native, method.__name__.upper()),
         inspect.signature(method).parameters,

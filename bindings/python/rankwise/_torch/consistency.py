@@ -12,12 +12,16 @@ from rankwise._core.op import Op
 from rankwise._torch.tensors import Action, Run
 
 
-def flag_if_complex(action: Action, x: Tensor) -> Action:
-    """torch turns a complex tensor into pairs of reals, which must not meet a real tensor."""
+def is_complex_as_real(x: Tensor) -> bool:
     base = base_of(x)
     if base is None or not base.is_complex() or x.is_complex() or x.shape[-1:] != (2,):
-        return action
-    return _flagged(action) if x.stride(-1) == 1 else action
+        return False
+    return bool(x.stride(-1) == 1)
+
+
+def flag_if_complex(action: Action, x: Tensor) -> Action:
+    """torch turns a complex tensor into pairs of reals, which must not meet a real tensor."""
+    return _flagged(action) if is_complex_as_real(x) else action
 
 
 def _flagged(action: Action) -> Action:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import rankwise
-from rankwise._arrays.torch_memory import lock_storages
+from rankwise._arrays.torch_memory import enable_fast_path, lock_storages
 from rankwise._core import calls
 from rankwise._core.group import handle_of
 from rankwise._core.op import Op
@@ -18,6 +18,7 @@ from rankwise._torch.completion import Call
 from rankwise._torch.meeting import GLOO, Meeting
 from rankwise._torch.ordered_group import OrderedGroup
 from rankwise._torch.p2p_lists import list_of_caller
+from rankwise._torch.plain_calls import BY_PLAN as PLAIN_CALLS
 from rankwise._torch.side_streams import SideStream
 from rankwise._torch.tensors import Action, source, target, tensors_in, view
 from rankwise._torch.thread_pool import ThreadPool, current_pool
@@ -30,6 +31,7 @@ Batch = list[tuple[rankwise.P2POp, Work]]
 class Executor:
     def __init__(self, finished: Callable[[Sequence[Tensor]], Any]) -> None:
         """`finished` makes the Work of a blocking CPU call from its outputs."""
+        enable_fast_path()
         self._finished = finished
         self.is_connected = False
         # Async calls that need Python run here. While it is busy, all collectives wait their turn.
@@ -75,6 +77,9 @@ class Executor:
         timeout = 0.0 if limit.days < 0 else limit.total_seconds()
         if options.asyncOp:
             return self._start(plan, arguments, timeout)
+        if not (timeout or self._queue.unfinished) and (plain := PLAIN_CALLS.get(plan)):
+            if (filled := plain(self.group, *arguments)) is not None:
+                return self._finished(filled)
         action, outputs = self._plan(plan, arguments, drain=True)
         if on_gpu := self._perform(action, timeout):
             stream = torch.cuda.current_stream(next(tensors_in(arguments)).device)

@@ -25,7 +25,7 @@ def profiled(name: str, inputs: Sequence[Any], call: Callable[[], Any]) -> Any:
         end()
         raise
     if isinstance(work, Work) and work.stream is None and work.started:
-        work.when_finished(end)
+        work.when_finished(end, promptly=True)
     else:
         end()
     return work

@@ -34,7 +34,7 @@ _OPERATORS = {
     ReduceOp.BOR: "bor",
     ReduceOp.BXOR: "bxor",
 }
-_NAMES = {hash(ReduceOp(op)): name for op, name in _OPERATORS.items()}
+NAMES = {hash(ReduceOp(op)): name for op, name in _OPERATORS.items()}
 """By hash, which is several times cheaper to get from torch than the operator itself."""
 _WIDER = {
     dtype: torch.complex64 if dtype.is_complex else torch.float32
@@ -50,7 +50,7 @@ def reduction(
 
     `ranks` are the group's, as torch's world numbers them.
     """
-    name = _NAMES.get(hash(op))
+    name = NAMES.get(hash(op))
     dtype = x.dtype
     integer_average = name == "avg" and not (dtype.is_floating_point or dtype.is_complex)
     if name is not None and not integer_average and dtype not in _WIDER:
@@ -69,7 +69,7 @@ def _converted(
     root: int,
     integer_average: bool,
 ) -> Action:
-    name, dtype = _NAMES.get(hash(op)), x.dtype
+    name, dtype = NAMES.get(hash(op)), x.dtype
     if dtype == torch.bool or (name is None and not (dtype.is_floating_point or dtype.is_complex)):
         raise TypeError(f"{op.op.name} is not defined for {dtype}")
     if out is not None and out.dtype != dtype:

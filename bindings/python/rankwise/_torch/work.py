@@ -171,13 +171,15 @@ class Work(dist.Work):
         self.when_finished(lambda error: result.set_result(_outcome(error)))
         return result
 
-    def when_finished(self, observer: Observer) -> None:
+    def when_finished(self, observer: Observer, promptly: bool = False) -> None:
         """Calls it once the calls have finished. On the CPU that is before a wait returns."""
         if self._completion is None:
             self._completion = Completion()
         self._completion.add(observer)
         if self.started:
             self._completion.watch(self._calls)
+        if promptly:
+            when_done(self._calls, self._completion.check)
 
     def _require_started(self) -> None:
         if not self.started:
@@ -242,6 +244,8 @@ class Work(dist.Work):
         if self._promise is None:
             return
         error = self._error()
+        if self._completion is not None:
+            self._completion.check()
         with self._completing:
             if self._promise.done():
                 return
