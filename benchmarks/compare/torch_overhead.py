@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import comparison
 import torch
 import torch.distributed as dist
 
+import comparison
 import rankwise.torch
 from rankwise._arrays import torch_internals
 

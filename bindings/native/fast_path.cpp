@@ -1,6 +1,6 @@
 // The callable objects behind rankwise's functions and the most used methods of Group. A Python
-// frame costs as much as a small collective, so a blocking call on plain NumPy arrays or torch tensors runs none.
-// Any other call, a wrong one too, goes on to the method's Python body.
+// frame costs as much as a small collective, so a blocking call on plain NumPy arrays or torch
+// tensors runs none. Any other call, a wrong one too, goes on to the method's Python body.
 
 #include <Python.h>
 #include <structmember.h>
@@ -182,7 +182,8 @@ PyObject* call_method(PyObject* self, PyObject* const* given, std::size_t flags,
     Arguments arguments{};
     const bool fits = bind(method, given, PyVectorcall_NARGS(flags), keywords, arguments);
     PyObject* const result = fits ? run_if_plain(method.kind, arguments) : nullptr;
-    return result != nullptr ? result : PyObject_Vectorcall(method.fallback, given, flags, keywords);
+    return result != nullptr ? result
+                             : PyObject_Vectorcall(method.fallback, given, flags, keywords);
   });
 }
 
@@ -305,7 +306,10 @@ void bind_fast_path(py::module_& module) {
   module.def("group_function", make_function);
   // pybind11's own dispatch would cost as much as the call.
   static PyMethodDef functions[] = {
-      {"try_collective", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(try_collective)), METH_FASTCALL, nullptr}, {}};
+      {"try_collective",
+       reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(try_collective)), METH_FASTCALL,
+       nullptr},
+      {}};
   if (PyModule_AddFunctions(module.ptr(), functions) != 0) throw py::error_already_set();
 }
 

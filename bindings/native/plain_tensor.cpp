@@ -86,7 +86,8 @@ bool PlainTensor::read(PyObject* value) {
     return false;
   }
   const std::optional<DType> dtype = number_type_of(tensor);
-  if (!dtype || tensor.device_type != dlpack::kCpu || tensor.ndim > std::ssize(shape_)) return false;
+  if (!dtype || tensor.device_type != dlpack::kCpu || tensor.ndim > std::ssize(shape_))
+    return false;
 
   std::int64_t count = 1;
   for (int axis = tensor.ndim - 1; axis >= 0; --axis) {

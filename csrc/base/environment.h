@@ -19,13 +19,13 @@ std::optional<int> integer(const char* name, int least, int most);
 /// A relative path counts as unset, as the XDG specification asks.
 std::optional<std::string> folder(const char* name);
 
-std::optional<int> rank();                     ///< RANK
-std::optional<int> world_size();               ///< WORLD_SIZE
-std::optional<int> local_rank();               ///< LOCAL_RANK
-std::optional<std::string> master_addr();      ///< MASTER_ADDR
-std::optional<int> master_port();              ///< MASTER_PORT
-std::optional<std::string> backend();          ///< RANKWISE_BACKEND
-std::optional<std::string> token();            ///< RANKWISE_TOKEN
+std::optional<int> rank();                 ///< RANK
+std::optional<int> world_size();           ///< WORLD_SIZE
+std::optional<int> local_rank();           ///< LOCAL_RANK
+std::optional<std::string> master_addr();  ///< MASTER_ADDR
+std::optional<int> master_port();          ///< MASTER_PORT
+std::optional<std::string> backend();      ///< RANKWISE_BACKEND
+std::optional<std::string> token();        ///< RANKWISE_TOKEN
 /// Whether `rankwise run` has made that token for one job, as RANKWISE_JOB_TOKEN shows.
 bool token_is_launchers();
 bool encrypt();                                ///< RANKWISE_ENCRYPT, or true

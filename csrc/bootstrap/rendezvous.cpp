@@ -74,9 +74,9 @@ class Rendezvous {
                       settings.backend,
                       host_key(settings.host_id),
                       settings.across_launches ? "" : job_id(),
- settings.across_launches ? "" : launch_id(settings.world_size),
- settings.encrypt,
- coordinator::RankRuns::of(settings.global_ranks)},
+                      settings.across_launches ? "" : launch_id(settings.world_size),
+                      settings.encrypt,
+                      coordinator::RankRuns::of(settings.global_ranks)},
         job_(settings.launch ? settings.launch->job : ""),
         deadline_(settings.timeout) {}
 
@@ -202,7 +202,8 @@ class Rendezvous {
     if (settings_.rank == 0) {
       std::string own = host ? *host : rendezvous_store.local_address();
       // For torch's groups, as on Gloo, that variable alone says where a rank can be reached.
-      if (const auto names = env::socket_interfaces(); settings_.independent && !host && !names.empty()) {
+      if (const auto names = env::socket_interfaces();
+          settings_.independent && !host && !names.empty()) {
         own = net::interface_address(names, own);
       }
       return publish_address(rendezvous_store, own.empty() ? "127.0.0.1" : own);
@@ -222,9 +223,9 @@ class Rendezvous {
     };
     why_ = "it has not said where its store is";
     if (poll_until(deadline_, attempt)) return;
-    throw RendezvousError(
-        fmt::format("rank {} did not appear within {:g} s: {}", first, deadline_.timeout().count(), why_),
-        {first});
+    throw RendezvousError(fmt::format("rank {} did not appear within {:g} s: {}", first,
+                                      deadline_.timeout().count(), why_),
+                          {first});
   }
 
   void publish_address(RendezvousStore& rendezvous_store, const std::string& host) {
@@ -247,7 +248,9 @@ class Rendezvous {
     };
     const bool joined = poll_until(deadline_, publish) && join(hosted.own, key);
     rendezvous_store.delete_key(kAddressKey);
-    if (!joined) throw RendezvousError(coordinator::unreachable(hosted.own, deadline_, why_), {join_request_.rank});
+    if (!joined)
+      throw RendezvousError(coordinator::unreachable(hosted.own, deadline_, why_),
+                            {join_request_.rank});
   }
 
   bool join_at(const StoreAddress& address) {

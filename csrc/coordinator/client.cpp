@@ -40,9 +40,10 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& 
     if (gone.close_info.goodbye) return nullptr;
     if (gone.close_info.evicted) evicted_error(request.rank, Process::self()).raise();
     throw PeerLostError(
-        fmt::format("the store at {} was lost before the group had formed: {}. Its host is rank {}, "
-                    "unless a launcher started the job.",
-                    store.describe(), why, request.first_rank()),
+        fmt::format(
+            "the store at {} was lost before the group had formed: {}. Its host is rank {}, "
+            "unless a launcher started the job.",
+            store.describe(), why, request.first_rank()),
         {request.first_rank()});
   }
   std::unique_lock lock(self->mutex_);

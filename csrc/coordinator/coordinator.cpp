@@ -115,7 +115,8 @@ JobInfo Coordinator::start_job(const Admission::Joiners& joiners) {
     }
   }
   info.view = View::of(0, ranks, hosts);
-  const auto job = jobs_.emplace(jobs_.end(), loop_, ++started_, ranks, peers, hosts, rank_0_hosts_);
+  const auto job =
+      jobs_.emplace(jobs_.end(), loop_, ++started_, ranks, peers, hosts, rank_0_hosts_);
   for (const int rank : ranks) members_.emplace(peers[rank], Member{job, rank});
   return info;
 }

@@ -13,8 +13,8 @@ net::Connection::Payload payload_of(const std::vector<Event>& events) {
 
 }  // namespace
 
-JobState::JobState(net::Loop& loop, std::uint64_t number, std::vector<int> members, std::vector<net::Peer*> peers,
-                   std::vector<int> hosts, bool rank_0_hosts)
+JobState::JobState(net::Loop& loop, std::uint64_t number, std::vector<int> members,
+                   std::vector<net::Peer*> peers, std::vector<int> hosts, bool rank_0_hosts)
     : loop_(loop),
       number_(number),
       rank_0_hosts_(rank_0_hosts),
@@ -32,7 +32,8 @@ JobSnapshot JobState::snapshot() const {
   JobSnapshot snapshot{number_, {}};
   for (const int rank : members_) {
     const auto gone = lost_[rank] ? RankStatus::Lost : RankStatus::Left;
-    snapshot.members.push_back({is_present(rank) ? RankStatus::Silent : gone, processes_[rank], rank});
+    snapshot.members.push_back(
+        {is_present(rank) ? RankStatus::Silent : gone, processes_[rank], rank});
   }
   std::ranges::sort(snapshot.members, {}, &JobSnapshot::Member::rank);
   return snapshot;
@@ -80,7 +81,8 @@ void JobState::broadcast(Event event) {
 void JobState::flush() {
   if (unsent_.empty()) return;
   const auto payload = payload_of(std::exchange(unsent_, {}));
-  // The first member comes last. It may host the coordinator, and exit on this event before others have it.
+  // The first member comes last. It may host the coordinator, and exit on this event before others
+  // have it.
   for (auto rank = members_.rbegin(); rank != members_.rend(); ++rank) {
     if (is_present(*rank)) peers_[*rank]->notify(payload);
   }

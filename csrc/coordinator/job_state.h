@@ -9,14 +9,16 @@ namespace rankwise::coordinator {
 class JobState {
  public:
   /// `peers` and `hosts` are by rank, and have gaps for the numbers that are not in `members`.
-  JobState(net::Loop& loop, std::uint64_t number, std::vector<int> members, std::vector<net::Peer*> peers,
-           std::vector<int> hosts, bool rank_0_hosts);
+  JobState(net::Loop& loop, std::uint64_t number, std::vector<int> members,
+           std::vector<net::Peer*> peers, std::vector<int> hosts, bool rank_0_hosts);
 
   std::uint64_t number() const { return number_; }
   const std::vector<int>& members() const { return members_; }
   int size() const { return static_cast<int>(members_.size()); }
   int present() const { return present_; }
-  bool is_present(int rank) const { return rank >= 0 && rank < std::ssize(peers_) && peers_[rank] != nullptr; }
+  bool is_present(int rank) const {
+    return rank >= 0 && rank < std::ssize(peers_) && peers_[rank] != nullptr;
+  }
   const Process& process(int rank) const { return processes_.at(rank); }
   JobSnapshot snapshot() const;
 

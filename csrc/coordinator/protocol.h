@@ -85,7 +85,9 @@ struct JoinRequest {
   /// The job's ranks in their order, unless they are 0 to `world_size` - 1.
   RankRuns listed{};
 
-  RankRuns members() const { return listed.bounds.empty() ? RankRuns{{0, world_size - 1}} : listed; }
+  RankRuns members() const {
+    return listed.bounds.empty() ? RankRuns{{0, world_size - 1}} : listed;
+  }
   /// The rank that is rank 0 in the job's first group.
   int first_rank() const { return listed.bounds.empty() ? 0 : listed.bounds.front(); }
 
@@ -180,7 +182,7 @@ struct JobSnapshot {
     RANKWISE_FIELDS(state, process, rank)
   };
 
-  std::uint64_t job = 0;  ///< It is 0 for a job that is still forming.
+  std::uint64_t job = 0;        ///< It is 0 for a job that is still forming.
   std::vector<Member> members;  ///< By ascending rank.
   RANKWISE_FIELDS(job, members)
 };

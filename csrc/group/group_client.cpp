@@ -7,8 +7,11 @@
 
 namespace rankwise::group {
 
-GroupClient::GroupClient(Identity identity, coordinator::ClientPtr coordinator, std::weak_ptr<coordinator::CoordinatorClient> world)
-    : identity_(std::move(identity)), coordinator_(std::move(coordinator)), world_(std::move(world)) {
+GroupClient::GroupClient(Identity identity, coordinator::ClientPtr coordinator,
+                         std::weak_ptr<coordinator::CoordinatorClient> world)
+    : identity_(std::move(identity)),
+      coordinator_(std::move(coordinator)),
+      world_(std::move(world)) {
   for (int rank = 0; rank < identity_.size(); ++rank) ranks_[identity_.global_ranks[rank]] = rank;
 }
 

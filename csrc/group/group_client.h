@@ -12,7 +12,8 @@ namespace rankwise::group {
 class GroupClient {
  public:
   /// `world` is the coordinator of a larger job that has these ranks, if there is one.
-  GroupClient(Identity identity, coordinator::ClientPtr coordinator, std::weak_ptr<coordinator::CoordinatorClient> world);
+  GroupClient(Identity identity, coordinator::ClientPtr coordinator,
+              std::weak_ptr<coordinator::CoordinatorClient> world);
 
   const Identity& identity() const { return identity_; }
   /// Returns the group's rank for a global one, if that is a member.

@@ -6,7 +6,8 @@
 
 namespace rankwise::group {
 
-GroupContext::GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator, std::weak_ptr<coordinator::CoordinatorClient> world,
+GroupContext::GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator,
+                           std::weak_ptr<coordinator::CoordinatorClient> world,
                            RecentFailure& recent, std::function<bool()> is_replaced)
     : client(std::move(identity), coordinator, std::move(world)),
       errors(client, recent, [this] { stalls.keep_waits(); }),
@@ -14,7 +15,7 @@ GroupContext::GroupContext(Identity identity, Seconds timeout, coordinator::Clie
       is_replaced_(std::move(is_replaced)),
       job_size_(coordinator->job_info().view.member_hosts().size()),
       subscribed_(std::move(coordinator)),
- subscribed_world_(client.world_coordinator()) {
+      subscribed_world_(client.world_coordinator()) {
   subscribed_->subscribe(*this);
   if (subscribed_world_) subscribed_world_->subscribe(world_listener_);
 }

@@ -13,8 +13,9 @@ class GroupContext final : public backends::Monitor,
                            private coordinator::CoordinatorClient::Listener {
  public:
   /// `is_replaced` says whether shrink() has been called on the group.
-  GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator, std::weak_ptr<coordinator::CoordinatorClient> world,
-               RecentFailure& recent, std::function<bool()> is_replaced);
+  GroupContext(Identity identity, Seconds timeout, coordinator::ClientPtr coordinator,
+               std::weak_ptr<coordinator::CoordinatorClient> world, RecentFailure& recent,
+               std::function<bool()> is_replaced);
   ~GroupContext() override { unsubscribe(); }
 
   const Identity& identity() const { return client.identity(); }

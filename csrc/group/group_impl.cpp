@@ -10,7 +10,8 @@ namespace rankwise::group {
 GroupImpl::GroupImpl(const std::shared_ptr<JobContext>& owner, Identity identity,
                      coordinator::ClientPtr coordinator)
     : job(owner),
-      context(std::move(identity), job->timeout, std::move(coordinator), job->world_coordinator, *job->recent_failure,
+      context(std::move(identity), job->timeout, std::move(coordinator), job->world_coordinator,
+              *job->recent_failure,
               [this] { return state_ == State::Replaced || state_ == State::ShrinkFailed; }) {}
 
 std::shared_ptr<GroupImpl> GroupImpl::create(const std::shared_ptr<JobContext>& job,

@@ -30,7 +30,8 @@ void StallDetector::check_timeout(Stall& stall, Seconds timeout,
       fmt::format("rank {} on group \"{}\" has waited {:g} s in {}", group.global_rank(), group.id,
                   (expired ? limit : kWarnAfter).count(), failure.message);
   if (!expired) return log::write(log::Warning, failure.message);
-  failure.message += "\nCheck that every rank makes the same calls, or raise the timeout.";
+  failure.message +=
+      "\nCheck that every rank makes the same calls, or raise the timeout if one is only slow.";
   errors_.fail(failure).raise();
 }
 

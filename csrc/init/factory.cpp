@@ -28,12 +28,14 @@ namespace {
 class Factory final : public group::JobContext {
  public:
   /// `larger` is the job that has all the ranks of an independent group, if there is one.
-  Factory(const bootstrap::Settings& settings, bootstrap::JobConnection connection, std::string id = "world", std::shared_ptr<Factory> larger = nullptr)
+  Factory(const bootstrap::Settings& settings, bootstrap::JobConnection connection,
+          std::string id = "world", std::shared_ptr<Factory> larger = nullptr)
       : backend_(settings.backend),
         gpu_(settings.gpu),
         nccl_library_(settings.nccl_library),
         connection_(std::move(connection)),
-        world_(group::Identity::of(std::move(id), connection_.coordinator->job_info().view, settings.global_rank(settings.rank))),
+        world_(group::Identity::of(std::move(id), connection_.coordinator->job_info().view,
+                                   settings.global_rank(settings.rank))),
         larger_(std::move(larger)) {
     if (backend_ != "auto" && backend_ != "nccl") gpu_route = ThroughHost;
     if (settings.cpu_only) gpu_route = NoGpu;
@@ -186,7 +188,8 @@ std::shared_ptr<group::GroupImpl> make_world(const GroupOptions& options) {
 }
 
 /// Ranks that are part of a larger job already have a secret and know how to reach each other.
-void meet_as_part_of(group::GroupImpl& world, const std::string& id, bootstrap::Settings& settings) {
+void meet_as_part_of(group::GroupImpl& world, const std::string& id,
+                     bootstrap::Settings& settings) {
   group::await_members(world, id, settings.global_ranks, settings.timeout);
   const auto host_of = [&](int global) {
     return world.identity().hosts[world.context.client.rank_of(global).value_or(0)];

@@ -13,8 +13,22 @@ prepare_for_forking()
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
+from hosts import Network, may_make_hosts  # noqa: E402
 from ports import release_ports  # noqa: E402, F401
 from torch_jobs import TorchJob  # noqa: E402
+
+
+@pytest.fixture
+def network():
+    if not may_make_hosts():
+        pytest.skip("needs root, to make namespaces")
+    with Network(2) as made:
+        yield made
+
+
+@pytest.fixture
+def hosts(network):
+    return network.hosts
 
 
 @pytest.fixture

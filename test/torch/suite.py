@@ -1,7 +1,10 @@
-"""Runs the backend suite that ships in the installed torch, on its Gloo and on rankwise.
+"""Runs the distributed suites that ship in the installed torch, on its Gloo and on rankwise.
 
-It fails if a test passes on Gloo and fails on rankwise. A test that the suite keeps for backends
-that it knows by name is also tried with rankwise in Gloo's place, and only reported.
+"backend" is torch's suite for backends. It runs under the name "rankwise" too, where the tests that
+are tied to Gloo by name skip themselves. "rpc" stands for the suites of RPC, distributed autograd
+and optimizers, remote modules and DDP under those, which all ask for Gloo themselves.
+
+It fails if a test that passes on Gloo fails on rankwise for no known reason.
 """
 
 import argparse
@@ -16,28 +19,16 @@ import unittest
 from pathlib import Path
 
 PASSED, SKIPPED, FAILED = "passed", "skipped", "failed"
-IN_DISGUISE = "rankwise as gloo"
-NO_DISGUISE = 3
-"""The exit status where torch builds Gloo's groups itself, so that nothing can take its place."""
+GLOO, AS_GLOO, RANKWISE = "gloo", "rankwise as gloo", "rankwise"
+
+KNOWN = {
+    "test_ddp_logging_data_cpu": "it wants the backend's name and Gloo's number of threads from "
+    "DDP's C++, which can read those only from torch's own class",
+}
 
 
-def load(backend):
-    """The suite reads its settings as it is imported, so each backend needs a process."""
-    os.environ["BACKEND"] = backend.split()[-1]
-    import torch.distributed as dist
-    from torch.testing._internal import common_distributed
-
-    for feature in ("plugin", "ddp", "subgroup"):
-        common_distributed.DistTestCases.backend_feature[feature].add("rankwise")
-    if backend == IN_DISGUISE:
-        if hasattr(dist.Backend, "_ensure_backend_registered"):
-            dist.Backend._ensure_backend_registered("gloo")
-        if "GLOO" not in dist.Backend._plugins:
-            sys.exit(NO_DISGUISE)
-        dist.Backend._plugins["GLOO"] = dist.Backend._plugins["RANKWISE"]
-    from torch.testing._internal.distributed import distributed_test as suite
-
-    class Suite(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
+def forking(*bases):
+    class Suite(*bases):
         def setUp(self):
             super().setUp()
             # A fork spares each rank the seconds of importing torch.
@@ -46,38 +37,70 @@ def load(backend):
     return Suite
 
 
-def play(backend, names, every, path):
-    suite = load(backend)
+def load_backend_suite():
+    from torch.testing._internal import common_distributed
+
+    for feature in ("plugin", "ddp", "subgroup"):
+        common_distributed.DistTestCases.backend_feature[feature].add("rankwise")
+    from torch.testing._internal.distributed import distributed_test as suite
+
+    return {"": forking(suite.TestDistBackend, suite.DistributedTest._DistTestBase)}
+
+
+def load_rpc_suites():
+    from torch.testing._internal.common_distributed import MultiProcessTestCase
+    from torch.testing._internal.distributed import rpc_utils
+    from torch.testing._internal.distributed.rpc.tensorpipe_rpc_agent_test_fixture import (
+        TensorPipeRpcAgentTestFixture,
+    )
+
+    return {
+        f"{each.__name__}.": forking(each, TensorPipeRpcAgentTestFixture, MultiProcessTestCase)
+        for each in rpc_utils.GENERIC_TESTS + rpc_utils.TENSORPIPE_TESTS
+    }
+
+
+SUITES = {"backend": load_backend_suite, "rpc": load_rpc_suites}
+
+
+def play(options):
+    """The suites read their settings as they are imported, so each backend needs a process."""
+    tests = {
+        prefix + name: suite(name)
+        for prefix, suite in SUITES[options.suite]().items()
+        for name in unittest.defaultTestLoader.getTestCaseNames(suite)
+    }
     outcomes = {}
-    for name in names or unittest.defaultTestLoader.getTestCaseNames(suite)[::every]:
+    for name in options.names or list(tests)[:: options.every]:
         result = unittest.TestResult()
-        unittest.TestSuite([suite(name)]).run(result)
+        unittest.TestSuite([tests[name]]).run(result)
         problems = result.errors + result.failures
         if problems:
             outcomes[name] = FAILED, problems[0][1]
         else:
             outcomes[name] = (SKIPPED, result.skipped[0][1]) if result.skipped else (PASSED, "")
-    Path(path).write_text(json.dumps(outcomes))
+    options.play.write_text(json.dumps(outcomes))
 
 
 def outcomes_on(backend, names, options):
-    variables = {"WORLD_SIZE": str(options.ranks), "OMP_NUM_THREADS": "1"}
-    variables |= {
+    variables = {
+        "BACKEND": backend.split()[-1],
+        "RANKWISE_REPLACE_GLOO": str(int(backend == AS_GLOO)),
+        "WORLD_SIZE": str(options.ranks),
+        "OMP_NUM_THREADS": "1",
         "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
+        "TP_SOCKET_IFNAME": "lo",
         "CUDA_VISIBLE_DEVICES": "",
     }
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "outcomes")
         command = [sys.executable, Path(__file__).resolve(), f"--every={options.every}", *names]
-        command += ["--play", backend, path]
+        command += ["--suite", options.suite, "--play", path]
         variables["TMPDIR"] = folder
         played = subprocess.run(
             command, env=os.environ | variables, cwd=folder, capture_output=True, text=True
         )
-        if played.returncode == NO_DISGUISE:
-            print(f"{backend}: not run, since nothing can take Gloo's place in this torch")
-            return {}
         if played.returncode != 0:
             sys.exit(f"the suite could not run on {backend}:\n{played.stderr[-4000:]}")
         outcomes = json.loads(path.read_text())
@@ -95,28 +118,29 @@ def last_line(text):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", metavar="TEST", nargs="*", help="default: all")
-    parser.add_argument("--ranks", type=int, default=3, help="default: 3")
+    parser.add_argument("--suite", choices=SUITES, default="backend", help="default: backend")
+    parser.add_argument("--ranks", type=int, default=3, help="for the backend suite (default: 3)")
     parser.add_argument("--every", metavar="N", type=int, default=1, help="only each N-th test")
-    parser.add_argument("--play", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--play", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.play:
-        return play(options.play[0], options.names, options.every, options.play[1])
+        return play(options)
 
-    gloo = outcomes_on("gloo", options.names, options)
-    ours = outcomes_on("rankwise", options.names, options)
+    gloo = outcomes_on(GLOO, options.names, options)
+    for name, (outcome, why) in gloo.items():
+        if outcome == FAILED:
+            print(f"  {name} failed: {last_line(why)}")
     expected = [name for name, (outcome, _) in gloo.items() if outcome == PASSED]
-    tied = [name for name in expected if ours[name][0] == SKIPPED]
-    broken = [name for name in expected if ours[name][0] == FAILED]
-    print(f"Of the {len(expected)} that pass on gloo, {len(tied)} are tied to it by name.")
-    for name, (outcome, why) in (outcomes_on(IN_DISGUISE, tied, options) if tied else {}).items():
-        if outcome != PASSED:
-            print(f"  {name} {outcome}: {last_line(why)}")
-    for name in [name for name, (outcome, _) in gloo.items() if outcome == FAILED]:
-        print(f"{name} failed on gloo, and {ours[name][0]} on rankwise: {last_line(gloo[name][1])}")
-    for name in broken:
-        print(f"{name} passed on gloo, and failed on rankwise:\n{ours[name][1]}")
-    if broken or not expected:
-        sys.exit(f"{len(broken)} failed on rankwise alone, and {len(expected)} passed on gloo")
+    if not expected:
+        sys.exit("no test passed on gloo")
+    broken = 0
+    for backend in (AS_GLOO, RANKWISE) if options.suite == "backend" else (AS_GLOO,):
+        for name, (outcome, why) in outcomes_on(backend, expected, options).items():
+            if outcome == FAILED:
+                broken += name not in KNOWN
+                print(f"  {name} failed: {KNOWN.get(name, why)}", flush=True)
+    if broken:
+        sys.exit(f"{broken} failed on rankwise alone")
 
 
 if __name__ == "__main__":

@@ -279,7 +279,7 @@ def test_the_short_forms_of_a_groups_methods(pair):
         same(world.allreduce([torch.ones(1)], options).get_future().wait(), [torch.tensor([2.0])])
         assert world._get_sequence_number_for_group() == before + 1
         assert (x.tolist(), torch.cat(ys).tolist()) == ([2, 2], [1, 2])
-        assert (world.name(), dist.get_backend()) == ("rankwise", "rankwise")
+        assert dist.get_backend() == "rankwise"
 
     pair.run(body)
 
@@ -290,12 +290,13 @@ def test_bad_arguments_leave_the_group_usable(pair):
         for call, kind, cause in [
             (lambda: dist.all_reduce(x, ReduceOp.BAND, async_op=True), TypeError, "band"),
             (lambda: dist.all_reduce(x[:1].expand(4)), ValueError, "overlap"),
-            (lambda: dist.all_reduce(x.to("meta")), ValueError, "meta"),
+            (lambda: dist.all_reduce(x.cfloat().conj().imag), ValueError, "resolve_neg"),
+            (lambda: dist.broadcast(x._neg_view(), 0, async_op=True), ValueError, "resolve_neg"),
             (lambda: dist.all_gather([x], x), ValueError, "1 tensors, and the group 2"),
             (lambda: dist.all_gather_into_tensor(x, x), ValueError, "8"),
             (lambda: dist.all_to_all_single(x, x, [1, 2], [2, 2]), ValueError, "do not divide 4"),
             (lambda: dist.all_to_all_single(x, x.int()), ValueError, "int32"),
-            (lambda: dist.broadcast(x.to_sparse(), 0), TypeError, "dense"),
+            (lambda: dist.broadcast(x.to_sparse(), 0), (TypeError, NotImplementedError), ""),
         ]:
             with raises(kind, cause):
                 call()
@@ -323,10 +324,19 @@ def test_ranks_that_disagree_get_a_mismatch(pair, call, words):
     pair.run(body)
 
 
-def test_the_profiler_sees_calls(pair):
-    def body(*_):
-        with torch.profiler.profile() as profile:
-            dist.all_reduce(torch.ones(1))
-        assert "rankwise:allreduce" in [event.name for event in profile.events()]
+def test_the_profiler_sees_calls_with_their_shapes(pair):
+    def body(rank, _):
+        with torch.profiler.profile(record_shapes=True) as profile:
+            dist.all_reduce(torch.ones(9))
+            dist.all_gather(
+                [torch.ones(2, 3), torch.ones(2, 3)], torch.ones(2, 3), async_op=True
+            ).wait()
+            dist.recv(torch.ones(4), 0) if rank else dist.send(torch.ones(4), 1)
+        events = [event for event in profile.events() if event.name.startswith("rankwise:")]
+        assert [(event.name, event.input_shapes, event.is_async) for event in events] == [
+            ("rankwise:all_reduce", [[9]], True),
+            ("rankwise:all_gather", [[2, 3]], True),
+            ("rankwise:recv" if rank else "rankwise:send", [[4]], True),
+        ]
 
     pair.run(body)

@@ -10,16 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 import rankwise as rw
 from command_line import PATIENCE
 from jobs import context, die, eventually, raises
-from torch_jobs import TorchJob, same
-
-
-def total(rank, group=None):
-    dist.all_reduce(x := torch.tensor([rank]), group=group)
-    return x.item()
+from torch_jobs import HAS_DISPATCHER, TorchJob, same, total
 
 
 def test_new_groups(tmp_path):
@@ -38,13 +34,13 @@ def test_new_groups(tmp_path):
 
 @pytest.mark.parametrize("device_id", [None, torch.device("cpu:0")])
 def test_split_group_and_a_bound_device(tmp_path, device_id):
-    if torch.__version__ < "2.16":
+    if not HAS_DISPATCHER:
         device_id = None  # Only an accelerator can be bound there.
 
     def body(rank, _):
         assert dist.group.WORLD.bound_device_id == device_id
         assert total(rank, dist.new_group()) == 3
-        if torch.__version__ >= "2.16":
+        if HAS_DISPATCHER:
             part = dist.split_group(split_ranks=[[1, 2]])
             assert rank == 0 or total(rank, part) == 3
 
@@ -257,7 +253,12 @@ def test_a_death_fails_the_work_and_its_future(pair):
             work.get_future().wait()
         with raises(rw.PeerLostError, "rank 1"):
             work.wait()
-        assert isinstance(work.exception(), rw.PeerLostError) and not work.is_success()
+        if HAS_DISPATCHER:
+            with raises(rw.PeerLostError, "rank 1"):
+                work.is_completed()
+            assert work.get_future_result().wait() == c10d.WorkResult.COMM_ERROR.value
+        else:
+            assert isinstance(work.exception(), rw.PeerLostError) and not work.is_success()
 
     pair.run(body, killed=[1])
 

@@ -13,7 +13,7 @@ from torch.distributed import ReduceOp
 import rankwise as rw
 from command_line import PATIENCE
 from jobs import context, raises
-from torch_jobs import TorchJob, same, values
+from torch_jobs import HAS_DISPATCHER, TorchJob, same, values
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -146,16 +146,22 @@ def test_flat_tensors_and_declared_shapes_meet_any_other(pair):
     pair.run(body)
 
 
+def backend():
+    world = dist.group.WORLD
+    return world.get_backend(torch.device("cpu")) if HAS_DISPATCHER else world
+
+
 REFUSALS = {
     "a short list": (lambda: dist.all_gather([ones(1)], ones(1)), "1 tensors"),
-    "an async call": (lambda: dist.all_reduce(ones(1).to("meta"), async_op=True), "meta"),
+    "an async call": (lambda: dist.all_reduce(ones(1).expand(2), async_op=True), "overlap"),
+    "a negated view": (lambda: dist.all_reduce(ones(1)._neg_view()), "resolve_neg"),
     "an operator": (lambda: dist.all_reduce(ones(1), ReduceOp.BAND), "band"),
     "a shape": (lambda: dist.all_gather([table(True), table(True)], table(False)), "(3, 2)"),
     "in the queue": (
         lambda: dist.all_reduce_coalesced([ones(1).expand(2), ones(1)], async_op=True).wait(),
         "overlap",
     ),
-    "a short form": (lambda: dist.group.WORLD.allreduce("text"), "TypeError"),
+    "a short form": (lambda: backend().allreduce("text"), "TypeError"),
     "torch's own check": (lambda: dist.all_reduce([1.0]), "tensor"),
     "an object": (lambda: dist.all_gather_object([0, 0], threading.Lock()), "cannot pickle"),
 }
@@ -190,9 +196,13 @@ def test_a_rank_that_refuses_a_call_and_goes_on_is_named(pair, name, busy):
 def test_a_receive_does_not_take_the_message_after_a_refused_one(pair, objects):
     def body(rank, _):
         if rank == 1:
-            with raises((TypeError, ValueError)):
+            with raises((TypeError, ValueError, NotImplementedError)):
                 dist.send_object_list([threading.Lock()], 0) if objects else dist.send(sparse(1), 0)
-        with raises(rw.MismatchError, "pickle" if objects else "dense", ranks=[1]):
+        with raises(
+            rw.MismatchError,
+            "pickle" if objects else "Sparse" if HAS_DISPATCHER else "dense",
+            ranks=[1],
+        ):
             if rank == 1:
                 dist.send_object_list(["next"], 0) if objects else dist.send(ones(1), 0)
                 dist.barrier()

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from command_line import PATIENCE, RANKWISE, REPO, environment
-from hosts import Network, may_make_hosts
 from jobs import Job
 
 EXAMPLES = REPO / "examples"
@@ -29,14 +28,6 @@ def main(rank=-1):
 if __name__ == "__main__":
     torch.multiprocessing.spawn(main, nprocs=2) if "spawn" in sys.argv else main()
 """
-
-
-@pytest.fixture(scope="module")
-def hosts():
-    if not may_make_hosts():
-        pytest.skip("needs root, to make namespaces")
-    with Network(2) as made:
-        yield made.hosts
 
 
 def start(host, *command, **variables):
@@ -95,9 +86,9 @@ def test_exit_with_calls_in_flight_is_quiet(tmp_path):
     assert Job(2).scripts(source) == [(0, "", "")] * 2
 
 
-def test_the_manuals_example(hosts, tmp_path):
+def test_the_manuals_examples(hosts, tmp_path):
     page = (REPO / "docs" / "pytorch.md").read_text()
-    [source] = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    source = "".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
     (tmp_path / "example.py").write_text(source)
     assert "assert " in source
     finish(start(hosts[0], *RANKWISE, "run", "-n", 2, tmp_path / "example.py"))
@@ -153,9 +144,10 @@ def test_the_session_example_streams_the_text_of_transformers(gpt2):
 
 
 @pytest.mark.slow
-def test_torchs_own_suite():
-    command = [sys.executable, REPO / "test" / "torch" / "suite.py"]
-    result = subprocess.run(command, env=environment(), capture_output=True, text=True)
+@pytest.mark.parametrize(("suite", "every", "least"), [("backend", 1, 88), ("rpc", 12, 30)])
+def test_torchs_own_suites(hosts, suite, every, least):
+    command = [sys.executable, REPO / "test/torch/suite.py", "--suite", suite, "--every", every]
+    options = {"env": environment(), "capture_output": True, "text": True}
+    result = subprocess.run(list(map(str, [*hosts[0].prefix(), *command])), **options)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert int(re.findall(r"^rankwise: (\d+) passed", result.stdout, re.MULTILINE)[0]) >= 60
-    assert re.search(r"^rankwise as gloo: [1-9]\d* passed", result.stdout, re.MULTILINE)
+    assert int(re.findall(r"^rankwise as gloo: (\d+) passed", result.stdout, re.M)[0]) >= least

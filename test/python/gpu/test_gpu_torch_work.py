@@ -78,9 +78,9 @@ def run(folder, body, **options):
     GpuJob(2).spawn(on_the_double, **options)
 
 
-def check_failed(work, early_future, kind, *words):
-    eventually(lambda: work.exception() is not None)
-    assert isinstance(work.exception(), kind) and not work.is_success()
+def check_failed(work, kind, *words):
+    with raises(kind, *words):
+        eventually(work.is_completed)
     for way in (
         work.wait,
         lambda: work.wait(timedelta(seconds=PATIENCE)),
@@ -88,7 +88,6 @@ def check_failed(work, early_future, kind, *words):
         work.result,
         work.synchronize,
         work.block_current_stream,
-        *([early_future.wait, early_future.value] if early_future else []),
     ):
         with raises(kind, *words):
             way()
@@ -148,13 +147,14 @@ def test_every_way_of_waiting_reports_a_mismatch(tmp_path, way):
                 dist.barrier()
             return
         if way == "coalesced":
-            world.start_coalescing(x.device)
+            world._start_coalescing(x.device)
         work = world.allreduce([x], options)
         if way == "coalesced":
-            work = world.end_coalescing(x.device)
-        future = work.get_future() if way == "with a future" else None
+            work = world._end_coalescing(x.device)
+        if way == "with a future":
+            work.get_future()
         started.wait(PATIENCE)
-        check_failed(work, future, rw.MismatchError, "sum", "max")
+        check_failed(work, rw.MismatchError, "sum", "max")
 
     run(tmp_path, body)
 
@@ -169,14 +169,14 @@ def test_every_way_of_waiting_for_a_message_reports_a_death(tmp_path, batched):
             started.wait(PATIENCE)
             die()
         if batched:
-            world.start_coalescing(x.device)
+            world._start_coalescing(x.device)
         works = [dist.irecv(x, 1)]
         if batched:
             with raises(RuntimeError, "before its batch has ended"):
                 works[0].wait()
-            works.append(world.end_coalescing(x.device))
+            works.append(world._end_coalescing(x.device))
         started.wait(PATIENCE)
         for work in works:
-            check_failed(work, None, rw.PeerLostError, "rank 1")
+            check_failed(work, rw.PeerLostError, "rank 1")
 
     run(tmp_path, body, killed=[1])

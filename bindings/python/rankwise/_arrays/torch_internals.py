@@ -76,10 +76,14 @@ def is_profiling() -> Any:
 
 
 def start_profiler_event(name: str, inputs: list[Any]) -> Callable[[], object]:
-    """Returns the function that ends it. Unlike record_function, it records the inputs' shapes."""
-    event = _torch()._C._profiler._RecordFunctionFast(name, inputs)
-    event.__enter__()
-    return lambda: event.__exit__(None, None, None)
+    """Returns the function that ends it, which any thread may call. Unlike record_function, it
+    records the inputs' shapes.
+    """
+    torch = _torch()
+    record = torch.autograd._record_function_with_args_enter(name, *inputs)
+    ended = torch.futures.Future()
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, ended)
+    return lambda: ended.set_result(None)
 
 
 # Works
@@ -92,9 +96,9 @@ def finished_work_class() -> Any:
     return _c10d().FakeWork
 
 
-def work_result(name: str) -> Any:
+def work_result(name: str) -> int:
     """Returns a value for Work.get_future_result, such as "SUCCESS"."""
-    return getattr(_c10d().WorkResult, name)
+    return int(getattr(_c10d().WorkResult, name))
 
 
 def registers_eager_calls() -> bool:

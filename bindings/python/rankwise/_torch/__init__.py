@@ -23,7 +23,6 @@ def meeting_of(options: Any, backend_name: str) -> Meeting:
         options.timeout,
         backend_name,
         group_name=options.group_id,
-        description=getattr(options, "group_desc", ""),
         global_ranks=ranks,
         world=world.group if world is not None and world.is_connected else None,
     )

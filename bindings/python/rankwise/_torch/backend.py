@@ -2,6 +2,7 @@
 
 import dataclasses
 import uuid
+import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -22,6 +23,7 @@ from rankwise._torch.no_dynamo import no_dynamo
 @no_dynamo
 class Backend(Methods, dist.BackendBase):
     supports_splitting = supports_reconfigure = True
+    _origin: dist.Store | None = None
 
     def __init__(self, meeting: Meeting, connect: bool = True) -> None:
         """Without `connect`, the group forms only in reconfigure()."""
@@ -31,6 +33,7 @@ class Backend(Methods, dist.BackendBase):
         self.executor = Executor(torch_internals.finished_work_class())
         self._meeting = meeting
         self._reconfigure_handle = uuid.uuid4().hex
+        self._derived: weakref.WeakValueDictionary[int, Backend] = weakref.WeakValueDictionary()
         self._set_options(meeting.timeout)
         self._collective = self._message = _refuse_unconnected
         if connect:
@@ -71,20 +74,26 @@ class Backend(Methods, dist.BackendBase):
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group have nothing to do for it."""
 
-    def _like(self, meeting: Meeting) -> "Backend":
-        made = type(self).__new__(type(self))
-        Backend.__init__(made, meeting)
+    def _derive(self, store: dist.Store, meeting: Meeting) -> "Backend":
+        """torch asks once for each device, with the same store, and keeps only the first answer."""
+        if (made := self._derived.get(id(store))) is None:
+            made = self._derived[id(store)] = type(self).__new__(type(self))
+            Backend.__init__(made, meeting)
+            made._origin = store  # While it lives, no other store has that id.
         return made
 
     def split(self, store: dist.Store, ranks: Sequence[int], opts: Any) -> "Backend | None":
         if self.rank() not in ranks:
             return None
-        parent = self.executor
-        return self._like(parent.meeting.split(parent.group, store, ranks, **_details(opts)))
+        parent, timeout = self.executor, torch_internals.timeout_of(opts)
+        return self._derive(
+            store, parent.meeting.split(parent.group, store, ranks, opts.group_name, timeout)
+        )
 
     def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> "Backend":
-        details = _details(opts)
-        return self._like(Meeting(store, rank, size, backend_name=self.backend_name, **details))
+        # The name in the options is that of each side's own group.
+        timeout = torch_internals.timeout_of(opts)
+        return self._derive(store, Meeting(store, rank, size, timeout, self.backend_name, "merged"))
 
     def get_reconfigure_handle(self) -> str:
         return self._reconfigure_handle
@@ -114,11 +123,6 @@ class Backend(Methods, dist.BackendBase):
         self._connect(meeting)
         self.set_timeout(timeout)
         return torch_internals.finished_work_class()([])
-
-
-def _details(options: Any) -> dict[str, Any]:
-    timeout = torch_internals.timeout_of(options)
-    return {"timeout": timeout, "group_name": options.group_name, "description": options.group_desc}
 
 
 def _refuse_unconnected(*_: object) -> Any:

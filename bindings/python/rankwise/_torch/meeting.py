@@ -33,7 +33,6 @@ class Meeting:
     backend_name: str
     """The name by which the program asked for the backend: NAME or GLOO."""
     group_name: str = ""
-    description: str = ""
     global_ranks: Sequence[int] = ()
     """Each rank's number in torch's world. There are none if the group is a world of its own."""
     world: rankwise.Group | None = None
@@ -41,14 +40,13 @@ class Meeting:
 
     @property
     def id(self) -> str:
-        """The group's name in errors, such as "mesh_tp[2,3]#4"."""
+        """The group's name in errors, such as "world[2,3]#4". It is the same on all ranks."""
         if self.group_name == _DEFAULT_GROUP and not self.global_ranks:
             return "world"
         if not (ranks := list(self.global_ranks)):
             return self.group_name or "unnamed"
         listed = ranks if len(ranks) <= _MOST_RANKS_IN_ID else [ranks[0], "..", ranks[-1]]
-        title = "world" if self.description in ("", "undefined") else self.description
-        return f"{title}[{','.join(map(str, listed))}]#{self.group_name[:8]}"
+        return f"world[{','.join(map(str, listed))}]#{self.group_name[:8]}"
 
     def form(self, device: torch.device | None = None) -> _native.Handle:
         """Collective. With a GPU, or in a world that has one, the group connects to NCCL at once."""
@@ -79,7 +77,12 @@ class Meeting:
         )
 
     def split(
-        self, parent: rankwise.Group, store: dist.Store, ranks: Sequence[int], **details: Any
+        self,
+        parent: rankwise.Group,
+        store: dist.Store,
+        ranks: Sequence[int],
+        name: str,
+        timeout: timedelta,
     ) -> "Meeting":
         """The meeting of some `ranks` of this one's group, `parent`."""
         return dataclasses.replace(
@@ -89,5 +92,6 @@ class Meeting:
             size=len(ranks),
             global_ranks=[parent.global_ranks[rank] for rank in ranks],
             world=self.world or parent,
-            **details,
+            group_name=name,
+            timeout=timeout,
         )

@@ -65,15 +65,9 @@ class ProcessGroup(Methods, dist.ProcessGroup):
             return None
         name, description = details.get("group_name") or "", details.get("group_desc") or ""
         parent = self.executor.meeting
-        meeting = parent.split(
-            self.executor.group,
-            dist.PrefixStore(f"{name}/", parent.store),
-            ranks,
-            timeout=timeout or parent.timeout,
-            group_name=name,
-            description=description,
-        )
-        made = ProcessGroup(meeting)
+        store = dist.PrefixStore(f"{name}/", parent.store)
+        limit = timeout or parent.timeout
+        made = ProcessGroup(parent.split(self.executor.group, store, ranks, name, limit))
         made._name, made._description = name, description
         return made
 

@@ -58,7 +58,12 @@ def _install_backend() -> None:
             limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
             _announce(rank)
             super().__init__(Meeting(store, rank, size, limit, GLOO), not enable_reconfigure)
+            if dist.get_debug_level() == dist.DebugLevel.DETAIL:
+                kept.append(
+                    self
+                )  # That mode makes one for its checks, and keeps only the C++ half.
 
+    kept: list[Backend] = []
     for name in ("Device", "_Options", "create_default_device", "create_device"):
         setattr(ProcessGroupGloo, name, vars(_OWN_GLOO)[name])
 

@@ -165,9 +165,9 @@ class Work(dist.Work):
         is_half = len(self._outputs) == 1 and self._outputs[0].dtype == torch.float16
         return is_half and in_backward_pass() and torch_internals.is_autograd_engine(caller)
 
-    def get_future_result(self) -> Future[Any]:
+    def get_future_result(self) -> Future[int]:
         """torch's flight recorder asks every Work for this, to learn when its call has ended."""
-        result: Future[Any] = Future()
+        result: Future[int] = Future()
         self.when_finished(lambda error: result.set_result(_outcome(error)))
         return result
 
@@ -277,7 +277,7 @@ def _check_on_stream(calls: Sequence[Any], stream: torch.cuda.Stream) -> None:
             call.wait()
 
 
-def _outcome(error: Exception | None) -> Any:
+def _outcome(error: Exception | None) -> int:
     failure = "TIMEOUT" if isinstance(error, rankwise.TimeoutError) else "COMM_ERROR"
     return torch_internals.work_result("SUCCESS" if error is None else failure)
 
