@@ -1,7 +1,7 @@
 """Compares the backends "rankwise" and "gloo" of torch.distributed, in turns, at 2 ranks.
 
-It times single calls, and then the examples. It runs in a network namespace, and so needs root:
-torch's store listens on every interface.
+It times small calls beside a backend that does nothing, and then single calls and the examples, on
+one host and on two. The hosts are network namespaces, so it needs root.
 """
 
 import argparse
@@ -9,18 +9,24 @@ import importlib
 import json
 import re
 import statistics
+import sys
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import comparison
+import hosts
 import network
 import ratios
 from comparison import ROOT
-from processes import Command, ProcessError, run
+from processes import Command, ProcessError, rank_variables, run
 
-_RUN = [*comparison.RANKWISE, "run", "-n", "2"]
+Examples = dict[str, tuple[list[str], str]]
+"""By title: the program, and the label of its figure."""
+
+_OVERHEAD = str(Path(__file__).resolve().with_name("torch_overhead.py"))
 _BACKENDS = {ratios.OURS: "rankwise", network.TORCH: "gloo"}
-_VARIABLES = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+_VARIABLES = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 
 
 def fetch_gpt2() -> str:
@@ -33,40 +39,53 @@ def fetch_gpt2() -> str:
     )
 
 
-def figure_of(command: list[str], label: str) -> float:
-    output = run(Command(command, _VARIABLES))
+def ranks_on(places: list[hosts.Host], program: list[str]) -> Iterator[Command]:
+    address = "127.0.0.1" if places[0] is places[1] else places[0].address
+    for rank, host in enumerate(places):
+        variables = rank_variables(rank, len(places), address, 29500) | _VARIABLES
+        variables["GLOO_SOCKET_IFNAME"] = "lo" if places[0] is places[1] else "eth0"
+        yield Command([*host.prefix(), sys.executable, *program], variables)
+
+
+def figure_of(commands: Iterable[Command], label: str) -> float:
+    output = run(*commands)
     figure = re.search(rf"^{label}: ([\d.]+)", output, re.MULTILINE)
     accuracy = re.search(r"^Test accuracy: ([\d.]+)", output, re.MULTILINE)
     if figure is None or (accuracy and float(accuracy[1]) < 95):
-        raise ProcessError(f"{' '.join(command)} failed:\n{output}")
+        raise ProcessError(f"an example failed:\n{output}")
     return float(figure[1])
 
 
-def compare(rounds: int, largest: int, with_examples: bool, cells: Path) -> None:
-    cells.write_text(json.dumps(network.plan(2, largest, step=2)))
-    examples = {}
-    if with_examples:
-        gpt2 = [str(ROOT / "examples/torch_gpt2.py"), "--check", "--model", fetch_gpt2()]
-        examples["distilgpt2, tokens a second"] = gpt2, "Speed"
-        examples["DDP, ms a step"] = [str(ROOT / "examples/torch_ddp.py")], "Step time"
+def list_examples() -> Examples:
+    gpt2 = [str(ROOT / "examples/torch_gpt2.py"), "--check", "--model", fetch_gpt2()]
+    training = str(ROOT / "examples/torch_ddp.py")
+    return {
+        "distilgpt2, tokens a second": (gpt2, "Speed"),
+        "DDP, ms a step": ([training], "Step time"),
+        "FSDP2, ms a step": ([training, "--fsdp"], "Step time"),
+    }
+
+
+def compare(places: list[hosts.Host], rounds: int, examples: Examples, cells: Path) -> None:
     results: network.Results = {name: {} for name in _BACKENDS}
     figures: dict[str, dict[str, list[float]]] = {title: {} for title in examples}
-    with comparison.isolated_host():
-        for name in comparison.take_turns(_BACKENDS, rounds):
-            library = "torch" if name == network.TORCH else "torch-rankwise"
-            sweep = Command([*_RUN, comparison.SWEEP, library], _VARIABLES)
-            report = comparison.run_sweep([sweep], [str(cells)], 900)
-            network.collect(results[name], report)
-            for title, (program, label) in examples.items():
-                figure = figure_of([*_RUN, *program, "--backend", _BACKENDS[name]], label)
-                figures[title].setdefault(name, []).append(figure)
+    for name in comparison.take_turns(_BACKENDS, rounds):
+        library = "torch" if name == network.TORCH else "torch-rankwise"
+        sweep = ranks_on(places, [comparison.SWEEP, library])
+        report = comparison.run_sweep(sweep, [str(cells)], 900)
+        network.collect(results[name], report)
+        for title, (program, label) in examples.items():
+            commands = ranks_on(places, [*program, "--backend", _BACKENDS[name]])
+            figures[title].setdefault(name, []).append(figure_of(commands, label))
 
-    print(f"{report['library'].split(' (')[0]}, median of {rounds} rounds")
+    where = "One host" if places[0] is places[1] else "Two hosts"
+    print(f"\n{where}, {report['library'].split(' (')[0]}, median of {rounds} rounds")
     print(*network.table(results, False), sep="\n")
     for title, by_name in figures.items():
         print(f"\n{title}: median (least to most)")
         for name, each in by_name.items():
             print(f"  {name:12}{statistics.median(each):8.2f} ({min(each):.2f} to {max(each):.2f})")
+    sys.stdout.flush()
 
 
 @comparison.exit_on_error()
@@ -80,10 +99,14 @@ def main() -> None:
     if options.rounds < 1 or options.largest < 8:
         parser.error("a comparison needs 1 round or more, and 8 bytes or more")
     print(comparison.MACHINE.format(**comparison.describe_machine()))
-    with tempfile.TemporaryDirectory() as scratch:
-        compare(
-            options.rounds, options.largest, not options.no_examples, Path(scratch, "cells.json")
-        )
+    examples = {} if options.no_examples else list_examples()
+    with tempfile.TemporaryDirectory() as scratch, hosts.Network(2) as made:
+        cells = Path(scratch, "cells.json")
+        cells.write_text(json.dumps(network.plan(2, options.largest, step=2)))
+        first, second = made.hosts
+        print(run(*ranks_on([first, first], [_OVERHEAD])), flush=True)
+        for places in ([first, first], [first, second]):
+            compare(places, options.rounds, examples, cells)
 
 
 if __name__ == "__main__":

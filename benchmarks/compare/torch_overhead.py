@@ -1,9 +1,10 @@
 """Times small calls of torch.distributed on rankwise and on a backend that does nothing.
 
 It runs on every rank, and needs torch 2.16 or later. The difference is all that rankwise adds to
-torch's own cost, the exchange between the ranks included.
+torch's own cost, the exchange between the ranks included. It is the median over pairs of rounds.
 """
 
+import operator
 import statistics
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ _CALLS, _ROUNDS = 2000, 31
 _Finished = torch_internals.finished_work_class()
 
 
-class DoesNothing(dist.BackendBase):  # type: ignore[misc, name-defined]
+class DoesNothing(dist.BackendBase):  # type: ignore[misc]
     """As a backend must, it returns a finished Work that has the call's outputs."""
 
     def allreduce(self, tensors: Any, _: Any) -> Any:
@@ -81,7 +82,8 @@ def main() -> None:
         for column in comparison.take_turns(columns, _ROUNDS, announce=False):
             times[column].append(microseconds(columns[column][name]))
         nothing, ours, direct = map(statistics.median, times.values())
-        lines.append(f"{name:20}{nothing:10.1f}{ours:10.1f}{ours - nothing:8.1f}{direct:10.1f}")
+        more = statistics.median(map(operator.sub, times["rankwise"], times["nothing"]))
+        lines.append(f"{name:20}{nothing:10.1f}{ours:10.1f}{more:8.1f}{direct:10.1f}")
     x.fill_(1)
     columns["rankwise"]["all_reduce"]()
     if x.tolist() != [native.size] * 2:

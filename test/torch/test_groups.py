@@ -52,7 +52,10 @@ def test_beside_gloo_both_ways(tmp_path):
         for first, second in [("gloo", "rankwise"), ("rankwise", "gloo"), ("cpu:rankwise", None)]:
             address = (tmp_path / first).as_uri()
             dist.init_process_group(first, address, rank=rank, world_size=2)
-            assert total(rank) == total(rank, dist.new_group(backend=second)) == 1
+            other = dist.new_group(backend=second)
+            assert total(rank) == total(rank, other) == 1
+            work = dist.barrier(other, async_op=True)
+            assert work.wait() and work.is_success() and work.exception() is None
             dist.destroy_process_group()
 
     TorchJob(2, tmp_path, GLOO_SOCKET_IFNAME="lo").spawn(body)
@@ -253,12 +256,10 @@ def test_a_death_fails_the_work_and_its_future(pair):
             work.get_future().wait()
         with raises(rw.PeerLostError, "rank 1"):
             work.wait()
+        assert work.is_completed() and not work.is_success()
+        assert isinstance(work.exception(), rw.PeerLostError)
         if HAS_DISPATCHER:
-            with raises(rw.PeerLostError, "rank 1"):
-                work.is_completed()
             assert work.get_future_result().wait() == c10d.WorkResult.COMM_ERROR.value
-        else:
-            assert isinstance(work.exception(), rw.PeerLostError) and not work.is_success()
 
     pair.run(body, killed=[1])
 

@@ -118,8 +118,8 @@ def test_ranks_may_destroy_their_groups_in_any_order(tmp_path):
             dist.destroy_process_group(groups[0])
         assert total(rank) == 3
         if rank > 0:  # Rank 0 has left the first group, and still keeps its store.
-            dist.recv(x := torch.zeros(1), 1, groups[0]) if rank == 2 else None
-            dist.send(x := torch.ones(1), 2, groups[0]) if rank == 1 else None
+            x = torch.tensor([rank])
+            dist.recv(x, 1, groups[0]) if rank == 2 else dist.send(x, 2, groups[0])
             assert x.item() == 1
             for group in groups[:: 1 if rank == 1 else -1]:
                 dist.destroy_process_group(group)
@@ -132,7 +132,8 @@ def test_making_and_destroying_groups_leaks_nothing(pair):
     def body(rank, _):
         counts = []
         for _ in range(30):
-            assert total(rank, group := dist.new_group()) == 1
+            group = dist.new_group()
+            assert total(rank, group) == 1
             dist.destroy_process_group(group)
             dist.barrier()
             counts.append(len(os.listdir("/proc/self/fd")) + len(os.listdir("/proc/self/task")))

@@ -16,6 +16,7 @@ from autograd_checks import check_autograd_notices
 from command_line import PATIENCE
 from jobs import context, raises
 from rankwise import rpc
+from rankwise._arrays.torch_internals import can_swap_memory
 from torch_jobs import same
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*experimental")
@@ -78,6 +79,7 @@ def test_a_tensor_without_memory_of_its_own_is_refused(pair):
 
 
 @pytest.mark.parametrize("op", [ReduceOp.SUM, ReduceOp.AVG], ids=["native", "through a copy"])
+@pytest.mark.skipif(not can_swap_memory(torch.UntypedStorage()), reason="this torch cannot hold it")
 def test_an_async_call_holds_the_memory_whatever_happens_to_the_tensor(pair, op):
     changed = context.Barrier(2)
     length = 9 << 20  # Freeing this much unmaps it.

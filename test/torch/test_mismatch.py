@@ -153,7 +153,7 @@ def backend():
 
 REFUSALS = {
     "a short list": (lambda: dist.all_gather([ones(1)], ones(1)), "1 tensors"),
-    "an async call": (lambda: dist.all_reduce(ones(1).expand(2), async_op=True), "overlap"),
+    "an async call": (lambda: dist.all_reduce(ones(1).bool(), ReduceOp.AVG, async_op=True), "bool"),
     "a negated view": (lambda: dist.all_reduce(ones(1)._neg_view()), "resolve_neg"),
     "an operator": (lambda: dist.all_reduce(ones(1), ReduceOp.BAND), "band"),
     "a shape": (lambda: dist.all_gather([table(True), table(True)], table(False)), "(3, 2)"),

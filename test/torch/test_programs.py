@@ -104,6 +104,13 @@ def test_the_ddp_example_matches_one_process(hosts, tmp_path):
     torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
+def test_the_ddp_example_with_fsdp(hosts):
+    example = [EXAMPLES / "torch_ddp.py", "--fsdp"]
+    stdout, _ = finish(start(hosts[0], *RANKWISE, "run", "-n", 2, *example))
+    assert float(re.findall(r"accuracy: ([\d.]+)", stdout)[0]) > 95
+
+
 @pytest.fixture(scope="module")
 def gpt2():
     # In another process, because the download starts threads.

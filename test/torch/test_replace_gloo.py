@@ -90,7 +90,7 @@ def test_a_monitored_barrier_names_the_absent_in_gloos_words_and_ours(tmp_path, 
 
 
 def stateless_group(port, rank, size):
-    """vLLM builds such a group from torch's classes, so that torch's registry knows nothing of it."""
+    """vLLM builds such a group from torch's classes, so that torch's registry lacks it."""
     limit = timedelta(seconds=PATIENCE)
     store, *_ = next(dist.rendezvous(f"tcp://node-a:{port}", rank, size, timeout=limit))
     store = dist.PrefixStore(str(port), store)
@@ -102,7 +102,7 @@ def stateless_group(port, rank, size):
     return group
 
 
-def test_stateless_groups_overlap_and_come_and_go(network, capfd):
+def test_stateless_groups_overlap_and_come_and_go(network):
     def body(rank):
         replace_gloo()
         for port, members in [(29500, [0, 1, 2]), (29501, [2, 1]), (29502, [0, 2])]:

@@ -3,11 +3,13 @@
 import itertools
 
 import numpy as np
+import pytest
 import torch
 
 from autograd_checks import check_autograd_notices
 from command_line import PATIENCE
 from jobs import Job, context, raises
+from rankwise._arrays.torch_internals import can_swap_memory
 
 
 class LegacyProducer:
@@ -71,6 +73,7 @@ def test_a_tensor_without_memory_of_its_own_is_refused():
     Job(2).run(body)
 
 
+@pytest.mark.skipif(not can_swap_memory(torch.UntypedStorage()), reason="this torch cannot hold it")
 def test_an_async_call_holds_the_memory_whatever_happens_to_the_tensor():
     changed = context.Barrier(2)
     length = 10 << 20  # Freeing this much unmaps it.

@@ -11,8 +11,8 @@ __all__ = ["group"]
 def group(pg: dist.ProcessGroup | None = None) -> Group:
     """Returns the native Group behind one of torch's groups, by default its world.
 
-    Its calls skip torch's layers, take tensors and arrays alike, and keep their order with the calls
-    made through torch. Ranks given to them are ranks in that group. torch closes it.
+    Its calls skip torch's layers, take tensors and arrays alike, and keep their order with
+    the calls made through torch. Ranks given to them are ranks in that group. torch closes it.
     """
     if pg is None and not dist.is_initialized():
         raise ValueError("torch has no default group; call dist.init_process_group() first")

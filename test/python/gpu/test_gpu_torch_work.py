@@ -79,8 +79,8 @@ def run(folder, body, **options):
 
 
 def check_failed(work, kind, *words):
-    with raises(kind, *words):
-        eventually(work.is_completed)
+    eventually(lambda: work.exception() is not None)
+    assert isinstance(work.exception(), kind) and not work.is_success()
     for way in (
         work.wait,
         lambda: work.wait(timedelta(seconds=PATIENCE)),

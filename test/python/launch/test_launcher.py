@@ -49,7 +49,12 @@ def test_variables(program):
     rankwise("run", "-n", 1, script, env=environment(OMP_NUM_THREADS="7"))
     [again] = program.notes("seen", 1)
     assert again["OMP_NUM_THREADS"] == "7"
-    assert again["RANKWISE_TOKEN"] != seen[0]["RANKWISE_TOKEN"]
+    assert again["RANKWISE_JOB_TOKEN"] == again["RANKWISE_TOKEN"] != seen[0]["RANKWISE_TOKEN"]
+
+    rankwise("run", "-n", 1, "--replace-gloo", script, env=environment(RANKWISE_TOKEN="mine"))
+    [own] = program.notes("seen", 1)
+    assert own["RANKWISE_TOKEN"] == "mine" and "RANKWISE_JOB_TOKEN" not in own
+    assert own["RANKWISE_REPLACE_GLOO"] == "1" and "RANKWISE_REPLACE_GLOO" not in again
 
 
 def test_store_needs_the_token(program):

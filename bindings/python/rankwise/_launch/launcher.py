@@ -105,15 +105,14 @@ class Launcher(Supervisor):
 
     def _start_ranks(self, restarts: int) -> None:
         job, nodes, state = self._job, self._nodes, self._state
-        shared = {
+        shared: dict[str, object] = {
             **base_environment(job.ranks),
             **self._variables,
             "WORLD_SIZE": state.world_size,
             "MASTER_ADDR": nodes.address,
             "MASTER_PORT": nodes.master_port,
             "RANKWISE_STORE": f"{nodes.address} {nodes.master_port} {state.store_port}",
-            env.TOKEN: nodes.token,
-            **({} if env.TOKEN.read() else {env.JOB_TOKEN: nodes.token}),
+            "RANKWISE_TOKEN": nodes.token,
             "LOCAL_WORLD_SIZE": job.ranks,
             "NODE_RANK": job.node_rank,
             "RANKWISE_RESTART_COUNT": restarts,
@@ -122,6 +121,8 @@ class Launcher(Supervisor):
             "GROUP_WORLD_SIZE": job.nnodes,
             "TORCHELASTIC_RESTART_COUNT": restarts,
         }
+        if not env.TOKEN.read():
+            shared[env.JOB_TOKEN] = nodes.token
         shares = cpus.shares(cpus.cores(), job.ranks) if job.bind else [[]] * job.ranks
         for local_rank, rank in enumerate(state.ranks_of(job.node_rank)):
             variables = {**shared, "RANK": rank, "LOCAL_RANK": local_rank}

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import rankwise
 from rankwise._arrays import torch_internals
 from rankwise._core.group import handle_of
-from rankwise._torch import lazy_views
+from rankwise._torch import lazy_views, wrapped_work
 from rankwise._torch.executor import Executor
 from rankwise._torch.meeting import GLOO, Meeting
 from rankwise._torch.methods import Methods
@@ -29,6 +29,7 @@ class Backend(Methods, dist.BackendBase):
         """Without `connect`, the group forms only in reconfigure()."""
         dist.BackendBase.__init__(self, meeting.rank, meeting.size)
         lazy_views.guard()
+        wrapped_work.pass_on_status()
         self.backend_name = meeting.backend_name
         self.executor = Executor(torch_internals.finished_work_class())
         self._meeting = meeting

@@ -1,4 +1,4 @@
-"""The one route from torch to a native group: it orders calls, makes them, and gives their Works."""
+"""The one route from torch to a native group: it orders calls, makes them and returns Works."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -77,9 +77,9 @@ class Executor:
         timeout = 0.0 if limit.days < 0 else limit.total_seconds()
         if options.asyncOp:
             return self._start(plan, arguments, timeout)
-        if not (timeout or self._queue.unfinished) and (plain := PLAIN_CALLS.get(plan)):
-            if (filled := plain(self.group, *arguments)) is not None:
-                return self._finished(filled)
+        plain = None if timeout or self._queue.unfinished else PLAIN_CALLS.get(plan)
+        if plain is not None and (filled := plain(self.group, *arguments)) is not None:
+            return self._finished(filled)
         action, outputs = self._plan(plan, arguments, drain=True)
         if on_gpu := self._perform(action, timeout):
             stream = torch.cuda.current_stream(next(tensors_in(arguments)).device)

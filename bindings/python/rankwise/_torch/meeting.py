@@ -49,7 +49,7 @@ class Meeting:
         return f"world[{','.join(map(str, listed))}]#{self.group_name[:8]}"
 
     def form(self, device: torch.device | None = None) -> _native.Handle:
-        """Collective. With a GPU, or in a world that has one, the group connects to NCCL at once."""
+        """Collective. With a GPU, or in a world that has one, it connects to NCCL at once."""
         gpu = None if device is None else str(device)
         backend = "auto"
         if self.backend_name == GLOO:

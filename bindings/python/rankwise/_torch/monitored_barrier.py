@@ -1,4 +1,4 @@
-"""torch's monitored_barrier. It is a plain one, since any barrier names the ranks that are absent."""
+"""torch's monitored_barrier. It is a plain one, since any barrier names the absent ranks."""
 
 from datetime import timedelta
 

@@ -17,7 +17,7 @@ class TorchStore(_native.RendezvousStore):
     """
 
     def __init__(self, store: dist.Store, first_rank: int, one_host: bool) -> None:
-        """`first_rank` is what errors call the group's rank 0. `one_host` is the launcher's word."""
+        """Errors call the group's rank 0 `first_rank`. `one_host` is what the launcher says."""
         super().__init__()
         self._store, self._first_rank, self._one_host = store, first_rank, one_host
 

@@ -92,7 +92,7 @@ def _install_process_group() -> None:
         def __call__(cls, store: dist.Store, rank: int, *arguments: Any, **named: Any) -> Any:
             _say_once(
                 f"with torch {torch.__version__}, a group that mixes Gloo with another backend, or "
-                "is made from the class ProcessGroupGloo, stays on Gloo. From torch 2.16 it does not",
+                "is made from the class ProcessGroupGloo, stays on Gloo; that ends with 2.16",
                 rank,
             )
             return _OWN_GLOO(store, rank, *arguments, **named)

@@ -17,7 +17,7 @@ from torch.futures import Future
 import rankwise
 from rankwise._arrays import torch_internals
 from rankwise._arrays.torch_internals import in_backward_pass
-from rankwise._torch import work_registry
+from rankwise._torch import work_registry, wrapped_work
 from rankwise._torch.completion import Call, Completion, Observer, when_done
 from rankwise._torch.no_dynamo import no_dynamo
 from rankwise._torch.side_streams import Stash
@@ -113,16 +113,14 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        """Raises if a CUDA call has failed, since the caller would go on to read the outputs.
-
-        Behind the dispatcher it does so for any call: there torch wraps this Work in one whose
-        is_success() and exception() never ask it.
-        """
-        if not self._is_done():
+        """Raises if a CUDA call has failed, since the caller would go on to read the outputs."""
+        if wrapped_work.answers_search(self):
             return False
-        if (self.stream is not None or HAS_PYTHON_BACKENDS) and (error := self._error()):
+        if not (done := self._is_done()) or self.stream is None:
+            return done
+        if (error := self._error()) is not None:
             raise error
-        return self.stream is None or bool(self._event.query())
+        return bool(self._event.query())
 
     def exception(self) -> Any:
         return self._error() if self._is_done() else None
