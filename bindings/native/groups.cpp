@@ -180,6 +180,7 @@ void bind_groups(py::module_& module) {
       .def("close", &Group::close, Unlocked());
   module.def("join", join, Unlocked());
   module.def("form_independent_group", form_independent_group, Unlocked());
+  module.def("finish_independent_groups", detail::finish_independent_groups, Unlocked());
   module.def("derive_token", detail::derive_token, Unlocked());
   bind_group_base(module);
   bind_default_group(module);

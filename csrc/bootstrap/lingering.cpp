@@ -1,5 +1,6 @@
 #include "bootstrap/lingering.h"
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -7,10 +8,17 @@
 namespace rankwise::bootstrap {
 namespace {
 
+constexpr Seconds kMoment{0.5};
+
+struct Lingering {
+  std::shared_ptr<store::Server> server;
+  Seconds limit;
+};
+
 struct Groups {
   ForkGuard fork_guard;
   int open = 0;
-  std::vector<std::shared_ptr<store::Server>> lingering;
+  std::vector<Lingering> lingering;
 };
 
 std::mutex groups_mutex;
@@ -39,15 +47,25 @@ void DeferredLinger::close(std::shared_ptr<store::Server> server, Seconds limit)
   if (std::exchange(closed_, true) || fork_guard_.forked()) return;
   std::unique_lock lock(groups_mutex);
   Groups& groups = groups_of_process();
-  if (server) groups.lingering.push_back(std::move(server));
-  if (--groups.open > 0) {
-    std::erase_if(groups.lingering, [](const auto& each) { return !each->in_use(); });
-    return;
+  if (server) groups.lingering.push_back({std::move(server), limit});
+  if (--groups.open == 0) {
+    const std::vector<Lingering> stores = groups.lingering;
+    lock.unlock();
+    const Deadline deadline(kMoment);
+    for (const Lingering& each : stores) each.server->linger(deadline.left());
+    lock.lock();
   }
-  const auto servers = std::exchange(groups.lingering, {});
+  std::erase_if(groups.lingering, [](const Lingering& each) { return !each.server->in_use(); });
+}
+
+void finish_lingering() {
+  std::unique_lock lock(groups_mutex);
+  const std::vector<Lingering> stores = std::exchange(groups_of_process().lingering, {});
   lock.unlock();
-  const Deadline deadline(limit);
-  for (const auto& each : servers) each->linger(deadline.left());
+  const auto start = Clock::now();
+  for (const Lingering& each : stores) {
+    each.server->linger(std::max(Seconds{}, each.limit - Seconds(Clock::now() - start)));
+  }
 }
 
 }  // namespace rankwise::bootstrap

@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "base/environment.h"
+#include "base/limits.h"
 #include "base/text.h"
 #include "bootstrap/rendezvous_stores.h"
 #include "bootstrap/store_host.h"
@@ -102,8 +103,8 @@ class Rendezvous {
 
   bool join(const net::Endpoint& endpoint, const net::Key& key) {
     connection_.discovery_fd = diagnostics::make_discovery_fd(endpoint, key.secret);
-    connection_.coordinator =
-        coordinator::CoordinatorClient::join(endpoint, key, join_request_, deadline_, why_);
+    connection_.coordinator = coordinator::CoordinatorClient::join(loop_(), endpoint, key,
+                                                                   join_request_, deadline_, why_);
     return connection_.coordinator != nullptr;
   }
 
@@ -154,7 +155,7 @@ class Rendezvous {
   net::Endpoint claim_port(const net::Key& key) {
     HostedStore hosted;
     if (!poll_until(Deadline(kPortTimeout), [&] {
-          hosted = host_store(connection_.master, key, join_request_);
+          hosted = host_store(connection_.master, key, join_request_, loop_);
           return hosted.server || answers(connection_.master, key, why_);
         })) {
       throw RendezvousError(
@@ -182,7 +183,7 @@ class Rendezvous {
       if (settings_.rank != 0) {
         return answers(connection_.master, key, why_) && join(connection_.master, key);
       }
-      const HostedStore hosted = host_store(connection_.master, key, join_request_);
+      const HostedStore hosted = host_store(connection_.master, key, join_request_, loop_);
       connection_.server = hosted.server;
       why_ = "they are in use";
       return hosted.server && join(hosted.own, key);
@@ -229,11 +230,14 @@ class Rendezvous {
   }
 
   void publish_address(RendezvousStore& rendezvous_store, const std::string& host) {
+    // Short of these, the store could not accept the other ranks, which would wait in vain.
+    if (settings_.independent)
+      require_descriptors(settings_.world_size + 8, "host a group's store");
     StoreAddress address;
     address.endpoint.host = host;
     address.nonce = net::make_secret();
     const auto key = net::Key::derive(secret_, address.nonce);
-    const HostedStore hosted = host_store(address.endpoint, key, join_request_);
+    const HostedStore hosted = host_store(address.endpoint, key, join_request_, loop_);
     connection_.server = hosted.server;
     address.endpoint.port = hosted.own.port;
     connection_.master = address.endpoint;
@@ -259,6 +263,10 @@ class Rendezvous {
   }
 
   const Settings& settings_;
+  /// A process may be in hundreds of independent groups.
+  const std::function<std::shared_ptr<net::Loop>()> loop_ = [this] {
+    return settings_.independent ? net::Loop::shared() : std::make_shared<net::Loop>();
+  };
   coordinator::JoinRequest join_request_;
   std::string job_;
   Deadline deadline_;

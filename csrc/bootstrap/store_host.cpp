@@ -26,7 +26,8 @@ std::map<int, Entry>& living_stores() {
 }  // namespace
 
 HostedStore host_store(const net::Endpoint& endpoint, const net::Key& key,
-                       const coordinator::JoinRequest& request) {
+                       const coordinator::JoinRequest& request,
+                       const std::function<std::shared_ptr<net::Loop>()>& loop) {
   const std::lock_guard lock(mutex);
   auto& stores = living_stores();
   if (const auto found = stores.find(endpoint.port); found != stores.end()) {
@@ -35,7 +36,7 @@ HostedStore host_store(const net::Endpoint& endpoint, const net::Key& key,
   Fd listener = net::listen_on(endpoint);
   if (!listener) return {};
   const net::Endpoint own = net::own_endpoint(listener);
-  auto server = make_fork_safe<store::Server>(std::move(listener), key, true, request);
+  auto server = make_fork_safe<store::Server>(std::move(listener), key, true, request, loop());
   stores[own.port] = {{}, server, own};
   return {server, own};
 }

@@ -2,6 +2,7 @@
 
 // The stores that this process hosts, as rank 0 of its jobs.
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -16,9 +17,11 @@ struct HostedStore {
 };
 
 /// Returns the store on that endpoint, which jobs on one port share. It has no server if something
-/// else has the port. `request` is this process's request to join.
+/// else has the port. `request` is this process's request to join, and `loop` gives a new store's
+/// loop.
 HostedStore host_store(const net::Endpoint& endpoint, const net::Key& key,
-                       const coordinator::JoinRequest& request);
+                       const coordinator::JoinRequest& request,
+                       const std::function<std::shared_ptr<net::Loop>()>& loop);
 
 bool hosts_store(int port);
 

@@ -14,11 +14,9 @@ CoordinatorClient::~CoordinatorClient() {
   if (client_) client_->close();  // Until it is closed, its thread may use the members.
 }
 
-std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& store,
-                                                           const net::Key& key,
-                                                           const JoinRequest& request,
-                                                           const Deadline& deadline,
-                                                           std::string& why) {
+std::shared_ptr<CoordinatorClient> CoordinatorClient::join(
+    std::shared_ptr<net::Loop> loop, const net::Endpoint& store, const net::Key& key,
+    const JoinRequest& request, const Deadline& deadline, std::string& why) {
   auto self = std::make_shared<CoordinatorClient>(request.rank);
   self->store_ = store;
   net::Client::Options options = client_options(key);
@@ -28,8 +26,7 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join(const net::Endpoint& 
   options.ended = [member = self.get()](const net::CloseInfo& close_info) {
     member->on_close(close_info);
   };
-  self->client_ =
-      net::Client::connect(std::make_shared<net::Loop>(), store, std::move(options), deadline, why);
+  self->client_ = net::Client::connect(std::move(loop), store, std::move(options), deadline, why);
   if (!self->client_) return nullptr;
 
   JobInfo job_info;

@@ -24,7 +24,8 @@ class CoordinatorClient {
   explicit CoordinatorClient(int rank = 0);
   /// Makes one attempt to reach the store, then waits until all ranks have joined. Returns null and
   /// sets `why` if the store is not there, or shuts down meanwhile, as the previous job's would.
-  static std::shared_ptr<CoordinatorClient> join(const net::Endpoint& store, const net::Key& key,
+  static std::shared_ptr<CoordinatorClient> join(std::shared_ptr<net::Loop> loop,
+                                                 const net::Endpoint& store, const net::Key& key,
                                                  const JoinRequest& request,
                                                  const Deadline& deadline, std::string& why);
   ~CoordinatorClient();

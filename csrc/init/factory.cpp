@@ -207,6 +207,8 @@ void meet_as_part_of(group::GroupImpl& world, const std::string& id,
 
 Group::Group(const GroupOptions& options) : Group(make_world(options)) {}
 
+void detail::finish_independent_groups() { bootstrap::finish_lingering(); }
+
 Group detail::IndependentGroup::form(const GroupOptions& options) const {
   log::configure();
   auto settings = bootstrap::Settings::resolve(options);

@@ -61,6 +61,19 @@ Loop::~Loop() {
   uv_loop_close(&loop_);
 }
 
+std::shared_ptr<Loop> Loop::shared() {
+  struct Slot {
+    ForkGuard fork_guard;
+    std::weak_ptr<Loop> loop;
+  };
+  static std::mutex mutex;
+  static auto& slot = *new Slot();  // Groups may outlive the statics.
+  const std::lock_guard lock(mutex);
+  auto loop = slot.fork_guard.forked() ? nullptr : slot.loop.lock();
+  if (!loop) slot = {{}, loop = make_fork_safe<Loop>()};
+  return loop;
+}
+
 void Loop::post(std::function<void()> task) {
   // The signal is sent under the lock, so the last task cannot close the handle before it is sent.
   const std::lock_guard lock(mutex_);

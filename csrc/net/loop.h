@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <future>
+#include <memory>
 #include <mutex>
 #include <new>
 #include <span>
@@ -24,6 +25,9 @@ class Loop {
   ~Loop();
   Loop(const Loop&) = delete;
   Loop& operator=(const Loop&) = delete;
+
+  /// One loop for all its callers in this process, which saves each a thread and five descriptors.
+  static std::shared_ptr<Loop> shared();
 
   /// Runs `task` on the loop's thread, after those posted before. It may throw only for lack of
   /// memory.

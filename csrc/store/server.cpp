@@ -42,34 +42,35 @@ void Router::gone(net::Peer& peer, const net::CloseInfo& close_info) {
   other_processes_.erase(&peer);
 }
 
-Server::Server(Fd listener, net::Key key, bool rank_0_hosts, const coordinator::JoinRequest& host)
-    : port_(net::local_endpoint(listener).port) {
-  loop_.call([&] {
-    auto router = std::make_unique<Router>(loop_, rank_0_hosts, host);
-    server_ = std::make_unique<net::Server>(loop_, std::move(listener), std::move(key),
+Server::Server(Fd listener, net::Key key, bool rank_0_hosts, const coordinator::JoinRequest& host,
+               std::shared_ptr<net::Loop> loop)
+    : port_(net::local_endpoint(listener).port), loop_(std::move(loop)) {
+  loop_->call([&] {
+    auto router = std::make_unique<Router>(*loop_, rank_0_hosts, host);
+    server_ = std::make_unique<net::Server>(*loop_, std::move(listener), std::move(key),
                                             coordinator::kMaxFrameBytes, *router);
     router_ = std::move(router);
   });
 }
 
 Server::~Server() {
-  loop_.call([this] { server_->leave(); });
+  loop_->call([this] { server_->leave(); });
   // This needs no deadline, because each connection limits the time of its own goodbye.
-  while (loop_.call([this] { return server_->has_clients(); })) {
+  while (loop_->call([this] { return server_->has_clients(); })) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  loop_.call([this] {
+  loop_->call([this] {
     server_.reset();
     router_.reset();
   });
 }
 
 std::string Server::refusals() {
-  return loop_.call([this] { return server_->refusals(); });
+  return loop_->call([this] { return server_->refusals(); });
 }
 
 bool Server::in_use() {
-  return loop_.call([this] { return router_->in_use(); });
+  return loop_->call([this] { return router_->in_use(); });
 }
 
 void Server::linger(Seconds limit) {

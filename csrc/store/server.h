@@ -33,11 +33,12 @@ class Router final : public net::Service {
   coordinator::Coordinator coordinator_;
 };
 
-/// Serves the keys and the coordinator on one port, on a thread of its own.
+/// Serves the keys and the coordinator on one port, on a loop's thread.
 class Server {
  public:
   /// With `rank_0_hosts`, it refuses ranks of another job than that of `host`.
-  Server(Fd listener, net::Key key, bool rank_0_hosts, const coordinator::JoinRequest& host = {});
+  Server(Fd listener, net::Key key, bool rank_0_hosts, const coordinator::JoinRequest& host = {},
+         std::shared_ptr<net::Loop> loop = std::make_shared<net::Loop>());
   ~Server();
 
   int port() const { return port_; }
@@ -52,7 +53,7 @@ class Server {
 
  private:
   int port_;
-  net::Loop loop_;
+  std::shared_ptr<net::Loop> loop_;
   std::unique_ptr<Router> router_;  ///< These two live on the loop's thread.
   std::unique_ptr<net::Server> server_;
 };

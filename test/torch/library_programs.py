@@ -60,6 +60,7 @@ def accelerate(folder):
 
 
 def lightning(folder):
+    sys.modules["mpi4py"] = None  # Lightning would load it, and the tests have it without an MPI.
     import lightning
 
     class Model(lightning.LightningModule):

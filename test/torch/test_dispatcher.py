@@ -1,6 +1,7 @@
 """What reaches a backend only through torch's dispatcher, and what torch asks of a backend."""
 
 import pickle
+import time
 from datetime import timedelta
 
 import pytest
@@ -152,7 +153,9 @@ def test_torchs_debug_mode_wraps_the_backend(tmp_path, name):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model(torch.tensor([2.0 * rank])).backward()
         assert model.module.weight.grad.item() == total(rank, dist.new_group()) == 1
-        assert rw.torch.group().all_reduce(1) == 2
+        time.sleep(0.1 * rank)
+        works = [dist.all_reduce(torch.ones(1 << 20), async_op=True) for _ in range(20)]
+        assert all(work.wait() for work in works) and rw.torch.group().all_reduce(1) == 2
         dist.destroy_process_group()
 
     TorchJob(2, tmp_path, GLOO_SOCKET_IFNAME="lo").spawn(body)

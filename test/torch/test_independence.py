@@ -1,6 +1,9 @@
 """As in torch, what befalls one group leaves the others alone."""
 
+import multiprocessing
 import os
+import resource
+import time
 from datetime import timedelta
 
 import pytest
@@ -126,6 +129,58 @@ def test_ranks_may_destroy_their_groups_in_any_order(tmp_path):
         assert total(rank) == 3
 
     TorchJob(3, tmp_path).run(body)
+
+
+def test_destroying_does_not_wait_for_the_other_ranks(pair):
+    destroyed = context.Event()
+
+    def body(rank, _):
+        if rank == 0:
+            dist.destroy_process_group()
+            destroyed.set()
+        assert destroyed.wait(20)  # A store that lingered in the call would take 30 s.
+
+    pair.run(body)
+
+
+def test_a_forked_worker_that_returns_has_left_and_is_not_dead(tmp_path):
+    def worker(rank):
+        dist.init_process_group("rankwise", (tmp_path / "store").as_uri(), rank=rank, world_size=3)
+        if rank > 0:
+            time.sleep(0.5 * (rank - 1))  # Rank 1 has ended by the time that rank 2 sends.
+            dist.send(torch.tensor([rank]), 0)
+        for sender in (1, 2) * (rank == 0):
+            dist.recv(x := torch.tensor([0]), sender)
+            assert x.item() == sender
+
+    def body(_):
+        multiprocessing.current_process().daemon = False
+        torch.multiprocessing.start_processes(worker, nprocs=3, start_method="fork")
+
+    TorchJob(1, tmp_path).spawn(body)
+
+
+def test_a_group_can_be_made_after_the_world_was_shut_down(pair):
+    def body(rank, _):
+        dist.group.WORLD.shutdown()
+        assert total(rank, dist.new_group()) == 1
+
+    pair.run(body)
+
+
+def test_many_groups_fit_in_the_usual_limit_on_descriptors(pair):
+    def body(rank, _):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+        groups = [dist.new_group() for _ in range(120)]
+        assert all(total(rank, group) == 1 for group in groups)
+        dist.barrier()
+        if rank == 0:
+            spare = [os.dup(0) for _ in range(1020 - len(os.listdir("/proc/self/fd")))]
+        with raises(rw.Error, "rank 0" if rank else "ulimit -n"):
+            dist.new_group(timeout=timedelta(seconds=3 if rank else PATIENCE))
+        assert rank == 1 or not any(map(os.close, spare))
+
+    pair.run(body)
 
 
 def test_making_and_destroying_groups_leaks_nothing(pair):

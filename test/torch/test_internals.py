@@ -6,6 +6,7 @@ import logging
 import re
 import sys
 import threading
+import weakref
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torch.distributed import distributed_c10d as c10d
 import rankwise
 from jobs import raises
 from rankwise._arrays import torch_internals as internals
+from rankwise._torch import wrapped_work
 from torch_jobs import HAS_DISPATCHER, TorchJob
 
 CHECKS = {}
@@ -89,14 +91,40 @@ def an_event_has_shapes_and_may_end_on_another_thread():
     assert event.input_shapes == [[3]] and event.is_async
 
 
-@checks("finished_work_class", "work_result", "error_type", "timeout_of", where=HAS_DISPATCHER)
+@checks("finished_work_class", "work_result", "error_type", where=HAS_DISPATCHER)
 def a_finished_work_has_its_results():
     work = internals.finished_work_class()([x := torch.ones(1)])
     assert work.wait() and work.get_future().wait()[0] is x
     assert work.get_future_result().wait() == internals.work_result("SUCCESS")
     assert len({internals.work_result(name) for name in ("SUCCESS", "TIMEOUT", "COMM_ERROR")}) == 3
     assert internals.error_type("SUCCESS") != internals.error_type("COMM_ERROR")
-    assert internals.timeout_of(dist.BackendBase.Options("it", timedelta(1))) == timedelta(1)
+
+
+@checks("backend_options", "timeout_of")
+def options_have_their_timeout():
+    for name in ("gloo", "rankwise"):
+        assert internals.timeout_of(internals.backend_options(name, timedelta(1))) == timedelta(1)
+
+
+@checks("ask_source_rank", where=HAS_DISPATCHER)
+def a_wrapped_work_is_asked_for_its_sender():
+    wrapped_work._search.found = found = []
+    internals.ask_source_rank(dist.barrier(async_op=True))
+    assert len(found) == 1 and found[0].wait()
+
+
+@checks("keep_while_used", where=HAS_DISPATCHER)
+def a_backend_lives_as_long_as_cpp_holds_it():
+    class Named(dist.BackendBase):
+        def getBackendName(self):
+            return "named"
+
+    internals.keep_while_used(backend := Named(0, 1))
+    wrapper, alive = c10d._ProcessGroupWrapper(backend, backend), weakref.ref(backend)
+    del backend
+    assert wrapper.name() == "named"
+    del wrapper
+    assert alive() is None
 
 
 @checks("registers_eager_calls", "register_work", "wait_for_registered_works")

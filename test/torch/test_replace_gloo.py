@@ -68,7 +68,9 @@ def test_the_group_is_ours_and_looks_like_gloos(pair, name):
         # With that key, torch's C++ would have read our backend as if it were Gloo's.
         assert "gloo_num_threads" not in model._get_ddp_logging_data()
         c10d._set_pg_timeout(timedelta(seconds=77))
-        assert rw.torch.group().timeout == 77
+        options = world._get_backend(CPU).options
+        assert rw.torch.group().timeout == options._timeout.total_seconds() == 77
+        assert options._threads > 0
 
     pair.run(body, name=name)
 

@@ -23,8 +23,11 @@ struct IndependentGroup {
   /// use a token that a launcher has made.
   bool across_launches = false;
 
-  /// Closing such a group does not wait for its other ranks, unless it is the process's last one.
+  /// Closing such a group leaves its store up in the background, for the ranks that still use it.
   RANKWISE_API Group form(const GroupOptions& options) const;
 };
+
+/// Before the process exits, waits a while for the ranks that still use those stores.
+RANKWISE_API void finish_independent_groups();
 
 }  // namespace rankwise::detail

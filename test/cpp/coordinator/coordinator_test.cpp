@@ -90,8 +90,8 @@ class Jobs : public testing::Test {
 
   Member join(const JoinRequest& mine, Seconds timeout = kPatience) const {
     std::string why;
-    Member member =
-        CoordinatorClient::join(loopback(port), usual_key(), mine, Deadline(timeout), why);
+    Member member = CoordinatorClient::join(std::make_shared<net::Loop>(), loopback(port),
+                                            usual_key(), mine, Deadline(timeout), why);
     if (!member) throw std::runtime_error("cannot join: " + why);
     return member;
   }

@@ -78,7 +78,7 @@ def run(folder, body, **options):
     GpuJob(2).spawn(on_the_double, **options)
 
 
-def check_failed(work, kind, *words):
+def check_failed(work, early_future, kind, *words):
     eventually(lambda: work.exception() is not None)
     assert isinstance(work.exception(), kind) and not work.is_success()
     for way in (
@@ -88,6 +88,7 @@ def check_failed(work, kind, *words):
         work.result,
         work.synchronize,
         work.block_current_stream,
+        *([early_future.wait, early_future.value] if early_future else []),
     ):
         with raises(kind, *words):
             way()
@@ -151,10 +152,9 @@ def test_every_way_of_waiting_reports_a_mismatch(tmp_path, way):
         work = world.allreduce([x], options)
         if way == "coalesced":
             work = world._end_coalescing(x.device)
-        if way == "with a future":
-            work.get_future()
+        future = work.get_future() if way == "with a future" else None
         started.wait(PATIENCE)
-        check_failed(work, rw.MismatchError, "sum", "max")
+        check_failed(work, future, rw.MismatchError, "sum", "max")
 
     run(tmp_path, body)
 
@@ -177,6 +177,6 @@ def test_every_way_of_waiting_for_a_message_reports_a_death(tmp_path, batched):
             works.append(world._end_coalescing(x.device))
         started.wait(PATIENCE)
         for work in works:
-            check_failed(work, rw.PeerLostError, "rank 1")
+            check_failed(work, None, rw.PeerLostError, "rank 1")
 
     run(tmp_path, body, killed=[1])

@@ -101,6 +101,11 @@ def work_result(name: str) -> int:
     return int(getattr(_c10d().WorkResult, name))
 
 
+def ask_source_rank(work: Any) -> None:
+    """Calls the Work's source_rank(), without the warning that the public name gives."""
+    work._source_rank()
+
+
 def registers_eager_calls() -> bool:
     """Whether this is inside allow_inflight_collective_as_graph_input_ctx."""
     return bool(_c10d()._allow_inflight_collective_as_graph_input())
@@ -122,6 +127,15 @@ def error_type(name: str) -> Any:
     return getattr(_c10d().ErrorType, name)
 
 
+def backend_options(name: str, timeout: timedelta) -> Any:
+    """Returns what a backend has as `options`. Programs expect Gloo's fields under Gloo's name."""
+    distributed = _torch().distributed
+    is_gloo = name == "gloo" or not hasattr(distributed, "BackendBase")
+    options = distributed.ProcessGroupGloo._Options() if is_gloo else _c10d().Backend.Options(name)
+    options._timeout = timeout
+    return options
+
+
 def timeout_of(backend_options: Any) -> timedelta:
     timeout: timedelta = backend_options._timeout
     return timeout
@@ -131,6 +145,13 @@ def backends_of(group: Any) -> dict[str, Any]:
     """Returns a group's backends by device type, without the wrapper of torch's debug mode."""
     found = {device.type: group._get_backend(device) for device in group._device_types}
     return {device: getattr(each, "wrapped_pg", each) for device, each in found.items()}
+
+
+def keep_while_used(backend: Any) -> None:
+    """Ties a Python backend's life to that of its C++ half. torch does so only in this method."""
+    group_class = _torch().distributed.ProcessGroup
+    group = group_class(_torch().distributed.HashStore(), backend.rank(), backend.size())
+    group._register_backend(_torch().device("cpu"), group_class.BackendType.CUSTOM, backend)
 
 
 def is_registered(group: Any) -> bool:

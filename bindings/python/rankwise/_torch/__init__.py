@@ -24,7 +24,7 @@ def meeting_of(options: Any, backend_name: str) -> Meeting:
         backend_name,
         group_name=options.group_id,
         global_ranks=ranks,
-        world=world.group if world is not None and world.is_connected else None,
+        world=world.group if world is not None and world.is_open() else None,
     )
 
 

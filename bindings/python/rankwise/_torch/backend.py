@@ -29,7 +29,7 @@ class Backend(Methods, dist.BackendBase):
         """Without `connect`, the group forms only in reconfigure()."""
         dist.BackendBase.__init__(self, meeting.rank, meeting.size)
         lazy_views.guard()
-        wrapped_work.pass_on_status()
+        wrapped_work.pass_on("is_success", "exception")
         self.backend_name = meeting.backend_name
         self.executor = Executor(torch_internals.finished_work_class())
         self._meeting = meeting
@@ -45,7 +45,7 @@ class Backend(Methods, dist.BackendBase):
         self._collective, self._message = self.executor.collective, self.executor.message
 
     def _set_options(self, timeout: timedelta) -> None:
-        self._options = dist.BackendBase.Options(self.backend_name, timeout)
+        self._options = torch_internals.backend_options(self.backend_name, timeout)
         self._options.global_ranks_in_group = self._meeting.global_ranks
         self._options.group_name = self._meeting.group_name
 

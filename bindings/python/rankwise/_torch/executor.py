@@ -13,6 +13,7 @@ from rankwise._arrays.torch_memory import enable_fast_path, lock_storages
 from rankwise._core import calls
 from rankwise._core.group import handle_of
 from rankwise._core.op import Op
+from rankwise._torch import process_exit
 from rankwise._torch.collectives import Collectives, Planned
 from rankwise._torch.completion import Call
 from rankwise._torch.meeting import GLOO, Meeting
@@ -34,6 +35,8 @@ class Executor:
         enable_fast_path()
         self._finished = finished
         self.is_connected = False
+        self.issued = 0
+        """How many collectives torch has asked for. Its debug mode compares that between ranks."""
         # Async calls that need Python run here. While it is busy, all collectives wait their turn.
         self._queue = ThreadPool(serial=True)
         # With one stream for both, an early receive would hold up the collectives.
@@ -48,6 +51,7 @@ class Executor:
         if self.is_connected:
             self._queue.drain()
             self.group.close()
+        process_exit.watch_worker()
         self.meeting = meeting
         self.group: rankwise.Group = OrderedGroup.over(meeting.form(device), self._queue)
         self._handle = handle_of(self.group)
@@ -55,6 +59,9 @@ class Executor:
         self.is_connected = True
         # After this, rank 0 has withdrawn its address from the store, so a rank may start over.
         self.group.barrier()
+
+    def is_open(self) -> bool:
+        return self.is_connected and not self._handle.closed()
 
     def bind(self, device: torch.device) -> None:
         """Collective. Only after making a group does torch say that it serves the `device_id`."""
@@ -71,6 +78,7 @@ class Executor:
 
     def collective(self, plan: Plan, arguments: Sequence[Any]) -> Any:
         """`arguments` are those of torch's method, and end with its options."""
+        self.issued += 1
         options = arguments[-1]
         limit: timedelta = options.timeout
         # torch leaves a call's timeout unset with a negative one, and an Op with 0.

@@ -91,7 +91,7 @@ class Meeting:
             rank=list(ranks).index(self.rank),
             size=len(ranks),
             global_ranks=[parent.global_ranks[rank] for rank in ranks],
-            world=self.world or parent,
+            world=parent if self.world is None or handle_of(self.world).closed() else self.world,
             group_name=name,
             timeout=timeout,
         )

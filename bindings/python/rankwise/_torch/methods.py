@@ -143,8 +143,7 @@ class Methods:
     _get_backend_name = name
 
     def _get_sequence_number_for_group(self) -> int:
-        # The group's first call is the barrier that ends its set-up.
-        return max(call.number or 1 for call in self.executor.group.history()) - 1
+        return self.executor.issued
 
     def _set_sequence_number_for_group(self) -> None:
         """A group numbers its own calls."""

@@ -109,15 +109,20 @@ class DeviceBackend:
 
     supports_splitting = True
     supports_shrinking = supports_time_estimate = _supports_time_estimate = False
-    options = None
 
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         self._group = group
         # On a GPU, messages that cross must start together.
         self.supports_coalescing = device.type == "cuda"
 
-    def name(self) -> str:
-        return self._group.backend_name
+    def __getattr__(self, name: str) -> Any:
+        """The calls, the name and the timeout are the group's."""
+        return getattr(self._group, name)
+
+    @property
+    def options(self) -> Any:
+        timeout = timedelta(seconds=self._group.executor.group.timeout)
+        return torch_internals.backend_options(self._group.backend_name, timeout)
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         self._group.bound_device_id = device
@@ -126,13 +131,8 @@ class DeviceBackend:
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group have nothing to do for it."""
 
-    def set_timeout(self, timeout: timedelta) -> None:
+    def _set_default_timeout(self, timeout: timedelta) -> None:
         self._group.set_timeout(timeout)
-
-    _set_default_timeout = set_timeout
-
-    def _set_sequence_number_for_group(self) -> None:
-        """A group numbers its own calls."""
 
     def supports_tensor_alloc(self, device: torch.device) -> bool:
         return False

@@ -58,12 +58,8 @@ def _install_backend() -> None:
             limit = timeout if isinstance(timeout, timedelta) else timedelta(seconds=timeout)
             _announce(rank)
             super().__init__(Meeting(store, rank, size, limit, GLOO), not enable_reconfigure)
-            if dist.get_debug_level() == dist.DebugLevel.DETAIL:
-                kept.append(
-                    self
-                )  # That mode makes one for its checks, and keeps only the C++ half.
+            torch_internals.keep_while_used(self)
 
-    kept: list[Backend] = []
     for name in ("Device", "_Options", "create_default_device", "create_device"):
         setattr(ProcessGroupGloo, name, vars(_OWN_GLOO)[name])
 
@@ -80,22 +76,21 @@ def _install_backend() -> None:
 def _install_process_group() -> None:
     from rankwise._torch.process_group import DeviceBackend
 
-    class StandsForGloo(type):
+    class IncludesOurs(type(_OWN_GLOO)):  # type: ignore[misc]
         """torch sets the timeout of a backend only if it takes it for Gloo's."""
 
         def __instancecheck__(cls, backend: object) -> bool:
-            return isinstance(backend, _OWN_GLOO | DeviceBackend)
+            fits = cls is ProcessGroupGloo and isinstance(backend, DeviceBackend | _OWN_GLOO)
+            return fits or bool(super().__instancecheck__(backend))
 
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(_OWN_GLOO, name)
-
-        def __call__(cls, store: dist.Store, rank: int, *arguments: Any, **named: Any) -> Any:
+    class ProcessGroupGloo(_OWN_GLOO, metaclass=IncludesOurs):
+        def __init__(self, store: dist.Store, rank: int, *arguments: Any, **named: Any) -> None:
             _say_once(
                 f"with torch {torch.__version__}, a group that mixes Gloo with another backend, or "
                 "is made from the class ProcessGroupGloo, stays on Gloo; that ends with 2.16",
                 rank,
             )
-            return _OWN_GLOO(store, rank, *arguments, **named)
+            super().__init__(store, rank, *arguments, **named)
 
     def create(options: Any, _: object) -> Any:
         _announce(options.group_rank)
@@ -103,4 +98,4 @@ def _install_process_group() -> None:
 
     dist.Backend.register_backend("rankwise_for_gloo", create, True, ["cpu", "cuda"])
     torch_internals.redirect_gloo_groups("rankwise_for_gloo")
-    torch_internals.replace_gloo_class(StandsForGloo("ProcessGroupGloo", (), {}))
+    torch_internals.replace_gloo_class(ProcessGroupGloo)

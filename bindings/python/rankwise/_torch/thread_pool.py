@@ -1,14 +1,11 @@
 """Threads for the parts of an async call that run Python: copies, and its future's callbacks."""
 
-import atexit
 import collections
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-
-from rankwise._core.group import close_all
 
 _EXIT_SECONDS = 5.0
 _IDLE_SECONDS = 5.0
@@ -113,11 +110,8 @@ callback_pool = ThreadPool(serial=False)
 """Completes torch's futures, and so runs their callbacks."""
 
 
-@atexit.register
-def _end_threads() -> None:
+def close_pools() -> None:
     """A thread that is inside torch when the interpreter ends would abort the process."""
-    callback_pool.close()
-    close_all()
     for pool in list(_pools):
         pool.close(_EXIT_SECONDS)
 

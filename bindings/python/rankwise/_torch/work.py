@@ -56,6 +56,8 @@ class Work(dist.Work):
         self._calls, self._outputs, self._queue, self.stream = calls, outputs, queue, stream
         if stream is not None:
             self._event = stream.record_event()
+            if HAS_PYTHON_BACKENDS:
+                wrapped_work.pass_on("get_future")  # It is a _CheckedFuture.
 
     def stand_for(self, works: Sequence["Work"]) -> "Work":
         """Takes on the calls of those, which are all on the CPU or all on one GPU."""
@@ -114,8 +116,6 @@ class Work(dist.Work):
 
     def is_completed(self) -> bool:
         """Raises if a CUDA call has failed, since the caller would go on to read the outputs."""
-        if wrapped_work.answers_search(self):
-            return False
         if not (done := self._is_done()) or self.stream is None:
             return done
         if (error := self._error()) is not None:
@@ -138,7 +138,7 @@ class Work(dist.Work):
     block_current_stream = synchronize
 
     def source_rank(self) -> Any:
-        return self._wait_for(self._calls[0], None)
+        return -1 if wrapped_work.answers_search(self) else self._wait_for(self._calls[0], None)
 
     _source_rank = source_rank
 
