@@ -56,8 +56,8 @@ Coordinator::Coordinator(net::Loop& loop, bool rank_0_hosts, JoinRequest host)
       admission_(loop, [this](const auto& joiners) { return start_job(joiners); }) {}
 
 void Coordinator::join(net::Peer& peer, std::uint32_t id, const JoinRequest& request) {
-  if (request.rank < 0 || !request.members().contains(request.rank) || request.world_size < 1 ||
-      request.world_size > env::kMaxWorldSize || members_.contains(&peer) ||
+  if (request.world_size < 1 || request.world_size > env::kMaxWorldSize || request.rank < 0 ||
+      !request.members().contains(request.rank) || members_.contains(&peer) ||
       admission_.holds(peer)) {
     throw Error("received a malformed request to join");
   }

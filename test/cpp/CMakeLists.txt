@@ -16,6 +16,7 @@ add_executable(rankwise-unit-tests
   group/mismatch_test.cpp
   group/shrink_test.cpp
   init/default_group_test.cpp
+  init/independent_group_test.cpp
   kernels/convert_test.cpp
   kernels/copy_test.cpp
   kernels/reduce_test.cpp

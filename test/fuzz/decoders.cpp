@@ -129,7 +129,15 @@ class Script {
                                 std::vector(below(3), name()),
                                 std::vector(below(3), take(below(3)))});
     } else if (topic == Topic::Join) {
-      out.put(coordinator::JoinRequest{"1", number(), number(), "auto", name(), name(), name()});
+      out.put(coordinator::JoinRequest{"1",
+                                       number(),
+                                       number(),
+                                       "auto",
+                                       name(),
+                                       name(),
+                                       name(),
+                                       true,
+                                       {below(2) == 0 ? std::vector<int>{} : ranks()}});
     } else if (topic == Topic::ReportExit) {
       out.put(coordinator::ExitReport{number(), ranks(), name()});
     } else if (topic == Topic::Barrier) {

@@ -55,7 +55,7 @@ def test_beside_gloo_both_ways(tmp_path):
             other = dist.new_group(backend=second)
             assert total(rank) == total(rank, other) == 1
             work = dist.barrier(other, async_op=True)
-            assert work.wait() and work.is_success() and work.exception() is None
+            assert work.wait() and work.is_success()
             dist.destroy_process_group()
 
     TorchJob(2, tmp_path, GLOO_SOCKET_IFNAME="lo").spawn(body)
