@@ -107,6 +107,7 @@ void bind_calls(py::module_& module) {
            [](const PendingCall& self, CompletionQueue& queue, py::object callback) {
              self.add_done_callback(queue.pusher_of(std::move(callback)));
            })
+      .def("peek", &Work::peek)
       .def("done", &Work::done);
 
   // It is never deleted, because a library thread may push to it at any time.

@@ -83,8 +83,8 @@ void JobState::flush() {
   const auto payload = payload_of(std::exchange(unsent_, {}));
   // The first member comes last. It may host the coordinator, and exit on this event before others
   // have it.
-  for (auto rank = members_.rbegin(); rank != members_.rend(); ++rank) {
-    if (is_present(*rank)) peers_[*rank]->notify(payload);
+  for (int index = size() - 1; index >= 0; --index) {
+    if (const int rank = members_[index]; is_present(rank)) peers_[rank]->notify(payload);
   }
 }
 

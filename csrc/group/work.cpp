@@ -62,6 +62,10 @@ int Work::wait_on(void* stream, std::optional<Seconds> timeout) const {
 
 bool Work::done() const { return state_->done(); }
 
+void Work::peek() const {
+  if (state_->done() && state_->failure()) state_->failure()->raise();
+}
+
 bool Work::cancel() const {
   state_->fork_guard().require_same_process("Work");
   const auto owner = group_.lock();

@@ -33,6 +33,11 @@ class RANKWISE_API Work {
   /// Whether the call has finished, by success or failure.
   bool done() const;
 
+  /// Throws the error of a call that has failed, and otherwise returns at once. Unlike wait(), it
+  /// only looks: the group does not take the error as reported, and a receive can still be
+  /// cancelled.
+  void peek() const;
+
   /// Withdraws a receive that no wait has returned, and returns whether it was one. Its buffer must
   /// still be alive and unchanged: a message that has already arrived there goes back to the group,
   /// for the next receive. wait() then throws AbortedError, and the group stays usable. NCCL cannot

@@ -34,6 +34,9 @@ def forking(*bases):
             # A fork spares each rank the seconds of importing torch.
             self._start_processes(multiprocessing.get_context("fork").Process)
 
+    # Some tests pickle themselves, which needs a class that can be found by its name.
+    Suite.__name__ = Suite.__qualname__ = f"Forking{bases[0].__name__}"
+    globals()[Suite.__name__] = Suite
     return Suite
 
 

@@ -104,6 +104,19 @@ def test_the_flight_recorder_tells_finished_calls_from_one_that_waits(pair):
     pair.run(body)
 
 
+def test_a_failed_receive_that_only_the_flight_recorder_sees_leaves_the_group_usable(tmp_path):
+    def body(rank, _):
+        dist.barrier()
+        if rank == 0:
+            result = dist.irecv(torch.ones(1), 2).get_future_result().wait()
+            assert result == c10d.WorkResult.COMM_ERROR.value
+            dist.send(torch.ones(1), 1)
+        if rank == 1:
+            assert dist.recv(torch.zeros(1), 0) == 0
+
+    TorchJob(3, tmp_path).run(body)
+
+
 @pytest.mark.parametrize("hook", ["ALLREDUCE", "FP16_COMPRESS"])
 def test_ddps_hooks_in_cpp(pair, hook):
     def body(rank, _):

@@ -7,6 +7,7 @@ import importlib
 
 import pytest
 
+import rankwise as rw
 from gpus import GpuJob, SharingJob, only_real
 
 pytestmark = only_real
@@ -24,7 +25,7 @@ class Rank:
         torch.cuda.set_device(self.device)
         options = {"rank": rank, "world_size": size, "device_id": self.device if bound else None}
         self.dist.init_process_group("rankwise", (folder / "store").as_uri(), **options)
-        assert (self.dist.group.WORLD._group.device == str(self.device)) == bound
+        assert (rw.torch.group().device == str(self.device)) == bound
 
     def full(self, value, length=2):
         return self.torch.full([length], float(value), device=self.device)

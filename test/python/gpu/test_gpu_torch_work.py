@@ -180,3 +180,32 @@ def test_every_way_of_waiting_for_a_message_reports_a_death(tmp_path, batched):
             check_failed(work, None, rw.PeerLostError, "rank 1")
 
     run(tmp_path, body, killed=[1])
+
+
+def test_a_bound_device_passes_to_new_groups(tmp_path):
+    def body(rank, dist, cuda):
+        import torch
+
+        device = torch.device("cuda", rank)
+        dist.group.WORLD._get_backend(device).eager_connect_single_device(device)
+        for group in (dist.group.WORLD, dist.new_group()):
+            native = rw.torch.group(group)
+            assert (native.backend, native.device) == ("nccl", str(device))
+            dist.all_reduce(x := cuda([1.0 + rank]), group=group)
+            assert x.array.get().tolist() == [3]
+        dist.destroy_process_group()
+
+    run(tmp_path, body)
+
+
+def test_in_gloos_place_cuda_tensors_go_through_the_host(tmp_path):
+    def body(rank, dist, cuda):
+        from rankwise._torch import replace_gloo
+
+        replace_gloo.install()
+        group = dist.new_group(backend="gloo")
+        dist.all_reduce(x := cuda([1.0 + rank]), group=group, async_op=True).wait()
+        assert x.array.get().tolist() == [3] and rw.torch.group(group).device == "cpu"
+        dist.destroy_process_group()
+
+    run(tmp_path, body)

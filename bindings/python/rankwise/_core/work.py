@@ -129,6 +129,11 @@ class Work:
         """For asyncio only."""
 
 
+def peek(work: Work) -> None:
+    """Raises the call's error if it has one. Unlike a wait, that has no effect on the group."""
+    work._pending.peek()
+
+
 def _run_callback(callback: Callable[[Work], object], work: Work) -> None:
     try:
         callback(work)

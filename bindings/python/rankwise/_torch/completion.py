@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 import rankwise
+from rankwise._core.work import peek
 from rankwise._torch.thread_pool import callback_pool
 
 Call = rankwise.Work | concurrent.futures.Future[None]
@@ -101,7 +102,7 @@ os.register_at_fork(after_in_child=_poller.__init__)  # type: ignore[misc]
 def _error_of(finished: Sequence[Call]) -> Exception | None:
     try:
         for call in finished:
-            call.wait() if isinstance(call, rankwise.Work) else call.result()
+            peek(call) if isinstance(call, rankwise.Work) else call.result()
     except Exception as error:
         return error
     return None

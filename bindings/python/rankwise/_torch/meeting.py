@@ -54,7 +54,8 @@ class Meeting:
         backend = "auto"
         if self.backend_name == GLOO:
             # Gloo takes CUDA tensors through host memory, and programs count on its using no NCCL.
-            backend = env.BACKEND.read() or "shm+tcp"
+            if env.BACKEND.read().lower() in ("", "auto", "nccl"):
+                backend = "shm+tcp"
         elif gpu is None and self.world is not None and self.world.backend == "nccl":
             gpu = self.world.device
         is_default = self.id == "world"
