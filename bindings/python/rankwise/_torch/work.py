@@ -116,7 +116,9 @@ class Work(dist.Work):
 
     def is_completed(self) -> bool:
         """Raises if a CUDA call has failed, since the caller would go on to read the outputs."""
-        if not (done := self._is_done()) or self.stream is None:
+        if (done := self._is_done()) and self._completion is not None:
+            self._completion.check()
+        if not done or self.stream is None:
             return done
         if (error := self._error()) is not None:
             raise error
