@@ -1,6 +1,5 @@
 """Ranks that disagree, die or hang while calls are on their GPUs."""
 
-import os
 import signal
 import threading
 
@@ -223,14 +222,23 @@ def test_the_variables_of_nccl_do_not_hinder_an_abort(variable):
 
 
 def test_ctrl_c_ends_a_wait_and_tells_the_others():
-    told = context.Event()
+    told, places = context.Event(), [None]
+
+    def interrupt_once_it_waits(_, frame):
+        """Only inside the native wait do two signals find the program at one instruction."""
+        places.append((frame.f_code, frame.f_lasti))
+        if places[-1] == places[-2] and frame.f_code is rw.Work.wait.__code__:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise KeyboardInterrupt
 
     def body(group):
         x = connected(group)
         if group.rank == 0:
+            work = group.irecv(x, 1)
+            signal.signal(signal.SIGALRM, interrupt_once_it_waits)
             with pytest.raises(KeyboardInterrupt):
-                threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-                group.irecv(x, 1).wait(60)
+                signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+                work.wait(60)
             told.set()
         else:
             assert told.wait(60)
