@@ -40,6 +40,13 @@ class Backend(Methods, dist.BackendBase):
         if connect:
             self._connect(meeting)
 
+    @classmethod
+    def of(cls, meeting: Meeting, connect: bool = True) -> "Backend":
+        """Makes an instance of this class, even if its constructor takes Gloo's arguments."""
+        made: Backend = cls.__new__(cls)
+        Backend.__init__(made, meeting, connect)
+        return made
+
     def _connect(self, meeting: Meeting) -> None:
         self.executor.connect(meeting)
         self._collective, self._message = self.executor.collective, self.executor.message
@@ -78,8 +85,7 @@ class Backend(Methods, dist.BackendBase):
     def _derive(self, store: dist.Store, meeting: Meeting) -> "Backend":
         """torch asks once for each device, with the same store, and keeps only the first answer."""
         if (made := self._derived.get(id(store))) is None:
-            made = self._derived[id(store)] = type(self).__new__(type(self))
-            Backend.__init__(made, meeting)
+            made = self._derived[id(store)] = self.of(meeting)
             made._origin = store  # While it lives, no other store has that id.
         return made
 

@@ -86,12 +86,13 @@ class Meeting:
         timeout: timedelta,
     ) -> "Meeting":
         """The meeting of some `ranks` of this one's group, `parent`."""
+        in_world = parent.global_ranks  # Each use of the property copies the list.
         return dataclasses.replace(
             self,
             store=dist.PrefixStore(f"{ranks[0]}/", store),  # Disjoint parts may get one store.
             rank=list(ranks).index(self.rank),
             size=len(ranks),
-            global_ranks=[parent.global_ranks[rank] for rank in ranks],
+            global_ranks=[in_world[rank] for rank in ranks],
             world=parent if self.world is None or handle_of(self.world).closed() else self.world,
             group_name=name,
             timeout=timeout,

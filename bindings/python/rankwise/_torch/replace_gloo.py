@@ -65,9 +65,7 @@ def _install_backend() -> None:
 
     def create(options: Any, _: object) -> Backend:
         _announce(options.group_rank)
-        made = ProcessGroupGloo.__new__(ProcessGroupGloo)
-        Backend.__init__(made, _torch.meeting_of(options, GLOO), not options.enable_reconfigure)
-        return made
+        return ProcessGroupGloo.of(_torch.meeting_of(options, GLOO), not options.enable_reconfigure)
 
     torch_internals.replace_gloo_creator(create, ProcessGroupGloo)
     torch_internals.replace_gloo_class(ProcessGroupGloo)
