@@ -26,6 +26,7 @@ JOB_TOKEN = Variable("RANKWISE_JOB_TOKEN")  # A copy of that, if the launcher ha
 BACKEND = Variable("RANKWISE_BACKEND")
 REPLACE_GLOO = Variable("RANKWISE_REPLACE_GLOO")  # _rankwise_torch.py reads it.
 JOB_ID = Variable("RANKWISE_JOB_ID")  # The user's name for the job.
+JOIN = Variable("RANKWISE_JOIN")  # Whether the process is to join a job that is running.
 MESH = Variable("RANKWISE_MESH")  # The value of `rankwise run --mesh`.
 DRIVE = Variable("RANKWISE_DRIVE")  # The value of `rankwise run --drive`.
 STORE = Variable("RANKWISE_STORE")  # The host, master port and real port of the launcher's store.
@@ -65,5 +66,5 @@ def inherited() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if name not in names and not name.startswith((STORE, DRIVE, "TORCHELASTIC_"))
+        if name not in names and not name.startswith((STORE, DRIVE, JOIN, "TORCHELASTIC_"))
     }
