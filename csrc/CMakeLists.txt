@@ -30,8 +30,10 @@ rankwise_layer(net
           secret.cpp server.cpp socket.cpp tls.cpp
   USES rankwise_base rankwise_uv OpenSSL::SSL OpenSSL::Crypto)
 rankwise_layer(coordinator
-  SOURCES admission.cpp client.cpp coordinator.cpp job_state.cpp membership.cpp protocol.cpp
-          round.cpp
+  SOURCES admission.cpp beacon.cpp beacon_search.cpp client.cpp coordinator.cpp death_probes.cpp election.cpp
+          group_records.cpp job_state.cpp link.cpp member_table.cpp membership.cpp protocol.cpp
+          quorum.cpp roster.cpp round.cpp standby.cpp successor_search.cpp
+          waiting_list.cpp
   USES rankwise_net)
 rankwise_layer(store
   SOURCES file_store.cpp key_request.cpp key_service.cpp key_table.cpp record_file.cpp server.cpp
@@ -72,18 +74,18 @@ rankwise_layer(diagnostics
           wait_graph.cpp
   USES rankwise_coordinator rankwise_interface)
 rankwise_layer(bootstrap
-  SOURCES hostlist.cpp launcher_env.cpp lingering.cpp rendezvous.cpp settings.cpp store_host.cpp
-          torchrun_store.cpp unix_socket_store.cpp
+  SOURCES hostlist.cpp join_request.cpp launcher_env.cpp lingering.cpp newcomer.cpp rendezvous.cpp
+          settings.cpp store_host.cpp torchrun_store.cpp unix_socket_store.cpp
   USES rankwise_diagnostics rankwise_store)
 rankwise_layer(group
   SOURCES await_members.cpp
           calls.cpp checks.cpp completion.cpp composite_collectives.cpp error_messages.cpp
           error_state.cpp gpu/deferred_check.cpp gpu/device_thread.cpp gpu/exit_status.cpp
           gpu/gpu_communicator.cpp gpu/gpu_connector.cpp gpu/gpu_queue.cpp gpu/host_staging.cpp
-          gpu/watchdog.cpp group.cpp group_client.cpp group_context.cpp
+          gpu/watchdog.cpp grow.cpp group.cpp group_client.cpp group_context.cpp
           group_impl.cpp mismatch_reporter.cpp oob_router.cpp p2p/matcher.cpp
           p2p/progress_engine.cpp p2p/send_queue.cpp reconfigure.cpp sequencer.cpp shapes.cpp
-          split.cpp stall_detector.cpp work.cpp
+          shrink.cpp split.cpp stall_detector.cpp work.cpp
   USES rankwise_diagnostics rankwise_gpu)
 rankwise_layer(init
   SOURCES default_group.cpp factory.cpp modules.cpp

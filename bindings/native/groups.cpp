@@ -61,11 +61,12 @@ void bind_group_base(py::module_& module) {
   module.attr("GroupBase") = py::handle(type);
 }
 
-Group join(bool as_default, std::string backend, std::optional<int> rank,
-           std::optional<int> world_size, std::optional<std::string> master_addr,
-           std::optional<int> master_port, std::shared_ptr<RendezvousStore> store,
-           std::optional<std::string> device, Timeout timeout, std::optional<std::string> token,
-           std::string nccl_library) {
+Group form_group(bool as_default, std::string backend, std::optional<int> rank,
+                 std::optional<int> world_size, std::optional<std::string> master_addr,
+                 std::optional<int> master_port, std::shared_ptr<RendezvousStore> store,
+                 std::optional<std::string> device, Timeout timeout,
+                 std::optional<std::string> token, std::optional<bool> join,
+                 std::string nccl_library) {
   const GroupOptions options{.backend = std::move(backend),
                              .rank = rank,
                              .world_size = world_size,
@@ -75,7 +76,8 @@ Group join(bool as_default, std::string backend, std::optional<int> rank,
                              .device = std::move(device),
                              .timeout = timeout,
                              .token = std::move(token),
-                             .nccl_library = std::move(nccl_library)};
+                             .nccl_library = std::move(nccl_library),
+                             .join = join};
   return as_default ? init_process_group(options) : Group(options);
 }
 
@@ -83,16 +85,28 @@ Group form_independent_group(std::string id, std::vector<int> global_ranks,
                              std::optional<Group> world, bool across_launches, std::string backend,
                              int rank, int size, std::shared_ptr<RendezvousStore> store,
                              std::optional<std::string> device, Timeout timeout,
-                             std::string nccl_library) {
+                             std::string nccl_library, std::optional<std::string> master_addr,
+                             std::optional<int> master_port, bool join,
+                             std::optional<std::string> token) {
   const detail::IndependentGroup group{std::move(id), std::move(global_ranks), std::move(world),
                                        across_launches};
   return group.form({.backend = std::move(backend),
-                     .rank = rank,
-                     .world_size = size,
+                     .rank = join ? std::nullopt : std::optional(rank),
+                     .world_size = join ? std::nullopt : std::optional(size),
+                     .master_addr = std::move(master_addr),
+                     .master_port = master_port,
                      .store = std::move(store),
                      .device = std::move(device),
                      .timeout = timeout,
-                     .nccl_library = std::move(nccl_library)});
+                     .token = std::move(token),
+                     .nccl_library = std::move(nccl_library),
+                     .join = join});
+}
+
+/// Returns nothing if the group stays as it is, so that Python can return the same object.
+std::optional<Group> grow_group(const Group& group, Timeout timeout) {
+  Group grown = group.grow(timeout);
+  return grown != group ? std::optional(std::move(grown)) : std::nullopt;
 }
 
 void bind_default_group(py::module_& module) {
@@ -103,6 +117,7 @@ void bind_default_group(py::module_& module) {
     assign(all_threads ? process_worker : thread_worker, worker);
   });
   module.def("shrink", shrink, Unlocked());
+  module.def("set_default_group", detail::set_default_group, Unlocked());
   module.def("destroy_process_group", [] {
     without_gil(destroy_process_group);
     assign(default_wrapper, Py_None);
@@ -161,6 +176,7 @@ void bind_groups(py::module_& module) {
       .def_property_readonly("device", &Group::device)
       .def_property_readonly("id", &Group::id)
       .def_property_readonly("global_ranks", &Group::global_ranks)
+      .def_property_readonly("joined", &Group::joined)
       .def_property("timeout", &Group::timeout, &Group::set_timeout)
       .def("address", &Group::address)
       .def("derive_secret", &Group::derive_secret)
@@ -172,14 +188,20 @@ void bind_groups(py::module_& module) {
       .def("new_group", &Group::new_group, Unlocked())
       .def("subgroup", &Group::subgroup, Unlocked())
       .def("shrink", &Group::shrink, Unlocked())
+      .def("grow", grow_group, Unlocked())
       .def("history", &Group::history, Unlocked())
       .def(
           "export_trace",
           [](const Group& group, const std::string& path) { group.export_trace(path); }, Unlocked())
       .def("abort", &Group::abort, Unlocked())
       .def("close", &Group::close, Unlocked());
-  module.def("join", join, Unlocked());
-  module.def("form_independent_group", form_independent_group, Unlocked());
+  module.def("join", form_group, Unlocked());
+  module.def("form_independent_group", form_independent_group, py::arg("id"),
+             py::arg("global_ranks"), py::arg("world"), py::arg("across_launches"),
+             py::arg("backend"), py::arg("rank"), py::arg("size"), py::arg("store"),
+             py::arg("device"), py::arg("timeout"), py::arg("nccl_library"),
+             py::arg("master_addr") = py::none(), py::arg("master_port") = py::none(),
+             py::arg("join") = false, py::arg("token") = py::none(), Unlocked());
   module.def("finish_independent_groups", detail::finish_independent_groups, Unlocked());
   module.def("derive_token", detail::derive_token, Unlocked());
   bind_group_base(module);

@@ -31,6 +31,15 @@ Seconds seconds(const char* name, double fallback) {
   return Seconds{*value};
 }
 
+bool flag(const char* name, bool fallback) {
+  const auto typed = setting(name);
+  if (!typed) return fallback;
+  const std::string word = fold(*typed);
+  if (word == "1" || word == "true" || word == "on" || word == "yes") return true;
+  if (word == "0" || word == "false" || word == "off" || word == "no") return false;
+  reject(name, *typed, "1 or 0");
+}
+
 }  // namespace
 
 std::optional<std::string> setting(const char* name) {
@@ -75,13 +84,8 @@ std::string host_id() { return setting("RANKWISE_HOST_ID").value_or(""); }
 
 bool token_is_launchers() { return token() && token() == setting("RANKWISE_JOB_TOKEN"); }
 
-bool encrypt() {
-  const std::string typed = setting("RANKWISE_ENCRYPT").value_or("1");
-  const std::string word = fold(typed);
-  if (word == "1" || word == "true" || word == "on" || word == "yes") return true;
-  if (word == "0" || word == "false" || word == "off" || word == "no") return false;
-  reject("RANKWISE_ENCRYPT", typed, "1 or 0");
-}
+bool join() { return flag("RANKWISE_JOIN", false); }
+bool encrypt() { return flag("RANKWISE_ENCRYPT", true); }
 
 std::optional<PortRange> port_range() {
   const auto text = setting("RANKWISE_PORT_RANGE");

@@ -28,6 +28,7 @@ std::optional<std::string> backend();      ///< RANKWISE_BACKEND
 std::optional<std::string> token();        ///< RANKWISE_TOKEN
 /// Whether `rankwise run` has made that token for one job, as RANKWISE_JOB_TOKEN shows.
 bool token_is_launchers();
+bool join();                                   ///< RANKWISE_JOIN, or false
 bool encrypt();                                ///< RANKWISE_ENCRYPT, or true
 Seconds timeout();                             ///< RANKWISE_TIMEOUT, or 600
 Seconds heartbeat_timeout();                   ///< RANKWISE_HEARTBEAT_TIMEOUT, or 60

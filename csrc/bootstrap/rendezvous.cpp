@@ -2,14 +2,13 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <sys/stat.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "base/environment.h"
 #include "base/limits.h"
 #include "base/text.h"
+#include "bootstrap/join_request.h"
 #include "bootstrap/rendezvous_stores.h"
 #include "bootstrap/store_host.h"
 #include "coordinator/connect.h"
@@ -27,16 +26,6 @@ constexpr Seconds kFailureLinger{3};
 
 /// All versions use this key, so that different ones get as far as comparing their versions.
 constexpr const char* kAddressKey = "rankwise/invitation";
-
-/// The key is equal for processes that can pass memory to each other: those of one running kernel
-/// and one network namespace, which is the scope of abstract sockets. Host names would mislead.
-std::string host_key(const std::string& host_id) {
-  std::string boot;
-  std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
-  struct stat network {};
-  stat("/proc/self/ns/net", &network);
-  return encode(boot, network.st_ino, host_id);
-}
 
 /// Every rank of a job computes the same ports. They lie below those that the kernel hands out.
 std::vector<int> ports_of(const std::string& job) {
@@ -69,22 +58,15 @@ class Rendezvous {
  public:
   explicit Rendezvous(const Settings& settings)
       : settings_(settings),
-        join_request_{std::string(version()),
-                      settings.global_rank(settings.rank),
-                      settings.world_size,
-                      settings.backend,
-                      host_key(settings.host_id),
-                      settings.across_launches ? "" : job_id(),
-                      settings.across_launches ? "" : launch_id(settings.world_size),
-                      settings.encrypt,
-                      coordinator::RankRuns::of(settings.global_ranks)},
+        join_request_(join_request_of(settings)),
         job_(settings.launch ? settings.launch->job : ""),
         deadline_(settings.timeout) {}
 
-  JobConnection run() {
+  /// With `alone`, this rank hosts a job of its own on any port, and meets nobody.
+  JobConnection run(bool alone) {
     if (settings_.independent) connection_.deferred_linger = std::make_unique<DeferredLinger>();
     try {
-      meet();
+      alone ? host_alone() : meet();
     } catch (const Error&) {
       connection_.leave(kFailureLinger);
       throw;
@@ -98,14 +80,38 @@ class Rendezvous {
     net::Endpoint endpoint;
     std::string nonce;  ///< It names the job, whose key is derived from it.
 
-    RANKWISE_FIELDS(endpoint.host, endpoint.port, nonce)
+    RANKWISE_FIELDS(endpoint, nonce)
   };
 
-  bool join(const net::Endpoint& endpoint, const net::Key& key) {
-    connection_.discovery_fd = diagnostics::make_discovery_fd(endpoint, key.secret);
-    connection_.coordinator = coordinator::CoordinatorClient::join(loop_(), endpoint, key,
-                                                                   join_request_, deadline_, why_);
+  /// The key is derived from `key_name`, unless that is empty.
+  bool join(const net::Endpoint& endpoint, const std::string& key_name = {}) {
+    const net::Key key = key_name.empty() ? net::Key{secret_} : net::Key::derive(secret_, key_name);
+    std::optional<coordinator::BeaconAddress> beacon;
+    const int given = settings_.master_port.value_or(0);
+    if (given != 0 || !settings_.independent) {
+      beacon = coordinator::BeaconAddress::of(secret_, settings_.name,
+                                              given != 0 ? given : connection_.master.port);
+    }
+    const auto standby = connection_.prepare(endpoint, key, key_name, std::move(beacon));
+    connection_.coordinator =
+        coordinator::CoordinatorClient::join(loop_(), endpoint, key, join_request_, deadline_, why_,
+                                             settings_.has_standby ? &standby : nullptr);
     return connection_.coordinator != nullptr;
+  }
+
+  /// MASTER_PORT is left alone, since the program may have given it to torch.distributed.
+  void host_alone() {
+    secret_ = net::find_secret(settings_.token);
+    connection_.master = {settings_.master_addr.value_or(""), 0};
+    if (connection_.master.is_address()) {
+      connection_.master.host = net::address_towards(connection_.master.host, why_);
+    }
+    const std::string nonce = net::make_secret();
+    const HostedStore hosted =
+        host_store(connection_.master, net::Key::derive(secret_, nonce), join_request_, loop_);
+    connection_.server = hosted.server;
+    if (join(hosted.own, nonce)) return;
+    throw RendezvousError(coordinator::unreachable(hosted.own, deadline_, why_));
   }
 
   void meet() {
@@ -128,9 +134,9 @@ class Rendezvous {
     const auto hosted = coordinator::launcher_store(connection_.master);
     // That store is for one job, whose launchers have compared their ids.
     if (hosted) join_request_.job = join_request_.launch = "";
-    const net::Key key{net::find_secret(settings_.token)};
+    const net::Key key{secret_ = net::find_secret(settings_.token)};
     const auto attempt = [&] {
-      if (hosted) return join(*hosted, key);
+      if (hosted) return join(*hosted);
       // A script that has set a MASTER_PORT of its own finds no agent there.
       if (settings_.init_method == Settings::ThroughTorchrun) {
         if (const auto rendezvous_store = torchrun_store(connection_.master, deadline_)) {
@@ -139,7 +145,7 @@ class Rendezvous {
           return true;
         }
       }
-      return join(settings_.rank == 0 ? claim_port(key) : connection_.master, key);
+      return join(settings_.rank == 0 ? claim_port(key) : connection_.master);
     };
     if (poll_until(deadline_, attempt)) return;
     const std::string problem =
@@ -173,7 +179,7 @@ class Rendezvous {
   /// Rank 0 takes the first of the job's ports that is free. The others know it by the key's
   /// scope, which no other job has.
   void meet_at_job_port() {
-    const auto key = net::Key::derive(net::find_secret(settings_.token), job_);
+    const auto key = net::Key::derive(secret_ = net::find_secret(settings_.token), job_);
     const std::string host = settings_.master_addr.value_or("");
     std::vector<int> ports = ports_of(job_);
     // The others would find the store of an earlier group, even if a better port is free by now.
@@ -181,12 +187,12 @@ class Rendezvous {
     const auto try_port = [&](int port) {
       connection_.master = {host, port};
       if (settings_.rank != 0) {
-        return answers(connection_.master, key, why_) && join(connection_.master, key);
+        return answers(connection_.master, key, why_) && join(connection_.master, job_);
       }
       const HostedStore hosted = host_store(connection_.master, key, join_request_, loop_);
       connection_.server = hosted.server;
       why_ = "they are in use";
-      return hosted.server && join(hosted.own, key);
+      return hosted.server && join(hosted.own, job_);
     };
     if (poll_until(deadline_, [&] { return std::ranges::any_of(ports, try_port); })) return;
     throw RendezvousError(
@@ -250,7 +256,7 @@ class Rendezvous {
       if (seen != mine && !seen.empty()) join_at(decode<StoreAddress>(seen));
       return seen == mine;
     };
-    const bool joined = poll_until(deadline_, publish) && join(hosted.own, key);
+    const bool joined = poll_until(deadline_, publish) && join(hosted.own, address.nonce);
     rendezvous_store.delete_key(kAddressKey);
     if (!joined)
       throw RendezvousError(coordinator::unreachable(hosted.own, deadline_, why_),
@@ -259,23 +265,30 @@ class Rendezvous {
 
   bool join_at(const StoreAddress& address) {
     const auto key = net::Key::derive(secret_, address.nonce);
-    return answers(address.endpoint, key, why_) && join(address.endpoint, key);
+    return answers(address.endpoint, key, why_) && join(address.endpoint, address.nonce);
   }
 
   const Settings& settings_;
-  /// A process may be in hundreds of independent groups.
-  const std::function<std::shared_ptr<net::Loop>()> loop_ = [this] {
-    return settings_.independent ? net::Loop::shared() : std::make_shared<net::Loop>();
-  };
+  const std::function<std::shared_ptr<net::Loop>()> loop_ = [this] { return loop_for(settings_); };
   coordinator::JoinRequest join_request_;
   std::string job_;
   Deadline deadline_;
   JobConnection connection_;
   std::string why_;
-  std::string secret_;  ///< It is set for a meeting through a RendezvousStore.
+  std::string secret_;
 };
 
 }  // namespace
+
+coordinator::StandbyOptions JobConnection::prepare(
+    const net::Endpoint& store, const net::Key& key, std::string key_name,
+    std::optional<coordinator::BeaconAddress> beacon) {
+  discovery_fd = std::make_shared<Fd>(diagnostics::make_discovery_fd(store, key.secret));
+  const auto follows = [held = std::weak_ptr(discovery_fd), key](const net::Endpoint& endpoint) {
+    if (const auto fd = held.lock()) *fd = diagnostics::make_discovery_fd(endpoint, key.secret);
+  };
+  return {!master.is_address(), std::move(beacon), std::move(key_name), follows};
+}
 
 void JobConnection::leave(Seconds linger) {
   coordinator.reset();
@@ -291,7 +304,9 @@ JobConnection rendezvous(const Settings& settings) {
             nullptr,
             std::make_shared<coordinator::CoordinatorClient>(settings.global_rank(0))};
   }
-  return Rendezvous(settings).run();
+  return Rendezvous(settings).run(false);
 }
+
+JobConnection host_job_alone(const Settings& settings) { return Rendezvous(settings).run(true); }
 
 }  // namespace rankwise::bootstrap

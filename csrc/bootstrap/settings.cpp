@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <sstream>
 #include <stdexcept>
 #include <vector>
 
@@ -141,6 +142,32 @@ void check_ranges(Settings& settings, const GroupOptions& options) {
   }
 }
 
+/// RANKWISE_JOIN is for the launcher's job, and not for a group whose members the program names.
+bool wants_to_join(const GroupOptions& options) {
+  const bool is_placed = options.rank || options.world_size || options.store;
+  if (!options.join) return !is_placed && env::join();
+  if (*options.join && is_placed) {
+    throw std::invalid_argument(
+        "a process that joins a running job takes no rank, world_size or store: it needs "
+        "master_addr and master_port, and gets its rank from the job");
+  }
+  return *options.join;
+}
+
+void find_job_hosts(Settings& settings, const GroupOptions& options) {
+  constexpr std::size_t kMostHosts = 32;
+  settings.master_port = given_or(options.master_port, env::master_port);
+  const int port = settings.master_port.value_or(0);
+  std::istringstream list(given_or(options.master_addr, env::master_addr).value_or(""));
+  for (std::string host; settings.job_hosts.size() < kMostHosts && std::getline(list, host, ',');) {
+    if (!trim(host).empty()) settings.job_hosts.push_back(net::Endpoint::checked(host, port).host);
+  }
+  if (!settings.job_hosts.empty() && port != 0) return;
+  throw std::invalid_argument(
+      "to join a running job, set MASTER_ADDR to one of its living hosts and MASTER_PORT to the "
+      "port that it was started with, as variables or as arguments");
+}
+
 }  // namespace
 
 Settings Settings::resolve(const GroupOptions& options) {
@@ -155,6 +182,12 @@ Settings Settings::resolve(const GroupOptions& options) {
   settings.host_id = options.host_id.value_or(env::host_id());
   settings.timeout = options.timeout ? checked_timeout(*options.timeout) : env::timeout();
   if (settings.timeout.count() == 0) throw std::invalid_argument("timeout must be above 0 seconds");
+
+  settings.join = wants_to_join(options);
+  if (settings.join) {
+    find_job_hosts(settings, options);
+    return settings;
+  }
 
   // A group that is explicitly given one rank has nothing to do with the launcher's job.
   const bool alone = options.world_size == 1;

@@ -33,6 +33,10 @@ struct Settings {
   std::optional<int> master_port;
   std::shared_ptr<RendezvousStore> store;
 
+  /// A newcomer has no rank or size. It looks for the job on these hosts, under `master_port`.
+  bool join = false;
+  std::vector<std::string> job_hosts;
+
   Seconds timeout{};
   std::optional<std::string> token;
   bool encrypt = true;
@@ -42,6 +46,8 @@ struct Settings {
   bool independent = false;
   std::vector<int> global_ranks;
   bool across_launches = false;
+  std::string name;  ///< Newcomers know the job by this and by `master_port`.
+  bool has_standby = true;
 
   int global_rank(int of) const { return global_ranks.empty() ? of : global_ranks[of]; }
 

@@ -2,36 +2,47 @@
 
 #include <fmt/format.h>
 
-#include "coordinator/connect.h"
-#include "net/address.h"
+#include "coordinator/link.h"
 
 namespace rankwise::coordinator {
+namespace {
+
+constexpr std::size_t kMostReplayed = 64;
+
+}  // namespace
 
 CoordinatorClient::CoordinatorClient(int rank)
-    : rank_(rank), job_info_{"", {0, {{rank, rank}}, {{0, 1}}}, false, Process::self()} {}
+    : rank_(rank), job_info_{"", {0, {{rank, rank}}, {{0, 1}}}, std::nullopt, Process::self()} {}
 
-CoordinatorClient::~CoordinatorClient() {
-  if (client_) client_->close();  // Until it is closed, its thread may use the members.
+CoordinatorClient::~CoordinatorClient() = default;
+
+void CoordinatorClient::make_link(std::shared_ptr<net::Loop> loop, const net::Key& key) {
+  const auto moved = [this] {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(replayed_, [](const Event& each) { return each.kind == Event::CoordinatorLost; });
+  };
+  link_ =
+      std::make_unique<Link>(std::move(loop), key, groups_,
+                             Link::Events{[this](const Event& event) { on_event(event); }, moved});
+}
+
+void CoordinatorClient::start(const net::Key& key, const std::string& backend, JobInfo job_info) {
+  secret_ = net::sign(key.secret, job_info.nonce);
+  job_info_ = std::move(job_info);
+  link_->start(rank_, backend, job_info_);
 }
 
 std::shared_ptr<CoordinatorClient> CoordinatorClient::join(
     std::shared_ptr<net::Loop> loop, const net::Endpoint& store, const net::Key& key,
-    const JoinRequest& request, const Deadline& deadline, std::string& why) {
+    const JoinRequest& request, const Deadline& deadline, std::string& why,
+    const StandbyOptions* standby) {
   auto self = std::make_shared<CoordinatorClient>(request.rank);
-  self->store_ = store;
-  net::Client::Options options = client_options(key);
-  options.notification = [member = self.get()](std::string_view payload) {
-    for (const Event& event : decode<std::vector<Event>>(payload)) member->on_event(event);
-  };
-  options.ended = [member = self.get()](const net::CloseInfo& close_info) {
-    member->on_close(close_info);
-  };
-  self->client_ = net::Client::connect(std::move(loop), store, std::move(options), deadline, why);
-  if (!self->client_) return nullptr;
-
-  JobInfo job_info;
+  self->make_link(std::move(loop), key);
   try {
-    job_info = decode<JobInfo>(self->client_->call(encode(Topic::Join, request), deadline));
+    const auto reply = self->link_->join(store, Topic::Join, request, standby, deadline, why);
+    if (!reply) return nullptr;
+    self->start(key, request.backend, decode<JobInfo>(*reply));
+    return self;
   } catch (const net::Client::Disconnected& gone) {
     why = gone.what();
     if (gone.close_info.goodbye) return nullptr;
@@ -43,37 +54,30 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join(
             store.describe(), why, request.first_rank()),
         {request.first_rank()});
   }
-  std::unique_lock lock(self->mutex_);
-  self->secret_ = net::sign(key.secret, job_info.nonce);
-  self->job_info_ = std::move(job_info);
-  self->joined_ = true;
-  const auto close_info = self->early_close_;
-  lock.unlock();
-  if (close_info) self->on_close(*close_info);
-  return self;
 }
 
-void CoordinatorClient::on_close(const net::CloseInfo& close_info) {
-  std::unique_lock lock(mutex_);
-  if (!joined_) early_close_ = close_info;
-  if (!joined_ || close_info.goodbye) return;
-  lock.unlock();
-
-  on_event({Event::CoordinatorLost, "", {}, loss(close_info)});
-}
-
-Failure CoordinatorClient::loss(const net::CloseInfo& close_info) const {
-  if (close_info.evicted) return evicted_error(rank_, Process::self());
-  if (!job_info_.rank_0_hosts) {
-    return {Failure::PeerLost,
-            fmt::format("the job's store at {} ({}) was lost: {}", store_.describe(),
-                        job_info_.store_process.describe(), close_info.reason)};
+std::shared_ptr<CoordinatorClient> CoordinatorClient::join_running(
+    std::shared_ptr<net::Loop> loop, const net::Endpoint& coordinator, const net::Key& key,
+    const JoinRequest& request, const Deadline& deadline, std::string& why,
+    const StandbyOptions& standby, Admittance& admittance) {
+  auto self = std::make_shared<CoordinatorClient>();
+  self->make_link(std::move(loop), key);
+  try {
+    const auto reply =
+        self->link_->join(coordinator, Topic::JoinRunning, request, &standby, deadline, why);
+    if (!reply) return nullptr;
+    admittance = decode<Admittance>(*reply);
+    self->rank_ = admittance.rank;
+    self->start(key, admittance.backend, admittance.job);
+    return self;
+  } catch (const net::Client::Disconnected& gone) {
+    why = fmt::format("its coordinator was lost: {}", gone.what());
+  } catch (const PeerLostError& error) {
+    why = error.what();
+  } catch (const TimeoutError& error) {
+    why = error.what();
   }
-  const int host = job_info_.view.members.bounds.front();
-  return {Failure::PeerLost,
-          fmt::format("{} was lost: {}. It hosted the job's store.",
-                      describe_rank(host, job_info_.store_process), close_info.reason),
-          {host}};
+  return nullptr;
 }
 
 std::string CoordinatorClient::answer_locked(Query query, const std::string& group) const {
@@ -83,6 +87,10 @@ std::string CoordinatorClient::answer_locked(Query query, const std::string& gro
 }
 
 void CoordinatorClient::on_event(const Event& event) {
+  if (event.kind == Event::View) {
+    return groups_.note_view(event.group, decode<MembershipResult>(event.text));
+  }
+  if (event.kind == Event::Newcomers) return newcomers_wait_.store(decode<bool>(event.text));
   const std::lock_guard lock(mutex_);
   if (event.kind == Event::Query) {
     Reader in(event.text);
@@ -91,14 +99,13 @@ void CoordinatorClient::on_event(const Event& event) {
   }
   const bool is_loss = event.kind == Event::RankLost || event.kind == Event::CoordinatorLost;
   if (listeners_.empty() || is_loss) replayed_.push_back(event);
+  // A loss matters to a new group only if it came just after the group's members were decided.
+  if (replayed_.size() > kMostReplayed && !listeners_.empty()) replayed_.erase(replayed_.begin());
   for (Listener* listener : listeners_) listener->on_event(event);
 }
 
 std::string CoordinatorClient::own_address() const {
-  // On the store's host, the store's name often leads to loopback.
-  const std::string local = client_ ? client_->local_address() : "127.0.0.1";
-  return net::is_loopback(local) && !job_info_.store_address.empty() ? job_info_.store_address
-                                                                     : local;
+  return link_ ? link_->own_address() : "127.0.0.1";
 }
 
 void CoordinatorClient::subscribe(Listener& listener) {
@@ -113,7 +120,12 @@ void CoordinatorClient::unsubscribe(Listener& listener) {
 }
 
 void CoordinatorClient::notify(std::string message) {
-  if (client_) client_->notify(std::move(message));
+  if (link_) link_->notify(std::move(message));
+}
+
+void CoordinatorClient::opt_out(const std::string& group, const RankRuns& members) {
+  groups_.release(group);
+  notify(encode(Topic::OptOut, group, members));
 }
 
 Payloads CoordinatorClient::barrier(const BarrierRequest& request, const Deadline& deadline,
@@ -122,39 +134,32 @@ Payloads CoordinatorClient::barrier(const BarrierRequest& request, const Deadlin
     return decode_payloads(request.payload.empty() ? "" : encode(0, request.payload));
   }
   try {
-    return decode_payloads(client_->call(encode(Topic::Barrier, request), deadline, check));
+    return decode_payloads(link_->call(encode(Topic::Barrier, request), deadline, check));
   } catch (const net::Client::Disconnected& gone) {
     if (check) check();
-    throw PeerLostError(fmt::format("a new group needs the job's store at {}, which is gone: {}",
-                                    store_.describe(), gone.what()));
+    throw PeerLostError(
+        fmt::format("a new group needs the job's store, which is gone: {}", gone.what()));
   }
 }
 
 MembershipResult CoordinatorClient::next_view(const MembershipRequest& request,
                                               const std::function<void()>& check) {
-  if (!client_) return {{request.epoch + 1, request.members, {{0, 1}}}, {}, request.error};
+  if (!link_) return {{request.epoch + 1, request.members, {{0, 1}}}, {}, request.error};
   try {
     // The coordinator enforces the timeout, and the heartbeats detect its loss.
     return decode<MembershipResult>(
-        client_->call(encode(Topic::Membership, request), Deadline::never(), check));
-  } catch (const net::Client::Disconnected& gone) {
-    Failure failure = loss(gone.close_info);
-    if (!gone.close_info.evicted) {
-      failure.message += "\nshrink() needs that store.";
-      if (job_info_.rank_0_hosts) {
-        failure.message += " To survive the loss of rank 0, start the job with `rankwise run`.";
-      }
-    }
-    failure.raise();
+        link_->call(encode(Topic::Membership, request), Deadline::never(), check, true));
+  } catch (const net::Client::Disconnected&) {
+    link_->loss().raise();
   }
 }
 
 std::pair<JobSnapshot, Payloads> CoordinatorClient::histories() {
   const auto ask = [this](const auto&... request) {
-    return client_->call(encode(request...), Deadline(5 * query_timeout(Query::History)));
+    return link_->call(encode(request...), Deadline(5 * query_timeout(Query::History)));
   };
   try {
-    if (client_) {
+    if (link_) {
       Payloads answers = decode_payloads(ask(Topic::Query, Query::History, ""));
       return {decode<std::vector<JobSnapshot>>(ask(Topic::Snapshot)).at(0), std::move(answers)};
     }
@@ -168,7 +173,7 @@ std::string CoordinatorClient::ask_briefly(std::string request, Seconds limit) {
   const NoInterruptScope uninterrupted;  // This is part of reporting an error, and may hold locks.
   // Given the deadline itself, the client would go on to wait for the server to confirm its
   // cancellation.
-  return client_->call(std::move(request), Deadline::never(), [deadline = Deadline(limit)] {
+  return link_->call(std::move(request), Deadline::never(), [deadline = Deadline(limit)] {
     if (deadline.passed()) throw TimeoutError("the store did not answer");
   });
 }
@@ -179,7 +184,7 @@ std::string CoordinatorClient::ask_ranks(Query query, const std::string& group) 
 
 Payloads CoordinatorClient::query(Query query, const std::string& group) {
   try {
-    if (client_) return decode_payloads(ask_ranks(query, group));
+    if (link_) return decode_payloads(ask_ranks(query, group));
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): as without a store.
   }
   return {};
@@ -188,7 +193,7 @@ Payloads CoordinatorClient::query(Query query, const std::string& group) {
 bool CoordinatorClient::await_delivery() {
   try {
     // The first query may share a round that began before the events were relayed.
-    for (int round = 0; client_ && round < 2; ++round) ask_ranks(Query::Waits, {});
+    for (int round = 0; link_ && round < 2; ++round) ask_ranks(Query::Waits, {});
   } catch (const TimeoutError&) {
     return false;
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): all ranks see the store go.
@@ -198,7 +203,7 @@ bool CoordinatorClient::await_delivery() {
 
 void CoordinatorClient::synchronize() {
   try {
-    if (client_) ask_briefly(encode(Topic::Identify, std::vector<int>{}), Seconds{0.5});
+    if (link_) ask_briefly(encode(Topic::Identify, std::vector<int>{}), Seconds{0.5});
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): there is nobody else to tell.
   }
 }
@@ -206,7 +211,7 @@ void CoordinatorClient::synchronize() {
 std::vector<std::string> CoordinatorClient::describe(const std::vector<int>& ranks) {
   std::vector<Process> processes(ranks.size(), Process::self());
   try {
-    if (client_) {
+    if (link_) {
       processes =
           decode<std::vector<Process>>(ask_briefly(encode(Topic::Identify, ranks), Seconds{1}));
     }

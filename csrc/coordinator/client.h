@@ -1,11 +1,16 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 
-#include "coordinator/protocol.h"
-#include "net/client.h"
+#include "coordinator/group_records.h"
+#include "net/loop.h"
+#include "net/secret.h"
 
 namespace rankwise::coordinator {
+
+class Link;
+struct StandbyOptions;
 
 /// A rank's connection to its job's coordinator, which all the job's groups share. The rank counts
 /// as alive while it is open, and destroying it says goodbye.
@@ -24,10 +29,18 @@ class CoordinatorClient {
   explicit CoordinatorClient(int rank = 0);
   /// Makes one attempt to reach the store, then waits until all ranks have joined. Returns null and
   /// sets `why` if the store is not there, or shuts down meanwhile, as the previous job's would.
+  /// The coordinator can move only if all ranks have a `standby`.
   static std::shared_ptr<CoordinatorClient> join(std::shared_ptr<net::Loop> loop,
                                                  const net::Endpoint& store, const net::Key& key,
                                                  const JoinRequest& request,
-                                                 const Deadline& deadline, std::string& why);
+                                                 const Deadline& deadline, std::string& why,
+                                                 const StandbyOptions* standby = nullptr);
+  /// The same for a newcomer, which waits until the job's ranks admit it. It also returns null if
+  /// no job is running there, or the deadline has passed.
+  static std::shared_ptr<CoordinatorClient> join_running(
+      std::shared_ptr<net::Loop> loop, const net::Endpoint& coordinator, const net::Key& key,
+      const JoinRequest& request, const Deadline& deadline, std::string& why,
+      const StandbyOptions& standby, Admittance& admittance);
   ~CoordinatorClient();
 
   const JobInfo& job_info() const { return job_info_; }
@@ -35,6 +48,10 @@ class CoordinatorClient {
   const std::string& secret() const { return secret_; }
   /// The address of this host that other hosts are most likely to reach.
   std::string own_address() const;
+  /// Whether this is the only rank of a job that has no coordinator.
+  bool is_alone() const { return link_ == nullptr; }
+  /// Whether a newcomer waits, as far as this rank has heard.
+  bool newcomers_wait() const { return newcomers_wait_.load(std::memory_order_relaxed); }
 
   /// A new listener first gets the losses so far, and the events that came before any listener.
   void subscribe(Listener& listener);
@@ -45,8 +62,11 @@ class CoordinatorClient {
   void send_to(int rank, const std::string& group, std::string_view text) {
     notify(encode(Topic::PeerMessage, rank, group, text));
   }
+  /// From now on this rank may ask for the group's views. It has formed once all its ranks hold it.
+  void hold(const std::string& group) { groups_.hold(group); }
+  void note_formed(const std::string& group) { groups_.note_formed(group); }
   /// Tells the coordinator not to wait for this rank when the group's other ranks shrink it.
-  void opt_out(const std::string& group, int size) { notify(encode(Topic::OptOut, group, size)); }
+  void opt_out(const std::string& group, const RankRuns& members);
 
   /// Waits briefly for one round trip. After it, the coordinator has what this rank has published,
   /// and this rank has what the coordinator had relayed.
@@ -59,6 +79,7 @@ class CoordinatorClient {
   /// did not come. In this method and the next, `check` may throw to end the wait.
   Payloads barrier(const BarrierRequest& request, const Deadline& deadline,
                    const std::function<void()>& check);
+  /// If the coordinator is lost, it asks the next one.
   MembershipResult next_view(const MembershipRequest& request, const std::function<void()>& check);
 
   /// Returns the ranks' answers, or none if the coordinator does not reply.
@@ -77,21 +98,20 @@ class CoordinatorClient {
   std::string ask_briefly(std::string request, Seconds limit);
   std::string ask_ranks(Query query, const std::string& group);
   std::string answer_locked(Query query, const std::string& group) const;
-  Failure loss(const net::CloseInfo& close_info) const;
-  void on_close(const net::CloseInfo& close_info);
+  void make_link(std::shared_ptr<net::Loop> loop, const net::Key& key);
+  void start(const net::Key& key, const std::string& backend, JobInfo job_info);
 
-  net::Endpoint store_;
   int rank_ = 0;
   std::string secret_ = net::make_secret();
 
   std::mutex mutex_;
   JobInfo job_info_;
-  bool joined_ = false;
-  std::optional<net::CloseInfo> early_close_;  ///< Set if it closed before join() read its reply.
   std::vector<Listener*> listeners_;
   std::vector<Event> replayed_;
 
-  std::unique_ptr<net::Client> client_;
+  std::atomic<bool> newcomers_wait_{false};
+  GroupRecords groups_;
+  std::unique_ptr<Link> link_;  ///< It comes last, since its thread uses the other members.
 };
 
 using ClientPtr = std::shared_ptr<CoordinatorClient>;

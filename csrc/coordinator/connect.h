@@ -40,7 +40,8 @@ inline std::string ask(net::Client& client, const net::Endpoint& store, std::str
   try {
     return client.call(std::move(request), deadline);
   } catch (const net::Client::Disconnected& gone) {
-    throw PeerLostError(fmt::format("the store at {} is gone: {}", store.describe(), gone.what()));
+    throw PeerLostError(fmt::format("the store at {} is gone: {}. Its keys were lost with it.",
+                                    store.describe(), gone.what()));
   }
 }
 

@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "base/environment.h"
-#include "net/address.h"
 
 namespace rankwise::coordinator {
 namespace {
@@ -53,12 +52,11 @@ Coordinator::Coordinator(net::Loop& loop, bool rank_0_hosts, JoinRequest host)
     : loop_(loop),
       rank_0_hosts_(rank_0_hosts),
       host_(std::move(host)),
-      admission_(loop, [this](const auto& joiners) { return start_job(joiners); }) {}
+      admission_(loop, [this](const auto& joiners) { return start_new_job(joiners); }) {}
 
 void Coordinator::join(net::Peer& peer, std::uint32_t id, const JoinRequest& request) {
   if (request.world_size < 1 || request.world_size > env::kMaxWorldSize || request.rank < 0 ||
-      !request.members().contains(request.rank) || members_.contains(&peer) ||
-      admission_.holds(peer)) {
+      !request.members().contains(request.rank) || find_member(peer) || is_joining(peer)) {
     throw Error("received a malformed request to join");
   }
   refuse_other_job(peer, request);
@@ -84,53 +82,67 @@ void Coordinator::refuse_other_job(const net::Peer& peer, const JoinRequest& req
 /// left.
 void Coordinator::refuse_stray(const net::Peer& peer, const JoinRequest& request) const {
   if (jobs_.empty()) return;
-  const JobState& job = jobs_.back();
-  for (const int rank : job.members()) {
-    if (job.process(rank) == peer.process()) return;
+  const MemberTable& members = jobs_.back().members();
+  for (const auto& [rank, member] : members.all()) {
+    if (member.process == peer.process()) return;
   }
-  if (job.is_present(request.rank)) {
-    double_claim(request.rank, job.process(request.rank), peer.process()).raise();
+  if (members.peer(request.rank) != nullptr) {
+    double_claim(request.rank, members.at(request.rank).process, peer.process()).raise();
   }
-  if (request.world_size != job.size() && job.present() == job.size()) {
-    const int first = job.members().front();
-    disagreement("world size", first, job.process(first), std::to_string(job.size()), request.rank,
+  const int size = members.present();
+  if (request.world_size != size && size == std::ssize(members.all())) {
+    const auto& [first, member] = *members.all().begin();
+    disagreement("world size", first, member.process, std::to_string(size), request.rank,
                  peer.process(), std::to_string(request.world_size))
         .raise();
   }
 }
 
-JobInfo Coordinator::start_job(const Admission::Joiners& joiners) {
-  JobInfo info{net::make_secret(), {}, rank_0_hosts_, self_};
-  std::unordered_map<std::string, int> host_numbers;
-  const std::vector<int> ranks =
-      joiners.begin()->second.request.members().expand(env::kMaxWorldSize);
-  std::vector<int> hosts(joiners.rbegin()->first + 1);
-  std::vector<net::Peer*> peers(hosts.size());
-  for (const auto& [rank, joiner] : joiners) {
-    hosts[rank] = host_numbers.emplace(joiner.request.host, host_numbers.size()).first->second;
-    peers[rank] = joiner.peer;
-    if (info.store_address.empty()) {
-      std::string reached = joiner.peer->reached_address();
-      if (!net::is_loopback(reached)) info.store_address = std::move(reached);
-    }
+void Coordinator::join_running(net::Peer& peer, std::uint32_t id, JoinRequest request) {
+  if (find_member(peer) || is_joining(peer) || request.standby.port == 0) {
+    throw Error("received a malformed request to join");
   }
-  info.view = View::of(0, ranks, hosts);
-  const auto job =
-      jobs_.emplace(jobs_.end(), loop_, ++started_, ranks, peers, hosts, rank_0_hosts_);
-  for (const int rank : ranks) members_.emplace(peers[rank], Member{job, rank});
-  return info;
+  const auto job = std::ranges::find_if(jobs_, &JobState::is_running);
+  if (job == jobs_.end()) throw PeerLostError("no job is running there");
+  require_room_for(job->members().present() + 1, self_);
+  job->add_newcomer({&peer, id, std::move(request)});
 }
 
-const Coordinator::Member& Coordinator::member_of(net::Peer& peer) const {
-  const auto member = members_.find(&peer);
-  if (member == members_.end()) throw Error("this client has not joined a group");
-  return member->second;
+JobInfo Coordinator::start_new_job(const Admission::Joiners& joiners) {
+  const int first = joiners.begin()->second.request.first_rank();
+  return start_job({joiners,
+                    rank_0_hosts_ ? std::optional(first) : std::nullopt,
+                    {net::make_secret(), self_, {}, {}}})
+      .info();
+}
+
+const JobState& Coordinator::start_job(const JobStart& start) {
+  return jobs_.emplace_back(loop_, ++started_, start);
+}
+
+bool Coordinator::is_joining(net::Peer& peer) const {
+  return admission_.holds(peer) ||
+         std::ranges::any_of(jobs_, [&](const JobState& job) { return job.is_waiting(peer); });
+}
+
+std::optional<Coordinator::Member> Coordinator::find_member(const net::Peer& peer) {
+  for (JobState& job : jobs_) {
+    if (const auto rank = job.members().rank_of(peer)) return Member{&job, *rank};
+  }
+  return std::nullopt;
+}
+
+Coordinator::Member Coordinator::member_of(const net::Peer& peer) {
+  if (const auto member = find_member(peer)) return *member;
+  throw Error("this client has not joined a group");
 }
 
 void Coordinator::request(net::Peer& peer, std::uint32_t id, Topic topic, Reader& in) {
   switch (topic) {
     case Topic::Join:
       return join(peer, id, in.get<JoinRequest>());
+    case Topic::JoinRunning:
+      return join_running(peer, id, in.get<JoinRequest>());
     case Topic::ReportExit:
       admission_.report_exit(in.get<ExitReport>());
       return peer.reply(id);
@@ -150,7 +162,7 @@ void Coordinator::request(net::Peer& peer, std::uint32_t id, Topic topic, Reader
     case Topic::Identify: {
       std::vector<Process> processes;
       for (const int rank : in.get<std::vector<int>>())
-        processes.push_back(member_of(peer).job->process(rank));
+        processes.push_back(member_of(peer).job->members().at(rank).process);
       return peer.reply(id, encode(processes));
     }
     case Topic::Snapshot:
@@ -165,8 +177,8 @@ void Coordinator::notification(net::Peer& peer, Reader in) {
   member_of(peer).job->notification(member_of(peer).rank, topic, in);
 }
 
-std::vector<JobSnapshot> Coordinator::snapshots(net::Peer& peer) const {
-  if (members_.contains(&peer)) return {member_of(peer).job->snapshot()};
+std::vector<JobSnapshot> Coordinator::snapshots(const net::Peer& peer) {
+  if (const auto member = find_member(peer)) return {member->job->snapshot()};
   std::vector<JobSnapshot> all;
   for (const JobState& job : jobs_) all.push_back(job.snapshot());
   if (JobSnapshot forming = admission_.snapshot(); !forming.members.empty())
@@ -176,18 +188,36 @@ std::vector<JobSnapshot> Coordinator::snapshots(net::Peer& peer) const {
 
 void Coordinator::cancel(net::Peer& peer, std::uint32_t id) {
   admission_.cancel(peer, id);
-  const auto member = members_.find(&peer);
-  if (member != members_.end()) member->second.job->cancel(member->second.rank, id);
+  for (JobState& job : jobs_) job.cancel(peer, id);
 }
 
 void Coordinator::forget(net::Peer& peer, const net::CloseInfo& close_info) {
   admission_.forget(peer, close_info);
-  for (JobState& each : jobs_) each.forget_queries(peer);
-  const auto node = members_.extract(&peer);
-  if (!node) return;
-  const auto [job, rank] = node.mapped();
-  job->remove(rank, close_info);
-  if (job->present() == 0) jobs_.erase(job);
+  for (JobState& job : jobs_) job.forget(peer, close_info);
+  jobs_.remove_if([](const JobState& job) { return job.members().present() == 0; });
+}
+
+void Coordinator::hand_over() {
+  for (JobState& job : jobs_) job.hand_over();
+}
+
+bool Coordinator::is_handing_over() {
+  return std::ranges::count_if(jobs_, &JobState::is_handing_over) > 0;
+}
+
+void shut_down(net::Loop& loop, Coordinator& coordinator, net::Server& server) {
+  const NoInterruptScope uninterrupted;
+  const Deadline deadline(Seconds{1});
+  loop.call([&] { coordinator.hand_over(); });
+  poll_until(Deadline::never(), [&] {
+    return loop.call([&] {
+      if (coordinator.is_handing_over() && !deadline.passed()) return false;
+      server.leave();
+      return true;
+    });
+  });
+  // This needs no deadline, because each connection limits the time of its own goodbye.
+  poll_until(Deadline::never(), [&] { return !loop.call([&] { return server.has_clients(); }); });
 }
 
 }  // namespace rankwise::coordinator

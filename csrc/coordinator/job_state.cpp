@@ -3,39 +3,56 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
+
+#include "base/environment.h"
 
 namespace rankwise::coordinator {
 namespace {
 
-net::Connection::Payload payload_of(const std::vector<Event>& events) {
-  return std::make_shared<const std::string>(encode(events));
+MemberTable table_of(const JobStart& start) {
+  MemberTable table(start.host_rank, start.store_address);
+  for (const auto& [rank, joiner] : start.ranks) table.add(rank, *joiner.peer, joiner.request);
+  return table;
 }
 
 }  // namespace
 
-JobState::JobState(net::Loop& loop, std::uint64_t number, std::vector<int> members,
-                   std::vector<net::Peer*> peers, std::vector<int> hosts, bool rank_0_hosts)
+JobState::JobState(net::Loop& loop, std::uint64_t number, const JobStart& start)
     : loop_(loop),
       number_(number),
-      rank_0_hosts_(rank_0_hosts),
-      members_(std::move(members)),
-      peers_(std::move(peers)),
-      processes_(peers_.size()),
-      lost_(peers_.size()),
-      present_(size()),
-      membership_(loop, peers_, std::move(hosts)),
+      settings_(std::ranges::max(start.ranks | std::views::values, {},
+                                 [](const Joiner& each) { return !each.request.job.empty(); })
+                    .request),
+      members_(table_of(start)),
+      quorum_(loop, members_, start.rosters,
+              {[this] { membership_.decide_due(); },
+               [this](const Failure& failure) { end(Event::Dismissed, failure); }}),
+      waiting_(members_, quorum_, settings_),
+      membership_(loop, members_, quorum_, waiting_),
       flush_timer_(loop, [this] { flush(); }) {
-  for (const int rank : members_) processes_[rank] = peers_[rank]->process();
+  membership_.inherit(start.groups);
+  for (const int rank : start.missing) {
+    const auto message = fmt::format("rank {} was lost while the job's coordinator moved", rank);
+    unsent_.push_back({Event::RankLost, "", {rank}, Failure{Failure::PeerLost, message, {rank}}});
+  }
+  flush();
+  quorum_.start();
+}
+
+JobInfo JobState::info() const {
+  return {quorum_.rosters().nonce,
+          members_.view_of(0, settings_.members().expand(env::kMaxWorldSize)), members_.host_rank(),
+          Process::self(), members_.store_address()};
 }
 
 JobSnapshot JobState::snapshot() const {
   JobSnapshot snapshot{number_, {}};
-  for (const int rank : members_) {
-    const auto gone = lost_[rank] ? RankStatus::Lost : RankStatus::Left;
+  for (const auto& [rank, member] : members_.all()) {
+    const auto gone = member.lost ? RankStatus::Lost : RankStatus::Left;
     snapshot.members.push_back(
-        {is_present(rank) ? RankStatus::Silent : gone, processes_[rank], rank});
+        {member.peer != nullptr ? RankStatus::Silent : gone, member.process, rank});
   }
-  std::ranges::sort(snapshot.members, {}, &JobSnapshot::Member::rank);
   return snapshot;
 }
 
@@ -45,12 +62,14 @@ void JobState::notification(int rank, Topic topic, Reader& in) {
     if (open != queries_.end()) open->second.round->arrive(rank, in.get<std::string>());
   } else if (topic == Topic::OptOut) {
     const auto group = in.get<std::string>();
-    membership_.opt_out(rank, group, in.get<int>());
+    membership_.opt_out(rank, group, in.get<RankRuns>());
+  } else if (topic == Topic::Acknowledge) {
+    quorum_.acknowledge(rank, in.get<std::uint32_t>());
   } else if (topic == Topic::PeerMessage) {
     const int receiver = in.get<int>();
     Event event{Event::PeerMessage, {}, {rank}};
     in.read(event.group, event.text);
-    if (is_present(receiver)) peers_[receiver]->notify(payload_of({event}));
+    members_.send(receiver, event);
   } else {
     auto event = in.get<Event>();
     if (topic != Topic::Publish || event.kind > Event::Refused ||
@@ -75,21 +94,16 @@ void JobState::broadcast(Event event) {
   unsent_.push_back(std::move(event));
   if (!can_wait) return flush();
   // A flush costs one write for each rank, so a larger job waits longer between flushes.
-  if (!flush_timer_.running()) flush_timer_.start(Seconds{20e-6 * present_});
+  if (!flush_timer_.running()) flush_timer_.start(Seconds{20e-6 * members_.present()});
 }
 
 void JobState::flush() {
-  if (unsent_.empty()) return;
-  const auto payload = payload_of(std::exchange(unsent_, {}));
-  // The first member comes last. It may host the coordinator, and exit on this event before others
-  // have it.
-  for (int index = size() - 1; index >= 0; --index) {
-    if (const int rank = members_[index]; is_present(rank)) peers_[rank]->notify(payload);
-  }
+  if (!unsent_.empty()) members_.send_to_all(std::exchange(unsent_, {}));
 }
 
 void JobState::barrier(int rank, std::uint32_t id, BarrierRequest request) {
-  if (request.index < 0 || request.index >= request.count || request.count > size()) {
+  if (request.index < 0 || request.index >= request.count ||
+      request.count > quorum_.rosters().next_rank) {
     throw Error("received a malformed barrier");
   }
   if (!barriers_.contains(request.name)) {
@@ -100,23 +114,24 @@ void JobState::barrier(int rank, std::uint32_t id, BarrierRequest request) {
                           });
   }
   Round& round = barriers_.at(request.name);
-  round.add_waiter(*peers_[rank], id, request.index);
+  round.add_waiter(*members_.peer(rank), id, request.index);
   round.arrive(request.index, std::move(request.payload));
 }
 
-void JobState::cancel(int rank, std::uint32_t id) {
+void JobState::cancel(net::Peer& peer, std::uint32_t id) {
+  waiting_.cancel(peer, id);
   for (auto& [name, round] : barriers_) {
-    const auto blamed = round.withdraw(*peers_[rank], id);
+    const auto blamed = round.withdraw(peer, id);
     if (!blamed) continue;
-    peers_[rank]->reject(id, {Failure::Timeout, name, *blamed});
+    peer.reject(id, {Failure::Timeout, name, *blamed});
     if (round.payloads().empty()) barriers_.erase(std::string(name));
     return;
   }
 }
 
 void JobState::request_view(int rank, std::uint32_t id, const MembershipRequest& request) {
-  if (host_lost_) evicted_error(members_[0], process(members_[0])).raise();
-  membership_.request_view(rank, id, request);
+  // Otherwise the rank has been told to disconnect, which ends its wait.
+  if (!ended_) membership_.request_view(rank, id, request);
 }
 
 void JobState::query(net::Peer& client, std::uint32_t id, Query query, const std::string& group) {
@@ -129,12 +144,10 @@ void JobState::query(net::Peer& client, std::uint32_t id, Query query, const std
     }
   }
   const std::uint32_t number = ++last_query_;
-  const auto payload = payload_of({{Event::Query, group, {}, {}, encode(number, query)}});
+  members_.send_to_all({{Event::Query, group, {}, {}, encode(number, query)}});
   std::set<int> asked;
-  for (const int rank : members_) {
-    if (!is_present(rank)) continue;
-    asked.insert(rank);
-    peers_[rank]->notify(payload);
+  for (const auto& [rank, member] : members_.all()) {
+    if (member.peer != nullptr) asked.insert(asked.end(), rank);
   }
   OpenQuery& open = queries_[number];
   open.query = query;
@@ -147,23 +160,23 @@ void JobState::query(net::Peer& client, std::uint32_t id, Query query, const std
   open.round->limit(query_timeout(query));
 }
 
-void JobState::forget_queries(const net::Peer& client) {
-  for (auto& [number, open] : queries_) open.round->remove_waiters(client);
+void JobState::forget(const net::Peer& peer, const net::CloseInfo& close_info) {
+  for (auto& [number, open] : queries_) open.round->remove_waiters(peer);
+  waiting_.forget(peer);
+  if (const auto rank = members_.rank_of(peer)) remove(*rank, peer, close_info);
+  if (members_.present() > 0) return;
+  waiting_.reject_all({Failure::Rendezvous, "the job ended before it admitted this process"});
 }
 
-void JobState::remove(int rank, const net::CloseInfo& close_info) {
-  net::Peer* const peer = std::exchange(peers_[rank], nullptr);
-  --present_;
-  lost_[rank] = !close_info.goodbye;
-  for (auto& [name, round] : barriers_) round.remove_waiters(*peer);
-  membership_.remove_waiters(*peer);
-  if (close_info.evicted && rank_0_hosts_) {
-    const Failure failure = evicted_error(members_[0], process(members_[0]));
-    if (!std::exchange(host_lost_, true)) broadcast({Event::RankLost, "", {members_[0]}, failure});
-    membership_.reject_all(failure);
-  } else if (!close_info.goodbye) {
+void JobState::remove(int rank, const net::Peer& peer, const net::CloseInfo& close_info) {
+  members_.remove(rank, !close_info.goodbye);
+  for (auto& [name, round] : barriers_) round.remove_waiters(peer);
+  membership_.remove(rank, peer);
+  if (close_info.evicted) {
+    step_down();
+  } else if (!close_info.goodbye && !ended_) {
     const std::string message =
-        fmt::format("{} was lost: {}", describe_rank(rank, processes_[rank]), close_info.reason);
+        fmt::format("{} was lost: {}", describe_rank(rank, peer.process()), close_info.reason);
     broadcast({Event::RankLost, "", {rank}, Failure{Failure::PeerLost, message, {rank}}});
   }
   // A round that finishes is erased, so the iterator moves on first.
@@ -171,7 +184,34 @@ void JobState::remove(int rank, const net::CloseInfo& close_info) {
     Round& round = *(next++)->second.round;
     if (round.pending().contains(rank)) round.drop(rank);
   }
-  membership_.remove(rank);
+  if (members_.present() == 0) return;
+  quorum_.remove(rank, close_info);
+  membership_.end_complete_rounds();
+}
+
+/// A rank has given up on this process, which was stopped, and so will the others.
+void JobState::step_down() {
+  const auto host = members_.host_rank();
+  end(Event::CoordinatorLost,
+      host ? evicted_error(*host, Process::self())
+           : Failure{
+                 Failure::PeerLost,
+                 fmt::format("the job's store ({}) was declared lost, because it was stopped for "
+                             "longer than RANKWISE_HEARTBEAT_TIMEOUT",
+                             Process::self().describe())});
+}
+
+void JobState::end(Event::Kind tell, const Failure& failure) {
+  if (std::exchange(ended_, true)) return;
+  quorum_.stop();
+  flush();
+  members_.send_to_all({{tell, "", {}, failure}});
+  waiting_.reject_all({Failure::PeerLost, "the job's coordinator has stepped down"});
+}
+
+bool JobState::is_handing_over() {
+  flush();
+  return quorum_.is_handing_over();
 }
 
 }  // namespace rankwise::coordinator

@@ -4,35 +4,50 @@
 
 namespace rankwise::coordinator {
 
+/// What a coordinator starts a job from, whether the job is new or comes from another coordinator.
+struct JobStart {
+  Admission::Joiners ranks;
+  std::optional<int> host_rank;  ///< The rank in whose process the coordinator runs, if any.
+  Rosters rosters;               ///< Its list is empty for a new job.
+  // The rest is only for a job that comes from another coordinator.
+  std::string store_address{};
+  std::map<int, std::vector<GroupRecord>> groups{};
+  std::vector<int> missing{};  ///< The ranks that were members, and have not come.
+};
+
 /// The coordinator's side of one running job, with all its groups. It relays events, announces
 /// deaths, and runs barriers and queries. It stores no keys, so a job leaves none behind.
 class JobState {
  public:
-  /// `peers` and `hosts` are by rank, and have gaps for the numbers that are not in `members`.
-  JobState(net::Loop& loop, std::uint64_t number, std::vector<int> members,
-           std::vector<net::Peer*> peers, std::vector<int> hosts, bool rank_0_hosts);
+  JobState(net::Loop& loop, std::uint64_t number, const JobStart& start);
 
   std::uint64_t number() const { return number_; }
-  const std::vector<int>& members() const { return members_; }
-  int size() const { return static_cast<int>(members_.size()); }
-  int present() const { return present_; }
-  bool is_present(int rank) const {
-    return rank >= 0 && rank < std::ssize(peers_) && peers_[rank] != nullptr;
-  }
-  const Process& process(int rank) const { return processes_.at(rank); }
+  const MemberTable& members() const { return members_; }
+  /// The request of one of the ranks that it started with.
+  const JoinRequest& settings() const { return settings_; }
+  /// The reply to those ranks, if the job is new.
+  JobInfo info() const;
   JobSnapshot snapshot() const;
+  /// False once this coordinator has stepped down or lost its quorum.
+  bool is_running() const { return !ended_; }
+
+  void add_newcomer(Joiner newcomer) { waiting_.add(std::move(newcomer)); }
+  bool is_waiting(const net::Peer& peer) const { return waiting_.holds(peer); }
 
   void notification(int rank, Topic topic, Reader& in);
   void barrier(int rank, std::uint32_t id, BarrierRequest request);
   void request_view(int rank, std::uint32_t id, const MembershipRequest& request);
-
   /// Asks all ranks, for a client that need not be one of them.
   void query(net::Peer& client, std::uint32_t id, Query query, const std::string& group);
-  void forget_queries(const net::Peer& client);
 
-  /// The rank has stopped waiting at a barrier. Its rejection has the indexes that are to blame.
-  void cancel(int rank, std::uint32_t id);
-  void remove(int rank, const net::CloseInfo& close_info);
+  /// These take any client. A rank that cancels a barrier is told the indexes that are to blame.
+  void cancel(net::Peer& peer, std::uint32_t id);
+  void forget(const net::Peer& peer, const net::CloseInfo& close_info);
+
+  /// Prepares the ranks for the coordinator's goodbye, after which they choose another.
+  void hand_over() { quorum_.hand_over(); }
+  /// Once it returns false, all that the ranks have published has been relayed.
+  bool is_handing_over();
 
  private:
   struct OpenQuery {
@@ -41,19 +56,20 @@ class JobState {
     std::optional<Round> round;
   };
 
+  void remove(int rank, const net::Peer& peer, const net::CloseInfo& close_info);
+  void step_down();
+  void end(Event::Kind tell, const Failure& failure);
   void broadcast(Event event);
   void flush();
 
   net::Loop& loop_;
   std::uint64_t number_;
-  bool rank_0_hosts_;
-  bool host_lost_ = false;  ///< Whether the others have given up on the rank that runs this code.
-  std::vector<int> members_;
-  std::vector<net::Peer*> peers_;  ///< A rank that is gone has null.
-  std::vector<Process> processes_;
-  std::vector<bool> lost_;
-  int present_;
+  JoinRequest settings_;
+  MemberTable members_;
+  Quorum quorum_;
+  WaitingList waiting_;
   Membership membership_;
+  bool ended_ = false;
   std::map<std::string, Round> barriers_;
   std::map<std::uint32_t, OpenQuery> queries_;
   std::uint32_t last_query_ = 0;

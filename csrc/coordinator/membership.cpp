@@ -4,71 +4,136 @@
 
 namespace rankwise::coordinator {
 
+void Membership::inherit(const std::map<int, std::vector<GroupRecord>>& records) {
+  std::set<std::string> formed;
+  for (const auto& [rank, groups] : records) {
+    for (const GroupRecord& record : groups) {
+      GroupState& group = groups_[record.id];
+      if (record.held) group.remaining.insert(rank);
+      if (record.formed || record.last) formed.insert(record.id);
+      if (!record.last || record.last->view.epoch <= group.epoch) continue;
+      group.epoch = record.last->view.epoch;
+      group.inherited = record.last;
+    }
+  }
+  std::erase_if(groups_, [&](const auto& each) {
+    return each.second.remaining.empty() || !formed.contains(each.first);
+  });
+}
+
+Membership::GroupState& Membership::state_of(const std::string& group, const RankRuns& members) {
+  if (const auto known = groups_.find(group); known != groups_.end()) return known->second;
+  std::vector<int> ranks = members.expand(quorum_.rosters().next_rank);
+  std::erase_if(ranks, [this](int rank) { return members_.peer(rank) == nullptr; });
+  GroupState& state = groups_[group];
+  state.remaining = {ranks.begin(), ranks.end()};
+  return state;
+}
+
 void Membership::request_view(int rank, std::uint32_t id, const MembershipRequest& request) {
   const Seconds timeout = checked_timeout(request.timeout);
-  GroupState& group = groups_[request.group];
-  const bool in_time = request.epoch == group.epoch && !group.opted_out.contains(rank);
-  if (in_time && !group.round) open_round(group, request);
-  if (!in_time || !group.round->pending().contains(rank)) {
+  GroupState& group = state_of(request.group, request.members);
+  net::Peer& peer = *members_.peer(rank);
+  if (const auto& last = group.inherited;
+      last && last->view.epoch == request.epoch + 1 && last->view.members.contains(rank)) {
+    members_.send(rank, {Event::View, request.group, {}, {}, encode(*last)});
+    return peer.reply(id, encode(*last));
+  }
+  const bool in_time = request.epoch == group.epoch && group.remaining.contains(rank) &&
+                       request.members.contains(rank);
+  if (in_time && !group.open) open_round(group, request);
+  if (!in_time || !group.open->round->pending().contains(rank)) {
     throw PeerLostError(
-        fmt::format("{} is refused: it had not called shrink() on group \"{}\" in time, and the "
-                    "other ranks have gone on without it",
-                    describe_rank(rank, peers_[rank]->process()), request.group),
+        fmt::format("{} is refused: it did not come in time to change the members of group \"{}\", "
+                    "and the other ranks have gone on without it",
+                    describe_rank(rank, peer.process()), request.group),
         {rank});
   }
-  group.round->add_waiter(*peers_[rank], id);
-  group.round->limit(timeout);
-  if (!group.error) group.error = request.error;
-  group.round->arrive(rank);
+  Round& round = *group.open->round;
+  round.add_waiter(peer, id);
+  round.limit(timeout);
+  if (!group.open->error) group.open->error = request.error;
+  round.arrive(rank);
 }
 
 void Membership::open_round(GroupState& group, const MembershipRequest& request) {
-  group.candidates = request.members.expand(static_cast<int>(peers_.size()));
-  std::erase_if(group.candidates, [&](int rank) {
-    return peers_[rank] == nullptr || group.opted_out.contains(rank);
-  });
-  group.error.reset();
-  group.round.emplace(loop_, std::set(group.candidates.begin(), group.candidates.end()),
-                      [this, &group] { decide(group); });
+  std::vector<int> candidates = request.members.expand(quorum_.rosters().next_rank);
+  OpenRound& open = group.open.emplace();
+  open.asked_for = candidates.size();
+  open.newcomers = request.newcomers;
+  std::erase_if(candidates, [&](int rank) { return !group.remaining.contains(rank); });
+  open.round.emplace(loop_, std::set(candidates.begin(), candidates.end()),
+                     [this, &open] { close_round(open); });
+  open.candidates = std::move(candidates);
 }
 
-void Membership::decide(GroupState& group) const {
-  const Round& round = *group.round;
-  std::erase_if(group.candidates, [&](int rank) { return !round.payloads().contains(rank); });
+void Membership::close_round(OpenRound& open) {
+  if (!std::exchange(open.is_over, true)) {
+    const Round& round = *open.round;
+    // The late ranks may be cut off, and may be the majority.
+    if (!round.pending().empty()) {
+      quorum_.propose();
+    } else if (open.newcomers == MembershipRequest::Enroll && !open.error &&
+               round.payloads().size() == open.asked_for) {
+      quorum_.enroll(open.candidates);
+    }
+  }
+  decide_due();
+}
+
+void Membership::decide_due() {
+  for (auto& [id, group] : groups_) {
+    if (group.open && group.open->is_over && quorum_.confirmed()) decide(id, group);
+  }
+}
+
+void Membership::decide(const std::string& id, GroupState& group) {
+  OpenRound& open = *group.open;
+  const Round& round = *open.round;
+  std::vector<int> ranks = open.candidates;
+  std::erase_if(ranks, [&](int rank) { return !round.payloads().contains(rank); });
   // If the ranks that asked are gone themselves, the others may still ask for this view.
-  if (!group.candidates.empty()) ++group.epoch;
-  round.reply(encode(MembershipResult{View::of(group.epoch, group.candidates, hosts_),
-                                      {round.pending().begin(), round.pending().end()},
-                                      group.error}));
-  group.round.reset();
-}
-
-void Membership::opt_out(int rank, const std::string& group, int size) {
-  GroupState& state = groups_[group];
-  state.opted_out.insert(rank);
-  if (state.round) {
-    state.round->remove_waiters(*peers_[rank]);
-    state.round->drop(rank);
+  if (!ranks.empty()) {
+    ++group.epoch;
+    if (open.newcomers == MembershipRequest::Admit && ranks.size() == open.asked_for) {
+      waiting_.admit(id, group.epoch, ranks);
+      group.remaining.insert(ranks.begin(), ranks.end());
+    }
+    const std::string result =
+        encode(MembershipResult{members_.view_of(group.epoch, ranks),
+                                {round.pending().begin(), round.pending().end()},
+                                open.error,
+                                quorum_.term()});
+    // A rank's network thread records this, even if the rank is late or has not woken yet.
+    for (const int rank : open.candidates) members_.send(rank, {Event::View, id, {}, {}, result});
+    round.reply(result);
   }
-  if (std::ssize(state.opted_out) >= size) groups_.erase(group);
+  group.open.reset();
 }
 
-void Membership::remove_waiters(const net::Peer& peer) {
-  for (auto& [name, group] : groups_) {
-    if (group.round) group.round->remove_waiters(peer);
+void Membership::opt_out(int rank, const std::string& group, const RankRuns& members) {
+  GroupState& state = state_of(group, members);
+  state.remaining.erase(rank);
+  if (state.open) {
+    state.open->round->remove_waiters(*members_.peer(rank));
+    state.open->round->drop(rank);
   }
+  if (state.remaining.empty()) groups_.erase(group);
 }
 
-void Membership::remove(int rank) {
-  for (auto& [name, group] : groups_) {
-    if (group.round) group.round->drop(rank);
+void Membership::remove(int rank, const net::Peer& peer) {
+  for (auto& [id, group] : groups_) {
+    group.remaining.erase(rank);
+    if (!group.open) continue;
+    group.open->round->remove_waiters(peer);
+    group.open->round->exclude(rank);
   }
+  std::erase_if(groups_, [](const auto& each) { return each.second.remaining.empty(); });
 }
 
-void Membership::reject_all(const Failure& failure) {
-  for (auto& [name, group] : groups_) {
-    if (group.round) group.round->reject(failure);
-    group.round.reset();
+void Membership::end_complete_rounds() {
+  for (auto& [id, group] : groups_) {
+    if (group.open && group.open->round->pending().empty()) close_round(*group.open);
   }
 }
 

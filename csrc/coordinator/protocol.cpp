@@ -36,11 +36,9 @@ bool RankRuns::contains(int rank) const {
   return false;
 }
 
-View View::of(std::uint32_t epoch, std::span<const int> members,
-              std::span<const int> host_by_rank) {
+View View::of(std::uint32_t epoch, std::span<const int> members, std::span<const int> hosts) {
   View view{epoch, RankRuns::of(members), {}};
-  for (const int rank : members) {
-    const int host = host_by_rank[rank];
+  for (const int host : hosts) {
     if (view.hosts.empty() || view.hosts.back().host != host) view.hosts.push_back({host});
     ++view.hosts.back().ranks;
   }
@@ -65,7 +63,7 @@ Payloads decode_payloads(std::string_view reply) {
 Failure evicted_error(int rank, const Process& process) {
   return {Failure::PeerLost,
           fmt::format("{} was declared lost, because it was stopped or cut off for longer than "
-                      "RANKWISE_HEARTBEAT_TIMEOUT. It cannot rejoin the job.",
+                      "RANKWISE_HEARTBEAT_TIMEOUT. It is no longer a member, but may join afresh.",
                       describe_rank(rank, process)),
           {rank}};
 }

@@ -10,6 +10,7 @@
 
 #include "base/failure.h"
 #include "base/process.h"
+#include "net/socket.h"
 #include "rankwise/status.h"
 #include "rankwise/store.h"
 
@@ -29,11 +30,15 @@ enum class Topic : std::uint8_t {
   Post,
   PostOnDisconnect,
   ReportExit,
+  JoinRunning,
+  Rejoin,
+  Locate,
   // The rest are notifications, which get no reply.
   Publish,
   PeerMessage,
   Answer,
   OptOut,
+  Acknowledge,
 };
 
 /// The largest frame on a connection to that port.
@@ -64,14 +69,14 @@ struct View {
   RankRuns members;
   std::vector<HostRun> hosts;
 
-  /// `host_by_rank` covers the whole job.
-  static View of(std::uint32_t epoch, std::span<const int> members,
-                 std::span<const int> host_by_rank);
+  /// `hosts` has the host of each member.
+  static View of(std::uint32_t epoch, std::span<const int> members, std::span<const int> hosts);
   /// The host of each member, in the members' order.
   std::vector<int> member_hosts() const;
   RANKWISE_FIELDS(epoch, members, hosts)
 };
 
+/// A newcomer, who joins a running job, has no rank, world size or list.
 struct JoinRequest {
   std::string version;  ///< It comes first, so that every later version can read it.
   int rank = 0;
@@ -84,6 +89,9 @@ struct JoinRequest {
   bool encrypt = true;
   /// The job's ranks in their order, unless they are 0 to `world_size` - 1.
   RankRuns listed{};
+  /// Where the rank's standby listens. The port is 0 in a job whose coordinator cannot move.
+  net::Endpoint standby{};
+  bool standby_on_all_interfaces = false;
 
   RankRuns members() const {
     return listed.bounds.empty() ? RankRuns{{0, world_size - 1}} : listed;
@@ -91,17 +99,29 @@ struct JoinRequest {
   /// The rank that is rank 0 in the job's first group.
   int first_rank() const { return listed.bounds.empty() ? 0 : listed.bounds.front(); }
 
-  RANKWISE_FIELDS(version, rank, world_size, backend, host, job, launch, encrypt, listed)
+  RANKWISE_FIELDS(version, rank, world_size, backend, host, job, launch, encrypt, listed, standby,
+                  standby_on_all_interfaces)
 };
 
 /// The reply to a JoinRequest, which is the same for all ranks.
 struct JobInfo {
   std::string nonce;  ///< Each rank derives the job's own secret from it.
   View view;
-  bool rank_0_hosts = false;  ///< Whether the coordinator runs in the first member's process.
+  std::optional<int> host_rank;  ///< The rank in whose process the coordinator runs, if any.
   Process store_process;
   std::string store_address{};  ///< Where other hosts reached the store. Empty if none did.
-  RANKWISE_FIELDS(nonce, view, rank_0_hosts, store_process, store_address)
+  RANKWISE_FIELDS(nonce, view, host_rank, store_process, store_address)
+};
+
+/// The reply to a newcomer. It is now one of the last ranks of the first view of a grow().
+struct Admittance {
+  JobInfo job;
+  int rank = 0;
+  int newcomers = 0;
+  std::string group;  ///< The name under which the rounds of that grow() go on.
+  std::uint32_t term = 0;
+  std::string backend;
+  RANKWISE_FIELDS(job, rank, newcomers, group, term, backend)
 };
 
 /// A launcher reports that some of its ranks have exited, so a group of all of them cannot form.
@@ -123,12 +143,20 @@ struct BarrierRequest {
 
 /// Asks for a group's next view, which has those of `members` that also ask for it in time.
 struct MembershipRequest {
+  /// What becomes of newcomers, if all the members come.
+  enum Newcomers : std::uint8_t {
+    Ignore,
+    Admit,   ///< Those who wait are added to the view, but have no vote yet.
+    Enroll,  ///< Those in the view are added to the job's roster.
+  };
+
   std::string group;
   std::uint32_t epoch = 0;  ///< That of the last view which the rank has seen.
   RankRuns members;
   Seconds timeout{};
   std::optional<Failure> error{};  ///< What went wrong on this rank since that view.
-  RANKWISE_FIELDS(group, epoch, members, timeout, error)
+  Newcomers newcomers = Ignore;
+  RANKWISE_FIELDS(group, epoch, members, timeout, error, newcomers)
 };
 
 /// The reply to a MembershipRequest, which is the same for all members of the view.
@@ -136,7 +164,8 @@ struct MembershipResult {
   View view;
   std::vector<int> late;  ///< The ranks that are alive but did not ask in time, ascending.
   std::optional<Failure> error;
-  RANKWISE_FIELDS(view, late, error)
+  std::uint32_t term = 0;  ///< It grows each time the coordinator moves.
+  RANKWISE_FIELDS(view, late, error, term)
 };
 
 /// What the coordinator can ask all ranks. Their network threads answer.
@@ -159,9 +188,15 @@ struct Event {
     Left,      ///< The ranks make no more calls on the group, which fails only those who need them.
     Refused,   ///< The ranks did not make a collective. `text` has its number and their reason.
     RankLost,  ///< The rank's process is gone, which concerns all its groups.
-    CoordinatorLost,  ///< The client makes this one itself when its connection breaks.
-    PeerMessage,      ///< The rank has sent `text` to this rank alone.
-    Query,            ///< `text` has the query's id and what it asks.
+    /// The client makes this one itself when its connection breaks. The coordinator sends it when
+    /// it steps down.
+    CoordinatorLost,
+    PeerMessage,  ///< The rank has sent `text` to this rank alone.
+    Query,        ///< `text` has the query's id and what it asks.
+    Dismissed,    ///< The rank is no longer a member, and must not look for another coordinator.
+    Roster,       ///< `text` has a RosterUpdate.
+    View,         ///< `text` has the MembershipResult of a round that concerned the rank.
+    Newcomers,    ///< `text` says whether any newcomer waits.
   };
 
   Kind kind = Failed;

@@ -39,9 +39,13 @@ void Round::arrive(int participant, std::string payload) {
 }
 
 void Round::drop(int participant) {
+  exclude(participant);
+  finish_if_complete();
+}
+
+void Round::exclude(int participant) {
   pending_.erase(participant);
   payloads_.erase(participant);
-  finish_if_complete();
 }
 
 void Round::finish_if_complete() const {

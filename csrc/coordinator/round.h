@@ -15,8 +15,8 @@ namespace rankwise::coordinator {
 /// changes of membership, barriers and queries are all rounds.
 class Round {
  public:
-  /// `finish` runs when no participant is pending or the time limit has passed. It must reply, and
-  /// destroy the Round.
+  /// `finish` runs when no participant is pending or the time limit has passed. It may run again
+  /// until the owner replies, and destroys the Round.
   Round(net::Loop& loop, std::set<int> participants, std::function<void()> finish)
       : pending_(std::move(participants)), finish_(finish), timer_(loop, std::move(finish)) {}
 
@@ -39,6 +39,8 @@ class Round {
   /// These may finish the round. After drop() it neither waits for the participant nor counts it.
   void arrive(int participant, std::string payload = {});
   void drop(int participant);
+  /// As drop(), but it never finishes the round.
+  void exclude(int participant);
 
   /// Takes back the arrival of a request that has stopped waiting, so its participant may come
   /// again. Returns who is to blame: those who never came while it waited, or else those who came

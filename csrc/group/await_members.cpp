@@ -71,6 +71,8 @@ void await_members(GroupImpl& world, const std::string& id, const std::vector<in
   const auto place = std::ranges::find(members, world.identity().rank) - members.begin();
   try {
     check();
+    // Some ranks may have gone on without the barrier, so the next coordinator cannot serve it.
+    if (context.lost_coordinator) return;
     coordinator->barrier({id, static_cast<int>(place), static_cast<int>(members.size()), ""},
                          Deadline(timeout), check);
   } catch (const TimeoutError& error) {

@@ -5,6 +5,7 @@
 #include "group/checks.h"
 #include "group/gpu/host_staging.h"
 #include "group/group_impl.h"
+#include "group/grow.h"
 #include "rankwise/group.h"
 
 namespace rankwise {
@@ -216,6 +217,11 @@ std::optional<Group> Group::new_group(const std::vector<int>& ranks) const {
   auto made =
       group::guarded(*impl_, Op::barrier(), [&] { return group::new_group(*impl_, ranks); });
   return made ? std::optional(Group(std::move(made))) : std::nullopt;
+}
+
+Group Group::grow(std::optional<Seconds> timeout) const {
+  auto larger = group::guarded(*impl_, Op::barrier(), [&] { return group::grow(*impl_, timeout); });
+  return larger ? Group(std::move(larger)) : *this;
 }
 
 void Group::refuse(std::string_view reason) const {

@@ -44,6 +44,7 @@ const std::vector<int>& Group::global_ranks() const { return impl_->identity().g
 const std::string& Group::master_addr() const { return impl_->job->master_addr; }
 int Group::master_port() const { return impl_->job->master_port; }
 std::string Group::address() const { return impl_->job->address(); }
+bool Group::joined() const { return impl_->job->joined; }
 bool Group::closed() const { return impl_->closed(); }
 bool Group::failed() const { return impl_->context.errors.failed(); }
 

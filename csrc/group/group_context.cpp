@@ -53,6 +53,7 @@ void GroupContext::on_event(const Event& event) {
   using enum Event::Kind;
   if (event.kind != RankLost && event.kind != CoordinatorLost && event.group != identity().id)
     return;
+  if (event.kind == CoordinatorLost) lost_coordinator = true;
   if (event.kind == PeerMessage) return oob.on_message(event);
   if (event.kind == Refused) return mismatches.on_refusal(event);
   errors.on_event(event);

@@ -44,6 +44,8 @@ class GroupContext final : public backends::Monitor,
   diagnostics::FlightRecorder recorder;
   /// The Op::timeout of the running collective. Only the thread that runs it uses this.
   Seconds collective_timeout{};
+  /// Whether the coordinator at which the group was made has been lost without notice.
+  std::atomic<bool> lost_coordinator{false};
 
  private:
   /// Answers the queries of a larger job, whose events do not concern the group.

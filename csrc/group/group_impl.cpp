@@ -17,6 +17,7 @@ GroupImpl::GroupImpl(const std::shared_ptr<JobContext>& owner, Identity identity
 std::shared_ptr<GroupImpl> GroupImpl::create(const std::shared_ptr<JobContext>& job,
                                              Identity identity) {
   auto coordinator = job->add_group();
+  coordinator->hold(identity.id);
   return {new GroupImpl(job, std::move(identity), std::move(coordinator)), destroy};
 }
 
@@ -60,6 +61,7 @@ void GroupImpl::connect() {
     context.errors.abort("was interrupted");
     throw;
   }
+  if (const auto coordinator = job->coordinator()) coordinator->note_formed(group.id);
   backend_name_ = backend->name();
   context.note_backend(backend_name_, job->encrypts_arrays);
   context.errors.set_waker([raw = backend.get()] { raw->wake(); });
@@ -86,7 +88,7 @@ GroupImpl::State GroupImpl::advance(State next) {
   }
   if (before < State::ShrinkFailed && next >= State::ShrinkFailed) {
     if (const auto coordinator = job->coordinator())
-      coordinator->opt_out(identity().id, identity().size());
+      coordinator->opt_out(identity().id, RankRuns::of(identity().global_ranks));
   }
   return before;
 }

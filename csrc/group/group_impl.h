@@ -1,7 +1,7 @@
 #pragma once
 
 #include "group/gpu/gpu_queue.h"
-#include "group/reconfigure.h"
+#include "group/shrink.h"
 #include "group/split.h"
 
 namespace rankwise::group {

@@ -19,6 +19,10 @@ class JobContext {
   /// The IP address on which this rank listens. Throws AbortedError once the job is closed.
   virtual std::string address() const = 0;
 
+  /// Whether this rank has heard that a newcomer waits. A job of one rank lets newcomers find it
+  /// only from the first such question on.
+  virtual bool newcomers_wait() = 0;
+
   /// Counts a group as open, and returns the coordinator. Throws AbortedError if the job is closed.
   virtual coordinator::ClientPtr add_group() = 0;
   /// After the last group, this process leaves the job. A store that it hosts then stays up for the
@@ -33,6 +37,7 @@ class JobContext {
   virtual int gpu_index() = 0;
 
   Seconds timeout{};
+  bool joined = false;  ///< Whether this process came as a newcomer.
   bool encrypts_arrays = true;
   GpuRoute gpu_route = Direct;
   /// If it is set, groups connect their GPUs as they are made, and report it as their backend.

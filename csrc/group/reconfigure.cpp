@@ -7,113 +7,83 @@
 #include "group/group_impl.h"
 
 namespace rankwise::group {
-namespace {
 
-using State = GroupImpl::State;
+using coordinator::MembershipRequest;
 
-void require_open(const GroupImpl& group) {
+void require_open(const GroupImpl& group, std::string_view verb) {
   if (!group.closed()) return;
   throw AbortedError(
-      fmt::format("group \"{}\" was closed, so it cannot shrink", group.identity().id),
+      fmt::format("group \"{}\" was closed, so it cannot {}", group.identity().id, verb),
       {group.identity().global_rank()});
 }
 
-class Reconfiguration {
- public:
-  Reconfiguration(GroupImpl& old, coordinator::CoordinatorClient& client)
-      : old_(old),
-        coordinator_(client),
-        me_(old.identity().global_rank()),
-        view_(old.shrink_progress.last_view) {
-    if (view_.epoch == 0) view_.members = RankRuns::of(old.identity().global_ranks);
-  }
+Reconfiguration::Reconfiguration(std::shared_ptr<JobContext> job, std::string name, int me,
+                                 coordinator::MembershipResult& last, std::function<void()> check)
+    : job_(std::move(job)),
+      coordinator_(job_->coordinator()),
+      name_(std::move(name)),
+      me_(me),
+      last_(last),
+      check_(std::move(check)) {
+  if (!coordinator_) throw AbortedError("the job was closed while its members were changing");
+}
 
-  std::shared_ptr<GroupImpl> run(Seconds timeout) {
-    next_view(timeout, std::nullopt);
-    for (;;) {
-      const std::string id = fmt::format("{}/shrunk{}", old_.identity().id, view_.epoch);
-      auto successor = GroupImpl::create(old_.job, Identity::of(id, view_, me_));
-      try {
-        if (establish(*successor)) return successor;
-      } catch (...) {
-        // The coordinator may have counted this rank in, just before it gave up.
-        GroupContext& context = successor->context;
-        context.errors.fail(
-            {Failure::PeerLost, context.client.own_name() + " did not finish shrink()", {me_}});
-        throw;
-      }
-      successor->advance(State::Replaced);
-    }
-  }
+std::string Reconfiguration::stem_of(const std::string& id) {
+  constexpr std::size_t kLongest = 48;
+  if (id.size() <= kLongest) return id;
+  return fmt::format("{}/~{:016x}", id.substr(0, std::min<std::size_t>(id.find('/'), 16)),
+                     fingerprint(id));
+}
 
- private:
-  /// This and the next method return whether all the members are still there.
-  bool establish(GroupImpl& successor) {
-    const StallDetector& stalls = old_.context.stalls;
-    std::optional<Failure> error;
-    if (!next_view(stalls.timeout(), error)) return false;
-    try {
-      successor.connect();
-    } catch (const Error&) {
-      error = successor.context.errors.fail(Failure::current());
-    }
-    return next_view(stalls.timeout(), error);
-  }
+void Reconfiguration::begin(Seconds timeout, MembershipRequest::Newcomers newcomers,
+                            const std::function<void()>& check) {
+  next_view(timeout, std::nullopt, newcomers, check);
+}
 
-  bool next_view(Seconds timeout, const std::optional<Failure>& error) {
-    const std::string& id = old_.identity().id;
-    const coordinator::MembershipResult result = coordinator_.next_view(
-        {id, view_.epoch, view_.members, timeout, error}, [this] { require_open(old_); });
-    const bool unchanged = result.view.members.bounds == view_.members.bounds;
-    view_ = result.view;
-    if (!result.late.empty() && view_.members.bounds.front() == me_) {
-      log::write(log::Warning,
-                 fmt::format("group \"{}\" goes on without {}, for not calling shrink() in time",
-                             id, format_ranks(result.late)));
-    }
-    if (unchanged && result.error) result.error->raise();
-    return unchanged;
-  }
-
-  GroupImpl& old_;
-  coordinator::CoordinatorClient& coordinator_;
-  int me_;
-  coordinator::View& view_;
-};
-
-}  // namespace
-
-std::shared_ptr<GroupImpl> shrink(GroupImpl& group, std::optional<Seconds> timeout) {
-  group.fork_guard.require_same_process("group");
-  require_not_reentrant();
-  const Seconds limit = timeout ? checked_timeout(*timeout) : group.context.stalls.timeout();
-  const std::unique_lock shrinking(group.shrink_progress.mutex, std::try_to_lock);
-  if (!shrinking) throw Error("another thread is in shrink() on this group");
-  const auto coordinator = group.job->coordinator();
-  require_open(group);
-  if (group.state() >= State::ShrinkFailed) {
-    throw AbortedError(
-        fmt::format("an earlier shrink() of group \"{}\" failed here, so the other ranks do not "
-                    "wait for this one",
-                    group.identity().id),
-        {group.identity().global_rank()});
-  }
-  const auto give_up = [&] {
-    group.advance(group.state() == State::Open ? State::ShrinkInterrupted : State::ShrinkFailed);
-  };
+std::shared_ptr<GroupImpl> Reconfiguration::try_to_form(const std::string& id, Seconds timeout) {
+  auto successor = GroupImpl::create(job_, Identity::of(id, last_.view, me_));
   try {
-    group.replace();
-    auto successor = Reconfiguration(group, *coordinator).run(limit);
-    if (!group.is_root()) group.adopt(successor);
-    return successor;
-  } catch (const Error&) {
-    give_up();
-    require_open(group);  // If another thread has closed the group, that is the real cause.
-    throw;
+    if (establish(*successor, timeout)) return successor;
   } catch (...) {
-    give_up();
+    // The coordinator may have counted this rank in, just before it gave up.
+    GroupContext& context = successor->context;
+    context.errors.fail({Failure::PeerLost,
+                         context.client.own_name() + " did not finish the change of members",
+                         {me_}});
     throw;
   }
+  successor->advance(GroupImpl::State::Replaced);
+  return nullptr;
+}
+
+bool Reconfiguration::establish(GroupImpl& successor, Seconds timeout) {
+  if (!next_view(timeout, std::nullopt, MembershipRequest::Ignore, check_)) return false;
+  StallDetector& stalls = successor.context.stalls;
+  const Seconds usual = stalls.timeout();
+  std::optional<Failure> error;
+  try {
+    stalls.set_timeout(std::min(usual, timeout));
+    successor.connect();
+    stalls.set_timeout(usual);
+  } catch (const Error&) {
+    error = successor.context.errors.fail(Failure::current());
+  }
+  if (!next_view(timeout, error, MembershipRequest::Enroll, check_)) return false;
+  set_up_error_ = last_.error;
+  return !set_up_error_;
+}
+
+bool Reconfiguration::next_view(Seconds timeout, const std::optional<Failure>& error,
+                                MembershipRequest::Newcomers newcomers,
+                                const std::function<void()>& check) {
+  const coordinator::MembershipResult before = last_;
+  last_ = coordinator_->next_view(
+      {name_, before.view.epoch, before.view.members, timeout, error, newcomers}, check);
+  if (!last_.late.empty() && last_.view.members.bounds.front() == me_) {
+    log::write(log::Warning, fmt::format("group \"{}\" goes on without {}, for not coming in time",
+                                         name_, format_ranks(last_.late)));
+  }
+  return last_.view.members.bounds == before.view.members.bounds && last_.term == before.term;
 }
 
 }  // namespace rankwise::group

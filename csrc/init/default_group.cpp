@@ -8,6 +8,7 @@
 #include "base/environment.h"
 #include "base/process.h"
 #include "bootstrap/launcher_env.h"
+#include "rankwise/detail/independent_group.h"
 #include "rankwise/error.h"
 
 namespace rankwise {
@@ -84,6 +85,15 @@ Group shrink(std::optional<Seconds> timeout) {
   DefaultGroup::get().replace(group);
   return group;
 }
+
+Group grow(std::optional<Seconds> timeout) {
+  const Group before = default_group();
+  Group group = before.grow(timeout);
+  if (group != before) DefaultGroup::get().replace(group);
+  return group;
+}
+
+void detail::set_default_group(const Group& group) { DefaultGroup::get().replace(group); }
 
 Group default_group() {
   if (auto group = DefaultGroup::get().group()) return std::move(*group);

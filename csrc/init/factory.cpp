@@ -13,10 +13,11 @@
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "bootstrap/rendezvous.h"
+#include "bootstrap/newcomer.h"
 #include "gpu/device.h"
 #include "group/await_members.h"
 #include "group/group_impl.h"
+#include "group/grow.h"
 #include "init/modules.h"
 #include "net/address.h"
 #include "rankwise/detail/independent_group.h"
@@ -44,6 +45,15 @@ class Factory final : public group::JobContext {
     timeout = settings.timeout;
     master_addr = connection_.master.host;
     master_port = connection_.master.port;
+    joined = settings.join;
+    if (connection_.coordinator->is_alone() && settings.has_standby && settings.master_addr &&
+        settings.master_port.value_or(0) != 0) {
+      unopened_ = settings;
+      if (const auto proved = settings.store ? settings.store->secret() : std::nullopt) {
+        unopened_->token = proved;
+      }
+      unopened_->store = nullptr;
+    }
     if (!larger_) return;
     world_coordinator = larger_->coordinator();
     recent_failure = larger_->recent_failure;
@@ -59,11 +69,23 @@ class Factory final : public group::JobContext {
   }
 
   std::string address() const override {
-    const auto joined = coordinator();
-    if (!joined) throw AbortedError("the group is closed");
-    const std::string address = joined->own_address();
+    const auto client = coordinator();
+    if (!client) throw AbortedError("the group is closed");
+    const std::string address = client->own_address();
     const auto names = env::socket_interfaces();
     return names.empty() ? address : net::interface_address(names, address);
+  }
+
+  bool newcomers_wait() override {
+    std::unique_lock lock(mutex_);
+    if (!unopened_) return connection_.coordinator && connection_.coordinator->newcomers_wait();
+    const bootstrap::Settings settings = *std::exchange(unopened_, std::nullopt);
+    lock.unlock();
+    bootstrap::JobConnection connection = bootstrap::host_job_alone(settings);
+    lock.lock();
+    if (connection_.coordinator) std::swap(connection_, connection);
+    lock.unlock();
+    return false;
   }
 
   coordinator::ClientPtr add_group() override {
@@ -140,7 +162,9 @@ class Factory final : public group::JobContext {
     const std::lock_guard lock(mutex_);
     if (!connection_.coordinator)
       throw AbortedError("the group was closed while it was being split");
-    if (transport_) return transport_;
+    // A job that began on one host, or with one rank, may have a new address or secret by now.
+    const std::string made_for = host + connection_.coordinator->secret();
+    if (std::exchange(transport_made_for_, made_for) == made_for && transport_) return transport_;
     if (shared) return transport_ = shared;
     if (network() != "tcp") return transport_ = init::start_transport(network(), host);
     return transport_ = transports::tcp::make_transport(
@@ -168,6 +192,8 @@ class Factory final : public group::JobContext {
   std::string nccl_library_;
   bootstrap::JobConnection connection_;
   std::shared_ptr<transports::Transport> transport_;
+  std::string transport_made_for_;
+  std::optional<bootstrap::Settings> unopened_;  ///< Those of a job of one rank, until it opens.
   group::Identity world_;
   std::shared_ptr<Factory> larger_;
   int open_groups_ = 0;
@@ -181,9 +207,23 @@ std::shared_ptr<group::GroupImpl> make_first_group(const std::shared_ptr<Factory
   return first;
 }
 
+std::shared_ptr<group::GroupImpl> join_job(const bootstrap::Settings& settings) {
+  const Deadline deadline(settings.timeout);
+  for (;;) {
+    coordinator::Admittance admittance;
+    bootstrap::JobConnection connection = join_running_job(settings, deadline, admittance);
+    bootstrap::Settings admitted = settings;
+    admitted.backend = admittance.backend;
+    admitted.rank = admittance.rank;
+    const auto factory = std::make_shared<Factory>(admitted, std::move(connection));
+    if (auto larger = group::enter(factory, admittance)) return larger;
+  }
+}
+
 std::shared_ptr<group::GroupImpl> make_world(const GroupOptions& options) {
   log::configure();
   const auto settings = bootstrap::Settings::resolve(options);
+  if (settings.join) return join_job(settings);
   return make_first_group(std::make_shared<Factory>(settings, bootstrap::rendezvous(settings)));
 }
 
@@ -219,6 +259,11 @@ Group detail::IndependentGroup::form(const GroupOptions& options) const {
   settings.independent = true;
   settings.global_ranks = global_ranks;
   settings.across_launches = across_launches;
+  settings.name = id;
+  settings.has_standby = !world && !across_launches;
+  if (settings.join) return Group(join_job(settings));
+  // Here the address is that of the job's first host, and says nothing of where this rank listens.
+  if (settings.world_size > 1) settings.master_addr.reset();
   std::shared_ptr<Factory> larger;
   if (world) {
     meet_as_part_of(*world->impl_, id, settings);

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/failure.h"
+#include "net/address.h"
 
 namespace rankwise::net {
 namespace {
@@ -35,8 +36,10 @@ std::unique_ptr<Client> Client::connect(std::shared_ptr<Loop> loop, const Endpoi
                                         std::string& why) {
   Fd socket = connect_to(server, deadline, why);
   if (!socket) return nullptr;
+  std::string remote_address = peer_address(socket.get());
   std::unique_ptr<Client> client(
       new Client(std::move(loop), std::move(socket), std::move(options)));
+  client->remote_address_ = std::move(remote_address);
 
   std::unique_lock lock(client->mutex_);
   wait_on(client->changed_, lock, Deadline(std::max<Seconds>(deadline.left(), kAnswerTime)),
@@ -52,6 +55,24 @@ std::unique_ptr<Client> Client::connect(std::shared_ptr<Loop> loop, const Endpoi
       fmt::format("cannot use {} at {}: {}", client->options_.server_name, server.describe(), why);
   if (close_info->wrong_secret) throw WrongSecret(problem + ". " + advise_on_secret(server.host));
   throw RendezvousError(problem);
+}
+
+std::unique_ptr<Client> Client::start(std::shared_ptr<Loop> loop, const Endpoint& server,
+                                      Options options) {
+  Fd socket;
+  if (begin_connecting(server, socket) != 0) return nullptr;
+  return std::unique_ptr<Client>(
+      new Client(std::move(loop), std::move(socket), std::move(options)));
+}
+
+bool Client::is_open() {
+  const std::lock_guard lock(mutex_);
+  return established_ && !close_info_;
+}
+
+std::optional<CloseInfo> Client::close_info() {
+  const std::lock_guard lock(mutex_);
+  return close_info_;
 }
 
 void Client::welcomed(Process server) {

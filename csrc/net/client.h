@@ -43,7 +43,17 @@ class Client {
                                          Options options, const Deadline& deadline,
                                          std::string& why);
 
+  /// Returns at once, with a client of an IP address that may still be connecting. Returns null if
+  /// the attempt has failed already.
+  static std::unique_ptr<Client> start(std::shared_ptr<Loop> loop, const Endpoint& server,
+                                       Options options);
+
   ~Client();
+
+  /// Whether the server has proved the key, and the connection has not ended since.
+  bool is_open();
+  /// Says how the connection has ended, if it has.
+  std::optional<CloseInfo> close_info();
 
   /// Returns the reply, or throws the server's rejection. At the deadline it cancels the request,
   /// which makes the server say what was missing. `check` runs during the wait, and may throw.
@@ -62,6 +72,8 @@ class Client {
 
   /// Our own IP address on this connection.
   const std::string& local_address() const { return local_address_; }
+  /// The server's IP address. It is empty for a client from start().
+  const std::string& remote_address() const { return remote_address_; }
 
  private:
   Client(std::shared_ptr<Loop> loop, Fd socket, Options options);
@@ -74,6 +86,7 @@ class Client {
   std::shared_ptr<Loop> loop_;
   Options options_;
   std::string local_address_;
+  std::string remote_address_;
   std::shared_ptr<Connection> connection_;  ///< Only the loop's thread uses it.
 
   std::mutex mutex_;

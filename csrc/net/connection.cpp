@@ -92,7 +92,7 @@ void Connection::start_reading() {
   uv_read_start(stream(), allocate, [](uv_stream_t* from, ssize_t size, const uv_buf_t* buffer) {
     const auto self = static_cast<Connection*>(from->data)->shared_from_this();
     Loop::guard(from->loop, [&] {
-      if (size < 0) self->end({false, "its connection closed"});
+      if (size < 0) self->end({.reason = "its connection closed", .closed = true});
       if (size > 0)
         self->attempt([&] { self->decrypt({buffer->base, static_cast<std::size_t>(size)}); });
     });
@@ -259,8 +259,13 @@ CloseInfo Connection::eviction() {
           .evicted = true};
 }
 
-void Connection::end(const CloseInfo& close_info) {
+void Connection::end(CloseInfo close_info) {
   if (!tcp_) return;
+  if (heartbeat_timeout_) {
+    note_pause();
+    close_info.timely = silent_ticks_ <= kTicksPerTimeout / 4 && just_woke_.passed();
+    close_info.heartbeat_timeout = *heartbeat_timeout_;
+  }
   Fd::forget(fd_);
   tcp_.reset();
   queued_.clear();

@@ -22,6 +22,9 @@ struct CloseInfo {
   bool refused = false;  ///< What it sent was unacceptable, so trying again is no use.
   bool evicted = false;  ///< It was this end that fell silent, and the other declared it lost.
   bool wrong_secret = false;
+  bool closed = false;  ///< The other end's kernel closed it, as it does when a process dies.
+  bool timely = false;  ///< Until then the other end was heard from, and this one was running.
+  Seconds heartbeat_timeout{};
 };
 
 /// A server that cannot even begin a handshake sends this and its reason, in place of TLS.
@@ -91,7 +94,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void tick();
   CloseInfo eviction();
   void note_pause();
-  void end(const CloseInfo& close_info);
+  void end(CloseInfo close_info);
 
   Events events_;
   bool throttle_;

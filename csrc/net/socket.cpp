@@ -83,6 +83,13 @@ int begin_connect(const addrinfo& address, Fd& socket) {
   return begun || errno == EINPROGRESS ? 0 : errno;
 }
 
+int pending_error(const Fd& socket) {
+  int error = 0;
+  socklen_t size = sizeof error;
+  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  return error;
+}
+
 /// Returns 0 or an errno.
 int try_connect(const addrinfo& address, const Deadline& deadline, Fd& socket) {
   if (const int error = begin_connect(address, socket); error != 0) return error;
@@ -92,14 +99,11 @@ int try_connect(const addrinfo& address, const Deadline& deadline, Fd& socket) {
     if (attempt.passed()) return ETIMEDOUT;
     check_interrupt();
   }
-  int error = 0;
-  socklen_t size = sizeof error;
-  getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
-  if (error != 0) return error;
+  if (const int error = pending_error(socket); error != 0) return error;
 
   // With nobody listening, the kernel may pick the very port that we dial, and connect us to it.
   sockaddr_storage mine{};
-  size = sizeof mine;
+  socklen_t size = sizeof mine;
   getsockname(socket.get(), reinterpret_cast<sockaddr*>(&mine), &size);
   const bool to_self = size == address.ai_addrlen && std::memcmp(&mine, address.ai_addr, size) == 0;
   return to_self ? ECONNREFUSED : 0;
@@ -160,6 +164,11 @@ Endpoint Endpoint::checked(std::string_view host, int port) {
 
 bool Endpoint::is_loopback() const { return net::is_loopback(literal_host(*this)); }
 
+bool Endpoint::is_address() const {
+  std::string why;
+  return resolve(literal_host(*this), port, AI_NUMERICHOST, why) != nullptr;
+}
+
 std::string Endpoint::describe() const {
   return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
                                              : fmt::format("[{}]:{}", host, port);
@@ -193,13 +202,34 @@ Fd connect_to(const Endpoint& endpoint, const Deadline& deadline, std::string& w
 }
 
 Fd start_connecting(const Endpoint& endpoint) {
-  std::string why;
-  const Addresses address = resolve(endpoint.host, endpoint.port, AI_NUMERICHOST, why);
-  if (!address) throw Error(why);
   Fd socket;
-  if (const int error = begin_connect(*address, socket); error != 0)
+  if (const int error = begin_connecting(endpoint, socket); error != 0)
     throw Error(std::generic_category().message(error));
   return socket;
+}
+
+int begin_connecting(const Endpoint& endpoint, Fd& socket) {
+  std::string why;
+  const Addresses address = resolve(endpoint.host, endpoint.port, AI_NUMERICHOST, why);
+  return address ? begin_connect(*address, socket) : EADDRNOTAVAIL;
+}
+
+std::optional<int> connect_result(const Fd& socket) {
+  pollfd watched{socket.get(), POLLOUT, 0};
+  if (poll(&watched, 1, 0) <= 0) return std::nullopt;
+  return pending_error(socket);
+}
+
+std::vector<std::string> addresses_of(const std::string& host, std::string& why) {
+  std::vector<std::string> found;
+  const Addresses addresses = resolve_peer({host, 1}, why);
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    std::array<char, NI_MAXHOST> text{};
+    getnameinfo(address->ai_addr, address->ai_addrlen, text.data(), text.size(), nullptr, 0,
+                NI_NUMERICHOST);
+    found.emplace_back(text.data());
+  }
+  return found;
 }
 
 std::string receive(const Fd& socket, std::size_t bytes, const Deadline& deadline) {

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/deadline.h"
 #include "base/process.h"
@@ -19,9 +20,13 @@ struct Endpoint {
 
   /// Whether the host is a loopback address or "localhost".
   bool is_loopback() const;
+  /// Whether the host is an IP address or "localhost", rather than a name.
+  bool is_address() const;
 
   /// Returns "node:29500" or "[::1]:29500".
   std::string describe() const;
+
+  RANKWISE_FIELDS(host, port)
 };
 
 /// Listens on that address alone if the host is an IP address or "localhost". Any other name means
@@ -35,6 +40,13 @@ Fd connect_to(const Endpoint& endpoint, const Deadline& deadline, std::string& w
 
 /// Begins to connect to an IP address, without waiting. Throws Error if that fails at once.
 Fd start_connecting(const Endpoint& endpoint);
+/// The same, but it returns 0 or an errno.
+int begin_connecting(const Endpoint& endpoint, Fd& socket);
+/// Returns 0 or an errno once such an attempt has ended. It does not wait.
+std::optional<int> connect_result(const Fd& socket);
+
+/// Returns the host's IP addresses. If it has none, it sets `why`.
+std::vector<std::string> addresses_of(const std::string& host, std::string& why);
 
 /// Reads that many bytes, or fewer if the stream ends or the deadline passes.
 std::string receive(const Fd& socket, std::size_t bytes, const Deadline& deadline);

@@ -54,11 +54,7 @@ Server::Server(Fd listener, net::Key key, bool rank_0_hosts, const coordinator::
 }
 
 Server::~Server() {
-  loop_->call([this] { server_->leave(); });
-  // This needs no deadline, because each connection limits the time of its own goodbye.
-  while (loop_->call([this] { return server_->has_clients(); })) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
+  coordinator::shut_down(*loop_, router_->coordinator(), *server_);
   loop_->call([this] {
     server_.reset();
     router_.reset();

@@ -19,6 +19,7 @@ class Router final : public net::Service {
 
   /// Whether a job is running, or another process is connected and is not waiting for the next job.
   bool in_use() const;
+  coordinator::Coordinator& coordinator() { return coordinator_; }
 
   void arrived(net::Peer& peer) override;
   void request(net::Peer& peer, std::uint32_t id, std::string_view payload) override;
@@ -39,6 +40,7 @@ class Server {
   /// With `rank_0_hosts`, it refuses ranks of another job than that of `host`.
   Server(Fd listener, net::Key key, bool rank_0_hosts, const coordinator::JoinRequest& host = {},
          std::shared_ptr<net::Loop> loop = std::make_shared<net::Loop>());
+  /// The ranks of a job that is still running then choose another coordinator. The keys are lost.
   ~Server();
 
   int port() const { return port_; }

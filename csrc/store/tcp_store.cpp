@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/environment.h"
+#include "coordinator/beacon_search.h"
 #include "coordinator/connect.h"
 #include "net/address.h"
 #include "net/client.h"
@@ -11,6 +12,23 @@
 #include "store/server.h"
 
 namespace rankwise {
+namespace {
+
+/// Whether a job that met at that store is still running on its host, or on this one.
+bool job_has_outlived(const std::shared_ptr<net::Loop>& loop, const net::Endpoint& store,
+                      const net::Key& key) {
+  std::string why;
+  try {
+    const std::vector hosts{store.host, net::address_towards(store.host, why)};
+    return coordinator::find_coordinator(
+               loop, hosts, coordinator::BeaconAddress::of(key.secret, "", store.port), "", why)
+        .has_value();
+  } catch (const RendezvousError&) {
+    return false;
+  }
+}
+
+}  // namespace
 
 struct TCPStore::State {
   ForkGuard fork_guard;
@@ -57,7 +75,11 @@ TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& opt
             net::Client::connect(loop, target, coordinator::client_options(key), deadline, why);
         return state_->client != nullptr;
       })) {
-    throw RendezvousError(coordinator::unreachable(endpoint, deadline, why));
+    const bool outlived = job_has_outlived(loop, endpoint, key);
+    throw RendezvousError(coordinator::unreachable(endpoint, deadline, why) +
+                          (outlived ? ". The job that met there goes on, but the store's keys were "
+                                      "lost with its process."
+                                    : ""));
   }
 }
 

@@ -39,6 +39,9 @@ struct GroupOptions {
   std::optional<std::string> token{};        ///< RANKWISE_TOKEN
   std::optional<std::string> host_id{};      ///< RANKWISE_HOST_ID
   std::string nccl_library{};  ///< The NCCL to load if the process has none; else the system's.
+  /// RANKWISE_JOIN. Waits to be admitted to a running job by grow(), and takes no rank or size.
+  /// `master_addr` may then be any of the job's hosts, or several with commas between them.
+  std::optional<bool> join{};
 };
 
 /// Processes that communicate. Copies are handles to the same group, and any thread may use one.
@@ -55,6 +58,9 @@ class RANKWISE_API Group {
   /// Meets the other ranks. With no rank or size given or set, the group has one rank.
   explicit Group(const GroupOptions& options = {});
 
+  /// Whether both are handles to the same group.
+  friend bool operator==(const Group&, const Group&) = default;
+
   int rank() const;
   int size() const;
   /// This process's number among the ranks of its host.
@@ -64,7 +70,7 @@ class RANKWISE_API Group {
   std::optional<int> device() const;
   /// The same on all its ranks: "world", and for subgroups names such as "world/1.0".
   const std::string& id() const;
-  /// For each rank, its rank in the group that this one was first split from.
+  /// For each rank, its number in the job: its first rank, or for a newcomer the next unused one.
   const std::vector<int>& global_ranks() const;
   /// Where the job's store listens; empty and 0 for one rank that needed none.
   const std::string& master_addr() const;
@@ -74,6 +80,8 @@ class RANKWISE_API Group {
   /// Returns a secret that only this job's ranks can compute from the label, so it need not be
   /// sent.
   std::string derive_secret(std::string_view label) const;
+  /// Whether this process came to its job as a newcomer.
+  bool joined() const;
   bool closed() const;
   /// Whether this rank knows that calls would throw: after an error, an abort or close().
   bool failed() const;
@@ -186,9 +194,16 @@ class RANKWISE_API Group {
   /// the same on all of them. Ranks that died, left or closed this group are not waited for. Those
   /// that have not called it within `timeout` (by default the group's) are left out and refused.
   ///
-  /// This group stays failed, or fails now. Closing it does not close the new one. The job's store
-  /// must be alive, so without a launcher rank 0 must be.
+  /// This group stays failed, or fails now. Closing it does not close the new one. After a
+  /// partition it works only on the side with the majority of the job's ranks.
   Group shrink(std::optional<Seconds> timeout = std::nullopt) const;
+
+  /// Collective. Admits all the newcomers that wait, and returns a group that ranks them last. If
+  /// there are none it returns this group, at the cost of a small all_reduce. A newcomer that dies,
+  /// or takes longer than `timeout` (by default the group's) for a step, is left out.
+  ///
+  /// This group stays usable. Closing it does not close the new one.
+  Group grow(std::optional<Seconds> timeout = std::nullopt) const;
 
   /// This rank's last 1024 collectives and 1024 messages on the group, oldest first. Any thread may
   /// ask at any time, also after a failure or close().

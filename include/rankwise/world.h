@@ -20,6 +20,9 @@ RANKWISE_API void destroy_process_group();
 /// Shrinks the default group, and makes the result the default.
 RANKWISE_API Group shrink(std::optional<Seconds> timeout = std::nullopt);
 
+/// Grows the default group, and makes the result the default.
+RANKWISE_API Group grow(std::optional<Seconds> timeout = std::nullopt);
+
 /// Throws Error if there is none.
 RANKWISE_API Group default_group();
 

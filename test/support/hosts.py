@@ -11,7 +11,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -88,6 +88,19 @@ class Host:
             for hook, side in [("input", "iif"), ("output", "oif")]
         )
         self.run("nft", f"table inet partition {{ {' '.join(chains)} }}")
+
+    def drop_packets_of(self, others: "Iterable[Host]") -> None:
+        """As cut_off(), for the packets to and from those hosts alone."""
+        addresses = ", ".join(each.address for each in others)
+        chains = (
+            f"chain {hook}s {{ type filter hook {hook} priority 0; ip {side} {{ {addresses} }} drop; }};"
+            for hook, side in [("input", "saddr"), ("output", "daddr")]
+        )
+        self.run("nft", f"table inet partition {{ {' '.join(chains)} }}")
+
+    def reconnect(self) -> None:
+        """Undoes either of those."""
+        self.run("nft", "delete table inet partition")
 
     def shape(self, megabits: int) -> None:
         """Limits what this host sends on eth0."""

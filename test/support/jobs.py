@@ -36,8 +36,13 @@ class Job:
         return "abacbaab"[rank % 8] if "+" in self.backend else ""
 
     def variables(self, rank):
+        """A number past the job's last rank stands for a newcomer."""
+        place = rank_variables(rank, self.size, "127.0.0.1", self.port)
+        if rank >= self.size:
+            del place["RANK"], place["WORLD_SIZE"]
+            place["RANKWISE_JOIN"] = "1"
         return {
-            **rank_variables(rank, self.size, "127.0.0.1", self.port),
+            **place,
             "RANKWISE_BACKEND": self.backend,
             "RANKWISE_HOST_ID": self.host(rank),
             **self._variables,
@@ -105,11 +110,14 @@ class Launched(Job):
 
 
 class Spread(Job):
-    """Its ranks lie on the hosts of a Network. `places` has a letter for each rank's host."""
+    """Its ranks lie on the hosts of a Network. `places` has a letter for each rank's host, and
+    after a plus sign one for each newcomer's.
+    """
 
     def __init__(self, network, places, backend="auto", **variables):
-        super().__init__(len(places), backend, **{"MASTER_ADDR": "node-a", **variables})
-        self.hosts = [network.hosts[ord(letter) - ord("a")] for letter in places]
+        size = len(places.partition("+")[0])
+        super().__init__(size, backend, **{"MASTER_ADDR": "node-a", **variables})
+        self.hosts = [network.hosts[ord(letter) - ord("a")] for letter in places.replace("+", "")]
 
     def host(self, rank):
         return ""

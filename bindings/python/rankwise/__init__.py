@@ -54,6 +54,7 @@ from rankwise._core.world import (
     get_master_port,
     get_rank,
     get_world_size,
+    grow,
     init_process_group,
     is_distributed,
     is_initialized,
@@ -78,7 +79,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """These are imported on first use, which spares every other job the time."""
-        if name in ("rpc", "torch"):
+        if name in ("elastic", "rpc", "torch"):
             return _importlib.import_module(f"rankwise.{name}")
         if name in ("Ref", "Session", "Worker", "worker"):
             module = "worker" if name.lower() == "worker" else "session"
@@ -133,6 +134,7 @@ __all__ = [
     "get_master_port",
     "get_rank",
     "get_world_size",
+    "grow",
     "init_process_group",
     "irecv",
     "is_distributed",

@@ -18,7 +18,8 @@ struct Signature {
   using Words = std::array<std::uint64_t, 4>;
 
   /// These are the kinds of collective call that have no OpKind.
-  static constexpr std::uint8_t kRefused = 60;
+  static constexpr std::uint8_t kRefused = 59;
+  static constexpr std::uint8_t kGrow = 60;
   static constexpr std::uint8_t kSetUp = 61;
   static constexpr std::uint8_t kSplit = 62;
   static constexpr std::uint8_t kNewGroup = 63;

@@ -12,6 +12,9 @@ namespace rankwise::detail {
 
 /// A group that is a job of its own, with its own coordinator, so that no failure of another group
 /// and no loss of a rank outside it can harm it. Its ranks meet through GroupOptions::store.
+///
+/// Its coordinator can move only if it has no `world` and is not `across_launches`. Newcomers find
+/// such a group by its id and GroupOptions::master_port, if that is given.
 struct IndependentGroup {
   std::string id = "world";
   /// The number by which errors name each rank. If it is empty, that is the rank in this group.
@@ -26,6 +29,9 @@ struct IndependentGroup {
   /// Closing such a group leaves its store up in the background, for the ranks that still use it.
   RANKWISE_API Group form(const GroupOptions& options) const;
 };
+
+/// Replaces the default group, without closing the old one.
+RANKWISE_API void set_default_group(const Group& group);
 
 /// Before the process exits, waits a while for the ranks that still use those stores.
 RANKWISE_API void finish_independent_groups();

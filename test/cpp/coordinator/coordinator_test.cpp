@@ -280,7 +280,7 @@ TEST_F(Jobs, EachViewHasTheNextNumberAndTheHostsOfThoseWhoAskedInTime) {
   const auto ask = [&](int rank, const coordinator::View& last, Seconds timeout) {
     return members[rank]->next_view({"g", last.epoch, last.members, timeout}, [] {});
   };
-  members[3]->opt_out("g", 5);
+  members[3]->opt_out("g", {{0, 4}});
   coordinator::View view{0, coordinator::RankRuns::of(std::vector{4, 3, 2, 1, 0}), {}};
   auto other = std::async(std::launch::async, [&] { return ask(4, view, kPatience); });
   auto third = std::async(std::launch::async, [&] { return ask(2, view, kPatience); });

@@ -10,27 +10,8 @@ import numpy as np
 import pytest
 
 import rankwise as rw
-from checks import check_movers, check_reducers
 from jobs import Job, Launched, context, die, freeze, raises
-
-
-def lose(group, victim, fate=die):
-    with raises(rw.PeerLostError, ranks=[group.global_ranks[victim]]):
-        group.barrier()
-        if group.rank == victim:
-            fate()
-        while True:
-            group.all_reduce(np.zeros(100_000))
-
-
-def work_out(group):
-    check_movers(group, (70_001,), np.float32, group.size - 1)
-    check_reducers(group, (70_001,), np.float32, "sum", 0)
-    work = group.irecv(np.zeros(1), (group.rank - 1) % group.size)
-    group.send(np.ones(1), (group.rank + 1) % group.size)
-    work.wait()
-    assert group.split(0).all_gather_object(os.environ["RANK"]) == [*map(str, group.global_ranks)]
-    return group.id, group.global_ranks
+from membership import lose, work_out
 
 
 @pytest.mark.parametrize("victim", [0, 1, 3])
@@ -98,34 +79,15 @@ def test_a_rank_that_wakes_after_it_was_declared_lost_is_refused(backend, victim
     Launched(3, backend, RANKWISE_HEARTBEAT_TIMEOUT="1.5").run(body)
 
 
-def test_without_a_launcher_the_store_dies_with_rank_0(backend):
+@pytest.mark.parametrize("victim", [0, 1])
+def test_without_a_launcher_any_rank_may_be_lost(backend, victim):
     def body(world):
-        lose(world, 0)
-        with raises(rw.PeerLostError, "hosted the job's store", "rankwise run", ranks=[0]):
-            world.shrink()
-
-    Job(3, backend).run(body, killed=[0])
-
-
-def test_without_a_launcher_another_rank_may_be_lost(backend):
-    def body(world):
-        lose(world, 1)
+        lose(world, victim)
         with world.shrink() as rest:
             return work_out(rest)[1]
 
-    assert Job(3, backend).run(body, killed=[1]) == [[0, 2], None, [0, 2]]
-
-
-def test_a_rank_0_that_wakes_does_not_go_on_alone_with_its_store():
-    def body(world):
-        pid = world.broadcast(os.getpid())
-        lose(world, 0, freeze)
-        with raises(rw.PeerLostError, ranks=[0]):
-            world.shrink()
-        if world.rank == 1:
-            os.kill(pid, signal.SIGCONT)
-
-    Job(3, RANKWISE_HEARTBEAT_TIMEOUT="1.5").run(body)
+    results = Job(3, backend).run(body, killed=[victim])
+    assert results[1 - victim] == results[2] == [1 - victim, 2]
 
 
 def test_only_the_groups_of_the_lost_rank_fail(backend):

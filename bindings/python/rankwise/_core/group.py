@@ -69,9 +69,10 @@ class Group(Communicator):
         device: Any = None,
         timeout: Time | None = None,
         token: str | bytes | None = None,
+        join: bool | None = None,
     ) -> None:
         options = (backend, rank, world_size, master_addr, master_port, store, device, timeout)
-        self._attach(join(False, *options, token))
+        self._attach(form(False, *options, token, join))
 
     def _attach(self, handle: _native.Handle) -> None:
         self._handle, self._rank, self._size = handle, handle.rank, handle.size
@@ -122,7 +123,7 @@ class Group(Communicator):
 
     @property
     def global_ranks(self) -> list[int]:
-        """For each rank, its rank in the group that this one was first split from."""
+        """Each rank's number in the job: its first rank, or for a newcomer the next unused one."""
         return self._handle.global_ranks
 
     @property
@@ -169,9 +170,23 @@ class Group(Communicator):
         this group are not waited for. Those that have not called it within `timeout`, by default
         the group's, are left out and refused. This group stays failed, or fails now.
 
-        The job's store must be alive, so without a launcher rank 0 must be.
+        After a partition it works only on the side with the majority of the job's ranks.
         """
         return self._child(self._handle.shrink(optional_seconds(timeout)))
+
+    @collective
+    def grow(self, timeout: Time | None = None) -> "Group":
+        """Collective. Admits all the newcomers that wait, and returns a group that ranks them last.
+
+        If there are none it returns this group, at the cost of a small all_reduce. A newcomer that
+        dies, or takes longer than `timeout` for a step, is left out. This group stays usable.
+        """
+        limit = None
+        if timeout is not None:
+            with refusing(self._handle):
+                limit = seconds(timeout)
+        larger = self._handle.grow(limit)
+        return self if larger is None else self._child(larger)
 
     def history(self) -> list[CallRecord]:
         """This rank's last 1024 collectives and 1024 messages on the group, oldest first.
@@ -231,7 +246,7 @@ def wrap(handle: _native.Handle) -> Group:
 _native.wrap_default_group_with(wrap)
 
 
-def join(
+def form(
     as_default: bool,
     backend: str,
     rank: int | None,
@@ -242,7 +257,10 @@ def join(
     device: Any,
     timeout: Time | None,
     token: str | bytes | None,
+    join: bool | None,
 ) -> _native.Handle:
+    if not isinstance(join, bool | None):
+        raise TypeError(f"join must be True or False, not {type(join).__name__}")
     return _native.join(
         as_default,
         text(backend, "backend"),
@@ -254,6 +272,7 @@ def join(
         None if device is None else str(device),
         optional_seconds(timeout),
         optional_text(token, "token"),
+        join,
         os.fsencode(nccl_of_wheel()),
     )
 

@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from rankwise import _native
 from rankwise._core.arguments import Time, integer, optional_seconds
-from rankwise._core.group import Group, join, process_scope
+from rankwise._core.group import Group, form, handle_of, process_scope
 from rankwise._core.stores import Store
 from rankwise._errors import Error
 
@@ -43,6 +43,7 @@ def init_process_group(
     device: Any = None,
     timeout: Time | None = None,
     token: str | bytes | None = None,
+    join: bool | None = None,
 ) -> Group:
     """Meets the other ranks, and makes and returns the default group.
 
@@ -52,15 +53,19 @@ def init_process_group(
     `store` is a place to meet instead of an address and a port. `timeout` limits the rendezvous
     and each later wait, by default to 600 seconds. `device` is the GPU for NCCL, such as "cuda:1",
     or "cuda" for that of the local rank. In a Session's task it returns the worker's group.
+
+    With `join`, or RANKWISE_JOIN=1, it takes no rank or size, and returns once a running job has
+    admitted this process with grow(). `master_addr` may then be any of that job's hosts.
     """
     if (worker := _native.current_worker()) is not None:
-        if any(each is not None for each in (rank, world_size, master_addr, master_port, store)):
+        places = (rank, world_size, master_addr, master_port, store)
+        if join or any(each is not None for each in places):
             raise Error(
                 "in a Session's task the default group is the worker's; make another with rw.Group"
             )
         return worker.group
     options = (backend, rank, world_size, master_addr, master_port, store, device, timeout, token)
-    join(True, *options)
+    form(True, *options, join)
     process_scope.left_out = False
     return _native.default_group()
 
@@ -83,6 +88,19 @@ def shrink(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Gro
         worker.group = worker.group.shrink(timeout)
         return worker.group
     _native.shrink(optional_seconds(timeout))
+    return _native.default_group()
+
+
+def grow(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Group:
+    """As Group.grow. Without `group`, the result replaces the default group."""
+    old = chosen(group)
+    new = old.grow(timeout)
+    if new is old or not is_default(group):
+        return new
+    if (worker := _native.current_worker()) is not None:
+        worker.group = new
+    else:
+        _native.set_default_group(handle_of(new))
     return _native.default_group()
 
 

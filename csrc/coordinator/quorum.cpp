@@ -1,0 +1,119 @@
+#include "coordinator/quorum.h"
+
+#include <algorithm>
+
+namespace rankwise::coordinator {
+namespace {
+
+RankRuns runs_of(const std::set<int>& ranks) {
+  return RankRuns::of(std::vector(ranks.begin(), ranks.end()));
+}
+
+}  // namespace
+
+Quorum::Quorum(net::Loop& loop, const MemberTable& members, Rosters rosters, Events events)
+    : members_(members),
+      events_(std::move(events)),
+      enabled_(std::ranges::all_of(members.all(),
+                                   [](const auto& each) { return each.second.standby.port != 0; })),
+      term_(rosters.list.empty() ? 0 : rosters.list.back().term + 1),
+      rosters_(std::move(rosters)),
+      probes_(loop,
+              [this](const std::vector<int>& dead) {
+                const auto is_listed = [this](int rank) {
+                  return std::ranges::any_of(rosters_.list, [&](const Roster& roster) {
+                    return roster.members.contains(rank);
+                  });
+                };
+                for (const int rank : dead) {
+                  if (is_listed(rank)) rosters_.note_gone(rank);
+                }
+                awaits_probes_ ? propose(true) : events_.acknowledged();
+              }),
+      after_goodbye_(loop, [this] { propose(); }) {
+  for (const auto& [rank, member] : members.all()) voters_.insert(voters_.end(), rank);
+  rosters_.next_rank = std::max(rosters_.next_rank, *voters_.rbegin() + 1);
+  if (rosters_.list.empty()) rosters_.list = {{term_, number_, runs_of(voters_)}};
+}
+
+void Quorum::start() { term_ == 0 ? send(true) : propose(true); }
+
+void Quorum::send(bool with_contacts) const {
+  if (!enabled_ || stopped_) return;
+  RosterUpdate update{rosters_, with_contacts ? members_.contacts() : Contacts{},
+                      members_.store_address(), hands_over_};
+  if (proposal_) update.rosters.list.push_back(*proposal_);
+  members_.send_to_all({{Event::Roster, "", {}, {}, encode(update)}});
+}
+
+void Quorum::propose(bool with_contacts) {
+  if (!enabled_ || stopped_) return;
+  awaits_probes_ = !rosters_.is_quorum(voters_, term_);
+  if (awaits_probes_) {
+    if (probes_.empty()) events_.lost(rosters_.no_quorum(voters_));
+    return;
+  }
+  proposal_ = {term_, ++number_, runs_of(voters_)};
+  acknowledged_.clear();
+  send(with_contacts);
+}
+
+void Quorum::enroll(const std::vector<int>& ranks) {
+  const std::size_t before = voters_.size();
+  voters_.insert(ranks.begin(), ranks.end());
+  if (voters_.size() > before) propose(true);
+}
+
+void Quorum::remove(int rank, const net::CloseInfo& close_info) {
+  if (voters_.erase(rank) == 0 || !enabled_ || stopped_) return;
+  acknowledged_.erase(rank);
+  if (close_info.goodbye) {
+    rosters_.note_gone(rank);
+    // At the end of a job all ranks leave, and a proposal for each would cost n² messages.
+    if (!after_goodbye_.running()) after_goodbye_.start(Seconds{1});
+    return awaits_probes_ ? propose(true) : install_if_complete();
+  }
+  const MemberTable::Member& member = members_.at(rank);
+  // A rank that gives up on the coordinator says so first, and on one host that word cannot be
+  // lost.
+  const bool is_near = member.standby.host == member.reached_address ||
+                       net::Endpoint{member.reached_address}.is_loopback();
+  const bool can_probe = is_near || (close_info.timely && !member.standby.is_loopback());
+  if (close_info.closed && can_probe) {
+    probes_.start(rank, member.standby, Deadline(proof_time(close_info.heartbeat_timeout)));
+  }
+  propose(awaits_probes_);
+}
+
+void Quorum::acknowledge(int rank, std::uint32_t number) {
+  if (!proposal_ || number != proposal_->number || !voters_.contains(rank)) return;
+  acknowledged_.insert(rank);
+  install_if_complete();
+}
+
+void Quorum::install_if_complete() {
+  if (!proposal_ || awaits_probes_ || stopped_) return;
+  if (acknowledged_.size() == voters_.size()) {
+    rosters_.list = {*std::exchange(proposal_, std::nullopt)};
+    std::erase_if(rosters_.gone,
+                  [&](int rank) { return !rosters_.list[0].members.contains(rank); });
+    probes_.clear();
+    send(false);
+  }
+  events_.acknowledged();
+}
+
+bool Quorum::confirmed() const {
+  if (stopped_ || awaits_probes_) return false;
+  if (!proposal_) return true;
+  Rosters all = rosters_;
+  all.list.push_back(*proposal_);
+  return all.is_quorum(acknowledged_, term_);
+}
+
+void Quorum::hand_over() {
+  hands_over_ = true;
+  propose();
+}
+
+}  // namespace rankwise::coordinator
