@@ -57,7 +57,7 @@ def _on_two_hosts(body, size, killed=(), **options):
         in_own_process(controller)
 
 
-def _attached(body, size, killed=(), **options):
+def attached(body, size, killed=(), **options):
     def rank(number):
         try:
             with rw.Session.attach(**options) as session:
@@ -71,11 +71,11 @@ def _attached(body, size, killed=(), **options):
 
 
 threads, processes = _local(rw.Session.threads), _local(rw.Session.processes)
-IN_PROCESSES = [
+STARTING_PROCESSES = [
     pytest.param(processes, id="processes"),
     pytest.param(_on_two_hosts, id="nodes", marks=needs_hosts),
-    pytest.param(_attached, id="attached"),
 ]
+IN_PROCESSES = [*STARTING_PROCESSES, pytest.param(attached, id="attached")]
 KINDS = [pytest.param(threads, id="threads"), *IN_PROCESSES]
 
 

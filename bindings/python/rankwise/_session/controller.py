@@ -16,10 +16,11 @@ from typing import Any
 from rankwise import _native
 from rankwise._core.stores import TCPStore
 from rankwise._errors import AbortedError, Error
-from rankwise._rpc.pickling import Parts
+from rankwise._rpc.pickling import Parts, dumps
 from rankwise._session import protocol
 from rankwise._session.message_dispatcher import MessageDispatcher
 from rankwise._session.registry import Registry
+from rankwise._session.replacement import Replacer
 from rankwise._session.results import Calls, Results
 
 SHUTDOWN_SECONDS = 5.0
@@ -50,6 +51,9 @@ class Controller:
         self._messages = MessageDispatcher(self._node, on_message)
         self.registry = Registry(self._node, self.config, num_nodes, self._messages.deliver)
         self.results = Results(self.registry)
+        self.replacer = Replacer(self._node, self.registry, self.results, self.config, token)
+        self.cleanup.callback(self.replacer.close)
+        self._replacing = threading.Lock()
         self._order = threading.Lock()
         self._numbers = itertools.count()
         self._last: Calls = []
@@ -66,6 +70,33 @@ class Controller:
     def refusals(self) -> str:
         """Returns sentences that name the nodes which came with a different token, if any."""
         return self._node.refusals()
+
+    def form_groups(self) -> None:
+        """Has the workers form their first groups. It must come before any other command."""
+        command = dumps((None, []))
+        orders = [(self.registry.links[n], command) for n in range(self.config.size)]
+        calls = self._node.call(orders, protocol.FORM, math.inf)
+        if loss := self.registry.loss():  # A later loss abandons the calls.
+            raise loss
+        wait_for(calls)
+        self.results.of_all(calls)
+
+    def replace_workers(self, timeout: float) -> list[int]:
+        self.require_free_thread()
+        with self._replacing:
+            with self._order:
+                pings = self._send_to_all(protocol.DROP, [[]] * self.config.size, 0)
+            if not (lost := self.replacer.gather(pings, timeout, self._require_open)):
+                return []
+            # No task can start while a worker is lost, so no Ref gets a key in the meantime.
+            with self._order:
+                next_key = next(self._numbers)
+            lost_values = self.replacer.form(next_key)
+            with self._order:
+                self.results.forget_loss(next_key)
+                self.replacer.commit(lost_values)
+                self._last, self._last_is_current = [], True
+            return lost
 
     def start(self, payloads: Sequence[Parts], keep: bool) -> tuple[int, Calls]:
         """Sends each worker its task. Returns the task's number, which is its result's key."""
@@ -90,7 +121,7 @@ class Controller:
                 raise
             self._last_is_current = True
         if self.registry.lost.is_set():  # A worker was lost while the task was being sent.
-            self._node.abandon_calls(protocol.TASK, "a worker was lost")
+            self._node.abandon_calls(protocol.TASK, protocol.WORKER_LOST)
         if keep:
             self.results.watch(calls)
         return number, calls

@@ -10,7 +10,7 @@ from typing import Any
 
 from rankwise import _native
 from rankwise._core.group import Group
-from rankwise._errors import Error
+from rankwise._errors import Error, PeerLostError
 from rankwise._rpc import errors
 from rankwise._rpc.pickling import Parts, dumps, loads, require_intact
 from rankwise._session import protocol
@@ -30,10 +30,20 @@ class _Failed(BaseException):
 
 def value_of(key: int) -> Any:
     """A Ref in a task's arguments is unpickled by a call of this function."""
-    value = worker()._values[key]
+    me = worker()
+    for limit, what in me._lost_values:
+        if key < limit:
+            problem = f"the value of this Ref was lost with the former worker {me.id}: {what}"
+            raise _Failed(_pack(PeerLostError(problem, [me.id]), me.id, key))
+    value = me._values[key]
     if type(value) is _Failed:
         raise _Failed(value.reply)
     return value
+
+
+def _pack(error: BaseException, worker_id: int, origin: int) -> Parts:
+    """The last part is the key of the Ref whose task raised it first, or -1."""
+    return [*errors.pack(error, f"worker {worker_id}"), b"%d" % origin]
 
 
 class Executor:
@@ -42,7 +52,7 @@ class Executor:
         self._controller = protocol.ControllerClient(
             config.host, config.port, token, config.max_message_bytes
         )
-        self._membership = self._controller.call(protocol.WORKER, config.id)
+        self._membership = self._controller.call(protocol.WORKER, (config.id, config.incarnation))
         self._groups: Groups | None = None
         self._main_module = MainModule() if whole_process else None
         self._busy = False
@@ -54,35 +64,53 @@ class Executor:
         with contextlib.ExitStack() as stack:
             stack.callback(self._finished.set)
             stack.callback(self._controller.node.close, "the worker has ended")
-            # If joining fails, the reply to the first command carries the error.
-            first = self._controller.node.take()
-            if first is None:
-                return self._membership.succeeded()
-            try:
-                self._worker = self._join(control, others, stack)
-            except Exception as error:
-                self._controller.node.reply(first, self._pack(error, -1), True)
-                return False
-            self._answer(first)
             while (request := self._controller.node.take()) is not None:
-                self._answer(request)
+                if request.handler == protocol.FORM:
+                    self._form(request, control, others, stack)
+                else:
+                    self._answer(request)
         return self._membership.succeeded()
 
-    def _join(
-        self, control: Group | None, others: Iterable[Group], stack: contextlib.ExitStack
-    ) -> Worker:
+    def _form(
+        self,
+        request: _native.IncomingCall,
+        control: Group | None,
+        others: Iterable[Group],
+        stack: contextlib.ExitStack,
+    ) -> None:
+        """The request names the store of a new job, or None if this is the Session's first."""
         config = self._config
-        control = control or Group(
+        new_store_port, lost_values = loads(request.take())
+        try:
+            with contextlib.ExitStack() as on_failure:
+                control = control or on_failure.enter_context(self._join(new_store_port))
+                groups = Groups(control, config.timeout, config.num_groups, others)
+                if new_store_port is not None:
+                    groups.take_over(self._groups)
+                on_failure.pop_all()
+            is_first, self._groups = self._groups is None, groups
+            if is_first:
+                self._worker = self._make_worker(groups, stack)
+            self._worker._lost_values = lost_values
+        except Exception as error:
+            return self._controller.node.reply(request, _pack(error, config.id, -1), True)
+        self._controller.node.reply(request, dumps(None), False)
+
+    def _join(self, store_port: int | None) -> Group:
+        config = self._config
+        return Group(
             config.backend,
             rank=config.id,
             world_size=config.size,
             master_addr=config.host,
-            master_port=config.store_port,
+            master_port=store_port or config.store_port,
             timeout=config.timeout,
             token=self._token,
         )
-        groups = self._groups = Groups(control, config.timeout, config.num_groups, others)
-        stack.callback(groups.close)
+
+    def _make_worker(self, groups: Groups, stack: contextlib.ExitStack) -> Worker:
+        config = self._config
+        stack.callback(self._close_groups)
         made = Worker(config.local_id, groups.group, groups.subgroup, self._send)
         stack.callback(made._values.clear)
         stack.callback(made.state.clear)
@@ -93,6 +121,10 @@ class Executor:
             stack.callback(self._main_module.restore)
             sys.path[:] = dict.fromkeys([*config.path, *sys.path, os.getcwd()])
         return made
+
+    def _close_groups(self) -> None:
+        assert self._groups is not None
+        self._groups.close()
 
     def _watch(self) -> None:
         self._membership.wait(None)
@@ -127,7 +159,8 @@ class Executor:
             self._controller.node.reply(request, dumps(result), False)
         except BaseException as error:
             origin = number if keep else -1
-            reply = error.reply if isinstance(error, _Failed) else self._pack(error, origin)
+            known = isinstance(error, _Failed) and error.reply
+            reply = known or _pack(error, self._config.id, origin)
             if is_task:
                 cause = str(reply[0], "utf-8").splitlines()[-1][:_LONGEST_REASON]
                 self._groups.abort(f"its task raised {cause}")
@@ -141,10 +174,6 @@ class Executor:
         if self._main_module is not None:
             self._main_module.define(definitions)
         return fn(*args, **kwargs)
-
-    def _pack(self, error: BaseException, origin: int) -> Parts:
-        """The last part is the key of the Ref whose task raised it first, or -1."""
-        return [*errors.pack(error, f"worker {self._config.id}"), b"%d" % origin]
 
     def _send(self, message: Any) -> None:
         if not self._config.takes_messages:

@@ -1,7 +1,7 @@
 """A worker's groups, which outlast the failure of a task."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from rankwise._core.group import Group, Scope, handle_of, reconnect
 
@@ -35,25 +35,52 @@ class Groups:
         self._failed = any(handle_of(group).failed() for group in self._in_use())
         return self._failed
 
+    @property
+    def _kept(self) -> tuple[Group, Group]:
+        return self.group, self.subgroup
+
     def _in_use(self) -> list[Group]:
-        kept = (self.group, self.subgroup)
+        kept = self._kept
         return [each for each in list(self._all) if each in kept or not handle_of(each).closed()]
 
     def repair(self) -> None:
         """Collective. Waits until all have finished the last task, and reconnects what it broke."""
         if not self._control.all_reduce(self._failed, "max"):
             return
-        ours = {group.id: group for group in self._in_use()}
-        broken = {name: _is_broken(group) for name, group in ours.items()}
-        everyones = self._control.all_gather_object(broken)
+        for group, replacement in self._replacements(self._in_use(), _is_broken):
+            reconnect(group, replacement)
+        self._failed = False
+
+    def take_over(self, old: "Groups | None") -> None:
+        """Collective, once workers have been replaced. A new worker has no `old` groups.
+
+        The old Group objects move to the new job, except those that a task made with a lost worker.
+        """
+        made = [each for each in old._in_use() if each not in old._kept] if old else []
+        moves = self._replacements(made, lambda _: True)
+        if old is None:
+            return
+        moves += zip(old._kept, self._kept, strict=True)
+        old.close()
+        for group, replacement in moves:
+            reconnect(group, replacement)
+        self.group, self.subgroup, self._all = old.group, old.subgroup, old._all
+
+    def _replacements(
+        self, groups: list[Group], needs_one: Callable[[Group], bool]
+    ) -> list[tuple[Group, Group]]:
+        """Collective. Pairs a new group with each that all its members have and one wants anew."""
+        ours = {group.id: group for group in groups}
+        everyones = self._control.all_gather_object({k: needs_one(v) for k, v in ours.items()})
         ranks = {rank: index for index, rank in enumerate(self._control.global_ranks)}
+        pairs = []
         for name, group in sorted(ours.items()):
             members = [ranks[rank] for rank in group.global_ranks]
             states = [everyones[member].get(name) for member in members]
             # A healthy group is left alone, since it may hold messages that are yet to be received.
             if None not in states and any(states):
-                reconnect(group, self._control.subgroup(members, group.timeout))
-        self._failed = False
+                pairs.append((group, self._control.subgroup(members, group.timeout)))
+        return pairs
 
     def abort_all(self, reason: str) -> None:
         """Ends the waits of a task that is still running."""

@@ -1,8 +1,11 @@
 """The process of `rankwise worker`. It joins a Session, and supervises one node's workers."""
 
+import collections
 import json
 import os
+import signal
 import socket
+import threading
 import time
 
 import rankwise
@@ -22,7 +25,10 @@ class NodeAgent(Supervisor):
     def __init__(self, host: str, port: int, node: int, workers: int, timeout: float) -> None:
         """Returns once all nodes have joined. If `workers` is 0, the controller chooses."""
         super().__init__(None)
-        self._problem = ""
+        self._problems: dict[int, str] = {}  # How the workers that have no replacement failed.
+        self._incarnations: dict[int, int] = {}
+        self._orders: collections.deque[tuple[int, int]] = collections.deque()
+        self._stopping = False
         token = os.fsencode(env.TOKEN.read())  # An empty one stands for the key file.
         try:
             self._client = _connect(host, port, token, time.monotonic() + timeout)
@@ -46,41 +52,65 @@ class NodeAgent(Supervisor):
         variables.pop(env.MESH, None)
         # The Session is one job, even if a scheduler started each of its nodes as a separate one.
         variables[env.JOB_ID] = f"session {first.store_port}"
-        variables |= {
+        self._variables = variables | {
             "WORLD_SIZE": str(first.size),
             "LOCAL_WORLD_SIZE": str(self._count),
             "MASTER_ADDR": first.host,
             "MASTER_PORT": str(first.master_port),
             env.STORE: f"{first.host} {first.master_port} {first.store_port}",
         }
-        command = protocol.python_command("rankwise._session.worker_main")
         with self._catching_signals(), processes.managed():
-            for local_id in range(self._count):
-                config = first._replace(id=first.id + local_id, local_id=local_id)
-                own = {"RANK": config.id, "LOCAL_RANK": local_id}
-                processes.start(
-                    config.id, command, {**variables, **own, env.WORKER_CONFIG: json.dumps(config)}
-                )
+            for worker in range(first.id, first.id + self._count):
+                self._start(worker, first.incarnation)
+            threading.Thread(target=self._take_orders, daemon=True).start()
             _work.when_done(shutdown, self._wake)
             self._wait(lambda: self._signal or shutdown.wait(0))
+            self._stopping = True
             self._wait(lambda: self._signal or not processes.running, protocol.GRACE_SECONDS)
+        problem = next(iter(self._problems.values()), "")
         try:
             if self._signal:
-                self._problem = f"got {self._signal.name}; its workers are stopped"
+                problem = f"got {self._signal.name}; its workers are stopped"
             else:
                 shutdown.take()
         except rankwise.Error as error:
-            self._problem = str(error)
-        if self._problem and not quiet:
-            say(self._problem)
-        return 128 + self._signal if self._signal else int(bool(self._problem))
+            problem = str(error)
+        if problem and not quiet:
+            say(problem)
+        return 128 + self._signal if self._signal else int(bool(problem))
+
+    def _start(self, worker: int, incarnation: int) -> None:
+        local_id = worker - self._first.id
+        config = self._first._replace(id=worker, local_id=local_id, incarnation=incarnation)
+        own = {"RANK": worker, "LOCAL_RANK": local_id, env.WORKER_CONFIG: json.dumps(config)}
+        command = protocol.python_command("rankwise._session.worker_main")
+        self._processes.start(worker, command, {**self._variables, **own})
+        self._incarnations[worker] = incarnation
+
+    def _take_orders(self) -> None:
+        while (request := self._client.node.take()) is not None:
+            self._orders.append(loads(request.take()))
+            self._client.node.reply(request, [], False)
+            self._wake()
+
+    def _poll(self) -> None:
+        while self._orders and not self._stopping:
+            worker, incarnation = self._orders[0]
+            # A lost worker may only be stopped, and its children may hold memory.
+            self._processes.send(signal.SIGKILL, [worker])
+            if worker in self._processes.running:
+                return
+            self._orders.popleft()
+            self._problems.pop(worker, None)
+            self._start(worker, incarnation)
 
     def _on_exit(self, ended: Exit) -> None:
         if not self._shutdown.wait(0):
             what = ended.describe("worker", with_host=True)
-            self._client.call(protocol.WORKER_EXITED, (ended.rank, what))
+            report = ended.rank, self._incarnations[ended.rank], what
+            self._client.call(protocol.WORKER_EXITED, report)
             if ended.status != 0:
-                self._problem = self._problem or what
+                self._problems[ended.rank] = what
 
 
 def _connect(host: str, port: int, token: bytes, deadline: float) -> protocol.ControllerClient:

@@ -17,6 +17,13 @@ AWAIT_SHUTDOWN, WORKER_EXITED = "await shutdown", "worker exited"
 BROKEN = "broken"  # A task has succeeded, but has left a group that must be repaired.
 # These are calls to a worker.
 TASK, GET, DROP = "task", "get", "drop"
+FORM = "form"  # The workers form their groups. It comes first, and again after each replacement.
+# This is a call to a node, which starts a new process for one of its workers.
+RESTART = "restart"
+
+WORKER_LOST = "a worker was lost"  # The reason for which the controller abandons its commands.
+# Each entry says how a process that had a worker's id was lost, with the values of all lower keys.
+LostValues = list[tuple[int, str]]
 
 VERSIONS = {"rankwise": rankwise.__version__, "Python": "{}.{}".format(*sys.version_info)}
 GRACE_SECONDS = 3.0  # A worker has this long to end once its controller has gone.
@@ -59,6 +66,7 @@ class WorkerConfig(NamedTuple):
     master_port: int = 0  # It is kept free on node 0, for torch.distributed.
     id: int = 0
     local_id: int = 0
+    incarnation: int = 0  # It tells apart the processes that have had this id.
 
 
 class ControllerClient:

@@ -9,18 +9,20 @@ from rankwise import _native
 from rankwise._errors import AbortedError, Error, PeerLostError
 from rankwise._rpc import errors
 from rankwise._rpc.pickling import loads
+from rankwise._session import protocol
 from rankwise._session.registry import Registry
 
 Calls = Sequence[_native.RemoteCall]
 
 # After a PeerLostError, the Registry has this long to say who was lost, and how.
 _LOSS_SECONDS = 1.5
+_NO_TASK = -2
 
 
 class _Failure(NamedTuple):
     error: Exception
-    # The key of the Ref whose task first raised it, -1 for another task, or -2 for no task.
-    origin: int = -2
+    # The key of the Ref whose task first raised it, -1 for another task, or _NO_TASK.
+    origin: int = _NO_TASK
 
 
 class Results:
@@ -32,6 +34,7 @@ class Results:
         self._watched: collections.deque[Calls] = collections.deque()
         self._unreported: dict[int, Exception] = {}  # The errors of watched tasks, by origin.
         self._reported: set[int] = set()
+        self._first_current_key = 0  # Refs with lower keys predate the last replacement.
 
     def of_all(self, calls: Calls) -> list[Any]:
         if all(call.succeeded() for call in calls):
@@ -60,6 +63,14 @@ class Results:
             self._reported.add(origin := next(iter(self._unreported)))
             return self._unreported.pop(origin)
 
+    def forget_loss(self, next_key: int) -> None:
+        """The lost workers are being replaced, so sync() is not to raise their loss afterwards."""
+        with self._lock:
+            self._collect_finished()
+            self._unreported.pop(_NO_TASK, None)
+            self._reported.discard(_NO_TASK)
+            self._first_current_key = next_key
+
     def _collect_finished(self) -> None:
         with self._lock:
             while self._watched and all(call.wait(0) for call in self._watched[0]):
@@ -72,9 +83,14 @@ class Results:
     def _first_cause(self, calls: Calls) -> _Failure:
         failures = [_failure_of(call) for call in calls if not call.succeeded()]
         first = min(failures, key=lambda each: isinstance(each.error, AbortedError))
+        if 0 <= first.origin < self._first_current_key:  # It is no news of the present workers.
+            return first
         if isinstance(first.error, PeerLostError):
             self._registry.lost.wait(_LOSS_SECONDS)
-        loss = isinstance(first.error, PeerLostError | AbortedError) and self._registry.loss()
+        if not isinstance(first.error, PeerLostError | AbortedError):
+            return first
+        # A future whose task was abandoned may be completed only after the replacement.
+        loss = self._registry.loss(replaced_too=str(first.error) == protocol.WORKER_LOST)
         return _Failure(loss) if loss else first
 
 

@@ -90,7 +90,7 @@ class Session:
         self._controller = controller
         weakref.finalize(self, controller.deferred.put, controller.close).atexit = False
         with controller.closed_on_failure():
-            self.sync()  # The workers form their groups now.
+            controller.form_groups()
         return self
 
     @property
@@ -152,6 +152,16 @@ class Session:
         self.submit_sync(_same, None)
         if (error := self._controller.results.take_unreported()) is not None:
             raise error
+
+    def replace_workers(self, timeout: Time | None = None) -> list[int]:
+        """Starts a new process for each lost worker, and returns their ids. Tasks then run again.
+
+        The others keep their state and their values. A Ref from before raises PeerLostError on a
+        new worker. It waits for the tasks that are still running, and for a `rankwise worker` in
+        place of each lost node, at most for `timeout`, which is by default the Session's.
+        """
+        limit = self._controller.config.timeout if timeout is None else seconds(timeout)
+        return self._controller.replace_workers(limit)
 
     def shutdown(self, timeout: Time = SHUTDOWN_SECONDS) -> None:
         """Lets the tasks finish for at most `timeout`, fails the rest, and ends the workers."""

@@ -71,17 +71,26 @@ def nodes(
         config = config._replace(master_port=reserve_port(stack.enter_context(socket.socket()), 0))
         controller = Controller(config, token, options.on_message, count)
         controller.cleanup.push(stack.pop_all())
-    with controller.closed_on_failure():
+    agents: list[subprocess.Popen[bytes]] = []
+
+    def start_agent() -> None:
         # This node runs `rankwise worker` too, so no script is run again and nothing is forked.
         flags = [f"{host}:{controller.config.port}", "--node-rank=0", "--join-timeout=0", "--quiet"]
-        agent = subprocess.Popen(
-            [*protocol.python_command("rankwise"), "worker", *flags],
-            env={**env.inherited(), env.TOKEN: os.fsdecode(token)},
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,  # Ctrl-C is for the controller.
+        _stop_agents(agents, 0)
+        agents.append(
+            subprocess.Popen(
+                [*protocol.python_command("rankwise"), "worker", *flags],
+                env={**env.inherited(), env.TOKEN: os.fsdecode(token)},
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the controller.
+            )
         )
-        controller.cleanup.callback(_stop_agent, agent)
-        return _wait_for_workers(controller, agent.poll)
+
+    with controller.closed_on_failure():
+        controller.cleanup.callback(_stop_agents, agents, protocol.GRACE_SECONDS + 2)
+        controller.replacer.start_own_node = start_agent
+        start_agent()
+        return _wait_for_workers(controller, agents[0].poll)
 
 
 def attached(group: Group | None, options: Options) -> Controller:
@@ -134,11 +143,13 @@ def _start_threads(controller: Controller, runs: list[Callable[[], object]]) -> 
             thread.join(max(deadline - time.monotonic(), 0))
 
 
-def _stop_agent(agent: "subprocess.Popen[bytes]") -> None:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        agent.wait(protocol.GRACE_SECONDS + 2)
-    agent.kill()  # Its workers die with it.
-    agent.wait()
+def _stop_agents(agents: "list[subprocess.Popen[bytes]]", grace: float) -> None:
+    while agents:
+        agent = agents.pop()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            agent.wait(grace)
+        agent.kill()  # Its workers die with it.
+        agent.wait()
 
 
 def _wait_for_workers(

@@ -7,6 +7,7 @@ from typing import Any
 from rankwise import _native
 from rankwise._core.group import Group
 from rankwise._errors import Error
+from rankwise._session.protocol import LostValues
 
 
 class Worker:
@@ -34,6 +35,7 @@ class Worker:
         self.state = {}
         self._send = send
         self._values: dict[int, Any] = {}
+        self._lost_values: LostValues = []
 
     @functools.cached_property
     def device(self) -> str:
