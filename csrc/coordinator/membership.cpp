@@ -75,7 +75,7 @@ void Membership::close_round(OpenRound& open) {
       quorum_.propose();
     } else if (open.newcomers == MembershipRequest::Enroll && !open.error &&
                round.payloads().size() == open.asked_for) {
-      quorum_.enroll(open.candidates);
+      open.needs_installed_roster = quorum_.enroll(open.candidates);
     }
   }
   decide_due();
@@ -83,7 +83,10 @@ void Membership::close_round(OpenRound& open) {
 
 void Membership::decide_due() {
   for (auto& [id, group] : groups_) {
-    if (group.open && group.open->is_over && quorum_.confirmed()) decide(id, group);
+    if (!group.open || !group.open->is_over) continue;
+    if (group.open->needs_installed_roster ? quorum_.installed() : quorum_.confirmed()) {
+      decide(id, group);
+    }
   }
 }
 

@@ -31,6 +31,8 @@ class Membership {
     MembershipRequest::Newcomers newcomers{};
     std::optional<Failure> error;  ///< The first that a rank has brought.
     bool is_over = false;
+    /// Newcomers could not go on after the others' deaths while an older roster may be in force.
+    bool needs_installed_roster = false;
     std::optional<Round> round;
   };
 

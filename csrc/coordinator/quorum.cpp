@@ -58,10 +58,12 @@ void Quorum::propose(bool with_contacts) {
   send(with_contacts);
 }
 
-void Quorum::enroll(const std::vector<int>& ranks) {
+bool Quorum::enroll(const std::vector<int>& ranks) {
   const std::size_t before = voters_.size();
   voters_.insert(ranks.begin(), ranks.end());
-  if (voters_.size() > before) propose(true);
+  if (voters_.size() == before) return false;
+  propose(true);
+  return true;
 }
 
 void Quorum::remove(int rank, const net::CloseInfo& close_info) {

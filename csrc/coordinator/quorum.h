@@ -28,14 +28,16 @@ class Quorum {
   /// Tells the ranks what has changed beside the roster, such as the store's address.
   void refresh() { send(false); }
 
-  /// Gives a vote to those of `ranks` that have none.
-  void enroll(const std::vector<int>& ranks);
+  /// Gives a vote to those of `ranks` that have none. Returns whether there were any.
+  bool enroll(const std::vector<int>& ranks);
   /// Call it after the rank has been removed from the table.
   void remove(int rank, const net::CloseInfo& close_info);
   void acknowledge(int rank, std::uint32_t number);
 
   /// Whether a quorum has acknowledged the last proposal.
   bool confirmed() const;
+  /// Whether all the ranks have acknowledged it.
+  bool installed() const { return !proposal_ && confirmed(); }
   /// Proposes the ranks that are present. That also shows whether they still follow.
   void propose(bool with_contacts = false);
 

@@ -14,7 +14,7 @@ add_executable(rankwise-unit-tests
   group/calls_test.cpp
   group/failure_test.cpp
   group/mismatch_test.cpp
-  group/shrink_test.cpp
+  group/grow_test.cpp group/shrink_test.cpp
   init/default_group_test.cpp
   init/independent_group_test.cpp
   kernels/convert_test.cpp

@@ -7,6 +7,7 @@
 #include <memory>
 #include <stdexcept>
 
+#include "coordinator/beacon.h"
 #include "diagnostics/status_codec.h"
 #include "net/frame.h"
 #include "net/hello.h"
@@ -121,14 +122,14 @@ class Script {
 
   std::string request() {
     using coordinator::Topic;
-    const auto topic = static_cast<Topic>(below(12));
+    const auto topic = static_cast<Topic>(below(15));
     Writer out;
     out.put(topic);
     if (topic == Topic::Keys || topic == Topic::Post || topic == Topic::PostOnDisconnect) {
       out.put(store::KeyRequest{static_cast<store::KeyRequest::Verb>(below(8)),
                                 std::vector(below(3), name()),
                                 std::vector(below(3), take(below(3)))});
-    } else if (topic == Topic::Join) {
+    } else if (topic == Topic::Join || topic == Topic::JoinRunning) {
       out.put(coordinator::JoinRequest{"1",
                                        number(),
                                        number(),
@@ -137,14 +138,20 @@ class Script {
                                        name(),
                                        name(),
                                        true,
-                                       {below(2) == 0 ? std::vector<int>{} : ranks()}});
+                                       {below(2) == 0 ? std::vector<int>{} : ranks()},
+                                       {"::1", below(2)}});
     } else if (topic == Topic::ReportExit) {
       out.put(coordinator::ExitReport{number(), ranks(), name()});
     } else if (topic == Topic::Barrier) {
       out.put(coordinator::BarrierRequest{name(), number(), number(), name()});
     } else if (topic == Topic::Membership) {
       out.put(coordinator::MembershipRequest{
-          name(), static_cast<std::uint32_t>(number()), {ranks()}, Seconds{9}});
+          name(),
+          static_cast<std::uint32_t>(number()),
+          {ranks()},
+          Seconds{9},
+          std::nullopt,
+          static_cast<coordinator::MembershipRequest::Newcomers>(below(4))});
     } else if (topic == Topic::Query) {
       out.put(static_cast<coordinator::Query>(below(5)), name());
     } else if (topic == Topic::QueryJob) {
@@ -157,12 +164,13 @@ class Script {
 
   std::string notification() {
     using coordinator::Topic;
-    const auto topic = static_cast<Topic>(static_cast<int>(Topic::Publish) + below(5));
+    const auto topic = static_cast<Topic>(static_cast<int>(Topic::Publish) + below(6));
     if (topic == Topic::PeerMessage) return encode(topic, number(), name(), name());
     if (topic == Topic::Answer) return encode(topic, number(), name());
-    if (topic == Topic::OptOut) return encode(topic, name(), number());
+    if (topic == Topic::OptOut) return encode(topic, name(), ranks());
+    if (topic == Topic::Acknowledge) return encode(topic, number());
     return encode(
-        topic, coordinator::Event{static_cast<coordinator::Event::Kind>(below(8)), name(), ranks(),
+        topic, coordinator::Event{static_cast<coordinator::Event::Kind>(below(12)), name(), ranks(),
                                   below(2) == 0 ? std::nullopt : std::optional(Failure{}), name()});
   }
 
@@ -199,9 +207,12 @@ void converse(net::Loop& loop, Script script) {
   };
 
   const int size = script.below(4);
+  const net::Endpoint standby{"::1", script.below(2)};
   for (int rank = 0; rank < size; ++rank) {
-    reach(rank).request(service, encode(coordinator::Topic::Join,
-                                        coordinator::JoinRequest{"1", rank, size, "auto", ""}));
+    reach(rank).request(
+        service,
+        encode(coordinator::Topic::Join,
+               coordinator::JoinRequest{"1", rank, size, "auto", "", "", "", true, {}, standby}));
   }
   while (!script.over()) {
     const int index = script.below(clients.size());
@@ -300,6 +311,10 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
                                  message<coordinator::Event>,
                                  message<coordinator::MembershipRequest>,
                                  message<coordinator::MembershipResult>,
+                                 message<coordinator::Admittance>,
+                                 message<coordinator::RosterUpdate>,
+                                 message<coordinator::Rejoin>,
+                                 message<coordinator::Location>,
                                  message<coordinator::JobSnapshot>};
   if (size > 0)
     kParts.at(static_cast<unsigned char>(data[0]) % kParts.size())({data + 1, size - 1});

@@ -83,18 +83,17 @@ class Host:
 
     def cut_off(self) -> None:
         """Drops every packet to and from other hosts, without a word to either side. Needs nft."""
-        chains = (
-            f"chain {hook}s {{ type filter hook {hook} priority 0; {side}name != lo drop; }};"
-            for hook, side in [("input", "iif"), ("output", "oif")]
-        )
-        self.run("nft", f"table inet partition {{ {' '.join(chains)} }}")
+        self._drop("iifname != lo", "oifname != lo")
 
     def drop_packets_of(self, others: "Iterable[Host]") -> None:
         """As cut_off(), for the packets to and from those hosts alone."""
-        addresses = ", ".join(each.address for each in others)
+        addresses = f"{{ {', '.join(each.address for each in others)} }}"
+        self._drop(f"ip saddr {addresses}", f"ip daddr {addresses}")
+
+    def _drop(self, incoming: str, outgoing: str) -> None:
         chains = (
-            f"chain {hook}s {{ type filter hook {hook} priority 0; ip {side} {{ {addresses} }} drop; }};"
-            for hook, side in [("input", "saddr"), ("output", "daddr")]
+            f"chain {hook}s {{ type filter hook {hook} priority 0; {match} drop; }};"
+            for hook, match in [("input", incoming), ("output", outgoing)]
         )
         self.run("nft", f"table inet partition {{ {' '.join(chains)} }}")
 

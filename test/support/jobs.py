@@ -25,8 +25,10 @@ BACKENDS = ["shm", "tcp", "shm+tcp", "gloo", "shm+gloo", "ucx", "shm+ucx"]
 class Job:
     """Rank 0 hosts the store, as it does without a launcher."""
 
-    def __init__(self, size, backend="auto", **variables):
+    def __init__(self, size, backend="auto", *, newcomers=0, **variables):
+        """The `newcomers` are further processes, numbered after the ranks, that ask to join."""
         self.size = size
+        self.newcomers = newcomers
         self.backend = backend
         self.port = reserved_port()
         self._variables = variables
@@ -36,9 +38,8 @@ class Job:
         return "abacbaab"[rank % 8] if "+" in self.backend else ""
 
     def variables(self, rank):
-        """A number past the job's last rank stands for a newcomer."""
         place = rank_variables(rank, self.size, "127.0.0.1", self.port)
-        if rank >= self.size:
+        if 0 <= rank - self.size < self.newcomers:
             del place["RANK"], place["WORLD_SIZE"]
             place["RANKWISE_JOIN"] = "1"
         return {
@@ -71,7 +72,7 @@ class Job:
 
         children, results, problems = [], [], []
         with contextlib.ExitStack() as stack:
-            for rank in range(self.size) if ranks is None else ranks:
+            for rank in range(self.size + self.newcomers) if ranks is None else ranks:
                 child = Child(f"rank {rank}", functools.partial(main, rank), PATIENCE + 10)
                 children.append((rank, stack.enter_context(child)))
             for rank, child in children:
@@ -115,9 +116,11 @@ class Spread(Job):
     """
 
     def __init__(self, network, places, backend="auto", **variables):
-        size = len(places.partition("+")[0])
-        super().__init__(size, backend, **{"MASTER_ADDR": "node-a", **variables})
-        self.hosts = [network.hosts[ord(letter) - ord("a")] for letter in places.replace("+", "")]
+        first, _, later = places.partition("+")
+        super().__init__(
+            len(first), backend, newcomers=len(later), **{"MASTER_ADDR": "node-a", **variables}
+        )
+        self.hosts = [network.hosts[ord(letter) - ord("a")] for letter in first + later]
 
     def host(self, rank):
         return ""

@@ -66,6 +66,11 @@ class Child(contextlib.AbstractContextManager["Child"]):
             self._process.join(self._timeout)
             raise ProcessError(f"{self.name} ended with {self._process.exitcode}") from None
 
+    def require_no_message(self) -> None:
+        """Raises ProcessError if the child has raised, ended or sent anything. It does not wait."""
+        if self._pipe.poll():
+            raise ProcessError(f"{self.name} sent {self.receive()!r}")
+
     def request(self) -> Any:
         self.send()
         return self.receive()

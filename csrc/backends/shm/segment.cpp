@@ -121,7 +121,7 @@ void reserve(const Fd& file, std::size_t offset, std::size_t bytes) {
 
 }  // namespace
 
-Segment::Segment(const Setup& setup)
+Segment::Segment(const Setup& setup, bool oversubscribed)
     : ranks_(setup.size),
       front_(whole_pages(sizeof(ControlBlock) + 2 * sizeof(StepBarrier::Header) * ranks_)),
       per_rank_(whole_pages(2 * StepBarrier::kBufferBytes + P2PRings::bytes_per_rank(ranks_))) {
@@ -143,13 +143,14 @@ Segment::Segment(const Setup& setup)
   for (int core = 0; core < CPU_SETSIZE; ++core) {
     if (!known || CPU_ISSET(core, &mine)) control().cores[core / 64] |= 1ULL << core % 64;
   }
+  if (oversubscribed) control().known_oversubscribed = true;
   setup.barrier("shm reserved");
 }
 
-int Segment::cores() const {
+bool Segment::oversubscribed() const {
   int count = 0;
   for (const auto& word : control().cores) count += std::popcount(word.load());
-  return count;
+  return count < ranks_ || control().known_oversubscribed;
 }
 
 }  // namespace rankwise::backends::shm

@@ -21,11 +21,12 @@ class Segment {
     alignas(kLine) EventCount event_count;
     /// A bit for each core that some rank may run on.
     alignas(kLine) std::array<std::atomic<std::uint64_t>, CPU_SETSIZE / 64> cores;
+    std::atomic<bool> known_oversubscribed;
     std::array<CombiningTree::Node, CombiningTree::nodes_for(kMaxRanks)> tree;
   };
 
-  /// All the group's ranks must call it.
-  explicit Segment(const Setup& setup);
+  /// All the group's ranks must call it. `oversubscribed` is what this rank knows of the host.
+  Segment(const Setup& setup, bool oversubscribed);
 
   ControlBlock& control() const { return *reinterpret_cast<ControlBlock*>(data_.get()); }
   StepBarrier::Header* headers() const {
@@ -35,8 +36,9 @@ class Segment {
   Slots rings() const {
     return {buffers().first + 2 * StepBarrier::kBufferBytes, per_rank_, ranks_};
   }
-  /// How many cores the ranks have together.
-  int cores() const;
+  /// Whether the ranks have fewer cores than they need, or any of them knows that the host has. All
+  /// get the same answer, as they must: it decides into how many steps a call is cut.
+  bool oversubscribed() const;
 
  private:
   int ranks_;

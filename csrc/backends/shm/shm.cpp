@@ -216,10 +216,10 @@ void reduce_scatter(StepBarrier& steps, const Collective& call) {
 class ShmBackend final : public Backend {
  public:
   ShmBackend(const Setup& setup, bool oversubscribed)
-      : segment_(setup),
+      : segment_(setup, oversubscribed),
         steps_(setup.rank, setup.size, setup.monitor, segment_.headers(),
                segment_.control().tree.data(), segment_.buffers(), segment_.control().event_count,
-               oversubscribed || segment_.cores() < setup.size),
+               segment_.oversubscribed()),
         rings_(setup.rank, setup.size, segment_.rings()) {}
 
   std::string name() const override { return "shm"; }

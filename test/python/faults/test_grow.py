@@ -19,7 +19,7 @@ def test_newcomers_are_ranked_last(backend, kind):
         with grow_to(group, 5) as group:
             return work_out(group)
 
-    results = kind(2, backend).spawn(body, ranks=range(5))
+    results = kind(2, backend, newcomers=3).spawn(body)
     assert results == [results[0]] * 5
     assert results[0][1] == [0, 1, 2, 3, 4]
 
@@ -44,7 +44,7 @@ def test_the_default_group_grows_from_one_rank(backend):
         assert old.size == 2 or old.all_reduce(1) == 1
         return work_out(rw.grow())[1]
 
-    assert Job(1, backend).spawn(body, ranks=range(2)) == [[0, 1]] * 2
+    assert Job(1, backend, newcomers=1).spawn(body) == [[0, 1]] * 2
 
 
 def test_every_process_is_replaced_in_turn(backend):
@@ -64,7 +64,7 @@ def test_every_process_is_replaced_in_turn(backend):
         with group:
             return work_out(group)
 
-    results = Job(2, backend).spawn(body, ranks=range(7), killed=range(5))
+    results = Job(2, backend, newcomers=5).spawn(body, killed=range(5))
     assert results[5] == results[6]
     assert len(results[5][0]) < 80, "the name of a group must not grow without bound"
 
@@ -92,7 +92,27 @@ def test_a_newcomer_that_dies_half_way_harms_nobody(backend, delay):
             pending.wait()
             work_out(group)
 
-    Job(2, backend).spawn(body, ranks=range(3), killed=[2])
+    Job(2, backend, newcomers=1).spawn(body, killed=[2])
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_ranks_that_have_seen_a_crowded_host_cut_calls_as_a_newcomer_does():
+    cores, alone = os.sched_getaffinity(0), context.Event()
+
+    def body(rank):
+        if rank < 2:
+            os.sched_setaffinity(0, {min(cores)})
+        assert rank < 2 or alone.wait(60)
+        group = rw.init_process_group()
+        if rank < 2:
+            lose(group, 1)
+            os.sched_setaffinity(0, cores)
+            group = rw.shrink()
+            alone.set()
+        with grow_to(group, 2) as group:
+            return work_out(group)[1]
+
+    assert Job(2, "shm", newcomers=1).spawn(body, killed=[1])[2] == [0, 2]
 
 
 def test_a_frozen_newcomer_is_left_out_at_the_timeout():
@@ -110,7 +130,7 @@ def test_a_frozen_newcomer_is_left_out_at_the_timeout():
             if rank == 0:
                 os.kill(pid.value, 9)
 
-    Job(2).spawn(body, ranks=range(3), killed=[2])
+    Job(2, newcomers=1).spawn(body, killed=[2])
 
 
 def test_when_a_member_dies_the_newcomer_waits_for_the_next_call(backend):
@@ -126,7 +146,7 @@ def test_when_a_member_dies_the_newcomer_waits_for_the_next_call(backend):
         with group:
             return work_out(group)[1]
 
-    assert Job(3, backend).spawn(body, ranks=range(4), killed=[1])[3] == [0, 2, 3]
+    assert Job(3, backend, newcomers=1).spawn(body, killed=[1])[3] == [0, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +175,7 @@ def test_a_newcomer_that_does_not_fit_is_told_why(variables, options, parts):
                 assert group.grow() is group
             return work_out(group)
 
-    Job(2, "shm", RANKWISE_JOB_ID="ours").spawn(body, ranks=range(3))
+    Job(2, "shm", newcomers=1, RANKWISE_JOB_ID="ours").spawn(body)
 
 
 def test_a_newcomer_hears_why_it_waited_in_vain():
@@ -177,7 +197,7 @@ def test_a_newcomer_hears_why_it_waited_in_vain():
         with raises(rw.RendezvousError, "no rank of such a job", "living host"):
             rw.init_process_group(timeout=0.1, master_port=rw.find_free_port())
 
-    Job(2).spawn(body, ranks=range(3))
+    Job(2, newcomers=1).spawn(body)
 
 
 def test_a_rank_that_makes_another_call_is_named():
