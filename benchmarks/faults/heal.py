@@ -51,7 +51,7 @@ def report_times(places: Sequence[hosts.Host], options: argparse.Namespace) -> N
             for seen in healing_times.measure(layout, backend, options.rounds).values():
                 row += f"{1000 * statistics.median(seen):14.1f}{1000 * max(seen):8.1f}"
             print(row, flush=True)
-    for backend, layout in [("shm", places[:1] * 2), ("tcp", places[:2])]:
+    for backend, layout in [("shm", [places[0]] * 2), ("tcp", [*places[:2]])]:
         if backend in options.backends:
             grow, all_reduce = (1e6 * each for each in healing_times.idle_grow(layout, backend))
             print(f"2 ranks on {backend}: idle grow {grow:.2f} us, all_reduce {all_reduce:.2f} us")

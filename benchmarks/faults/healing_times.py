@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -47,7 +47,7 @@ def idle_grow(places: Sequence[Host], backend: str) -> tuple[float, float]:
     def run_rank(_: int, pipe: Connection) -> None:
         x, repeats = np.zeros(1, np.float32), 2000
         with rw.Group() as group:
-            calls = [lambda: group.grow(), lambda: group.all_reduce(x)]
+            calls: list[Callable[[], object]] = [lambda: group.grow(), lambda: group.all_reduce(x)]
             times: list[list[float]] = [[], []]
             for _ in range(21):
                 for call, seen in zip(calls, times, strict=True):

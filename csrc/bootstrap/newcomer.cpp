@@ -48,6 +48,7 @@ JobConnection join_running_job(const Settings& settings, const Deadline& deadlin
     const net::Key key =
         found->key_name.empty() ? net::Key{secret} : net::Key::derive(secret, found->key_name);
     const auto standby = connection.prepare(found->coordinator, key, found->key_name, beacons);
+    *connection.discovery_fd = {};  // It is made on admission, which is how a launcher learns of that.
     connection.coordinator = coordinator::CoordinatorClient::join_running(
         loop, found->coordinator, key, request, deadline, why, standby, admittance);
     return connection.coordinator != nullptr;

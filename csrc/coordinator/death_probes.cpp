@@ -10,6 +10,13 @@ void DeathProbes::start(int rank, net::Endpoint standby, const Deadline& deadlin
   timer_.start(Seconds{0});
 }
 
+std::vector<int> DeathProbes::ranks() const {
+  std::vector<int> all;
+  all.reserve(probes_.size());
+  for (const auto& [rank, probe] : probes_) all.push_back(rank);
+  return all;
+}
+
 bool DeathProbes::advance(Probe& probe, int& room) {
   std::optional<int> result;
   if (!probe.socket) {

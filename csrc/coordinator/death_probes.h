@@ -23,6 +23,7 @@ class DeathProbes {
   void start(int rank, net::Endpoint standby, const Deadline& deadline);
   void cancel(int rank) { probes_.erase(rank); }
   void clear() { probes_.clear(); }
+  std::vector<int> ranks() const;
   bool empty() const { return probes_.empty(); }
 
  private:

@@ -37,8 +37,7 @@ void Election::add(net::Peer& peer, std::uint32_t id, Rejoin rejoin) {
   if (held.own) {
     own_rank_ = rank;
     proof_deadline_ = Deadline(held.proof_time);
-    for (const int other : held.rosters.list.back().members.expand(env::kMaxWorldSize))
-      probe(other);
+    for (const auto& [other, standby] : contacts_.by_rank) probe(other);
   }
   timer_.start(wait_);
   soon_.start(Seconds{0});
@@ -83,7 +82,7 @@ void Election::decide(bool expired) {
   std::vector<int> missing;
   bool all_accounted_for = true;
   for (const int rank : rosters_->list.back().members.expand(env::kMaxWorldSize)) {
-    if (std::ranges::binary_search(rosters_->gone, rank)) {
+    if (rosters_->is_gone(rank)) {
       if (contacts_.by_rank.contains(rank)) missing.push_back(rank);
     } else if (voters_.contains(rank)) {
       present.insert(rank);
@@ -95,6 +94,7 @@ void Election::decide(bool expired) {
   if (!present.contains(*own_rank_)) return reject_all(ask_another());
   if (!all_accounted_for && !expired) return;
   if (!rosters_->is_quorum(present, std::nullopt)) {
+    if (!expired && !probes_.empty()) return;
     Failure failure = rosters_->no_quorum(present);
     failure.kind = Failure::Timeout;
     return reject_all(failure);

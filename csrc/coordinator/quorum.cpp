@@ -18,20 +18,10 @@ Quorum::Quorum(net::Loop& loop, const MemberTable& members, Rosters rosters, Eve
                                    [](const auto& each) { return each.second.standby.port != 0; })),
       term_(rosters.list.empty() ? 0 : rosters.list.back().term + 1),
       rosters_(std::move(rosters)),
-      probes_(loop,
-              [this](const std::vector<int>& dead) {
-                const auto is_listed = [this](int rank) {
-                  return std::ranges::any_of(rosters_.list, [&](const Roster& roster) {
-                    return roster.members.contains(rank);
-                  });
-                };
-                for (const int rank : dead) {
-                  if (is_listed(rank)) rosters_.note_gone(rank);
-                }
-                awaits_probes_ ? propose(true) : events_.acknowledged();
-              }),
+      probes_(loop, [this](const std::vector<int>& dead) { on_probes_ended(dead); }),
       after_goodbye_(loop, [this] { propose(); }) {
   for (const auto& [rank, member] : members.all()) voters_.insert(voters_.end(), rank);
+  rosters_.dying.clear();
   rosters_.next_rank = std::max(rosters_.next_rank, *voters_.rbegin() + 1);
   if (rosters_.list.empty()) rosters_.list = {{term_, number_, runs_of(voters_)}};
 }
@@ -42,6 +32,7 @@ void Quorum::send(bool with_contacts) const {
   if (!enabled_ || stopped_) return;
   RosterUpdate update{rosters_, with_contacts ? members_.contacts() : Contacts{},
                       members_.store_address(), hands_over_};
+  update.rosters.dying = probes_.ranks();
   if (proposal_) update.rosters.list.push_back(*proposal_);
   members_.send_to_all({{Event::Roster, "", {}, {}, encode(update)}});
 }
@@ -85,6 +76,13 @@ void Quorum::remove(int rank, const net::CloseInfo& close_info) {
     probes_.start(rank, member.standby, Deadline(proof_time(close_info.heartbeat_timeout)));
   }
   propose(awaits_probes_);
+}
+
+void Quorum::on_probes_ended(const std::vector<int>& dead) {
+  for (const int rank : dead) rosters_.note_gone(rank);
+  if (awaits_probes_) return propose(true);
+  refresh();
+  events_.acknowledged();
 }
 
 void Quorum::acknowledge(int rank, std::uint32_t number) {

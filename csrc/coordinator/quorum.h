@@ -49,6 +49,7 @@ class Quorum {
 
  private:
   void send(bool with_contacts) const;
+  void on_probes_ended(const std::vector<int>& dead);
   void install_if_complete();
 
   const MemberTable& members_;

@@ -14,13 +14,15 @@ bool Rosters::is_quorum(const std::set<int>& voters, std::optional<std::uint32_t
     int lead = 0;
     bool any = false;
     for (const int rank : roster.members.expand(env::kMaxWorldSize)) {
-      if (std::ranges::binary_search(gone, rank)) continue;
+      if (is_gone(rank)) continue;
       any |= voters.contains(rank);
       lead += voters.contains(rank) ? 1 : -1;
     }
     return lead > 0 || (lead == 0 && any && roster.term == own_term);
   });
 }
+
+bool Rosters::is_gone(int rank) const { return std::ranges::binary_search(gone, rank); }
 
 void Rosters::note_gone(int rank) {
   const auto place = std::ranges::lower_bound(gone, rank);
@@ -45,7 +47,7 @@ Failure Rosters::no_quorum(const std::set<int>& voters) const {
   std::set<int> silent;
   for (const Roster& roster : list) {
     for (const int rank : roster.members.expand(env::kMaxWorldSize)) {
-      if (!voters.contains(rank) && !std::ranges::binary_search(gone, rank)) silent.insert(rank);
+      if (!voters.contains(rank) && !is_gone(rank)) silent.insert(rank);
     }
   }
   const std::vector here(voters.begin(), voters.end());

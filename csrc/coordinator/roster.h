@@ -29,18 +29,21 @@ struct Rosters {
   /// The last roster that is known to be installed, and then the later proposals, oldest first.
   std::vector<Roster> list;
   std::vector<int> gone;  ///< Their ranks that have left or are proved dead, ascending.
+  /// Their ranks whose connections have just closed, and whose deaths are still being probed.
+  std::vector<int> dying{};
   int next_rank = 0;
 
   /// Whether `voters` are more than half of each roster, not counting the ranks that are gone. Half
   /// is enough in a roster of the term `own_term`, which its coordinator passes.
   bool is_quorum(const std::set<int>& voters, std::optional<std::uint32_t> own_term) const;
+  bool is_gone(int rank) const;
   void note_gone(int rank);
   /// Adds what another rank knows.
   void merge(const Rosters& other);
   /// The error of `voters`, who are no quorum.
   Failure no_quorum(const std::set<int>& voters) const;
 
-  RANKWISE_FIELDS(nonce, origin, list, gone, next_rank)
+  RANKWISE_FIELDS(nonce, origin, list, gone, dying, next_rank)
 };
 
 /// Where each rank's standby listens. Neighbours on one host share their address when encoded.

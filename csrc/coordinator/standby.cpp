@@ -39,8 +39,9 @@ void Standby::update(RosterUpdate update) {
     if (!standby.is_loopback() || own_.standby.is_loopback()) contacts_.by_rank[rank] = standby;
   }
   std::erase_if(contacts_.by_rank, [this](const auto& each) {
-    return !rosters_.list.back().members.contains(each.first) ||
-           std::ranges::binary_search(rosters_.gone, each.first);
+    const int rank = each.first;
+    if (rosters_.list.back().members.contains(rank)) return rosters_.is_gone(rank);
+    return std::ranges::count(rosters_.dying, rank) == 0;
   });
   election_.refuse_evicted(rosters_.list.front());
   update_beacon();

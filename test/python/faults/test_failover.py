@@ -85,6 +85,23 @@ def test_the_coordinator_dies_in_the_middle_of_a_recovery(backend, first, delay)
     assert [results[rank] for rank in survivors] == [(results[4][0], survivors)] * 3
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("gap", [0, 0.0002, 0.0005, 0.001, 0.002])
+def test_one_of_three_outlives_the_others_whenever_they_die(order, gap):
+    def body(group):
+        with raises(rw.PeerLostError):
+            pids = group.all_gather_object(os.getpid())
+            group.barrier()
+            for victim in order * (group.rank == 2):
+                os.kill(pids[victim], signal.SIGKILL)
+                time.sleep(gap)
+            group.recv(np.zeros(1))
+        time.sleep(60 if group.rank < 2 else 0)
+        return group.shrink().global_ranks
+
+    assert Job(3).run(body, killed=order)[2] == [2]
+
+
 def test_a_rank_that_closed_a_group_earlier_is_not_waited_for():
     closed = context.Event()
 
