@@ -1,0 +1,1 @@
+"""The elastic loop. rankwise.elastic has its public names."""
