@@ -1,7 +1,7 @@
 """Tells torch.distributed of the backend "rankwise". torch finds this by its entry points.
 
-It runs in every `import torch`, so it stands outside the package. Unless RANKWISE_REPLACE_GLOO is
-set, it loads none of the package and never raises.
+It runs in every `import torch`, so it stands outside the package. Unless RANKWISE_REPLACE_GLOO or
+RANKWISE_JOIN is set, it loads none of the package and never raises.
 """
 
 import contextlib
@@ -14,17 +14,21 @@ def register() -> None:
         import torch.distributed as dist
 
         dist.Backend.register_backend("rankwise", _create, True, ["cpu", "cuda"])
-    if _replaces_gloo():
-        from rankwise._torch.replace_gloo import install
+    if replaces_gloo := _is_set("RANKWISE_REPLACE_GLOO"):
+        from rankwise._torch import replace_gloo
 
-        install()
+        replace_gloo.install()
+    if _is_set("RANKWISE_JOIN"):
+        from rankwise._torch import joining
+
+        joining.install(replaces_gloo)
 
 
-def _replaces_gloo() -> bool:
-    typed = os.environ.get("RANKWISE_REPLACE_GLOO", "")
+def _is_set(variable: str) -> bool:
+    typed = os.environ.get(variable, "")
     word = typed.strip().lower()
     if word not in ("1", "true", "on", "yes", "", "0", "false", "off", "no"):
-        raise ValueError(f'RANKWISE_REPLACE_GLOO="{typed}" is not 1 or 0')
+        raise ValueError(f'{variable}="{typed}" is not 1 or 0')
     return word in ("1", "true", "on", "yes")
 
 

@@ -142,11 +142,45 @@ def a_registered_work_is_waited_for():
     assert x.item() == 1
 
 
-@checks("backends_of", "is_registered")
+@checks("backends_of", "is_registered", "groups")
 def a_group_lists_its_backends():
+    other = dist.new_group()
+    assert internals.groups() == [dist.group.WORLD, other]
     assert internals.backends_of(dist.group.WORLD)["cpu"].name() == "rankwise"
     assert internals.is_registered(dist.group.WORLD)
     assert not internals.is_registered(dist.ProcessGroup(dist.HashStore(), 0, 1))
+
+
+@checks("finish_shrink_group_with", where=hasattr(dist, "shrink_group"))
+def shrink_group_lets_another_function_finish():
+    internals.finish_shrink_group_with(str, lambda *arguments: arguments)
+    assert "_finalize_shrunk_group" in inspect.getsource(c10d.shrink_group)
+    details = {"process_group": "group"}
+    assert c10d._finalize_shrunk_group(details, {1}, "answer") == ("group", {1}, "answer")
+
+
+@checks("why_reducer_is_fixed", "drop_reducer", "make_reducer")
+def ddp_takes_a_new_reducer():
+    def hook(calls, bucket):
+        calls.append(bucket.index())
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        return done
+
+    def wrapped(**options):
+        return torch.nn.parallel.DistributedDataParallel(module, **options)
+
+    module, calls = torch.nn.Linear(1, 1), []
+    (model := wrapped()).register_comm_hook(calls, hook)
+    output, old = model(torch.ones(1)), model.reducer
+    assert not internals.why_reducer_is_fixed(model) and internals.drop_reducer(model) is None
+    output.backward()
+    assert internals.make_reducer(model, None) == [(hook, calls)] and not calls
+    assert model.reducer not in (old, None)
+    internals.drop_reducer(model)
+    assert internals.make_reducer(model, dist.BuiltinCommHookType.ALLREDUCE) == []
+    assert internals.drop_reducer(model) == dist.BuiltinCommHookType.ALLREDUCE
+    delayed = {"delay_all_reduce_named_params": [("bias", module.bias)]}
+    assert internals.why_reducer_is_fixed(wrapped(**delayed, param_to_hook_all_reduce=module.bias))
 
 
 @checks("exception_log", "BEFORE_SENDING_OBJECTS")

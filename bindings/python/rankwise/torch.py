@@ -2,10 +2,12 @@
 
 import torch.distributed as dist
 
+from rankwise._core.arguments import Time, optional_seconds
 from rankwise._core.group import Group
 from rankwise._torch.methods import executors_of
+from rankwise._torch.world import World
 
-__all__ = ["group"]
+__all__ = ["group", "shrink"]
 
 
 def group(pg: dist.ProcessGroup | None = None) -> Group:
@@ -30,3 +32,13 @@ def group(pg: dist.ProcessGroup | None = None) -> Group:
     if not executor.is_connected:
         raise ValueError("the group was made with enable_reconfigure=True; reconfigure it first")
     return executor.group
+
+
+def shrink(timeout: Time | None = None) -> dist.ProcessGroup:
+    """Collective among the ranks that are left. Makes them torch's world, and returns that.
+
+    They keep their order and are numbered from 0. `timeout` is that of Group.shrink. All of torch's
+    other groups are destroyed, so make those and any DistributedDataParallel object again.
+    """
+    World.current().shrink(optional_seconds(timeout))
+    return dist.group.WORLD

@@ -159,6 +159,26 @@ def is_registered(group: Any) -> bool:
     return group in _world().pg_map
 
 
+def groups() -> list[Any]:
+    """Returns the world, and the groups in it that this rank belongs to."""
+    return list(_world().pg_map)
+
+
+def finish_shrink_group_with(kind: type, finish: Callable[[Any, set[int], Any], Any]) -> None:
+    """If a backend's shrink() returns a `kind`, dist.shrink_group returns what `finish` makes of
+    the old group, the excluded ranks and that answer.
+    """
+    c10d = _torch().distributed.distributed_c10d
+    own = c10d._finalize_shrunk_group
+
+    def finalize(group_info: Any, excluded: set[int], answer: Any, *rest: Any) -> Any:
+        if isinstance(answer, kind):
+            return finish(group_info["process_group"], excluded, answer)
+        return own(group_info, excluded, answer, *rest)
+
+    c10d._finalize_shrunk_group = finalize
+
+
 def exception_log() -> logging.Logger:
     """The functions of torch.distributed log here what they raise."""
     log: logging.Logger = _torch().distributed.c10d_logger._c10d_logger
@@ -171,6 +191,44 @@ BEFORE_SENDING_OBJECTS = {
     "_canonicalize_group_rank",
 }
 """The functions in which a call for objects can fail before it has made a collective."""
+
+
+# DistributedDataParallel
+
+
+def why_reducer_is_fixed(model: Any) -> str:
+    """Returns the option, if any, whose set-up `make_reducer` would not repeat."""
+    if model.mixed_precision is not None:
+        return "mixed_precision"
+    return "delay_all_reduce_named_params" if model._delay_all_reduce_params else ""
+
+
+def drop_reducer(model: Any) -> Any:
+    """Returns the type of the reducer's built-in comm hook, if it has one."""
+    hook = None
+    if getattr(model, "reducer", None) is not None:
+        name = model._get_ddp_logging_data().get("comm_hook")
+        kinds = _torch().distributed.BuiltinCommHookType.__members__.values()
+        hook = next((kind for kind in kinds if str(kind) == name), None)
+        model._remove_autograd_hooks()
+    model.reducer = model.logger = None
+    return hook
+
+
+def make_reducer(model: Any, builtin_hook: Any) -> list[tuple[Any, Any]]:
+    """Sets the model up for the default group, as before its first step and without collectives.
+
+    Returns its comm hooks in Python, each with its state, which have to be registered again.
+    """
+    model.process_group = _torch().distributed.group.WORLD
+    model._has_rebuilt_buckets = model._static_graph_delay_allreduce_enqueued = False
+    model.require_forward_param_sync = True
+    model.__setstate__(model.__getstate__())
+    if builtin_hook is not None:
+        model._register_builtin_comm_hook(builtin_hook)
+    hooks: list[tuple[Any, Any]] = model._comm_hooks
+    model._comm_hooks = []
+    return hooks
 
 
 # Taking Gloo's place

@@ -22,7 +22,7 @@ from rankwise._torch.no_dynamo import no_dynamo
 
 @no_dynamo
 class Backend(Methods, dist.BackendBase):
-    supports_splitting = supports_reconfigure = True
+    supports_splitting = supports_shrinking = supports_reconfigure = True
     _origin: dist.Store | None = None
 
     def __init__(self, meeting: Meeting, connect: bool = True) -> None:
@@ -53,7 +53,7 @@ class Backend(Methods, dist.BackendBase):
 
     def _set_options(self, timeout: timedelta) -> None:
         self._options = torch_internals.backend_options(self.backend_name, timeout)
-        self._options.global_ranks_in_group = self._meeting.global_ranks
+        self._options.global_ranks_in_group = self._meeting.torch_ranks
         self._options.group_name = self._meeting.group_name
 
     @property
@@ -115,7 +115,7 @@ class Backend(Methods, dist.BackendBase):
             raise ValueError(
                 f"this is rank {self.rank()} of {self.size()}, and would become rank {place[0]} of "
                 f"{place[1]}, but torch lets no backend in Python change those. List the handles "
-                "in the order of the ranks, or make a new group"
+                "in the order of the ranks, or use rankwise.torch.shrink() or an elastic loop"
             )
         if self.executor.is_connected:
             self.executor.group.abort("reconfigured it")
@@ -126,6 +126,7 @@ class Backend(Methods, dist.BackendBase):
             timeout=opts.timeout or timeout,
             group_name=f"reconfigured {opts.uuid}",
             world=None,
+            formed=None,
         )
         self._connect(meeting)
         self.set_timeout(timeout)

@@ -58,7 +58,8 @@ class Executor:
         self._collectives = Collectives(self.group.rank, self.group.global_ranks)
         self.is_connected = True
         # After this, rank 0 has withdrawn its address from the store, so a rank may start over.
-        self.group.barrier()
+        if meeting.formed is None:
+            self.group.barrier()
 
     def is_open(self) -> bool:
         return self.is_connected and not self._handle.closed()
@@ -66,7 +67,7 @@ class Executor:
     def bind(self, device: torch.device) -> None:
         """Collective. Only after making a group does torch say that it serves the `device_id`."""
         uses_nccl = device.type == "cuda" and self.meeting.backend_name != GLOO
-        if uses_nccl and self.group.backend != "nccl":
+        if uses_nccl and self.group.backend != "nccl" and self.meeting.formed is None:
             self.connect(self.meeting, device)
 
     def refuse(self, error: BaseException, *messages: Op) -> None:

@@ -1,8 +1,10 @@
 """How the ranks of one of torch's groups form a native group."""
 
+import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,12 +16,25 @@ from rankwise import _environment as env
 from rankwise import _native
 from rankwise._core.arguments import seconds
 from rankwise._core.group import handle_of, nccl_of_wheel
+from rankwise._elastic.losses import require_members
 from rankwise._torch.rendezvous import TorchStore
 
 NAME, GLOO = "rankwise", "gloo"
 
-_DEFAULT_GROUP = "0"
+DEFAULT_GROUP = "0"
 _MOST_RANKS_IN_ID = 8
+
+to_take: list[_native.Handle] = []
+
+
+@contextlib.contextmanager
+def taking(handle: _native.Handle) -> Iterator[None]:
+    """The group that torch makes in the block takes this native group, and forms none."""
+    to_take.append(handle)
+    try:
+        yield
+    finally:
+        to_take.clear()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +49,20 @@ class Meeting:
     """The name by which the program asked for the backend: NAME or GLOO."""
     group_name: str = ""
     global_ranks: Sequence[int] = ()
-    """Each rank's number in torch's world. There are none if the group is a world of its own."""
+    """The number by which errors name each rank. There are none if the group is a world."""
+    torch_ranks: Sequence[int] = ()
+    """Each rank's number in torch's world. Those differ once the world has changed its members."""
     world: rankwise.Group | None = None
     """The native group that has all of `global_ranks`, if there is one."""
+    formed: _native.Handle | None = None
+    """The group's own native group, if that exists already."""
+    follows_default: bool = False
+    """Whether this is torch's world, made after a default group of ours with the same ranks."""
 
     @property
     def id(self) -> str:
         """The group's name in errors, such as "world[2,3]#4". It is the same on all ranks."""
-        if self.group_name == _DEFAULT_GROUP and not self.global_ranks:
+        if self.group_name == DEFAULT_GROUP and not self.global_ranks:
             return "world"
         if not (ranks := list(self.global_ranks)):
             return self.group_name or "unnamed"
@@ -50,6 +71,29 @@ class Meeting:
 
     def form(self, device: torch.device | None = None) -> _native.Handle:
         """Collective. With a GPU, or in a world that has one, it connects to NCCL at once."""
+        if self.formed is not None:
+            self.formed.timeout = seconds(self.timeout)
+            return self.formed
+        is_default = self.id == "world"
+        in_one_launch = is_default or bool(self.global_ranks)
+        one_host = in_one_launch and env.LOCAL_WORLD_SIZE.read() == env.WORLD_SIZE.read() != ""
+        first = self.global_ranks[0] if self.global_ranks else 0
+        watch = None
+        if self.world is not None:
+            watch = functools.partial(require_members, handle_of(self.world), self.global_ranks)
+        store = TorchStore(self.store, first, one_host, watch)
+        # Newcomers find torch's world by the port of torch's store.
+        port = store.master_port() if is_default and not self.follows_default else None
+        if port is None:
+            return self._form(store, device)
+        address = store.local_address().encode() if self.size == 1 else None
+        return self._form(store, device, master_addr=address, master_port=port)
+
+    def join(self, hosts: str, port: int, device: torch.device | None) -> _native.Handle:
+        """Waits until the running world that began at that port admits this process."""
+        return self._form(None, device, master_addr=hosts.encode(), master_port=port, join=True)
+
+    def _form(self, store: Any, device: torch.device | None, **address: Any) -> _native.Handle:
         gpu = None if device is None else str(device)
         backend = "auto"
         if self.backend_name == GLOO:
@@ -58,16 +102,11 @@ class Meeting:
                 backend = "shm+tcp"
         elif gpu is None and self.world is not None and self.world.backend == "nccl":
             gpu = self.world.device
-        is_default = self.id == "world"
-        in_one_launch = is_default or bool(self.global_ranks)
-        one_host = in_one_launch and env.LOCAL_WORLD_SIZE.read() == env.WORLD_SIZE.read() != ""
-        first = self.global_ranks[0] if self.global_ranks else 0
-        store: Any = TorchStore(self.store, first, one_host)
         return _native.form_independent_group(
             self.id.encode(errors="backslashreplace"),
             list(self.global_ranks),
             None if self.world is None else handle_of(self.world),
-            not is_default,
+            self.id != "world",
             backend,
             self.rank,
             self.size,
@@ -75,6 +114,7 @@ class Meeting:
             gpu,
             seconds(self.timeout),
             os.fsencode(nccl_of_wheel()),
+            **address,
         )
 
     def split(
@@ -87,13 +127,17 @@ class Meeting:
     ) -> "Meeting":
         """The meeting of some `ranks` of this one's group, `parent`."""
         in_world = parent.global_ranks  # Each use of the property copies the list.
+        in_torch = self.torch_ranks or range(self.size)
         return dataclasses.replace(
             self,
             store=dist.PrefixStore(f"{ranks[0]}/", store),  # Disjoint parts may get one store.
             rank=list(ranks).index(self.rank),
             size=len(ranks),
             global_ranks=[in_world[rank] for rank in ranks],
+            torch_ranks=[in_torch[rank] for rank in ranks],
             world=parent if self.world is None or handle_of(self.world).closed() else self.world,
             group_name=name,
             timeout=timeout,
+            formed=None,
+            follows_default=False,
         )

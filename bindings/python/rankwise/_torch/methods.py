@@ -134,6 +134,13 @@ class Methods:
             self.executor.group.abort()
         self.executor.shutdown()
 
+    def shrink(self, *_: object) -> Executor:
+        """Only dist.shrink_group calls this, and then hands the result to shrink_group.py."""
+        from rankwise._torch import shrink_group
+
+        shrink_group.install()
+        return self.executor
+
     def shutdown(self) -> None:
         self.executor.shutdown()
 

@@ -107,8 +107,8 @@ class ProcessGroup(Methods, dist.ProcessGroup):
 class DeviceBackend:
     """What torch's Python code asks of such a group's backend for one device."""
 
-    supports_splitting = True
-    supports_shrinking = supports_time_estimate = _supports_time_estimate = False
+    supports_splitting = supports_shrinking = True
+    supports_time_estimate = _supports_time_estimate = False
 
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         self._group = group

@@ -55,7 +55,7 @@ def _refuse(executor: Executor, name: str, given: dict[str, Any], error: BaseExc
     if name.startswith(_PREFIXES):
         executor.refuse(error)
     elif name in ("send", "send_object_list"):
-        ranks = executor.group.global_ranks
+        ranks = executor.meeting.torch_ranks or range(executor.group.size)
         peer = ranks.index(given["dst"]) if given.get("dst") in ranks else given.get("group_dst")
         executor.refuse(error, Op(_native.SEND, peer=peer, tag=given.get("tag", 0)))
 

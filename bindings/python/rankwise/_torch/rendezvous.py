@@ -3,6 +3,8 @@
 import contextlib
 import ipaddress
 import socket
+import time
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -16,18 +18,40 @@ class TorchStore(_native.RendezvousStore):
     than `set`, `wait` and `get`, which all of torch's stores have.
     """
 
-    def __init__(self, store: dist.Store, first_rank: int, one_host: bool) -> None:
-        """Errors call the group's rank 0 `first_rank`. `one_host` is what the launcher says."""
+    def __init__(
+        self,
+        store: dist.Store,
+        first_rank: int,
+        one_host: bool,
+        require_members: Callable[[], None] | None = None,
+    ) -> None:
+        """Errors call the group's rank 0 `first_rank`. `one_host` is what the launcher says.
+
+        `require_members` raises once it is of no use to wait for the other ranks.
+        """
         super().__init__()
         self._store, self._first_rank, self._one_host = store, first_rank, one_host
+        self._require_members = require_members
 
     def get(self, key: str, timeout: float) -> bytes:
+        deadline, pause = time.monotonic() + timeout, 1e-4
+        while self._require_members is not None and (timeout := deadline - time.monotonic()) > 0:
+            self._require_members()
+            if not self._lacks(key):
+                break
+            time.sleep(pause := min(1.5 * pause, 0.02))
         try:
             self._store.wait([key], timedelta(seconds=max(timeout, 0.001)))  # 0 means no limit.
         except RuntimeError as error:
             rank = self._first_rank
             raise RendezvousError(f"rank {rank} did not appear: {error}", [rank]) from error
         return bytes(self._store.get(key))
+
+    def _lacks(self, key: str) -> bool:
+        try:
+            return not self._store.check([key])
+        except RuntimeError:  # The store has no such method, or a wait will say what is wrong.
+            return False
 
     def compare_set(self, key: str, expected: bytes, desired: bytes) -> bytes:
         self._store.set(key, desired)
@@ -37,12 +61,21 @@ class TorchStore(_native.RendezvousStore):
         self._store.set(key, b"")
         return True
 
-    def local_address(self) -> str:
-        """Returns where the store's other users can reach this host."""
+    def master_port(self) -> int | None:
+        """Returns the port by which the job is known, if it has one."""
+        if isinstance(store := self._underlying_store(), dist.TCPStore):
+            return int(store.port)
+        return int(port) if (port := env.MASTER_PORT.read()).isdigit() else None
+
+    def _underlying_store(self) -> dist.Store:
         store = self._store
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
-        if isinstance(store, dist.TCPStore):
+        return store
+
+    def local_address(self) -> str:
+        """Returns where the store's other users can reach this host."""
+        if isinstance(store := self._underlying_store(), dist.TCPStore):
             host: str = store.host
         else:
             host = env.MASTER_ADDR.read() or socket.gethostname()

@@ -1,0 +1,63 @@
+"""torch's world as the members of an elastic loop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+import rankwise
+from rankwise import _native
+from rankwise._elastic import losses
+from rankwise._elastic.members import Members
+from rankwise._torch import ddp
+from rankwise._torch.world import World, handles_in_torch
+
+
+class TorchMembers(Members):
+    def __init__(self) -> None:
+        super().__init__()
+        world = World.current()
+        if _native.is_initialized() and not world.follows_default:
+            raise rankwise.Error(
+                "an elastic loop can keep rankwise's default group and torch's world together only "
+                "if they have the same ranks, and rw.init_process_group() comes before "
+                "dist.init_process_group(). Or use rankwise.torch.group() as the native group"
+            )
+        self._group = world.leader
+        ddp.construct_alone(False)
+
+    @property
+    def group(self) -> rankwise.Group:
+        return self._group
+
+    def check(self, objects: Sequence[Any]) -> None:
+        for model in _ddp_objects(objects):
+            ddp.require_renewable(model)
+
+    def enter(self, objects: Sequence[Any]) -> None:
+        for model in _ddp_objects(objects):
+            ddp.renew(model)
+
+    def interrupt(self, cause: str) -> None:
+        super().interrupt(cause)
+        losses.interrupt(handles_in_torch(), cause)
+
+    def shrink(self) -> None:
+        (world := World.current()).shrink()
+        self._group = world.leader
+
+    def adopt(self, grown: _native.Handle) -> None:
+        (world := World.current()).replace(grown)
+        self._group = world.leader
+
+    def leave(self) -> None:
+        for handle in handles_in_torch():
+            handle.close(False)
+        super().leave()
+
+
+def _ddp_objects(objects: Sequence[Any]) -> list[Any]:
+    """Also finds those inside other modules, as in the result of torch.compile."""
+    modules = (each for x in objects if isinstance(x, Module) for each in x.modules())
+    return [each for each in modules if isinstance(each, DistributedDataParallel)]

@@ -1,0 +1,450 @@
+"""torch's world changes its members, by shrinking and in the elastic loop."""
+
+import copy
+import os
+import signal
+from datetime import timedelta
+
+import pytest
+import torch
+import torch._dynamo  # An optimizer imports it, which would take each rank a second.
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import _rankwise_torch
+import rankwise as rw
+import rankwise.torch
+from elastic_jobs import Newcomer
+from jobs import Job, Spread, die, raises
+from ports import reserved_port
+from rankwise.elastic import Sampler, State, run
+from torch_jobs import TorchJob, same, total
+
+needs_shrink_group = pytest.mark.skipif(
+    not hasattr(dist, "shrink_group"), reason="needs torch 2.10"
+)
+
+
+def launch(job, body, newcomers=(), killed=(), name="rankwise", native=False):
+    """Starts each process as a script would, where rank 0 hosts torch's store."""
+    native_port = reserved_port()
+
+    def main(number):
+        if number >= job.size:
+            newcomers[number - job.size].wait()
+        os.environ["RANKWISE_REPLACE_GLOO"] = str(int(name != "rankwise"))
+        _rankwise_torch.register()
+        if native:
+            rw.init_process_group(master_port=native_port)
+        dist.init_process_group(name)
+        try:
+            return body(number)
+        finally:
+            dist.destroy_process_group()
+            rw.destroy_process_group()
+
+    return job.spawn(main, ranks=range(job.size + len(newcomers)), killed=killed)
+
+
+def lose(victim):
+    """The victim dies only once the others have finished their earlier calls."""
+    group = rankwise.torch.group()
+    if group.rank == victim:
+        for _ in range(group.size - 1):
+            group.recv_object()
+        die()
+    with raises(rw.Error):
+        group.send_object(None, victim)
+        dist.barrier()
+
+
+@pytest.mark.parametrize("name", ["rankwise", "gloo"])
+def test_shrink_renumbers_the_world_although_torchs_store_has_died(name):
+    def body(number):
+        rankwise.torch.group().timeout = 77
+        lose(0)
+        assert rankwise.torch.shrink() is dist.group.WORLD
+        assert (dist.get_rank(), dist.get_world_size(), total(number)) == (number - 1, 3, 6)
+        assert dist.get_backend() == name and rankwise.torch.group().timeout == 77
+        pair = dist.new_group([0, 2])
+        if number != 2:
+            assert total(number, pair) == 4 and dist.get_process_group_ranks(pair) == [0, 2]
+            assert rankwise.torch.group(pair).global_ranks == [1, 3]
+            dist.broadcast(x := torch.tensor([number]), src=2, group=pair)
+            assert x.item() == 3
+        mesh = dist.init_device_mesh("cpu", (1, 3))
+        assert total(number, mesh.get_group(1)) == 6
+        lose(0)
+        rankwise.torch.shrink()
+        return dist.get_rank(), total(number, dist.new_group())
+
+    assert launch(Job(4), body, killed=[0, 1], name=name)[2:] == [(0, 5), (1, 5)]
+
+
+def test_the_store_of_a_new_world_behaves_as_torchs_do(tmp_path):
+    def use(store):
+        store.set("a", "1")
+        store.append("a", "2")
+        store.multi_set(["b"], ["3"])
+        store.wait(["a", "b"], timedelta(seconds=5))
+        seen = [store.get("a"), store.add("n", 2), store.multi_get(["a", "b"]), store.check(["c"])]
+        seen += [store.compare_set(*each) for each in ("cxy", ("c", "", "z"), "czw", "cxy")]
+        with raises(RuntimeError):
+            store.wait(["missing"], timedelta(milliseconds=1))
+        return [*seen, store.delete_key("a"), store.delete_key("a"), store.clone().get("b")]
+
+    def body(rank, size):
+        rankwise.torch.shrink()
+        ours = dist.PrefixStore(f"{rank}", dist.group.WORLD.get_group_store())
+        assert use(ours) == use(dist.HashStore()) and ours.num_keys() > 0
+        dist.barrier()
+
+    TorchJob(2, tmp_path).run(body)
+
+
+def test_shrink_wakes_a_rank_that_waits_in_a_subgroup():
+    def body(number):
+        pair = dist.new_group([0, 1])
+        if number == 2:
+            lose(2)
+        with raises(rw.Error):
+            rankwise.torch.group().send_object(None, 2)
+            dist.barrier(pair if number == 1 else None)
+        rankwise.torch.shrink()
+        return total(number)
+
+    assert launch(Job(3), body, killed=[2])[:2] == [1, 1]
+
+
+def test_after_a_loss_in_the_backward_pass_a_new_ddp_object_works_and_the_old_one_raises():
+    def body(number):
+        old = DDP(module := nn.Linear(1, 1))
+        output = old(torch.ones(1))
+        lose(2)
+        with raises(RuntimeError):
+            output.backward()
+        rankwise.torch.shrink()
+        module.zero_grad()
+        (new := DDP(module))(torch.tensor([2.0 * number])).backward()
+        with raises(rw.Error, "before the job's members changed"):
+            old(torch.ones(1))
+        return new.module.weight.grad.item()
+
+    assert launch(Job(3), body, killed=[2])[:2] == [1, 1]
+
+
+def test_shrink_needs_a_world_of_ours():
+    def body(rank):
+        with raises(ValueError, "no default group"):
+            rankwise.torch.shrink()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        for call in (rankwise.torch.shrink, lambda: run(lambda state: None)(State())):
+            with raises(ValueError, 'backend "gloo"', "RANKWISE_REPLACE_GLOO=1"):
+                call()
+
+    Job(1).spawn(body)
+
+
+@needs_shrink_group
+@pytest.mark.parametrize("name", ["rankwise", "gloo"])
+def test_torchs_shrink_group_on_the_world(name):
+    def body(number):
+        lose(0)
+        assert dist.shrink_group([0]) is dist.group.WORLD
+        (model := DDP(nn.Linear(1, 1)))(torch.tensor([float(number)])).backward()
+        assert model.module.weight.grad.item() == 2
+        if number == 3:
+            return None
+        dist.shrink_group([2], shrink_flags=dist.distributed_c10d.SHRINK_ABORT)
+        return dist.get_rank(), total(number, dist.new_group())
+
+    assert launch(Job(4), body, killed=[0], name=name)[1:3] == [(0, 3), (1, 3)]
+
+
+@needs_shrink_group
+def test_torchs_shrink_group_on_a_subgroup_and_with_a_wrong_list(tmp_path):
+    def body(rank, size):
+        three = dist.new_group([1, 2, 3])
+        if rank == 2:
+            dist.destroy_process_group(three)
+        elif rank:
+            two = dist.shrink_group([1], three)
+            assert (dist.get_process_group_ranks(two), total(rank, two)) == ([1, 3], 4)
+        assert total(rank) == 6
+        if rank < 2:
+            with raises(rw.PeerLostError, "only ranks [0, 1] are left", ranks=[2]):
+                dist.shrink_group([3])
+
+    TorchJob(4, tmp_path).run(body)
+
+
+# The elastic loop
+
+SAMPLES, BATCH, EPOCHS = 13, 6, 3  # The last batch of an epoch leaves some ranks without a sample.
+
+
+def make_state(seed):
+    torch.manual_seed(seed)
+    module = nn.Sequential(nn.Linear(3, 40), nn.Tanh(), nn.Linear(40, 1)).double()
+    optimizer = torch.optim.Adam(module.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8)
+    sampler = Sampler(SAMPLES, BATCH)
+    return State(model=module, optimizer=optimizer, schedule=schedule, sampler=sampler, step=0)
+
+
+def take_step(state, model, mine, scale, before_backward=lambda: None):
+    inputs = torch.arange(3.0 * SAMPLES).sin().double().view(-1, 3)[mine]
+    loss = (model(inputs) - inputs[:, :1]).square().sum() * scale
+    before_backward()
+    loss.backward()
+    state.optimizer.step()
+    state.optimizer.zero_grad()  # Here, so that gradients from a failed step would be noticed.
+    state.schedule.step()
+    state.step += 1
+
+
+def alone():
+    state = make_state(0)
+    for epoch in range(EPOCHS):
+        state.sampler.epoch = epoch
+        order = state.sampler._order()
+        for start in range(0, SAMPLES, BATCH):
+            batch = order[start : start + BATCH]
+            take_step(state, state.model, batch, 1 / len(batch))
+    return list(state.model.parameters())
+
+
+def hooked(module):
+    def hook(group, bucket):
+        model.calls += 1
+        return default_hooks.allreduce_hook(group, bucket)
+
+    model = DDP(module, bucket_cap_mb=0.0002, gradient_as_bucket_view=True)
+    model.calls = 0
+    model.register_comm_hook(dist.group.WORLD, hook)
+    return model
+
+
+def with_builtin_hook(module):
+    model = DDP(module, find_unused_parameters=True)
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+    return model
+
+
+PATTERNS = {
+    "inside": None,
+    "before": lambda module: DDP(module, bucket_cap_mb=0.0002),
+    "hooked": hooked,
+    "static": lambda module: DDP(module, static_graph=True),
+    "builtin": with_builtin_hook,
+}
+
+
+def train_through_changes(job, pattern, newcomer, **options):
+    """Rank 0 dies in step 2, and a newcomer is let in at step 5."""
+
+    def body(number):
+        state, entries = make_state(number), []
+        module = state.model
+        if wrap := PATTERNS[pattern]:
+            state.model = wrap(module)
+
+        @run
+        def train(state):
+            entries.append((state.step, dist.get_world_size()))
+            model = state.model if wrap else DDP(state.model, bucket_cap_mb=0.0002)
+            model.calls = 0
+            if options.get("native"):
+                assert (rw.get_rank(), rw.all_reduce(1)) == (dist.get_rank(), entries[-1][1])
+            while state.sampler.epoch < EPOCHS:
+                for mine in state.sampler:
+                    doomed = number == 0 and state.step == 2
+                    scale = dist.get_world_size() / state.sampler.batch_length
+                    take_step(state, model, mine, scale, die if doomed else lambda: None)
+                    if state.step == 5 and dist.get_world_size() == 2:
+                        newcomer.admit(state)
+                    state.commit()
+            assert model.calls > 0 or pattern != "hooked"
+            if pattern == "builtin":
+                assert "ALLREDUCE" in model._get_ddp_logging_data()["comm_hook"]
+
+        train(state)
+        assert entries == ([(0, 3), (2, 2), (5, 3)] if number < 3 else [(5, 3)])
+        torch.testing.assert_close(list(module.parameters()), alone(), rtol=0, atol=1e-10)
+        return dist.get_rank()
+
+    assert launch(job, body, [newcomer], killed=[0], **options)[1:] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "backend", "options"),
+    [
+        ("inside", "shm", {}),
+        ("before", "tcp", {"name": "gloo"}),
+        ("hooked", "shm+tcp", {"native": True}),
+        pytest.param("static", "shm", {}, marks=pytest.mark.slow),
+        pytest.param("builtin", "shm", {}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_ddp_reaches_the_weights_of_one_process_through_a_loss_and_a_join(
+    pattern, backend, options
+):
+    train_through_changes(Job(3, backend), pattern, Newcomer(), **options)
+
+
+def test_a_newcomer_on_another_host_finds_the_world_and_its_store(network):
+    job, newcomer = Spread(network, "ab+a"), Newcomer()
+
+    def body(number):
+        @run
+        def train(state):
+            if number == 0:
+                die()
+            if dist.get_world_size() == 1:
+                newcomer.admit(state)
+            return dist.get_rank(), total(number, dist.new_group())
+
+        return train(State())
+
+    variables = job.variables
+    job.variables = lambda n: variables(n) | ({"MASTER_ADDR": "node-a,node-b"} if n == 2 else {})
+    assert launch(job, body, [newcomer], killed=[0])[1:] == [(0, 3), (1, 3)]
+
+
+def test_a_newcomer_ignores_the_rank_that_the_script_passes_and_needs_an_address():
+    job, newcomer = Job(1), Newcomer()
+
+    def main(number):
+        address = f"tcp://127.0.0.1:{job.port}"
+        del os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+        if number:
+            newcomer.wait()
+            _rankwise_torch.register()
+            with raises(ValueError, "set MASTER_ADDR"):
+                dist.init_process_group("rankwise")
+        dist.init_process_group("rankwise", address, rank=0, world_size=1)
+        place = dist.get_rank(), dist.get_world_size()
+        run(lambda state: dist.get_world_size() == 2 or newcomer.admit(state))(State())
+        return place
+
+    assert job.spawn(main, ranks=range(2)) == [(0, 1), (1, 2)]
+
+
+def test_a_rank_leaves_torchs_world_on_sigterm():
+    def body(number):
+        begun = []
+
+        @run
+        def train(state):
+            while state.step < 4:
+                begun.append(state.step)
+                if number == 0 and state.step == 1:
+                    signal.raise_signal(signal.SIGTERM)
+                state.step, state.sum = state.step + 1, state.sum + total(1)
+                state.commit()
+            return state.sum
+
+        try:
+            return train(State(step=0, sum=0)), begun
+        except SystemExit as leaving:
+            return leaving.code, begun
+
+    assert launch(Job(3), body) == [(143, [0, 1]), *[(10, [0, 1, 2, 3])] * 2]
+
+
+def test_a_loss_that_a_future_has_turned_into_a_runtime_error():
+    def body(number):
+        @run
+        def train(state):
+            group = dist.new_group()
+            if number == 1:
+                die()
+            work = dist.all_reduce(torch.ones(1), group=group, async_op=True)
+            return work.get_future().then(lambda done: done.value()[0].item()).wait()
+
+        return train(State())
+
+    assert launch(Job(3), body, killed=[1])[::2] == [2, 2]
+
+
+def test_a_ddp_object_outside_the_state_raises_after_a_change():
+    def body(number):
+        model = DDP(nn.Linear(1, 1))
+
+        @run
+        def train(state):
+            die() if number else model(torch.ones(1)).backward()
+
+        with raises(rw.Error, "put it in the State"):
+            train(State(module=model.module))
+
+    launch(Job(2), body, killed=[1])
+
+
+def test_tensors_of_every_kind_reach_another_rank_and_come_back(tmp_path):
+    def make(rank):
+        image = torch.arange(24.0).view(1, 2, 3, 4).to(memory_format=torch.channels_last) + rank
+        return {
+            "image": image,
+            "half": torch.full((3,), rank + 1.5, dtype=torch.bfloat16),
+            "flag": torch.tensor(bool(rank)),
+            "empty": torch.empty(0, 2),
+            "expanded": torch.tensor([rank]).expand(3),
+            "sparse": (torch.eye(2) + rank).to_sparse(),
+            "parameter": nn.Parameter(torch.full((2,), float(rank))),
+        }
+
+    def body(rank, size):
+        own, generator = make(rank), torch.Generator().manual_seed(rank)
+        extra = {"late": copy.deepcopy(own)} if rank == 0 else {}
+
+        @run
+        def train(state):
+            same(state.tensors, make(0)), same(state.late, make(0))
+            assert all(state.tensors[name] is own[name] for name in ("image", "parameter"))
+            assert state.late["image"].is_contiguous(memory_format=torch.channels_last)
+            assert type(state.late["parameter"]) is nn.Parameter and own["parameter"].grad is None
+            same(torch.rand(2, generator=generator), torch.rand(2, generator=torch.manual_seed(0)))
+            own["parameter"].sum().backward()
+            own["image"].zero_()
+            die() if rank == 0 else dist.barrier()
+            return dist.get_world_size()
+
+        return train(State(tensors=dict(own), generator=generator, **extra))
+
+    assert TorchJob(2, tmp_path).run(body, killed=[0])[1] == 1
+
+
+def test_what_the_loop_refuses(tmp_path):
+    def body(rank, size):
+        from torch.distributed.tensor import Shard, distribute_tensor
+
+        enter = run(lambda state: None)
+        with raises(ValueError, "other than the default one", "inside the elastic function"):
+            enter(State(model=DDP(nn.Linear(1, 1), process_group=dist.new_group())))
+        sharded = distribute_tensor(torch.ones(2), dist.init_device_mesh("cpu", (1,)), [Shard(0)])
+        with raises(TypeError, "state.x cannot be saved", "DTensor is sharded"):
+            enter(State(x=sharded))
+        rw.init_process_group()
+        with raises(rw.Error, "rw.init_process_group() comes before"):
+            enter(State())
+
+    TorchJob(1, tmp_path).run(body)
+
+
+def test_a_data_loader_reads_ahead_of_the_sampler_but_cannot_advance_it(tmp_path):
+    def body(rank, size):
+        sampler, data = Sampler(10, 4), torch.arange(10) * 2
+        with raises(TypeError, "sampler.remaining()"):
+            next(iter(torch.utils.data.DataLoader(data, batch_sampler=sampler)))
+        loader = torch.utils.data.DataLoader(data, batch_sampler=sampler.remaining(), num_workers=1)
+        positions = []
+        for mine, batch in zip(sampler, loader, strict=True):
+            same(batch, data[mine])
+            positions.append((sampler.position, len(mine)))
+        return positions, sampler.epoch
+
+    assert TorchJob(2, tmp_path).run(body) == [([(4, 2), (8, 2), (10, 1)], 1)] * 2
