@@ -34,7 +34,9 @@ WORKER_CONFIG = Variable("RANKWISE_WORKER_CONFIG")  # The settings of a Session'
 RANK, WORLD_SIZE = Variable("RANK"), Variable("WORLD_SIZE")  # A launcher sets these for a rank.
 LOCAL_WORLD_SIZE = Variable("LOCAL_WORLD_SIZE")
 MASTER_ADDR, MASTER_PORT = Variable("MASTER_ADDR"), Variable("MASTER_PORT")  # The job's address.
-TIMEOUTS = [Variable("RANKWISE_TIMEOUT"), Variable("RANKWISE_HEARTBEAT_TIMEOUT")]
+HEARTBEAT_TIMEOUT = Variable("RANKWISE_HEARTBEAT_TIMEOUT")
+TIMEOUTS = [Variable("RANKWISE_TIMEOUT"), HEARTBEAT_TIMEOUT]
+CONFIG_HOME = Variable("XDG_CONFIG_HOME")  # The key file's folder lies there.
 BREAKPOINT = Variable("PYTHONBREAKPOINT")  # The function that Python's breakpoint() calls.
 LIBRARY_PATH = Variable("LD_LIBRARY_PATH")  # The GPU benchmark finds NCCL there.
 

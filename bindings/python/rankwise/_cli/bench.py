@@ -9,7 +9,7 @@ from rankwise._cli.common import rank_count
 from rankwise._core.group import nccl_of_wheel
 from rankwise._launch.errors import NOT_FOUND, CommandError
 from rankwise._launch.job_spec import JobSpec
-from rankwise._launch.launcher import launch
+from rankwise._launch.launch import launch
 from rankwise._launch.processes import exec_command
 
 _DEFAULT_RANKS = 2

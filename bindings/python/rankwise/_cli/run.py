@@ -13,8 +13,9 @@ from rankwise._cli import run_flags
 from rankwise._launch import external_command
 from rankwise._launch.errors import NOT_EXECUTABLE, NOT_FOUND, CommandError
 from rankwise._launch.job_spec import JobSpec
-from rankwise._launch.launcher import launch
+from rankwise._launch.launch import launch
 from rankwise._launch.output import OutputOptions
+from rankwise._launch.rendezvous import ANY_NODE
 
 _USUAL_PORT = 29500
 
@@ -27,6 +28,12 @@ def main(arguments: list[str]) -> int:
         start = [sys.executable, "-m", "rankwise._session.drive_main", *start]
     sized = given.pop("standalone", False) or "nnodes" in given
     flags = {f"--{name.replace('_', '-')}": value for name, value in given.items()}
+    if "nnodes" in given:
+        least, given["nnodes"] = given["nnodes"]
+        if least < given["nnodes"]:
+            given["min_nodes"] = least
+    if "grace" in given:
+        given["leave_grace"] = given["grace"]
     output = {name: given.pop(name) for name in OutputOptions._fields if name in given}
     if tool in ("local", "torchrun"):
         if not sized and (hosts := _sagemaker_hosts()) > 1:
@@ -71,28 +78,35 @@ def _refuse_several_nodes() -> None:
 
 def _place_node(given: dict[str, Any]) -> None:
     """Fills in missing flags from the variables of whatever started a launcher on each node."""
+    is_elastic = "min_nodes" in given
     if (nodes := given.get("nnodes", 1)) > 1:
         try:
             if "node_rank" not in given:
-                given["node_rank"] = _node_rank(nodes)
+                given["node_rank"] = _node_rank(nodes, is_elastic)
             given["master_addr"] = given.get("master_addr") or rankwise.get_master_addr()
             port = given.get("master_port") or rankwise.get_master_port()
             given["master_port"] = port or _default_port()
         except ValueError as error:
             raise CommandError(str(error), 2) from error
         if given["master_addr"] is None:
-            raise CommandError("with --nnodes, give --master-addr: the address of node 0", 2)
-    if (node := given.get("node_rank", 0)) >= nodes:
+            variable = env.for_torchrun("--nnodes")
+            source = f"{variable}={variable.read()}" if variable.read() else "--nnodes"
+            raise CommandError(f"with {source}, give --master-addr: the address of node 0", 2)
+    if "," in (given.get("master_addr") or "") and not is_elastic:
+        raise CommandError("--master-addr may list several hosts only with --nnodes MIN:MAX", 2)
+    if (node := given.get("node_rank", 0)) >= nodes and not is_elastic:
         problem = f"--node-rank is {node}, and with --nnodes {nodes} the last is {nodes - 1}"
         raise CommandError(problem, 2)
 
 
-def _node_rank(nodes: int) -> int:
+def _node_rank(nodes: int, is_elastic: bool) -> int:
     for variable in env.NODE_RANKS:
         if text := variable.read():
             if not text.isdecimal():
                 raise ValueError(f"{variable}={text!r} is not a node's number")
             return int(text)
+    if is_elastic:
+        return ANY_NODE
     with contextlib.suppress(ValueError):  # That error's advice is for a rank, not a launcher.
         if rankwise.get_world_size() == nodes:
             return rankwise.get_rank()

@@ -11,7 +11,7 @@ from rankwise import _native
 from rankwise._cli.common import rank_count, seconds, whole_number
 from rankwise._launch import cpus, external_command
 from rankwise._launch.errors import CommandError
-from rankwise._launch.job_spec import DEFAULT_GRACE, DEFAULT_JOIN_TIMEOUT
+from rankwise._launch.job_spec import DEFAULT_GRACE, DEFAULT_JOIN_TIMEOUT, DEFAULT_LEAVE_GRACE
 
 
 def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
@@ -53,7 +53,7 @@ def _from_torchrun_variables(given: dict[str, Any]) -> dict[str, Any]:
         "log_dir": ("--log-dir", Path),
         "local_ranks_filter": ("--local-ranks-filter", _ranges),
     }
-    if not given.get("standalone") and given.get("nnodes") != 1:
+    if not given.get("standalone") and given.get("nnodes") != (1, 1):
         flags |= {
             "nnodes": ("--nnodes", _nodes),
             "node_rank": ("--node-rank", whole_number(0)),
@@ -116,9 +116,24 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--standalone", "--no-python", action="store_true", help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("several nodes, each of which runs this command").add_argument
-    add("--nnodes", metavar="K", type=_nodes, help="their number")
-    add("--node-rank", metavar="I", type=whole_number(0), help="this one's, 0 to K-1")
-    add("--master-addr", metavar="HOST", type=_host, help="node 0's name or address")
+    add(
+        "--nnodes",
+        metavar="K",
+        type=_nodes,
+        help="their number, or MIN:MAX to let nodes leave and arrive while the job runs",
+    )
+    add(
+        "--node-rank",
+        metavar="I",
+        type=whole_number(0),
+        help="this one's, 0 to K-1; optional with MIN:MAX",
+    )
+    add(
+        "--master-addr",
+        metavar="HOST",
+        type=_host,
+        help="node 0's name or address. A node that arrives later may name any host of the job",
+    )
     add("--master-port", metavar="PORT", type=whole_number(0, 65535), help="a free port on node 0")
     add(
         "--join-timeout",
@@ -130,6 +145,12 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("failures").add_argument
     add("--max-restarts", metavar="R", type=whole_number(0), help="restart up to R times")
     add(
+        "--respawn",
+        metavar="N",
+        type=whole_number(0),
+        help="replace up to N failed ranks on each node, while the others run on",
+    )
+    add(
         "--min-ranks",
         metavar="M",
         type=whole_number(1),
@@ -139,7 +160,8 @@ def _add_arguments(parser: argparse.ArgumentParser) -> None:
         "--grace",
         metavar="SECONDS",
         type=seconds,
-        help=f"how long a rank has to stop before SIGKILL (default: {DEFAULT_GRACE:g})",
+        help=f"how long a rank has to stop before SIGKILL (default: {DEFAULT_GRACE:g}, and "
+        f"{DEFAULT_LEAVE_GRACE:g} on a node that SIGTERM takes out of a job of MIN:MAX nodes)",
     )
 
     add = parser.add_argument_group("input and output").add_argument
@@ -170,19 +192,20 @@ def _ranks(text: str) -> int:
     return gpus or cpus.usable()
 
 
-def _nodes(text: str) -> int:
-    least, colon, most = text.partition(":")
-    if colon and least.strip() != most.strip():
-        problem = f"the number of nodes is fixed, so not {text!r}; --min-ranks lets a job lose some"
-        raise argparse.ArgumentTypeError(problem)
-    return whole_number(1)(least)
+def _nodes(text: str) -> tuple[int, int]:
+    """Returns the least and the most."""
+    first, colon, second = text.partition(":")
+    least, most = map(whole_number(1), (first, second if colon else first))
+    if least > most:
+        raise argparse.ArgumentTypeError(f"in MIN:MAX, MIN cannot be more than MAX, as in {text!r}")
+    return least, most
 
 
 def _host(text: str) -> str:
-    host = text.strip().strip("[]")
-    if len(host.split()) != 1 or host.count(":") == 1:
+    hosts = [part.strip().strip("[]") for part in text.split(",")]
+    if any(len(host.split()) != 1 or host.count(":") == 1 for host in hosts):
         raise argparse.ArgumentTypeError(f"expected a name or address with no port, not {text!r}")
-    return host
+    return ",".join(hosts)
 
 
 def _ranges(text: str) -> list[range]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +23,25 @@ class Address(NamedTuple):
 
 def find_stores(ancestor: int | None = None) -> list[Address]:
     """Searches the given process and its descendants, or else all processes."""
+    pids = _parents() if ancestor is None else _family(ancestor, _parents())
+    return [address for pid in sorted(pids) for address in addresses_in(pid)]
+
+
+def find_members(ancestors: Iterable[int]) -> dict[int, int]:
+    """Maps each process to the eldest of it and its descendants that is in a job, if any is.
+
+    PROGRAM may be a wrapper whose child joins the job, and a fork of a member looks like a member.
+    """
     parents = _parents()
-    family = [] if ancestor is None else [ancestor]
+    found = {pid: next(filter(addresses_in, _family(pid, parents)), 0) for pid in ancestors}
+    return {ancestor: member for ancestor, member in found.items() if member}
+
+
+def _family(ancestor: int, parents: dict[int, int]) -> list[int]:
+    family = [ancestor]
     for pid in family:
         family += [child for child in parents if parents[child] == pid and child not in family]
-    return [address for pid in sorted(family or parents) for address in _addresses_in(pid)]
+    return family
 
 
 def adopt_launcher_store(master_port: int) -> None:
@@ -35,7 +50,7 @@ def adopt_launcher_store(master_port: int) -> None:
     for pid in _parents():
         with contextlib.suppress(OSError):
             found = setting.search(Path(f"/proc/{pid}/environ").read_bytes())
-            if found and _addresses_in(pid):
+            if found and addresses_in(pid):
                 env.STORE.write(os.fsdecode(found[1]))
                 return
 
@@ -53,7 +68,7 @@ def stat_fields(pid: int) -> list[bytes]:
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
 
 
-def _addresses_in(pid: int) -> list[Address]:
+def addresses_in(pid: int) -> list[Address]:
     addresses = []
     # Processes and descriptors come and go, and those of other users cannot be read.
     with contextlib.suppress(OSError):

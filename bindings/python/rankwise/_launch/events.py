@@ -16,7 +16,7 @@ import rankwise
 from rankwise._launch.failures import Failure
 
 _KEY = "events"
-_LINGER_SECONDS = 2.0
+LINGER_SECONDS = 2.0
 
 
 class NodeInfo(NamedTuple):
@@ -26,21 +26,36 @@ class NodeInfo(NamedTuple):
     host: str
     ranks: int
     settings: dict[str, str]
+    address: str = ""  # Where the other nodes reach it.
 
     def __str__(self) -> str:
         return f"node {self.node} ({self.host})" if self.node >= 0 else self.host
 
 
 class StoreReady(NamedTuple):
-    """Node 0 hosts a new store for the ranks."""
+    """The first node hosts a new store for the ranks."""
 
+    node: int
     port: int
 
 
 class RankSucceeded(NamedTuple):
-    """A rank is the first on its node to exit with 0."""
+    """A rank has exited with 0. Unless the job takes newcomers, only a node's first is posted."""
 
     ranks: list[int]
+    what: str
+
+
+class RankAdmitted(NamedTuple):
+    """A replacement, or a rank of a late node, has become a member of the job."""
+
+    rank: int
+
+
+class RankWithdrawn(NamedTuple):
+    """A rank that the job was doing without has ended, which is no failure."""
+
+    rank: int
     what: str
 
 
@@ -59,7 +74,45 @@ class NodeLost(NamedTuple):
     node: int
 
 
-Event = NodeInfo | StoreReady | Failure | RankSucceeded | NodeSignalled | NodeDone | NodeLost
+class JobCreated(NamedTuple):
+    """The first event under --nnodes MIN:MAX. The next three also occur only there."""
+
+    nonce: str  # Each node derives the job's token from it.
+    ids: dict[str, str]
+    settings: dict[str, str]
+    master_addr: str
+
+
+class NodeArrived(NamedTuple):
+    key: int  # Later events name the node by this, which no other launcher of the job ever has.
+    node: int  # Its --node-rank, which may be missing or another node's too.
+    host: str
+    ranks: int
+    address: str
+    port: int  # It accepts connections for as long as the launcher lives.
+    at_master: bool
+
+    @property
+    def info(self) -> NodeInfo:
+        return NodeInfo(self.node, self.host, self.ranks, {}, self.address)
+
+
+class RunsElsewhere(NamedTuple):
+    """The job that these launchers were about to start is already running on those hosts."""
+
+    hosts: list[str]
+
+
+class CutOff(NamedTuple):
+    """This launcher has lost the majority of the others. No other launcher sees the event."""
+
+    node: int
+    reason: str
+
+
+_RankEvent = Failure | RankSucceeded | RankAdmitted | RankWithdrawn
+_NodeEvent = NodeInfo | NodeArrived | NodeSignalled | NodeDone | NodeLost | CutOff
+Event = _RankEvent | _NodeEvent | JobCreated | RunsElsewhere | StoreReady
 _KINDS: dict[str, Callable[..., Event]] = {kind.__name__: kind for kind in get_args(Event)}
 
 
@@ -112,8 +165,8 @@ class SharedEventLog(EventLog):
     def close(self) -> None:
         """On node 0, this waits briefly so that the other nodes can read the last events."""
         self._outbox.put(None)
-        self._threads[0].join(_LINGER_SECONDS)
-        self._store.close(_LINGER_SECONDS)
+        self._threads[0].join(LINGER_SECONDS)
+        self._store.close(LINGER_SECONDS)
         for thread in self._threads:
             thread.join()
 

@@ -29,6 +29,8 @@ def run(tool: str, job: JobSpec, flags: Mapping[str, object], dry_run: bool) -> 
     programs, supported = TOOLS[tool]
     if refused := sorted(flags.keys() - _COMMON_FLAGS - supported):
         raise CommandError(f"--launcher {tool} cannot do {', '.join(refused)}", 2)
+    if job.is_elastic:
+        raise CommandError(f"--launcher {tool} cannot do --nnodes MIN:MAX", 2)
     inherited, variables = env.inherited(), job.variables(job.nnodes * job.ranks)
     if tool != "torchrun":
         for flag, variable in _MASTER.items():

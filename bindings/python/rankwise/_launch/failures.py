@@ -45,6 +45,8 @@ def first_cause(failures: Sequence[Failure]) -> Failure:
     A failing rank leaves its group before its process ends, so the ranks that fail for lack of it
     can exit sooner. They are recognised by their error messages, or else by their exit codes.
     """
+    if not failures:
+        return Failure([], "no rank has finished", 1)
     suspects = [each for each in failures if not each.blames_peer] or failures
     if suspects[0].exception:
         return suspects[0]

@@ -16,7 +16,8 @@ def of(job: JobSpec) -> dict[str, str]:
         return {"launch": f"{env.JOB_ID}={given}"}
     ids = {name: each.read() for name, each in env.SCHEDULER_JOBS.items() if each.read()}
     for launch, size in env.LAUNCH_SIZES.items():
-        if launch.read() and size.read() == str(job.nnodes):
+        # A node that arrives later comes from another launch.
+        if launch.read() and size.read() == str(job.nnodes) and not job.is_elastic:
             return {**ids, "launch": f"{launch}={launch.read()}"}
     # The program's folder may differ by node. The arguments may be secret, so they are hashed.
     words = [*map(os.path.basename, job.words[:1]), *job.words[1:]]

@@ -10,6 +10,7 @@ from rankwise._launch.errors import CommandError
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_GRACE = 5.0
+DEFAULT_LEAVE_GRACE = 30.0  # A rank that leaves must first get to its next commit.
 DEFAULT_JOIN_TIMEOUT = 600.0
 
 
@@ -19,14 +20,17 @@ class JobSpec:
 
     command: Sequence[str]
     ranks: int  # The number on this node.
-    nnodes: int = 1
+    nnodes: int = 1  # With `min_nodes`, this is the most.
+    min_nodes: int | None = None
     node_rank: int = 0
     master_addr: str | None = None
     master_port: int | None = None
     join_timeout: float = DEFAULT_JOIN_TIMEOUT
     min_ranks: int | None = None
     max_restarts: int = 0
+    respawn: int = 0
     grace: float = DEFAULT_GRACE
+    leave_grace: float = DEFAULT_LEAVE_GRACE
     bind: bool = False
     mesh: str | None = None
     drive: str | None = None
@@ -34,12 +38,27 @@ class JobSpec:
     replace_gloo: bool = False
     words: Sequence[str] = ()  # PROGRAM and its arguments, as the user typed them.
 
+    def __post_init__(self) -> None:
+        if self.is_elastic and self.mesh is not None:
+            raise CommandError("--mesh needs a fixed number of ranks, so not --nnodes MIN:MAX", 2)
+        if self.respawn and self.drive is not None:
+            raise CommandError("the ranks that serve under --drive cannot be respawned", 2)
+
+    @property
+    def is_elastic(self) -> bool:
+        """Whether nodes may leave and arrive."""
+        return self.min_nodes is not None
+
+    @property
+    def takes_newcomers(self) -> bool:
+        return self.is_elastic or self.respawn > 0
+
     def variables(self, world_size: int) -> dict[str, str]:
         """Checks the flags against the size, and returns the variables that any launcher sets."""
-        if (self.min_ranks or 0) > world_size:
+        if (self.min_ranks or 0) > world_size and not self.is_elastic:
             problem = f"--min-ranks is {self.min_ranks}, and there are {world_size} ranks"
             raise CommandError(problem, 2)
-        if (self.stdin_rank or 0) >= world_size:
+        if (self.stdin_rank or 0) >= world_size and not self.is_elastic:
             problem = f"--stdin-rank is {self.stdin_rank}, and the last rank is {world_size - 1}"
             raise CommandError(problem, 2)
         variables: dict[str, str] = {env.REPLACE_GLOO: "1"} if self.replace_gloo else {}

@@ -7,15 +7,13 @@ import termios
 from collections.abc import Iterator
 
 import rankwise
-from rankwise import _environment as env
-from rankwise._launch import cpus, debugging, failures
+from rankwise._launch import cpus, debugging, events, failures, newcomers, rank_variables
 from rankwise._launch.attempt_state import AttemptState
 from rankwise._launch.errors import CommandError, name_ranks
-from rankwise._launch.events import NodeDone, NodeSignalled, RankSucceeded, StoreReady
 from rankwise._launch.job_spec import JobSpec
 from rankwise._launch.output import OutputOptions
-from rankwise._launch.processes import Exit, base_environment
-from rankwise._launch.rendezvous import NodeGroup, host_store, join_nodes
+from rankwise._launch.processes import Exit
+from rankwise._launch.rendezvous import NodeGroup, host_store
 from rankwise._launch.supervisor import Supervisor
 
 # After a failure, the other ranks have this long to print an error of their own.
@@ -24,38 +22,27 @@ _REPORT_SECONDS = 2.0
 _KILL_SECONDS = 10.0
 
 
-def launch(job: JobSpec, options: OutputOptions | None = None) -> int:
-    """Returns the exit code. Without `options`, the ranks inherit this process's streams."""
-    # A standard stream that is closed must not become one of our sockets or pipes.
-    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
-        os.set_inheritable(spare, True)
-    os.close(spare)
-    # While the nodes gather, there is no rank to forward these signals to.
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)
-    with join_nodes(job) as nodes:
-        return Launcher(job, nodes, options).run()
-
-
 class Launcher(Supervisor):
-    def __init__(self, job: JobSpec, nodes: NodeGroup, options: OutputOptions | None) -> None:
+    def __init__(
+        self, job: JobSpec, nodes: NodeGroup, state: AttemptState, options: OutputOptions | None
+    ) -> None:
         super().__init__(options)
-        self._job, self._nodes = job, nodes
+        self._job, self._nodes, self._state = job, nodes, state
         # This raises on all nodes alike if the flags do not fit the job's size.
-        self._variables = job.variables(sum(node.ranks for node in nodes.members))
+        self._variables = job.variables(state.world_size)
+        self._cpu_shares = cpus.shares(cpus.cores(), job.ranks) if job.bind else [[]] * job.ranks
 
     def run(self) -> int:
-        output, most = self._output, self._job.max_restarts
+        output = self._output
         with self._catching_signals():
             self._nodes.log.follow(self._wake)
             try:
-                restarts = 0
-                while not self._attempt(restarts) and restarts < most and self._may_restart:
-                    restarts += 1
+                while not self._attempt() and self._may_restart:
                     self._report_failure("the attempt failed")
-                    output.say(f"restart {restarts} of {most}")
+                    self._state = self._state.next_attempt()
+                    output.say(f"restart {self._state.restarts} of {self._job.max_restarts}")
                 code = 128 + self._ended_by if self._ended_by else 0
-                if self._state.failed:
+                if self._state.failed and not (self._signal and self._job.is_elastic):
                     code = self._report_failure("the job failed")
             finally:
                 output.close_channels()
@@ -73,82 +60,100 @@ class Launcher(Supervisor):
 
     @property
     def _may_restart(self) -> bool:
-        return not (self._ended_by or self._state.departed or self._output.reader_left)
+        return self._state.may_restart and not (self._ended_by or self._output.reader_left)
 
-    def _attempt(self, restarts: int) -> bool:
+    @property
+    def _grace(self) -> float:
+        return self._job.grace
+
+    def _attempt(self) -> bool:
         """Runs the ranks once, and returns whether enough of them succeeded."""
-        job, nodes = self._job, self._nodes
-        state = self._state = AttemptState(nodes.members, job.min_ranks)
+        state, key = self._state, self._nodes.key
         self._succeeded = self._stopping = False
-        self._store_to_notify: rankwise.TCPStore | None = None
+        self._store: rankwise.TCPStore | None = None
+        self._has_told_store = False
+        self._newcomers = newcomers.Newcomers()
+        self._unjudged: set[int] = set()  # Failed ranks, of which the log may yet respawn some.
+        self._left_behind: set[int] = set()
         with contextlib.ExitStack() as stack:
-            if job.node_rank == 0:
-                store = self._store_to_notify = host_store(nodes.address, 0, nodes.token)
-                stack.callback(store.close, 0)
-                nodes.log.post(StoreReady(store.port))
-            self._wait(lambda: state.store_port or state.failed or self._ended_by)
+            has_place = self._await_start(stack)
             stack.enter_context(self._processes.managed())
-            if not state.failed and not self._ended_by:
+            if has_place and not state.failed and not self._ended_by:
                 with _restoring_terminal():
-                    self._start_ranks(restarts)
+                    for rank in state.ranks_of(key):
+                        self._start_rank(rank)
                     self._wait_for_ranks()
                     self._stop_ranks()
+            self._stopping = True
             self._output.close_channels()
-            nodes.log.post(NodeDone(job.node_rank))
+            if has_place:
+                self._nodes.log.post(events.NodeDone(key))
             self._wait(lambda: state.complete or self._signal)
-            if job.node_rank == 0:  # The other nodes need its stores while they stop.
-                seconds = job.grace + _KILL_SECONDS
-                self._wait(lambda: state.complete or self._second_interrupt, seconds)
+            if self._store is not None and has_place:  # The others need it while they stop.
+                self._wait(
+                    lambda: state.complete or state.goes_on_without(key) or self._second_interrupt,
+                    self._job.grace + _KILL_SECONDS,
+                )
             if not state.failed and not self._ended_by:
                 self._processes.spare_daemons()
         return not state.failed
 
-    def _start_ranks(self, restarts: int) -> None:
-        job, nodes, state = self._job, self._nodes, self._state
-        shared: dict[str, object] = {
-            **base_environment(job.ranks),
-            **self._variables,
-            "WORLD_SIZE": state.world_size,
-            "MASTER_ADDR": nodes.address,
-            "MASTER_PORT": nodes.master_port,
-            "RANKWISE_STORE": f"{nodes.address} {nodes.master_port} {state.store_port}",
-            "RANKWISE_TOKEN": nodes.token,
-            "LOCAL_WORLD_SIZE": job.ranks,
-            "NODE_RANK": job.node_rank,
-            "RANKWISE_RESTART_COUNT": restarts,
-            # Programs that were written for torchrun expect these names.
-            "GROUP_RANK": job.node_rank,
-            "GROUP_WORLD_SIZE": job.nnodes,
-            "TORCHELASTIC_RESTART_COUNT": restarts,
-        }
-        if not env.TOKEN.read():
-            shared[env.JOB_TOKEN] = nodes.token
-        shares = cpus.shares(cpus.cores(), job.ranks) if job.bind else [[]] * job.ranks
-        for local_rank, rank in enumerate(state.ranks_of(job.node_rank)):
-            variables = {**shared, "RANK": rank, "LOCAL_RANK": local_rank}
-            variables |= debugging.variables(rank, job.stdin_rank)
-            has_input = rank == (job.stdin_rank or 0)
-            try:
-                with self._output.streams(rank, local_rank, has_input) as streams:
-                    share = shares[local_rank]
-                    self._processes.start(rank, job.command, variables, streams, share, has_input)
-            except OSError as error:
-                raise CommandError(f"cannot start rank {rank}: {error.strerror}") from error
+    def _await_start(self, stack: contextlib.ExitStack) -> bool:
+        """Waits until the ranks may start. Returns whether this node has a place in the attempt."""
+        state = self._state
+        if self._nodes.key == 0:
+            self._host_store(stack, state.nodes[0].address)
+        self._wait(lambda: state.store or state.failed or self._ended_by)
+        return True
+
+    def _host_store(self, stack: contextlib.ExitStack, address: str) -> None:
+        if self._store is None:
+            self._store = host_store(address, 0, self._nodes.token)
+            stack.callback(self._store.close, 0)
+        self._nodes.log.post(events.StoreReady(self._nodes.key, self._store.port))
+
+    def _start_rank(self, rank: int) -> None:
+        job, state = self._job, self._state
+        variables = {**rank_variables.of(job, self._nodes, state, rank), **self._variables}
+        local_rank = state.ranks_of(self._nodes.key).index(rank)
+        has_input = rank == (job.stdin_rank or 0)
+        try:
+            with self._output.streams(rank, local_rank, has_input) as streams:
+                share = self._cpu_shares[local_rank]
+                pid = self._processes.start(rank, job.command, variables, streams, share, has_input)
+        except OSError as error:
+            raise CommandError(f"cannot start rank {rank}: {error.strerror}") from error
+        if rank in state.waiting:
+            self._newcomers.waiting[rank] = pid
 
     def _wait_for_ranks(self) -> None:
         state, processes = self._state, self._processes
-        ours = state.ranks_of(self._job.node_rank)
+        ours = state.ranks_of(self._nodes.key)
         drivers = {rank: self._job.driver_of(rank, state.world_size) for rank in ours}
 
         def over() -> bool:
-            return not processes.running or self._ended_by is not None
+            may_respawn = self._unjudged and not state.failed
+            return not (processes.running or may_respawn) or self._ended_by is not None
 
         def drivers_ended() -> bool:
             """Under --drive, the remaining ranks may all serve a program that has ended."""
             running = set(processes.running)
-            return all(drivers[rank] in ours and drivers[rank] not in running for rank in running)
+            return self._job.drive is not None and all(
+                drivers[rank] in ours and drivers[rank] not in running for rank in running
+            )
 
-        self._wait(lambda: over() or state.failed or drivers_ended())
+        def nobody_to_join() -> bool:
+            only_wait = self._newcomers.waiting.keys() >= set(processes.running)
+            return only_wait and not state.members
+
+        while True:
+            self._wait(lambda: over() or state.failed or drivers_ended() or nobody_to_join())
+            if state.failed or not nobody_to_join():
+                break
+            # The news that a newcomer was admitted just before may still be on its way.
+            self._wait(lambda: over() or not nobody_to_join(), _REPORT_SECONDS)
+            if over() or nobody_to_join():
+                return
         self._wait(over, _REPORT_SECONDS)
         self._wait(lambda: over() or state.failed, self._job.grace)
 
@@ -157,26 +162,33 @@ class Launcher(Supervisor):
         job, state, processes, say = self._job, self._state, self._processes, self._output.say
         self._stopping = True
         if ended_by := self._ended_by:
-            who = self._nodes.members[state.ended_by.node] if state.ended_by else ""
-            whom = "the job" if job.nnodes == 1 else name_ranks(state.ranks_of(job.node_rank))
+            who = state.nodes[state.ended_by.node] if state.ended_by else ""
+            whom = "the job" if job.nnodes == 1 else name_ranks(state.ranks_of(self._nodes.key))
             say(f"{'got' if self._signal else f'{who} got'} {ended_by.name}; stopping {whom}")
         elif processes.running:
-            cause = failures.first_cause(state.failures).what if state.failed else ""
-            say(f"{cause or 'the program has ended'}; stopping {name_ranks(processes.running)}")
+            cause = "no job is left to join" if self._newcomers.waiting else "the program has ended"
+            cause = failures.first_cause(state.failures).what if state.failed else cause
+            say(f"{cause}; stopping {name_ranks(processes.running)}")
         number = ended_by or signal.SIGTERM
-        processes.send(number)
+        self._ask_to_stop(number)
         processes.send(signal.SIGCONT)  # A stopped process acts on a signal only once it runs.
-        self._wait(lambda: processes.all_gone or self._second_interrupt, job.grace)
+        self._wait(lambda: processes.all_gone or self._second_interrupt, self._grace)
         if processes.running:
             say(f"killing {name_ranks(processes.running)}, still running after {number.name}")
         processes.send(signal.SIGKILL)
         self._wait(lambda: processes.all_gone, _KILL_SECONDS)
 
+    def _ask_to_stop(self, number: signal.Signals) -> None:
+        self._processes.send(number)
+
     def _report_failure(self, heading: str) -> int:
-        cause = failures.first_cause(self._state.failures)
+        state = self._state
+        cause = failures.first_cause(state.failures)
         self._describe(cause, f"{heading}: {cause.what}")
-        if others := self._state.failed_ranks.difference(cause.ranks):
+        if others := {rank for each in state.failures for rank in each.ranks} - set(cause.ranks):
             self._output.say(f"  {name_ranks(others)} also failed")
+        if state.too_few:
+            self._output.say(f"  {state.too_few}")
         return cause.code
 
     def _describe(self, failure: failures.Failure, message: str) -> None:
@@ -188,40 +200,85 @@ class Launcher(Supervisor):
         if "BdbQuit" in failure.exception and failure.ranks != [self._job.stdin_rank or 0]:
             self._output.say(f"  {debugging.advice(failure.ranks[0])}")
 
+    def _longest_sleep(self) -> float:
+        return newcomers.POLL_SECONDS if self._newcomers.waiting else super()._longest_sleep()
+
     def _poll(self) -> None:
-        state, processes, unread = self._state, self._processes, self._nodes.log.unread
+        state, log = self._state, self._nodes.log
+        for rank in [] if self._stopping else self._newcomers.take_admitted():
+            log.post(events.RankAdmitted(rank))
         # Events after this attempt's last one belong to the next attempt.
-        while unread and not state.complete:
-            failure = state.apply(unread.popleft())
-            if failure and not state.failed and not self._signal:
-                self._describe(failure, f"{failure.what}; the job goes on without it")
-                processes.send(signal.SIGKILL, failure.ranks)  # Its children may hold memory.
-        if state.first_exit and self._store_to_notify:
+        while log.unread and not state.complete:
+            self._apply(log.unread.popleft())
+        if state.first_exit and self._store and not self._has_told_store:
             # Ranks that wait at the store for a group to form would otherwise have to time out.
-            store, self._store_to_notify = self._store_to_notify, None
+            self._has_told_store = True
             gone, what = state.first_exit.ranks, os.fsencode(state.first_exit.what)
             with contextlib.suppress(rankwise.Error):  # The store closes when the attempt ends.
-                store._store.report_exit(state.world_size, gone, what)
-        # Once the survivors have finished without a stopped rank, it has nothing left to do.
-        finished = state.spare > 0 and (self._succeeded or state.some_node_succeeded)
-        if finished and 0 < len(processes.running) <= state.spare and processes.all_stopped:
-            processes.send(signal.SIGKILL)
+                self._store._store.report_exit(state.world_size, gone, what)
+        self._kill_stopped_ranks()
+
+    def _apply(self, event: events.Event) -> None:
+        state = self._state
+        failure = state.apply(event)
+        if isinstance(event, events.RankWithdrawn):
+            self._output.say(event.what)
+        is_ours = False
+        if isinstance(event, failures.Failure) and (is_ours := event.ranks[0] in self._unjudged):
+            self._unjudged.remove(event.ranks[0])
+        if failure is None or state.failed or self._signal:
+            return
+        is_replaced = failure is event and failure.ranks[0] in state.waiting
+        self._describe(failure, failure.what + self._consequence(failure, is_replaced))
+        self._processes.send(signal.SIGKILL, failure.ranks)  # Its children may hold memory.
+        if is_replaced and is_ours and not self._stopping:
+            self._start_rank(failure.ranks[0])
+
+    def _consequence(self, failure: failures.Failure, is_replaced: bool) -> str:
+        state = self._state
+        if is_replaced:
+            count = state.respawns[state.node_of(failure.ranks[0])]
+            return f"; starting replacement {count} of {self._job.respawn}"
+        goes_on = failure.ranks and (state.members or state.some_rank_succeeded)
+        return "; the job goes on without it" if goes_on else ""
+
+    def _kill_stopped_ranks(self) -> None:
+        """Once the survivors have finished without a stopped rank, it has nothing left to do."""
+        state, processes = self._state, self._processes
+        if self._job.takes_newcomers:
+            ranks = set(processes.running) - self._newcomers.waiting.keys()
+            if state.some_rank_succeeded and processes.are_stopped(ranks):
+                self._left_behind |= ranks
+                processes.send(signal.SIGKILL, ranks)
+        elif state.spare > 0 and (self._succeeded or state.some_node_succeeded):
+            ranks = set(processes.running)
+            if 0 < len(ranks) <= state.spare and processes.are_stopped(ranks):
+                processes.send(signal.SIGKILL)
 
     def _on_exit(self, ended: Exit) -> None:
-        log = self._nodes.log
+        log, rank = self._nodes.log, ended.rank
         what = ended.describe("rank", with_host=self._job.nnodes > 1)
+        was_waiting = self._newcomers.waiting.pop(rank, None) is not None
         if ended.status == 0:
-            if not self._succeeded and not self._stopping:
-                log.post(RankSucceeded([ended.rank], what))
+            if not self._stopping and (self._job.takes_newcomers or not self._succeeded):
+                log.post(events.RankSucceeded([rank], what))
             self._succeeded = True
         elif not self._stopping and not self._signal:
-            log.post(failures.of_rank(ended, what, self._output.stderr_tail(ended.rank)))
+            failure = failures.of_rank(ended, what, self._output.stderr_tail(rank))
+            is_late = self._succeeded or self._state.some_rank_succeeded
+            if rank in self._left_behind:
+                log.post(events.RankWithdrawn(rank, f"{what}, as it was still stopped at the end"))
+            elif was_waiting and (is_late or newcomers.gave_up(failure.exception)):
+                log.post(events.RankWithdrawn(rank, f"{what} before the job had admitted it"))
+            else:
+                self._unjudged.update([rank] if self._job.respawn else [])
+                log.post(failure)
 
     def _on_signal(self, number: signal.Signals) -> None:
         before = self._signal
         super()._on_signal(number)
         if self._signal != before:
-            self._nodes.log.post(NodeSignalled(self._job.node_rank, number))
+            self._nodes.log.post(events.NodeSignalled(self._nodes.key, number))
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ import socket
 import subprocess
 import sys
 import termios
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from rankwise import _environment as env
@@ -99,13 +99,18 @@ class RankProcesses:
         return [rank for rank, _ in self._running.values()]
 
     @property
+    def pids(self) -> dict[int, int]:
+        """Maps each running rank to the process that was started for it."""
+        return {rank: pid for pid, (rank, _) in self._running.items()}
+
+    @property
     def all_gone(self) -> bool:
         """Whether the ranks and the processes that they started have all ended."""
         return not self._groups
 
-    @property
-    def all_stopped(self) -> bool:
-        return all(stat_fields(pid)[0] == b"T" for pid in self._running)
+    def are_stopped(self, ranks: Collection[int]) -> bool:
+        pids = (pid for rank, pid in self.pids.items() if rank in ranks)
+        return all(stat_fields(pid)[0] == b"T" for pid in pids)
 
     def start(
         self,
@@ -115,8 +120,8 @@ class RankProcesses:
         streams: Sequence[int] = (),
         affinity: Sequence[int] = (),
         has_input: bool = False,
-    ) -> None:
-        """The first of `streams` becomes the standard output, and the last the standard error."""
+    ) -> int:
+        """Returns the pid. The first of `streams` is the standard output, and the last stderr."""
         launcher = os.getpid()
         try:
             process = subprocess.Popen(
@@ -138,8 +143,9 @@ class RankProcesses:
             self._pidfds[process.pid] = os.pidfd_open(process.pid)
             self._exit_order.register(self._pidfds[process.pid], select.EPOLLIN)
         self._tell_reaper(process.pid)
+        return process.pid
 
-    def send(self, number: signal.Signals, only: Sequence[int] | None = None) -> None:
+    def send(self, number: signal.Signals, only: Collection[int] | None = None) -> None:
         for group, rank in self._groups.items():
             if only is None or rank in only:
                 with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -14,7 +14,7 @@ import rankwise
 from rankwise import _environment as env
 from rankwise import _native
 from rankwise._core.stores import refusals_of
-from rankwise._launch import job_id
+from rankwise._launch import addresses, job_id
 from rankwise._launch.errors import CommandError, name_ranks, say
 from rankwise._launch.events import EventLog, NodeInfo, NodeLost, SharedEventLog
 from rankwise._launch.job_spec import LOOPBACK, JobSpec
@@ -70,35 +70,24 @@ class NodeRendezvous:
 
 
 class NodeGroup(NamedTuple):
-    """The launchers of a job, once they have all joined."""
+    """What a launcher shares with the others, once it has joined them."""
 
-    members: list[NodeInfo]
+    key: int  # The number by which events name this node.
     log: EventLog
-    address: str
     master_port: int
     token: str
 
 
 @contextlib.contextmanager
-def join_nodes(job: JobSpec) -> Iterator[NodeGroup]:
-    """Waits for the job's other launchers.
+def join_nodes(job: JobSpec) -> Iterator[tuple[NodeGroup, list[NodeInfo]]]:
+    """Waits for the other launchers of a job of fixed size, and yields them too.
 
     Node 0 listens on the master port only until all have joined, and directs them from there to a
     private store. That leaves the port free for torch.distributed, whose rank 0 must listen on it.
     Both stores need the user's secret, which each node finds for itself.
     """
     address, port = job.master_addr or LOOPBACK, job.master_port or 0
-    settings = {
-        "rankwise": rankwise.__version__,
-        "--nnodes": str(job.nnodes),
-        "--min-ranks": str(job.min_ranks or "not given"),
-        "--max-restarts": str(job.max_restarts),
-        "--stdin-rank": str(job.stdin_rank or 0),
-        "--replace-gloo": "given" if job.replace_gloo else "not given",
-        "--mesh": "".join((job.mesh or "").lower().split()) or "not given",
-        "--drive": (job.drive or "").strip().lower() or "not given",
-    }
-    own = NodeInfo(job.node_rank, socket.gethostname(), job.ranks, settings)
+    own = NodeInfo(job.node_rank, socket.gethostname(), job.ranks, settings_of(job), address)
     members, log, token = [own], EventLog(), env.TOKEN.read() or secrets.token_hex(32)
     with contextlib.ExitStack() as stack:
         if job.nnodes > 1:
@@ -108,21 +97,44 @@ def join_nodes(job: JobSpec) -> Iterator[NodeGroup]:
                     public = host_store(address, port, None)
                     until_joined.callback(public.close, 0)
                     refusals = functools.partial(refusals_of, public)
-                    token = _token_of(nonce := secrets.token_hex(16))
+                    token = token_of(nonce := secrets.token_hex(16))
                     store = host_store(address, 0, token)
                     public.set(_ADDRESS_KEY, json.dumps([store.port, nonce, job_id.of(job)]))
                 else:
                     store, token = _connect(job, address, port)
+                    own = own._replace(address=addresses.own_address([address]))
                 log = SharedEventLog(store, own)
                 stack.callback(log.close)
                 rendezvous = NodeRendezvous(job.nnodes, own)
                 members = _gather(log, rendezvous, job.join_timeout, refusals)
         if job.node_rank == 0:
             port = reserve_port(stack.enter_context(socket.socket()), port)
-        yield NodeGroup(members, log, address, port, token)
+        yield NodeGroup(job.node_rank, log, port, token), members
 
 
-def _token_of(nonce: str) -> str:
+def settings_of(job: JobSpec) -> dict[str, str]:
+    """Returns what must be the same on all nodes."""
+    return {
+        "rankwise": rankwise.__version__,
+        "--nnodes": f"{job.min_nodes}:{job.nnodes}" if job.is_elastic else str(job.nnodes),
+        "--min-ranks": str(job.min_ranks or "not given"),
+        "--max-restarts": str(job.max_restarts),
+        "--respawn": str(job.respawn),
+        "--stdin-rank": str(job.stdin_rank or 0),
+        "--replace-gloo": "given" if job.replace_gloo else "not given",
+        "--mesh": "".join((job.mesh or "").lower().split()) or "not given",
+        "--drive": (job.drive or "").strip().lower() or "not given",
+    }
+
+
+def other_job(where: str, difference: str) -> CommandError:
+    return CommandError(
+        f"{where} {difference}. Choose another --master-port. If they are one job, set the same "
+        "RANKWISE_JOB_ID on every node"
+    )
+
+
+def token_of(nonce: str) -> str:
     """Returns the user's token, or else one for this job alone that follows from the key file."""
     return env.TOKEN.read() or _native.derive_token(nonce)
 
@@ -150,16 +162,13 @@ def reserve_port(holder: socket.socket, port: int) -> int:
 def _connect(job: JobSpec, address: str, port: int) -> tuple[rankwise.TCPStore, str]:
     try:
         with (
-            _waiting_for(f"node 0 at {address}:{port}"),
+            waiting_for(f"node 0 at {address}:{port}"),
             rankwise.TCPStore(address, port, timeout=max(job.join_timeout, 0.1)) as public,
         ):
             store_port, nonce, theirs = json.loads(public.get(_ADDRESS_KEY))
         if difference := job_id.difference(job_id.of(job), theirs):
-            raise CommandError(
-                f"{address}:{port} {difference}. Choose another --master-port. If they are one "
-                "job, set the same RANKWISE_JOB_ID on every node"
-            )
-        token = _token_of(nonce)
+            raise other_job(f"{address}:{port}", difference)
+        token = token_of(nonce)
         return rankwise.TCPStore(address, store_port, token=token, timeout=job.join_timeout), token
     except (rankwise.Error, ValueError) as error:
         raise CommandError(f"cannot join node 0: {error}") from error
@@ -172,7 +181,7 @@ def _gather(
     while not rendezvous.complete:
         awaited = name_ranks(rendezvous.missing, "node")
         try:
-            with _waiting_for(awaited):
+            with waiting_for(awaited):
                 event = log.next(max(deadline - time.monotonic(), 0.1))
         except rankwise.TimeoutError as error:
             problem = f"{awaited} did not join within {timeout:g} s.{refusals()}"
@@ -186,7 +195,7 @@ def _gather(
 
 
 @contextlib.contextmanager
-def _waiting_for(what: str) -> Iterator[None]:
+def waiting_for(what: str) -> Iterator[None]:
     """Tells the user what the block waits for, if it takes long."""
     timer = threading.Timer(_REPORT_WAIT_SECONDS, say, [f"waiting for {what}"])
     timer.start()

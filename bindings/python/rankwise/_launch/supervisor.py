@@ -38,6 +38,10 @@ class Supervisor:
     def _poll(self) -> None:
         """A subclass may check its own source of events here, on each turn of the loop."""
 
+    def _longest_sleep(self) -> float:
+        """A subclass whose _poll() watches something that wakes nobody returns less."""
+        return _LONGEST_POLL_SECONDS
+
     def _wake(self) -> None:
         """Makes the loop take a turn. Any thread may call this."""
         os.eventfd_write(self._wake_fd, 1)
@@ -72,7 +76,7 @@ class Supervisor:
             poll = select.poll()
             for descriptor in (self._signal_fd, self._wake_fd, *self._output.descriptors()):
                 poll.register(descriptor, select.POLLIN)
-            timeout = min(deadline - now, due - now, _LONGEST_POLL_SECONDS)
+            timeout = min(deadline - now, due - now, self._longest_sleep())
             ready = dict(poll.poll(1000 * max(timeout, 0)))
             if self._wake_fd in ready:
                 os.eventfd_read(self._wake_fd)
