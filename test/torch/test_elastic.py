@@ -2,7 +2,10 @@
 
 import copy
 import os
+import random
 import signal
+import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -295,6 +298,43 @@ def test_ddp_reaches_the_weights_of_one_process_through_a_loss_and_a_join(
     train_through_changes(Job(3, backend), pattern, Newcomer(), **options)
 
 
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
+)
+def test_ddp_reaches_those_weights_with_deaths_at_random_moments(seed):
+    chance = random.Random(seed)
+    delays = {victim: chance.uniform(0, 0.15) for victim in chance.sample(range(3), 2)}
+    wrap, newcomers = PATTERNS[chance.choice(list(PATTERNS))], [Newcomer(), Newcomer()]
+
+    def body(number):
+        state = make_state(0)
+        module, state.model = state.model, wrap(state.model) if wrap else state.model
+        timer = threading.Timer(delays.get(number, 0), die)
+
+        @run
+        def train(state):
+            if number in delays and timer.ident is None:
+                newcomers[list(delays).index(number)].call()
+                timer.start()
+            model = state.model if wrap else DDP(state.model)
+            assert total(1, dist.new_group()) == dist.get_world_size()
+            while state.sampler.epoch < EPOCHS:
+                for mine in state.sampler:
+                    take_step(
+                        state, model, mine, dist.get_world_size() / state.sampler.batch_length
+                    )
+                    time.sleep(0.01)
+                    state.commit()
+            while (total(int(number in delays)), dist.get_world_size()) != (0, 3):
+                state.commit()
+
+        train(state)
+        torch.testing.assert_close(list(module.parameters()), alone(), rtol=0, atol=1e-10)
+
+    job = Job(3, chance.choice(["shm", "tcp", "shm+tcp"]))
+    launch(job, body, newcomers, killed=delays, native=chance.random() < 0.3)
+
+
 def test_a_newcomer_on_another_host_finds_the_world_and_its_store(network):
     job, newcomer = Spread(network, "ab+a"), Newcomer()
 
@@ -312,6 +352,25 @@ def test_a_newcomer_on_another_host_finds_the_world_and_its_store(network):
     variables = job.variables
     job.variables = lambda n: variables(n) | ({"MASTER_ADDR": "node-a,node-b"} if n == 2 else {})
     assert launch(job, body, [newcomer], killed=[0])[1:] == [(0, 3), (1, 3)]
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_a_member_dies_while_the_world_is_made_with_a_newcomer(native):
+    newcomer = Newcomer()
+
+    def body(number):
+        @run
+        def train(state):
+            if not state.has_called:
+                state.has_called = True
+                if number == 0:
+                    rankwise._torch.world.GroupStore = lambda group: die()
+                newcomer.admit(state)
+            return dist.get_rank(), total(number)
+
+        return train(State(has_called=False))
+
+    assert launch(Job(2), body, [newcomer], killed=[0], native=native)[1:] == [(0, 3), (1, 3)]
 
 
 def test_a_newcomer_ignores_the_rank_that_the_script_passes_and_needs_an_address():
@@ -368,6 +427,23 @@ def test_a_loss_that_a_future_has_turned_into_a_runtime_error():
         return train(State())
 
     assert launch(Job(3), body, killed=[1])[::2] == [2, 2]
+
+
+def test_groups_and_meshes_made_in_the_function_follow_the_members():
+    def body(number):
+        @run
+        def train(state):
+            size = dist.get_world_size()
+            ends, mesh = dist.new_group([0, size - 1]), dist.init_device_mesh("cpu", (1, size))
+            if number == 1:
+                die()
+            sums = [total(number, mesh.get_group(at)) for at in (0, 1)]
+            return sums, None if number == 2 else total(number, ends)
+
+        return train(State())
+
+    results = launch(Job(4), body, killed=[1])
+    assert results == [([0, 5], 3), None, ([2, 5], None), ([3, 5], 3)]
 
 
 def test_a_ddp_object_outside_the_state_raises_after_a_change():

@@ -1,6 +1,5 @@
 """The elastic loop after the loss of a rank, and after errors that are no loss."""
 
-import multiprocessing
 import os
 import signal
 import threading
@@ -11,6 +10,7 @@ import pytest
 
 import rankwise as rw
 from jobs import Job, die, eventually, raises
+from processes import context
 from rankwise._core.group import handle_of
 from rankwise._elastic import commits, loop, transfer
 from rankwise.elastic import State, run
@@ -325,6 +325,31 @@ def test_on_sigterm_a_rank_leaves_at_its_next_commit_and_no_step_is_done_twice(l
     assert Job(3).run(body) == [([0, 1, 2], 143) if rank in leavers else stays for rank in range(3)]
 
 
+def test_the_coordinator_that_has_left_ends_without_a_second_change():
+    has_ended = context.Event()
+
+    def body(group):
+        entries = []
+
+        @run
+        def train(state):
+            entries.append(rw.get_world_size())
+            if group.rank == 0:
+                terminate()
+            while not rw.all_reduce(has_ended.is_set(), "min"):
+                state.commit()
+            time.sleep(0.1)
+            state.commit()
+
+        try:
+            train(State())
+        except SystemExit:
+            has_ended.set()
+        return entries
+
+    assert Job(3).run(body) == [[3], [3, 2], [3, 2]]
+
+
 def test_a_sigterm_after_the_last_commit_is_not_forgotten():
     def body(group):
         try:
@@ -347,7 +372,6 @@ def test_the_programs_own_handler_keeps_sigterm():
 
 def test_sigterm_still_ends_a_child_that_the_function_has_forked():
     def train(state):
-        context = multiprocessing.get_context("fork")
         child = context.Process(target=lambda: (terminate(), time.sleep(5)))
         child.start()
         child.join()

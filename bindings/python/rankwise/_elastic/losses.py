@@ -47,12 +47,6 @@ def failure_of(handle: _native.Handle) -> Error | None:
     return None
 
 
-def require_members(handle: _native.Handle, ranks: Iterable[int]) -> None:
-    """Raises if the group has lost one of those global ranks, or is about to be replaced."""
-    if (loss := _loss_of(handle)) and (_CHANGE in str(loss) or set(loss.ranks) & set(ranks)):
-        raise loss
-
-
 def _loss_of(handle: _native.Handle) -> Error | None:
     failure = failure_of(handle)
     return failure if failure is not None and _is_own_loss(failure) else None

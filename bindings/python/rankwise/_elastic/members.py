@@ -1,5 +1,6 @@
 """The group that an elastic loop shrinks and grows: the default group, or torch's world."""
 
+import contextvars
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,8 @@ from rankwise._core import world
 from rankwise._core.group import Group, handle_of, process_scope
 from rankwise._elastic import losses
 from rankwise._errors import Error
+
+in_elastic_call = contextvars.ContextVar("in_elastic_call", default=False)
 
 
 class Members:

@@ -1,19 +1,17 @@
 """The state of an elastic loop, and the decorator that runs one."""
 
-import contextvars
 import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from rankwise._elastic.loop import Loop
+from rankwise._elastic.members import in_elastic_call
 from rankwise._errors import Error
 
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S", bound="State")
-
-_running = contextvars.ContextVar("running", default=False)
 
 
 class State:
@@ -77,15 +75,15 @@ def run(function: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
                 f"the first argument of {name}() must be a rankwise.elastic.State, not "
                 f"{type(state).__name__}"
             )
-        if _running.get():
+        if in_elastic_call.get():
             raise Error(f"{name}() was called inside an elastic function; only one can run at once")
         loop = Loop(name, vars(state))
-        token = _running.set(True)
+        token = in_elastic_call.set(True)
         object.__setattr__(state, "_loop", loop)
         try:
             result: R = loop.run(lambda: function(state, *args, **kwargs))
         finally:
-            _running.reset(token)
+            in_elastic_call.reset(token)
             object.__setattr__(state, "_loop", None)
         return result
 

@@ -29,6 +29,7 @@ def meeting_of(options: Any, backend_name: str) -> Meeting:
         global_ranks=ranks if numbers is None else [numbers[rank] for rank in ranks],
         torch_ranks=ranks,
         world=world.group if world is not None and world.is_open() else None,
+        world_backend_name=backend_name if world is None else world.meeting.backend_name,
         formed=to_take.pop() if to_take else None,
         follows_default=is_default and _is_default_place(options.group_rank, options.group_size),
     )

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -16,7 +15,7 @@ from rankwise import _environment as env
 from rankwise import _native
 from rankwise._core.arguments import seconds
 from rankwise._core.group import handle_of, nccl_of_wheel
-from rankwise._elastic.losses import require_members
+from rankwise._elastic.members import in_elastic_call
 from rankwise._torch.rendezvous import TorchStore
 
 NAME, GLOO = "rankwise", "gloo"
@@ -54,6 +53,7 @@ class Meeting:
     """Each rank's number in torch's world. Those differ once the world has changed its members."""
     world: rankwise.Group | None = None
     """The native group that has all of `global_ranks`, if there is one."""
+    world_backend_name: str = ""
     formed: _native.Handle | None = None
     """The group's own native group, if that exists already."""
     follows_default: bool = False
@@ -74,14 +74,17 @@ class Meeting:
         if self.formed is not None:
             self.formed.timeout = seconds(self.timeout)
             return self.formed
+        is_like_world = device is None and self.backend_name == self.world_backend_name
+        if self.world is not None and is_like_world and in_elastic_call.get():
+            # It will not outlive the world. As a part of that, it also stops forming at a loss.
+            ranks = {number: rank for rank, number in enumerate(self.world.global_ranks)}
+            members = [ranks[number] for number in self.global_ranks]
+            return handle_of(self.world).subgroup(members, seconds(self.timeout))
         is_default = self.id == "world"
         in_one_launch = is_default or bool(self.global_ranks)
         one_host = in_one_launch and env.LOCAL_WORLD_SIZE.read() == env.WORLD_SIZE.read() != ""
         first = self.global_ranks[0] if self.global_ranks else 0
-        watch = None
-        if self.world is not None:
-            watch = functools.partial(require_members, handle_of(self.world), self.global_ranks)
-        store = TorchStore(self.store, first, one_host, watch)
+        store = TorchStore(self.store, first, one_host)
         # Newcomers find torch's world by the port of torch's store.
         port = store.master_port() if is_default and not self.follows_default else None
         if port is None:

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankwise
 from rankwise import _native
+from rankwise._core.group import handle_of
 from rankwise._elastic import losses
 from rankwise._elastic.members import Members
 from rankwise._torch import ddp
@@ -29,6 +30,8 @@ class TorchMembers(Members):
 
     @property
     def group(self) -> rankwise.Group:
+        if handle_of(self._group).closed():  # Asking torch each time would slow a commit down.
+            self._group = World.current().leader
         return self._group
 
     def check(self, objects: Sequence[Any]) -> None:
@@ -44,17 +47,14 @@ class TorchMembers(Members):
         losses.interrupt(handles_in_torch(), cause)
 
     def shrink(self) -> None:
-        (world := World.current()).shrink()
-        self._group = world.leader
+        World.current().shrink()
 
     def adopt(self, grown: _native.Handle) -> None:
-        (world := World.current()).replace(grown)
-        self._group = world.leader
+        World.current().replace(grown)
 
     def leave(self) -> None:
-        for handle in handles_in_torch():
+        for handle in [handle_of(self.group), *handles_in_torch()]:
             handle.close(False)
-        super().leave()
 
 
 def _ddp_objects(objects: Sequence[Any]) -> list[Any]:

@@ -3,8 +3,6 @@
 import contextlib
 import ipaddress
 import socket
-import time
-from collections.abc import Callable
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -18,40 +16,18 @@ class TorchStore(_native.RendezvousStore):
     than `set`, `wait` and `get`, which all of torch's stores have.
     """
 
-    def __init__(
-        self,
-        store: dist.Store,
-        first_rank: int,
-        one_host: bool,
-        require_members: Callable[[], None] | None = None,
-    ) -> None:
-        """Errors call the group's rank 0 `first_rank`. `one_host` is what the launcher says.
-
-        `require_members` raises once it is of no use to wait for the other ranks.
-        """
+    def __init__(self, store: dist.Store, first_rank: int, one_host: bool) -> None:
+        """Errors call the group's rank 0 `first_rank`. `one_host` is what the launcher says."""
         super().__init__()
         self._store, self._first_rank, self._one_host = store, first_rank, one_host
-        self._require_members = require_members
 
     def get(self, key: str, timeout: float) -> bytes:
-        deadline, pause = time.monotonic() + timeout, 1e-4
-        while self._require_members is not None and (timeout := deadline - time.monotonic()) > 0:
-            self._require_members()
-            if not self._lacks(key):
-                break
-            time.sleep(pause := min(1.5 * pause, 0.02))
         try:
             self._store.wait([key], timedelta(seconds=max(timeout, 0.001)))  # 0 means no limit.
         except RuntimeError as error:
             rank = self._first_rank
             raise RendezvousError(f"rank {rank} did not appear: {error}", [rank]) from error
         return bytes(self._store.get(key))
-
-    def _lacks(self, key: str) -> bool:
-        try:
-            return not self._store.check([key])
-        except RuntimeError:  # The store has no such method, or a wait will say what is wrong.
-            return False
 
     def compare_set(self, key: str, expected: bytes, desired: bytes) -> bytes:
         self._store.set(key, desired)

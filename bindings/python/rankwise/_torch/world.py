@@ -84,6 +84,7 @@ class World:
     def replace(self, leader: _native.Handle, timeout: float | None = None) -> None:
         """Collective on `leader`. Ranks that are lost meanwhile are left out."""
         futile = itertools.count(1)
+        default = handle_of(self.leader) if self.follows_default else None
         while True:
             try:
                 own = leader.split(0, None) if self.follows_default else leader
@@ -96,9 +97,9 @@ class World:
                 old.close(False)
                 if leader.size == old.size and next(futile) == _MOST_FUTILE_SHRINKS:
                     raise
-        if self.follows_default and (old := handle_of(self.leader)).id != leader.id:
+        if default is not None and default.id != leader.id:
             _native.set_default_group(leader)
-            old.close(False)
+            default.close(False)
         self._install(own, store)
 
     def _install(self, handle: _native.Handle, store: GroupStore) -> None:
