@@ -5,7 +5,6 @@ import os
 import select
 import shutil
 import signal
-import time
 
 import pytest
 
@@ -116,6 +115,7 @@ def test_node_0_leaves_on_sigterm_without_a_lost_step_and_a_spare_takes_its_plac
     assert steps == list(range(1, len(steps) + 1))
 
 
+@pytest.mark.slow
 def test_nodes_that_still_wait_end_well_with_the_job(cluster, program):
     script = program.write("""
         import rankwise as rw
@@ -133,11 +133,12 @@ def test_nodes_that_still_wait_end_well_with_the_job(cluster, program):
     assert "failed" not in ended([a, b, c], 0, 0, 0)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "codes", "words"),
     [
         (signal.SIGKILL, [-9, 1], "--nnodes needs 2 nodes, and the job has 1"),
-        pytest.param(signal.SIGTERM, [143, 143], "node-a got SIGTERM", marks=pytest.mark.slow),
+        (signal.SIGTERM, [143, 143], "node-a got SIGTERM"),
     ],
 )
 def test_the_job_ends_below_min(cluster, program, number, codes, words):
@@ -212,6 +213,39 @@ def test_the_majority_of_the_ranks_goes_on_even_with_a_minority_of_the_nodes(clu
 
 
 @pytest.mark.slow
+def test_node_0_starts_no_second_job_after_its_ranks_were_outvoted(cluster, program):
+    training = Training(program)
+    a, b = (cluster.start(host, "1:3", training.script) for host in "ab")
+    c = cluster.start("c", "1:3", training.script, ranks=3)
+    training.members(5)
+    cluster.hosts["c"].cut_off()
+    ended([a, b], 1, 1)
+    again = cluster.start("a", "1:3", "--join-timeout", 1, training.script)
+    assert "may still be running on 10.77.0.3" in ended([again], 1)[0]
+    training.members(3)
+    training.finish()
+    ended([c], 0)
+
+
+@pytest.mark.slow
+def test_node_0_finds_a_job_that_has_moved_to_hosts_it_never_knew(cluster, program):
+    training = Training(program)
+    a, b = (cluster.start(host, "1:2", training.script) for host in "ab")
+    training.members(2)
+    a.kill()
+    training.members(1)
+    c = cluster.start("c", "1:2", training.script, master="node-b")
+    training.members(2)
+    b.terminate()
+    ended([b], 143)
+    cluster.hosts["b"].cut_off()
+    a = cluster.start("a", "1:2", training.script)
+    assert sorted(training.members(2)) == [2, 3]
+    training.finish()
+    ended([a, c], 0, 0)
+
+
+@pytest.mark.slow
 def test_after_all_launchers_were_killed_the_same_command_starts_a_new_job(cluster, program):
     training = Training(program)
     launchers = [cluster.start(host, "1:2", training.script) for host in "ab"]
@@ -263,6 +297,5 @@ def test_launchers_on_one_host_form_one_job_in_the_order_of_their_node_ranks(pro
         for node in "021":
             command = [*RANKWISE, "run", *flags, "--node-rank", node, script]
             launchers.append(stack.enter_context(running(command, env=environment(ASKED=node))))
-            time.sleep(0.1)
         assert ended(launchers, 0, 0, 0) == [""] * 3
     assert program.notes("seen", 3) == [[3, node, "3"] for node in "012"]

@@ -31,7 +31,9 @@ def test_every_rank_is_replaced_in_turn_while_the_others_run_on(program):
     assert "was killed by SIGKILL; starting replacement 3 of 3" in text
 
 
-@pytest.mark.parametrize(("flags", "code"), [([], 137), (["--min-ranks", 1], 0)])
+@pytest.mark.parametrize(
+    ("flags", "code"), [([], 137), pytest.param(["--min-ranks", 1], 0, marks=pytest.mark.slow)]
+)
 def test_a_failure_after_the_last_replacement_counts(program, flags, code):
     training = Training(program)
     with launcher("-n", 2, "--respawn", 1, *flags, training.script) as process:
@@ -45,7 +47,7 @@ def test_a_failure_after_the_last_replacement_counts(program, flags, code):
     assert (f"the job failed: {what}" if code else f"{what}; the job goes on without it") in text
 
 
-@pytest.mark.parametrize("finds_the_job", [False, True])
+@pytest.mark.parametrize("finds_the_job", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_replacement_that_waits_when_the_job_ends_is_no_failure(program, finds_the_job):
     script = program.write(
         JOINS,
@@ -85,6 +87,7 @@ def test_a_fault_of_all_ranks_fails_the_attempt_and_a_restart_starts_afresh(prog
     assert program.notes("joins", 2) == [False, False]
 
 
+@pytest.mark.slow
 def test_a_rank_that_dies_before_the_job_has_formed_fails_it(program):
     script = program.write(
         JOINS, "import rankwise\nif RANK and not JOINS: sys.exit(7)\nrankwise.init_process_group()"
@@ -97,6 +100,7 @@ def test_a_lone_rank_has_no_job_to_join():
     assert "replacement" not in rankwise("run", "-n", 1, "--respawn", 1, "false", code=1).stderr
 
 
+@pytest.mark.slow
 def test_a_replacement_behind_a_wrapper_counts_as_a_member(program):
     training = Training(program, after="time.sleep(2.5)")
     wrapper = ["sh", "-c", '"$@"; exit $?', "sh", RANKWISE[0], training.script]

@@ -180,6 +180,7 @@ def test_a_new_node_takes_a_lost_ones_place_and_the_controller_restarts_its_own(
     in_own_process(body)
 
 
+@pytest.mark.slow
 def test_a_shutdown_ends_the_wait_for_a_node():
     def body():
         address = f"127.0.0.1:{(port := reserved_port())}"

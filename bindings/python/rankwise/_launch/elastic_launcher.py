@@ -64,8 +64,12 @@ class ElasticLauncher(Launcher):
         with contextlib.closing(Caller(master, created.ids, self._hosts_to_announce)):
             code = super().run()
         state = self._state
-        may_go_on = state.is_cut_off or (self._signal and not state.ended_by and not state.complete)
-        if launcher_list is not None and (code == 0 or not may_go_on):
+        has_left_early = self._signal and not state.ended_by and not state.complete
+        if launcher_list is None or (has_left_early and state.present):
+            return code
+        if code != 0 and state.may_run_elsewhere:
+            launcher_list.write([(node.address, node.port) for node in state.arrivals.values()])
+        else:
             launcher_list.remove()
         return code
 

@@ -13,7 +13,7 @@ from rankwise import _environment as env
 from rankwise import _native
 from rankwise._core.group import wrap
 from rankwise._launch import addresses, job_id, job_traces
-from rankwise._launch.errors import CommandError
+from rankwise._launch.errors import CommandError, say
 from rankwise._launch.events import JobCreated, NodeArrived, NodeInfo
 from rankwise._launch.group_log import GroupEventLog
 from rankwise._launch.job_spec import JobSpec
@@ -30,7 +30,7 @@ from rankwise._launch.rendezvous import (
 _GROUP_ID = b"launchers"
 _DEFAULT_HEARTBEAT_SECONDS = 60.0
 # A launcher that may start the job looks this often whether the one that it waits for has ended.
-_SEARCH_SECONDS = 3.0
+_SEARCH_SECONDS = 5.0
 _PAUSE_SECONDS = 0.2
 
 
@@ -82,33 +82,40 @@ def _join_or_listen(
 ) -> rankwise.Group | CallListener:
     """Joins the job if there is any sign of it, and otherwise takes the master port."""
     port, deadline = job.master_port or 0, time.monotonic() + job.join_timeout
-    found_port_taken = False
-    while True:
-        listed = launcher_list.possibly_alive()
-        if not listed and not job_traces.host_is_marked(port):
+    calls: CallListener | None = None
+    found_port_taken = has_reported = False
+    with contextlib.ExitStack() as stack:
+        while True:
+            listed, is_marked = launcher_list.possibly_alive(), job_traces.host_is_marked(port)
             try:
-                return CallListener(hosts[0], port, job_id.of(job))
+                if calls is None and not is_marked:
+                    calls = CallListener(hosts[0], port, job_id.of(job))
+                    stack.callback(calls.close)
             except CommandError:
-                if found_port_taken:
+                # Another launcher on this host may be just about to create the job.
+                if found_port_taken and not listed:
                     raise
-            # Another launcher on this host may be about to create the job.
-            found_port_taken = True
-            time.sleep(5 * _PAUSE_SECONDS)
-            continue
-        began = time.monotonic()
-        try:
-            seconds = min(deadline - began, _SEARCH_SECONDS)
-            return _join(list(dict.fromkeys([*listed, *hosts])), port, seconds)
-        except CommandError as error:
-            if time.monotonic() < deadline:
-                time.sleep(_PAUSE_SECONDS)
-            elif not listed:
-                raise
-            else:
-                raise CommandError(
-                    f"{error}. It may still be running on {', '.join(dict.fromkeys(listed))}, so "
-                    f"this node starts no second one. If it is not, delete {launcher_list.path}"
-                ) from error
+                found_port_taken = True
+            called = calls.hosts_of_running_job() if calls else []
+            if calls and not (listed or called or is_marked):
+                stack.pop_all()
+                return calls
+            try:
+                seconds = min(deadline - time.monotonic(), _SEARCH_SECONDS)
+                return _join(list(dict.fromkeys([*called, *listed, *hosts])), port, seconds)
+            except CommandError as error:
+                problem = str(error)
+            if listed:
+                problem += (
+                    f". It may still be running on {', '.join(dict.fromkeys(listed))}, so this "
+                    f"node starts no second one. If it is not, delete {launcher_list.path}"
+                )
+            if time.monotonic() >= deadline:
+                raise CommandError(problem)
+            if not has_reported and (listed or is_marked):
+                has_reported = True
+                say(f"{problem}. Trying again")
+            time.sleep(_PAUSE_SECONDS)
 
 
 def _create(address: str, port: int) -> rankwise.Group:

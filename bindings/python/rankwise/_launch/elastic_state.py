@@ -7,6 +7,8 @@ from rankwise._launch.attempt_state import AttemptState
 from rankwise._launch.failures import Failure
 from rankwise._launch.job_spec import JobSpec
 
+_OUTVOTED = "majority"  # The ranks on the smaller side of a partition say that they have none.
+
 
 class ElasticState(AttemptState):
     """Nodes gather until the leader's store is ready. The ranks of later nodes are newcomers.
@@ -19,6 +21,7 @@ class ElasticState(AttemptState):
     ) -> None:
         super().__init__(job, [], restarts)
         self.present = dict(present)  # Those that are not in `nodes` too wait for a place.
+        self.arrivals = dict(present)  # The same, with those that have gone during this attempt.
         self.is_cut_off = False
         self._node_failures: list[Failure] = []
 
@@ -37,6 +40,11 @@ class ElasticState(AttemptState):
         return self._shortfall_of(sizes)
 
     @property
+    def may_run_elsewhere(self) -> bool:
+        """Whether the attempt has ended only on this side of a partition, for all that is known."""
+        return self.is_cut_off or any(_OUTVOTED in each.exception for each in self.failures)
+
+    @property
     def spare(self) -> int:
         """There is no such count, since nodes count too. _record() judges each failure."""
         return 0
@@ -53,7 +61,7 @@ class ElasticState(AttemptState):
     def apply(self, event: events.Event) -> Failure | None:
         match event:
             case events.NodeArrived():
-                self.present[event.key] = event
+                self.present[event.key] = self.arrivals[event.key] = event
                 self._fill_places()
             case events.StoreReady():
                 # A node may have left since the leader saw enough. It then tries again later.

@@ -7,13 +7,14 @@ import termios
 from collections.abc import Iterator
 
 import rankwise
-from rankwise._launch import cpus, debugging, events, failures, newcomers, rank_variables
+from rankwise._launch import cpus, events, failures, newcomers, rank_variables
 from rankwise._launch.attempt_state import AttemptState
 from rankwise._launch.errors import CommandError, name_ranks
 from rankwise._launch.job_spec import JobSpec
 from rankwise._launch.output import OutputOptions
 from rankwise._launch.processes import Exit
 from rankwise._launch.rendezvous import NodeGroup, host_store
+from rankwise._launch.reports import Reporter
 from rankwise._launch.supervisor import Supervisor
 
 # After a failure, the other ranks have this long to print an error of their own.
@@ -28,6 +29,7 @@ class Launcher(Supervisor):
     ) -> None:
         super().__init__(options)
         self._job, self._nodes, self._state = job, nodes, state
+        self._reporter = Reporter(job, self._output)
         # This raises on all nodes alike if the flags do not fit the job's size.
         self._variables = job.variables(state.world_size)
         self._cpu_shares = cpus.shares(cpus.cores(), job.ranks) if job.bind else [[]] * job.ranks
@@ -38,12 +40,12 @@ class Launcher(Supervisor):
             self._nodes.log.follow(self._wake)
             try:
                 while not self._attempt() and self._may_restart:
-                    self._report_failure("the attempt failed")
+                    self._reporter.failed(self._state, "the attempt failed")
                     self._state = self._state.next_attempt()
                     output.say(f"restart {self._state.restarts} of {self._job.max_restarts}")
                 code = 128 + self._ended_by if self._ended_by else 0
                 if self._state.failed and not (self._signal and self._job.is_elastic):
-                    code = self._report_failure("the job failed")
+                    code = self._reporter.failed(self._state, "the job failed")
             finally:
                 output.close_channels()
                 self._wait(lambda: output.flushed or self._signal)
@@ -181,25 +183,6 @@ class Launcher(Supervisor):
     def _ask_to_stop(self, number: signal.Signals) -> None:
         self._processes.send(number)
 
-    def _report_failure(self, heading: str) -> int:
-        state = self._state
-        cause = failures.first_cause(state.failures)
-        self._describe(cause, f"{heading}: {cause.what}")
-        if others := {rank for each in state.failures for rank in each.ranks} - set(cause.ranks):
-            self._output.say(f"  {name_ranks(others)} also failed")
-        if state.too_few:
-            self._output.say(f"  {state.too_few}")
-        return cause.code
-
-    def _describe(self, failure: failures.Failure, message: str) -> None:
-        if len(failure.ranks) == 1:
-            self._output.show_hidden_tail(failure.ranks[0])
-        self._output.say(message)
-        if failure.exception:
-            self._output.say(f"  {failure.exception}")
-        if "BdbQuit" in failure.exception and failure.ranks != [self._job.stdin_rank or 0]:
-            self._output.say(f"  {debugging.advice(failure.ranks[0])}")
-
     def _longest_sleep(self) -> float:
         return newcomers.POLL_SECONDS if self._newcomers.waiting else super()._longest_sleep()
 
@@ -229,18 +212,10 @@ class Launcher(Supervisor):
         if failure is None or state.failed or self._signal:
             return
         is_replaced = failure is event and failure.ranks[0] in state.waiting
-        self._describe(failure, failure.what + self._consequence(failure, is_replaced))
+        self._reporter.survived(failure, state, is_replaced)
         self._processes.send(signal.SIGKILL, failure.ranks)  # Its children may hold memory.
         if is_replaced and is_ours and not self._stopping:
             self._start_rank(failure.ranks[0])
-
-    def _consequence(self, failure: failures.Failure, is_replaced: bool) -> str:
-        state = self._state
-        if is_replaced:
-            count = state.respawns[state.node_of(failure.ranks[0])]
-            return f"; starting replacement {count} of {self._job.respawn}"
-        goes_on = failure.ranks and (state.members or state.some_rank_succeeded)
-        return "; the job goes on without it" if goes_on else ""
 
     def _kill_stopped_ranks(self) -> None:
         """Once the survivors have finished without a stopped rank, it has nothing left to do."""
