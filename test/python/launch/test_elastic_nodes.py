@@ -1,7 +1,9 @@
 """`rankwise run --nnodes MIN:MAX`, with a network namespace for each node."""
 
 import contextlib
+import json
 import os
+import random
 import select
 import shutil
 import signal
@@ -62,6 +64,9 @@ def test_each_node_is_killed_and_started_again_node_0_first(cluster, program):
     late = training.members(2)[2]
     assert late["RANKWISE_JOIN"] == "1" and late["RANKWISE_TOKEN"] == first[0]["RANKWISE_TOKEN"]
     assert training.steps_of(late)[0] >= first[0]["step"]
+
+    with running([*cluster.hosts["b"].prefix(), *RANKWISE, "status", "--json", b.pid]) as status:
+        assert len(json.loads(ended([status], 0)[0])) == 1  # The launchers' own job is not shown.
 
     b.kill()
     assert list(training.members(1)) == [2]
@@ -275,6 +280,32 @@ def test_a_node_that_does_not_fit_is_refused_and_the_job_goes_on(cluster, progra
     assert all("another PROGRAM" in text for text in texts[1:3]) and "token" in texts[3]
     training.finish()
     assert ended([a], 0) == [""]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_one_job_outlasts_any_order_of_losses(cluster, program, seed):
+    def start(host, master):
+        return cluster.start(host, "1:3", "--respawn", 99, training.script, ranks=2, master=master)
+
+    training, choices = Training(program), random.Random(seed)
+    launchers = {host: start(host, "node-a") for host in "abc"}
+    token = training.members(6)[0]["RANKWISE_TOKEN"]
+    for _ in range(5):
+        for member in choices.sample(list(training.members(6).values()), choices.randint(0, 3)):
+            training.kill(member)
+        training.members(6)
+        living, *victims = choices.sample("abc", choices.randint(2, 3))
+        number, code = choices.choice([(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
+        for host in victims:
+            launchers[host].send_signal(number)
+        ended([launchers[host] for host in victims], *[code] * len(victims))
+        training.members(6 - 2 * len(victims))
+        for host in victims:
+            launchers[host] = start(host, "node-a" if host == "a" else f"node-{living}")
+        assert {member["RANKWISE_TOKEN"] for member in training.members(6).values()} == {token}
+    training.finish()
+    ended(list(launchers.values()), 0, 0, 0)
 
 
 def test_missing_nodes_and_a_missing_job_are_named(cluster):

@@ -13,6 +13,7 @@ from rankwise._cli.common import table
 from rankwise._cli.status_verdict import Diagnosis, Row
 from rankwise._launch.discovery import Address, adopt_launcher_store, find_stores
 from rankwise._launch.errors import CommandError, say
+from rankwise._launch.group_log import GROUP_ID
 
 
 def main(arguments: list[str]) -> int:
@@ -44,11 +45,14 @@ def main(arguments: list[str]) -> int:
             say(f"{error}. Its process is the launcher, or else rank 0; check that it is running.")
             code = 1
             continue
-        jobs += [(address, ranks, Diagnosis(ranks, time.time())) for ranks in found]
+        programs = [ranks for ranks in found if not _are_launchers(ranks)]
+        jobs += [(address, ranks, Diagnosis(ranks, time.time())) for ranks in programs]
         if not found:
             say(f"the store at {address} has no job")
             code = 1
 
+    if not jobs and code == 0:
+        raise CommandError("the launcher is running, but none of its ranks is in a job yet")
     if options.json:
         print(json.dumps([_as_json(*job) for job in jobs], indent=1))
     elif jobs:
@@ -61,6 +65,11 @@ def main(arguments: list[str]) -> int:
         except OSError as error:
             raise CommandError(f"cannot write {options.trace}: {error.strerror}") from error
     return code
+
+
+def _are_launchers(ranks: list[_native.RankStatus]) -> bool:
+    """Under --nnodes MIN:MAX the launchers are a job too, but not one that the user asks about."""
+    return any(group.id.split("/")[0] == GROUP_ID for rank in ranks for group in rank.groups)
 
 
 def _stores(job: str | None) -> list[Address]:

@@ -15,7 +15,7 @@ from rankwise._core.group import wrap
 from rankwise._launch import addresses, job_id, job_traces
 from rankwise._launch.errors import CommandError, say
 from rankwise._launch.events import JobCreated, NodeArrived, NodeInfo
-from rankwise._launch.group_log import GroupEventLog
+from rankwise._launch.group_log import GROUP_ID, GroupEventLog
 from rankwise._launch.job_spec import JobSpec
 from rankwise._launch.job_traces import CallListener, LauncherList
 from rankwise._launch.rendezvous import (
@@ -27,7 +27,6 @@ from rankwise._launch.rendezvous import (
     waiting_for,
 )
 
-_GROUP_ID = b"launchers"
 _DEFAULT_HEARTBEAT_SECONDS = 60.0
 # A launcher that may start the job looks this often whether the one that it waits for has ended.
 _SEARCH_SECONDS = 5.0
@@ -136,7 +135,7 @@ def _join(hosts: Sequence[str], port: int, timeout: float) -> rankwise.Group:
 
 def _form(hosts: str, port: int, timeout: float, join: bool) -> rankwise.Group:
     """The secret is the user's, from which the job's own token follows once the nonce is known."""
-    place = _GROUP_ID, [0], None, False, "tcp", 0, 1, None, "cpu", timeout, b""
+    place = GROUP_ID.encode(), [0], None, False, "tcp", 0, 1, None, "cpu", timeout, b""
     return wrap(
         _native.form_independent_group(
             *place, master_addr=hosts.encode(), master_port=port, join=join

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Sequence
 import rankwise
 from rankwise._launch.events import LINGER_SECONDS, CutOff, Event, EventLog, NodeLost
 
+GROUP_ID = "launchers"  # The ids of the groups that follow it begin with this too.
 _ROUND_SECONDS = 0.1
 _NOBODY = -1  # The sender of a NodeLost, which every launcher adds for itself.
 
@@ -68,7 +69,10 @@ class GroupEventLog(EventLog):
         try:
             self._exchange(wake)
         except rankwise.Error as error:
-            self.unread.append(CutOff(self.key, " ".join(str(error).split())))
+            # That error's text is about ranks, which here would mean launchers.
+            is_loss = isinstance(error, rankwise.PeerLostError)
+            reason = "its launcher is not with the majority of the others" if is_loss else error
+            self.unread.append(CutOff(self.key, str(reason)))
             while not self._closing:  # From here on, this is the log of one node.
                 self._has_news.clear()
                 self._append((self.key, event) for event in self._posted[self._delivered :])
