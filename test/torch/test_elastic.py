@@ -429,6 +429,25 @@ def test_a_loss_that_a_future_has_turned_into_a_runtime_error():
     assert launch(Job(3), body, killed=[1])[::2] == [2, 2]
 
 
+def test_a_loss_that_torchs_own_gloo_sees_first():
+    def body(number):
+        @run
+        def train(state):
+            gloo = dist.new_group(backend="gloo")
+            dist.barrier()
+            if number == 1:
+                # Gloo's connections close now, and ours only when the process ends.
+                dist.destroy_process_group(gloo)
+                del gloo
+                time.sleep(0.2)
+                die()
+            return total(1, gloo)
+
+        return train(State())
+
+    assert launch(Job(2, GLOO_SOCKET_IFNAME="lo"), body, killed=[1])[0] == 1
+
+
 def test_groups_and_meshes_made_in_the_function_follow_the_members():
     def body(number):
         @run

@@ -398,21 +398,36 @@ def test_it_runs_on_another_thread_and_in_a_process_without_a_launcher():
 
 def test_it_runs_in_the_tasks_of_a_session():
     def body(rank):
-        def task():
-            @rw.elastic.run
-            def train(state):
-                while state.step < 3:
-                    state.step += 1
-                    state.total += rw.all_reduce(1)
-                    state.commit()
-                return state.total
-
-            return train(rw.elastic.State(step=0, total=rw.get_rank()))
+        @run
+        def train(state):
+            while state.step < 3:
+                state.step += 1
+                state.total += rw.all_reduce(1)
+                state.commit()
+            return state.total
 
         with rw.Session.threads(2) as session:
-            return session.submit_sync(task), session.submit_sync(task)
+            return [session.submit_sync(train, State(step=0, total=total)) for total in (0, 1)]
 
-    assert Job(1).spawn(body) == [([6, 6], [6, 6])]
+    assert Job(1).spawn(body) == [[[6, 6], [7, 7]]]
+
+
+def test_in_a_session_the_survivors_finish_the_task_that_the_session_has_failed():
+    def body(rank):
+        @run
+        def train(state):
+            me = rw.worker()
+            if me.id == 1:
+                os._exit(1)
+            me.state["size"] = rw.all_reduce(1)
+
+        with rw.Session.processes(2) as session:
+            with raises(rw.PeerLostError):
+                session.submit_sync(train, State())
+            assert session.replace_workers() == [1]
+            return session.submit_sync(lambda: (rw.worker().state.get("size"), rw.all_reduce(1)))
+
+    assert Job(1).spawn(body) == [[(1, 2), (None, 2)]]
 
 
 def test_wrong_uses_of_the_decorator():

@@ -1,5 +1,7 @@
 """Tells the loss of a rank from the errors that a new group would not cure."""
 
+import re
+import time
 import traceback
 from collections.abc import Iterable, Iterator
 
@@ -8,6 +10,7 @@ from rankwise._core.op import Op
 from rankwise._errors import AbortedError, Error, PeerLostError, RendezvousError
 
 _CHANGE = "the job's members are changing"
+_NOTICE_SECONDS = 2.0
 
 
 def interrupt(handles: Iterable[_native.Handle], cause: str) -> None:
@@ -31,6 +34,8 @@ def is_loss(error: Exception, handle: _native.Handle, outer: BaseException | Non
         # A future of torch's keeps only the text of an error, and its other backends have theirs.
         if "PeerLostError: " in str(each) or _CHANGE in str(each):
             return True
+        if _comes_from_torch(each) and re.search("gloo|nccl", str(each), re.IGNORECASE):
+            _await_failure(handle)
         loss = _loss_of(handle)
         if loss and (_comes_from_torch(each) or str(loss).splitlines()[0] in str(each)):
             return True
@@ -45,6 +50,13 @@ def failure_of(handle: _native.Handle) -> Error | None:
         except Error as error:
             return error
     return None
+
+
+def _await_failure(handle: _native.Handle) -> None:
+    """Another library may see a connection close before the coordinator has told of the death."""
+    deadline = time.monotonic() + _NOTICE_SECONDS
+    while not handle.failed() and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _loss_of(handle: _native.Handle) -> Error | None:

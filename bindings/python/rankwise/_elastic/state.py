@@ -70,21 +70,26 @@ def run(function: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
 
     @functools.wraps(function)
     def call(state: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if not isinstance(state, State):
-            raise TypeError(
-                f"the first argument of {name}() must be a rankwise.elastic.State, not "
-                f"{type(state).__name__}"
-            )
-        if in_elastic_call.get():
-            raise Error(f"{name}() was called inside an elastic function; only one can run at once")
-        loop = Loop(name, vars(state))
-        token = in_elastic_call.set(True)
-        object.__setattr__(state, "_loop", loop)
-        try:
-            result: R = loop.run(lambda: function(state, *args, **kwargs))
-        finally:
-            in_elastic_call.reset(token)
-            object.__setattr__(state, "_loop", None)
-        return result
+        return _run(name, state, lambda: function(state, *args, **kwargs))
 
     return call
+
+
+def _run(name: str, state: State, enter: Callable[[], R]) -> R:
+    """It stands apart from the decorator's function, which a Session pickles with its globals."""
+    if not isinstance(state, State):
+        raise TypeError(
+            f"the first argument of {name}() must be a rankwise.elastic.State, not "
+            f"{type(state).__name__}"
+        )
+    if in_elastic_call.get():
+        raise Error(f"{name}() was called inside an elastic function; only one can run at once")
+    loop = Loop(name, vars(state))
+    token = in_elastic_call.set(True)
+    object.__setattr__(state, "_loop", loop)
+    try:
+        result: R = loop.run(enter)
+    finally:
+        in_elastic_call.reset(token)
+        object.__setattr__(state, "_loop", None)
+    return result

@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 import torch.distributed as dist
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import rankwise
@@ -23,19 +24,30 @@ class _Retired:
 _retired: "weakref.WeakKeyDictionary[Any, _Retired]" = weakref.WeakKeyDictionary()
 
 
-def in_use() -> list[Any]:
-    """Returns the DDP objects on torch's groups. torch keeps no list of them, but each instance
-    refers to its class.
+@functools.cache
+def track() -> "weakref.WeakSet[Any]":
+    """Returns the process's DDP objects, of which torch keeps no list.
+
+    The search for those that exist takes longer than a whole recovery, so later ones are noted as
+    their constructor takes its module.
     """
     classes = [DistributedDataParallel]
     for each in classes:
         classes.extend(each.__subclasses__())
-    return [
-        each
-        for each in gc.get_referrers(*classes)
-        if type(each) in classes
-        and torch_internals.is_registered(getattr(each, "process_group", None))
-    ]
+    models = weakref.WeakSet(each for each in gc.get_referrers(*classes) if type(each) in classes)
+
+    def note(parent: Any, *_: object) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            models.add(parent)
+
+    register_module_module_registration_hook(note)
+    return models
+
+
+def in_use() -> list[Any]:
+    """Returns the DDP objects on the groups that torch has now."""
+    groups = torch_internals.groups()
+    return [each for each in track() if getattr(each, "process_group", None) in groups]
 
 
 def retire(model: Any) -> None:

@@ -27,6 +27,7 @@ class TorchMembers(Members):
             )
         self._group = world.leader
         ddp.construct_alone(False)
+        ddp.track()
 
     @property
     def group(self) -> rankwise.Group:

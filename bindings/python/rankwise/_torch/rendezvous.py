@@ -54,7 +54,7 @@ class TorchStore(_native.RendezvousStore):
         if isinstance(store := self._underlying_store(), dist.TCPStore):
             host: str = store.host
         else:
-            host = env.MASTER_ADDR.read() or socket.gethostname()
+            host = env.MASTER_ADDR.read().partition(",")[0] or socket.gethostname()
         own = _address_towards(host)
         if own is not None and not _is_loopback(own):
             return own
