@@ -37,15 +37,24 @@ class TorchStore(_native.RendezvousStore):
         self._store.set(key, b"")
         return True
 
-    def local_address(self) -> str:
-        """Returns where the store's other users can reach this host."""
+    def master_port(self) -> int | None:
+        """Returns the port by which the job is known, if it has one."""
+        if isinstance(store := self._underlying_store(), dist.TCPStore):
+            return int(store.port)
+        return int(port) if (port := env.MASTER_PORT.read()).isdigit() else None
+
+    def _underlying_store(self) -> dist.Store:
         store = self._store
         while isinstance(store, dist.PrefixStore):
             store = store.underlying_store
-        if isinstance(store, dist.TCPStore):
+        return store
+
+    def local_address(self) -> str:
+        """Returns where the store's other users can reach this host."""
+        if isinstance(store := self._underlying_store(), dist.TCPStore):
             host: str = store.host
         else:
-            host = env.MASTER_ADDR.read() or socket.gethostname()
+            host = env.MASTER_ADDR.read().partition(",")[0] or socket.gethostname()
         own = _address_towards(host)
         if own is not None and not _is_loopback(own):
             return own
