@@ -45,10 +45,10 @@ JobConnection join_running_job(const Settings& settings, const Deadline& deadlin
     auto found = coordinator::find_coordinator(loop, settings.job_hosts, beacons, request.job, why);
     if (!found && !settings.independent) found = find_store(loop, master, {secret});
     if (!found) return false;
-    const net::Key key =
-        found->key_name.empty() ? net::Key{secret} : net::Key::derive(secret, found->key_name);
+    const net::Key key = net::Key::derive(secret, found->key_name);
     const auto standby = connection.prepare(found->coordinator, key, found->key_name, beacons);
-    *connection.discovery_fd = {};  // It is made on admission, which is how a launcher learns of that.
+    *connection
+         .discovery_fd = {};  // It is made on admission, which is how a launcher learns of that.
     connection.coordinator = coordinator::CoordinatorClient::join_running(
         loop, found->coordinator, key, request, deadline, why, standby, admittance);
     return connection.coordinator != nullptr;

@@ -83,9 +83,8 @@ class Rendezvous {
     RANKWISE_FIELDS(endpoint, nonce)
   };
 
-  /// The key is derived from `key_name`, unless that is empty.
   bool join(const net::Endpoint& endpoint, const std::string& key_name = {}) {
-    const net::Key key = key_name.empty() ? net::Key{secret_} : net::Key::derive(secret_, key_name);
+    const net::Key key = net::Key::derive(secret_, key_name);
     std::optional<coordinator::BeaconAddress> beacon;
     const int given = settings_.master_port.value_or(0);
     if (given != 0 || !settings_.independent) {

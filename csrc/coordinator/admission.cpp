@@ -50,7 +50,7 @@ Failure disagreement(std::string_view setting, int rank, const Process& process,
 }
 
 std::optional<Failure> Admission::find_conflict(const Joiner& joiner) const {
-  if (joiners_.empty()) return std::nullopt;
+  if (joiner.request.problem || joiners_.empty()) return joiner.request.problem;
   const JoinRequest& request = joiner.request;
   const Joiner& first = joiners_.begin()->second;
   const auto differ = [&](std::string_view setting, std::string_view was, std::string_view is) {

@@ -8,7 +8,7 @@ namespace rankwise::coordinator {
 /// The reply to Topic::Locate.
 struct Location {
   net::Endpoint coordinator;  ///< A loopback address means the beacon's host.
-  std::string key_name;       ///< The coordinator's key is derived from this, unless it is empty.
+  std::string key_name;       ///< The coordinator's key is derived from this.
   std::string job;            ///< As in JoinRequest.
   Process origin;             ///< As in Rosters.
   RANKWISE_FIELDS(coordinator, key_name, job, origin)

@@ -70,18 +70,27 @@ std::optional<std::string> Link::join(const net::Endpoint& store, Topic topic, J
     followed_.endpoint = store;
     address_ = attempt->client->local_address();
   }
-  if (standby) {
-    const std::string& address = attempt->client->local_address();
-    Fd listener = Standby::listen(address, *standby);
-    request.standby = {address, net::local_endpoint(listener).port};
-    request.standby_on_all_interfaces = standby->on_all_interfaces;
-    loop_->call([&] {
-      standby_ = std::make_unique<Standby>(*loop_, std::move(listener), key_, *standby, request,
-                                           heartbeat_timeout_);
-    });
-  }
   request_ = std::move(request);
+  try {
+    if (standby) open_standby(attempt->client->local_address(), *standby);
+  } catch (const Error& error) {
+    if (topic != Topic::Join) throw;
+    request_.problem = {Failure::Rendezvous,
+                        fmt::format("{} cannot take part: {}",
+                                    describe_rank(request_.rank, Process::self()), error.what()),
+                        {request_.rank}};
+  }
   return attempt->client->call(encode(topic, request_), deadline);
+}
+
+void Link::open_standby(const std::string& address, const StandbyOptions& options) {
+  Fd listener = Standby::listen(address, options);
+  request_.standby = {address, net::local_endpoint(listener).port};
+  request_.standby_on_all_interfaces = options.on_all_interfaces;
+  loop_->call([&] {
+    standby_ = std::make_unique<Standby>(*loop_, std::move(listener), key_, options, request_,
+                                         heartbeat_timeout_);
+  });
 }
 
 void Link::start(int rank, const std::string& backend, const JobInfo& job) {

@@ -78,6 +78,7 @@ class Link {
   bool start_searcher();
   void run_searches();
   void search();
+  void open_standby(const std::string& address, const StandbyOptions& options);
   void close_standby();
 
   const std::shared_ptr<net::Loop> loop_;

@@ -92,6 +92,7 @@ struct JoinRequest {
   /// Where the rank's standby listens. The port is 0 in a job whose coordinator cannot move.
   net::Endpoint standby{};
   bool standby_on_all_interfaces = false;
+  std::optional<Failure> problem{};  ///< Why the rank cannot take part, for all the ranks to hear.
 
   RankRuns members() const {
     return listed.bounds.empty() ? RankRuns{{0, world_size - 1}} : listed;
@@ -100,7 +101,7 @@ struct JoinRequest {
   int first_rank() const { return listed.bounds.empty() ? 0 : listed.bounds.front(); }
 
   RANKWISE_FIELDS(version, rank, world_size, backend, host, job, launch, encrypt, listed, standby,
-                  standby_on_all_interfaces)
+                  standby_on_all_interfaces, problem)
 };
 
 /// The reply to a JoinRequest, which is the same for all ranks.

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "coordinator/beacon_search.h"
 #include "coordinator/connect.h"
 #include "coordinator/protocol.h"
 #include "diagnostics/status_codec.h"
@@ -14,9 +15,19 @@ std::vector<JobStatus> inspect(const std::string& host, int port, const InspectO
   const auto endpoint = net::Endpoint::checked(host, port);
   const Deadline deadline(coordinator::query_timeout(coordinator::Query::Status));
   std::string why;
-  const auto client = net::Client::connect(
-      std::make_shared<net::Loop>(), coordinator::launcher_store(endpoint).value_or(endpoint),
-      coordinator::client_options({net::find_secret(options.token)}), deadline, why);
+  const auto loop = std::make_shared<net::Loop>();
+  const std::string secret = net::find_secret(options.token);
+  const auto connect = [&](const net::Endpoint& to, const net::Key& key) {
+    return net::Client::connect(loop, to, coordinator::client_options(key), deadline, why);
+  };
+  auto client = connect(coordinator::launcher_store(endpoint).value_or(endpoint), {secret});
+  if (std::string ignored; !client) {
+    const auto beacons = coordinator::BeaconAddress::of(secret, "", port);
+    if (const auto moved =
+            coordinator::find_coordinator(loop, {endpoint.host}, beacons, "", ignored)) {
+      client = connect(moved->coordinator, net::Key::derive(secret, moved->key_name));
+    }
+  }
   if (!client) throw RendezvousError(coordinator::unreachable(endpoint, deadline, why));
   const auto ask = [&](const auto&... request) {
     return coordinator::ask(*client, endpoint, encode(request...),

@@ -99,6 +99,7 @@ std::string advise_on_secret(const std::string& host) {
 }
 
 Key Key::derive(std::string_view secret, std::string_view name) {
+  if (name.empty()) return {std::string(secret)};
   return {sign(secret, name), sign("scope", name).substr(0, 16)};
 }
 

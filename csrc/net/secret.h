@@ -33,7 +33,7 @@ struct Key {
   /// case from a wrong secret.
   std::string scope{};
 
-  /// Returns a key of its own for the job with that name.
+  /// Returns a key of its own for the job with that name, or the secret itself if it has none.
   static Key derive(std::string_view secret, std::string_view name);
 };
 

@@ -133,7 +133,7 @@ Fd listen_in_range(const std::string& host, env::PortRange range) {
   }
   throw RendezvousError(
       fmt::format("cannot listen on {}: all ports of RANKWISE_PORT_RANGE={}-{} are in use. Each "
-                  "rank needs one, and so does each store and RPC worker.",
+                  "rank needs two, each store and RPC worker one, and each host one more.",
                   host, range.first, range.last));
 }
 

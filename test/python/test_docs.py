@@ -71,5 +71,5 @@ def test_the_cpp_reference_has_every_exported_name():
 
 
 def test_the_readme_lists_every_page():
-    listed = set(re.findall(r"\(docs/(\w+\.md)\)", PAGES[0].read_text()))
+    listed = set(re.findall(r"\(docs/([\w-]+\.md)\)", PAGES[0].read_text()))
     assert listed == {page.name for page in PAGES[1:]}

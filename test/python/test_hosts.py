@@ -232,7 +232,7 @@ def test_a_cut_link_is_noticed_on_both_sides(network, composed):
 
 
 @pytest.mark.parametrize("backend", ["auto", "tcp", "gloo", "ucx", "shm+ucx"])
-def test_after_a_partition_only_the_side_with_the_store_goes_on(network, backend):
+def test_after_a_partition_of_equal_halves_the_side_with_the_store_goes_on(network, backend):
     def body(group):
         with raises(rw.PeerLostError, "no heartbeat"):
             group.barrier()
@@ -241,7 +241,7 @@ def test_after_a_partition_only_the_side_with_the_store_goes_on(network, backend
             while True:
                 group.all_reduce(np.ones(1 << 18))
         if group.rank >= 2:
-            with raises(rw.PeerLostError, "shrink() needs that store", ranks=[0]):
+            with raises(rw.PeerLostError, "no majority", ranks=[0, 1]):
                 group.shrink()
             return None
         with group.shrink() as rest:
@@ -306,6 +306,17 @@ def test_the_fault_benchmark_finds_nothing_wrong():
     assert re.search(r"^partition +rankwise shm\+tcp +\d", text, re.MULTILINE)
     assert "30 trials" in text
     assert "0 went wrong" in text
+
+
+@pytest.mark.slow
+def test_the_healing_benchmark_finds_nothing_wrong():
+    command = [sys.executable, REPO / "benchmarks/faults/heal.py", "--rounds=1", "--ranks=4"]
+    flags = ["--trials=20", "--cycles=30", "--backends", "shm+tcp", "--patience", "2"]
+    done = subprocess.run([*command, *flags], env=environment(), text=True, stdout=subprocess.PIPE)
+    assert done.returncode == 0, done.stdout
+    assert re.search(r"^ +4 ranks shm\+tcp( +[\d.]+){6}$", done.stdout, re.MULTILINE)
+    assert "20 trials" in done.stdout
+    assert "0 went wrong" in done.stdout
 
 
 def test_the_store_benchmark_runs():

@@ -15,7 +15,7 @@ import rankwise as rw
 import rankwise.rpc
 from command_line import PATIENCE, REPO, environment
 from hosts import Network, may_make_hosts
-from jobs import Job, Launched, Spread, context, eventually, raises
+from jobs import Job, Launched, Spread, context, die, eventually, raises
 from strangers import listening_ports
 
 needs_hosts = pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
@@ -48,9 +48,9 @@ def test_threads_do_not_grow_with_peers_and_pairs_connect_when_needed():
             group.barrier()
             return added
 
-    for threads, descriptors, ports in Launched(16, "tcp").spawn(body):
+    for rank, (threads, descriptors, ports) in enumerate(Launched(16, "tcp").spawn(body)):
         # Four peers had a connection for collectives, and each has now got two for messages.
-        assert (threads <= 4, descriptors, ports) == (True, 11 + 2 * 15, 1)
+        assert (threads <= 4, descriptors, ports) == (True, 11 + 2 * 15, 2 + (rank == 0))
 
 
 def test_a_send_of_128_kib_needs_no_receive():
@@ -94,12 +94,14 @@ def test_a_long_message_moves_and_needs_no_copy_while_both_programs_compute(encr
 
 @pytest.mark.parametrize("backend", ["tcp", "shm+tcp"])
 def test_strangers_that_never_stop_calling_do_no_harm(backend):
-    def pester(port, stop):
+    def pester(ports, stop):
         held = []
         for number in range(3000):
             with contextlib.suppress(OSError):
-                held.append(socket.create_connection(port, timeout=5))
-                held[-1].send([b"", b"GET / HTTP/1.1\r\n\r\n", b"\x16\x03\x01\x02"][number % 3])
+                held.append(socket.create_connection(ports[number % len(ports)], timeout=5))
+                held[-1].send(
+                    [b"", b"GET / HTTP/1.1\r\n\r\n", b"\x16\x03\x01\x02"][number // 3 % 3]
+                )
             if len(held) > 200:
                 held.pop(0).close()
             if stop.wait(0.0005):
@@ -108,8 +110,8 @@ def test_strangers_that_never_stop_calling_do_no_harm(backend):
             each.close()
 
     def body(world):
-        (port,) = listening_ports()
-        thread = threading.Thread(target=pester, args=(port, stop := threading.Event()))
+        ports = sorted(listening_ports())
+        thread = threading.Thread(target=pester, args=(ports, stop := threading.Event()))
         thread.start()
         for _ in range(10):
             with world.split(0) as group:
@@ -128,15 +130,20 @@ def test_a_firewall_needs_only_the_range(ipv6):
         rw.rpc.init_rpc(f"worker{group.rank}")
         assert rw.rpc.rpc_sync(f"worker{(group.rank + 2) % 4}", abs, (-3,)) == 3
         rw.rpc.join_rpc()
+        with raises(rw.PeerLostError, ranks=[0]):
+            group.barrier()
+            die() if group.rank == 0 else group.barrier()
+        with group.shrink() as rest:
+            assert rest.all_reduce(1) == 3
 
     with Network(2, ipv6=ipv6) as network:
-        job = Spread(network, "aabb", RANKWISE_PORT_RANGE=" 20000 - 20003 ")
+        job = Spread(network, "aabb", RANKWISE_PORT_RANGE=" 20000 - 20006 ")
         job.port = 29500
-        rule = "iifname eth0 tcp flags == syn tcp dport != { 29500, 20000-20003 } drop"
+        rule = "iifname eth0 tcp flags == syn tcp dport != { 29500, 20000-20006 } drop"
         for host in network.hosts:
             chain = f"chain c {{ type filter hook input priority 0; {rule}; }}"
             host.run("nft", f"table inet t {{ {chain}; }}")
-        job.run(body)
+        job.run(body, killed=[0])
 
 
 @needs_hosts

@@ -4,12 +4,16 @@ import os
 import time
 
 import numpy as np
+import pytest
 
 import rankwise as rw
 from checks import check_movers, check_reducers
 from command_line import PATIENCE
 from jobs import die, raises
 from rankwise._core.group import handle_of
+
+# The moments of a fault, in seconds from the start of a change of members.
+DELAYS = [0.001, 0.004, *(pytest.param(each, marks=pytest.mark.slow) for each in (0, 0.002, 0.007))]
 
 
 def lose(group, victim, fate=die):

@@ -1,5 +1,6 @@
 """The coordinator's process is lost, and the survivors choose another."""
 
+import json
 import os
 import signal
 import threading
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 
 import rankwise as rw
+from command_line import rankwise
 from jobs import Job, Launched, context, die, freeze, raises
-from membership import grow_to, lose, work_out
+from membership import DELAYS, grow_to, lose, work_out
 from processes import Child
 
 QUICK = {"RANKWISE_HEARTBEAT_TIMEOUT": "1.5"}
@@ -61,7 +63,7 @@ def test_dead_ranks_do_not_count_against_the_majority():
 
 
 @pytest.mark.parametrize("first", [0, 2])
-@pytest.mark.parametrize("delay", [0, 0.001, 0.002, 0.004, 0.006, 0.01])
+@pytest.mark.parametrize("delay", DELAYS)
 def test_the_coordinator_dies_in_the_middle_of_a_recovery(backend, first, delay):
     second = 1 if first == 0 else 0
 
@@ -199,6 +201,20 @@ def test_a_store_that_closes_hands_over_and_no_group_fails(backend):
     with Child("the store", serve, 60) as store:
         store.receive()
         assert job.run(body, killed=[2])[:2] == [[0, 1]] * 2
+
+
+def test_status_follows_the_coordinator():
+    job = Job(3)
+
+    def body(world):
+        lose(world, 0)
+        with world.shrink() as rest:
+            for target in [os.getpid(), f"127.0.0.1:{job.port}"] * (rest.rank == 1):
+                (report,) = json.loads(rankwise("status", "--json", target).stdout)
+                assert [each["rank"] for each in report["ranks"]] == [1, 2]
+            rest.barrier()
+
+    job.run(body, killed=[0])
 
 
 def test_lost_keys_never_read_as_absent():

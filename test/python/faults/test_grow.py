@@ -8,7 +8,7 @@ import pytest
 
 import rankwise as rw
 from jobs import Job, Launched, context, die, freeze, raises
-from membership import grow_to, lose, work_out
+from membership import DELAYS, grow_to, lose, work_out
 
 
 @pytest.mark.parametrize("kind", [Job, Launched])
@@ -69,7 +69,7 @@ def test_every_process_is_replaced_in_turn(backend):
     assert len(results[5][0]) < 80, "the name of a group must not grow without bound"
 
 
-@pytest.mark.parametrize("delay", [0, 0.001, 0.002, 0.004, 0.008])
+@pytest.mark.parametrize("delay", DELAYS)
 def test_a_newcomer_that_dies_half_way_harms_nobody(backend, delay):
     waiting, growing, dead = context.Event(), context.Event(), context.Event()
 

@@ -34,7 +34,8 @@ def test_a_running_job_has_few_ports_and_shrugs_them_off(backend, capfd):
         assert store <= ports
         if "gloo" in backend:  # Its newer versions keep a port, which is theirs to guard.
             ports = store
-        assert len(ports - store) == backend.endswith(("tcp", "ucx"))
+        else:  # Each rank has a standby, and the first has the beacon.
+            assert len(ports - store) == backend.endswith(("tcp", "ucx")) + 1 + (group.rank == 0)
         with contextlib.ExitStack() as stack:
             for port, noise in itertools.product(ports, NOISE.values()):
                 stack.enter_context(socket.create_connection(port)).send(noise)

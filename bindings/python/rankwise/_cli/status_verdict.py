@@ -97,9 +97,12 @@ class Diagnosis:
 
     def _trace_waits(self, start: Row) -> tuple[str, list[int]]:
         """Follows the waits to ranks that wait for nobody, or else around a cycle."""
+        rows = {row.rank: row for row in self.rows}  # A job that has healed has gaps in its ranks.
+        if gone := sorted({rank for row in self.rows for rank in row.waits_for} - rows.keys()):
+            return f"{_subject(gone, 'is', 'are')} no longer in the job", gone
         seen, queue = {start.rank}, [start]
         for row in queue:
-            peers = [self.rows[rank] for rank in row.waits_for]
+            peers = [rows[rank] for rank in row.waits_for]
             if free := [peer.rank for peer in peers if peer.state != "waiting"]:
                 subject = _subject(free, "has", "have")
                 verb = "reached" if row.number else f"answered rank {row.rank}'s"
@@ -109,7 +112,7 @@ class Diagnosis:
 
         path = [start]
         while path[-1].waits_for and path[-1] not in path[:-1]:
-            path.append(self.rows[path[-1].waits_for[0]])
+            path.append(rows[path[-1].waits_for[0]])
         cycle = path[path.index(path[-1]) : -1]
         if not cycle:
             return f"all its ranks are in {path[-1].place}", []
