@@ -48,7 +48,8 @@ def launch(job, body, newcomers=(), killed=(), name="rankwise", native=False):
             dist.destroy_process_group()
             rw.destroy_process_group()
 
-    return job.spawn(main, ranks=range(job.size + len(newcomers)), killed=killed)
+    job.newcomers = len(newcomers)
+    return job.spawn(main, killed=killed)
 
 
 def lose(victim):
@@ -374,7 +375,7 @@ def test_a_member_dies_while_the_world_is_made_with_a_newcomer(native):
 
 
 def test_a_newcomer_ignores_the_rank_that_the_script_passes_and_needs_an_address():
-    job, newcomer = Job(1), Newcomer()
+    job, newcomer = Job(1, newcomers=1), Newcomer()
 
     def main(number):
         address = f"tcp://127.0.0.1:{job.port}"
@@ -389,7 +390,7 @@ def test_a_newcomer_ignores_the_rank_that_the_script_passes_and_needs_an_address
         run(lambda state: dist.get_world_size() == 2 or newcomer.admit(state))(State())
         return place
 
-    assert job.spawn(main, ranks=range(2)) == [(0, 1), (1, 2)]
+    assert job.spawn(main) == [(0, 1), (1, 2)]
 
 
 def test_a_rank_leaves_torchs_world_on_sigterm():

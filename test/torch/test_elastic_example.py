@@ -65,7 +65,7 @@ def test_every_process_and_the_first_nodes_launcher_are_replaced_in_turn(hosts, 
     with Launchers(tmp_path / "job", "--kill", 3, "--ranks", 3) as job:
         first = job.start(hosts[0], *flags, "-n", 2, "--node-rank", 0)
         second = job.start(hosts[1], *flags, "-n", 1, "--node-rank", 1)
-        # The first node has no replacement left for rank 1, so the job waits there for a third rank.
+        # The first node has no replacement left for rank 1, so the job waits for a third rank.
         job.wait_for("training on ranks [2, 3]")
         first.kill()
         job.wait_for("training on ranks [2]")

@@ -29,7 +29,8 @@ def with_newcomers(job, newcomers, body, killed=()):
         finally:
             rw.destroy_process_group()
 
-    return job.spawn(main, ranks=range(job.size + len(newcomers)), killed=killed)
+    job.newcomers = len(newcomers)
+    return job.spawn(main, killed=killed)
 
 
 @pytest.mark.parametrize(("size", "backend"), [(1, "shm"), (2, "tcp"), (3, "shm+tcp")])
