@@ -24,6 +24,8 @@ constexpr Seconds kPortTimeout{2};
 /// How long rank 0 stays after a failed attempt, so that late ranks learn why it failed.
 constexpr Seconds kFailureLinger{3};
 
+constexpr Seconds kTimeBetweenChecks{2};
+
 /// All versions use this key, so that different ones get as far as comparing their versions.
 constexpr const char* kAddressKey = "rankwise/invitation";
 
@@ -92,9 +94,9 @@ class Rendezvous {
                                               given != 0 ? given : connection_.master.port);
     }
     const auto standby = connection_.prepare(endpoint, key, key_name, std::move(beacon));
-    connection_.coordinator =
-        coordinator::CoordinatorClient::join(loop_(), endpoint, key, join_request_, deadline_, why_,
-                                             settings_.has_standby ? &standby : nullptr);
+    connection_.coordinator = coordinator::CoordinatorClient::join(
+        loop_(), endpoint, key, join_request_, deadline_, why_,
+        settings_.has_standby ? &standby : nullptr, settings_.check);
     return connection_.coordinator != nullptr;
   }
 
@@ -217,8 +219,13 @@ class Rendezvous {
     // The address may be that of a rank 0 that died, until the new one replaces it.
     const auto attempt = [&] {
       std::string value;
+      Seconds wait = deadline_.left();
+      if (settings_.check) {
+        settings_.check();
+        wait = std::min(wait, kTimeBetweenChecks);
+      }
       try {
-        value = rendezvous_store.get(kAddressKey, deadline_.left());
+        value = rendezvous_store.get(kAddressKey, wait);
       } catch (const TimeoutError&) {
         return false;
       }

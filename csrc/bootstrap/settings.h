@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -48,6 +49,7 @@ struct Settings {
   bool across_launches = false;
   std::string name;  ///< Newcomers know the job by this and by `master_port`.
   bool has_standby = true;
+  std::function<void()> check;  ///< If it is set, it runs during the meeting, and may throw.
 
   int global_rank(int of) const { return global_ranks.empty() ? of : global_ranks[of]; }
 

@@ -35,11 +35,12 @@ void CoordinatorClient::start(const net::Key& key, const std::string& backend, J
 std::shared_ptr<CoordinatorClient> CoordinatorClient::join(
     std::shared_ptr<net::Loop> loop, const net::Endpoint& store, const net::Key& key,
     const JoinRequest& request, const Deadline& deadline, std::string& why,
-    const StandbyOptions* standby) {
+    const StandbyOptions* standby, const std::function<void()>& check) {
   auto self = std::make_shared<CoordinatorClient>(request.rank);
   self->make_link(std::move(loop), key);
   try {
-    const auto reply = self->link_->join(store, Topic::Join, request, standby, deadline, why);
+    const auto reply =
+        self->link_->join(store, Topic::Join, request, standby, deadline, why, check);
     if (!reply) return nullptr;
     self->start(key, request.backend, decode<JobInfo>(*reply));
     return self;

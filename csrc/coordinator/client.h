@@ -29,12 +29,14 @@ class CoordinatorClient {
   explicit CoordinatorClient(int rank = 0);
   /// Makes one attempt to reach the store, then waits until all ranks have joined. Returns null and
   /// sets `why` if the store is not there, or shuts down meanwhile, as the previous job's would.
-  /// The coordinator can move only if all ranks have a `standby`.
+  /// The coordinator can move only if all ranks have a `standby`. `check` may throw to end the
+  /// wait.
   static std::shared_ptr<CoordinatorClient> join(std::shared_ptr<net::Loop> loop,
                                                  const net::Endpoint& store, const net::Key& key,
                                                  const JoinRequest& request,
                                                  const Deadline& deadline, std::string& why,
-                                                 const StandbyOptions* standby = nullptr);
+                                                 const StandbyOptions* standby = nullptr,
+                                                 const std::function<void()>& check = {});
   /// The same for a newcomer, which waits until the job's ranks admit it. It also returns null if
   /// no job is running there, or the deadline has passed.
   static std::shared_ptr<CoordinatorClient> join_running(

@@ -60,7 +60,7 @@ net::Client::Options Link::options_for(Attempt& attempt) {
 
 std::optional<std::string> Link::join(const net::Endpoint& store, Topic topic, JoinRequest request,
                                       const StandbyOptions* standby, const Deadline& deadline,
-                                      std::string& why) {
+                                      std::string& why, const std::function<void()>& check) {
   auto attempt = std::make_shared<Attempt>();
   attempt->client = net::Client::connect(loop_, store, options_for(*attempt), deadline, why);
   if (!attempt->client) return std::nullopt;
@@ -80,7 +80,7 @@ std::optional<std::string> Link::join(const net::Endpoint& store, Topic topic, J
                                     describe_rank(request_.rank, Process::self()), error.what()),
                         {request_.rank}};
   }
-  return attempt->client->call(encode(topic, request_), deadline);
+  return attempt->client->call(encode(topic, request_), deadline, check);
 }
 
 void Link::open_standby(const std::string& address, const StandbyOptions& options) {

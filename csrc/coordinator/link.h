@@ -31,7 +31,7 @@ class Link {
   /// standby if there is to be one, and returns the reply. It may throw Disconnected.
   std::optional<std::string> join(const net::Endpoint& store, Topic topic, JoinRequest request,
                                   const StandbyOptions* standby, const Deadline& deadline,
-                                  std::string& why);
+                                  std::string& why, const std::function<void()>& check = {});
   /// Call it with what the reply says. Only from now on is the coordinator's loss reported.
   void start(int rank, const std::string& backend, const JobInfo& job);
 

@@ -13,11 +13,11 @@ namespace {
 /// Notes the first loss of one of some ranks. A group that has failed takes no note of losses.
 class LossWatch final : coordinator::CoordinatorClient::Listener {
  public:
-  LossWatch(coordinator::CoordinatorClient& client, const std::vector<int>& ranks)
-      : client_(client), ranks_(ranks) {
-    client_.subscribe(*this);
+  LossWatch(coordinator::ClientPtr client, std::vector<int> ranks)
+      : client_(std::move(client)), ranks_(std::move(ranks)) {
+    client_->subscribe(*this);
   }
-  ~LossWatch() override { client_.unsubscribe(*this); }
+  ~LossWatch() override { client_->unsubscribe(*this); }
   LossWatch(const LossWatch&) = delete;
   LossWatch& operator=(const LossWatch&) = delete;
 
@@ -36,16 +36,16 @@ class LossWatch final : coordinator::CoordinatorClient::Listener {
     }
   }
 
-  coordinator::CoordinatorClient& client_;
-  const std::vector<int>& ranks_;
+  coordinator::ClientPtr client_;
+  std::vector<int> ranks_;
   mutable std::mutex mutex_;
   std::optional<Failure> loss_;
 };
 
 }  // namespace
 
-void await_members(GroupImpl& world, const std::string& id, const std::vector<int>& global_ranks,
-                   Seconds timeout) {
+std::function<void()> await_members(GroupImpl& world, const std::string& id,
+                                    const std::vector<int>& global_ranks, Seconds timeout) {
   world.fork_guard.require_same_process("group");
   GroupContext& context = world.context;
   const auto coordinator = world.job->coordinator();
@@ -57,9 +57,10 @@ void await_members(GroupImpl& world, const std::string& id, const std::vector<in
     members.push_back(*rank);
   }
 
-  const LossWatch losses(*coordinator, global_ranks);
+  const auto losses = std::make_shared<LossWatch>(coordinator, global_ranks);
+  const auto require_no_loss = [losses] { losses->require_no_loss(); };
   const auto check = [&] {
-    losses.require_no_loss();
+    require_no_loss();
     // A rank that has left with an error may still be running, and may come.
     const ErrorState::Departures left = context.errors.departures();
     std::vector<int> gone;
@@ -72,7 +73,7 @@ void await_members(GroupImpl& world, const std::string& id, const std::vector<in
   try {
     check();
     // Some ranks may have gone on without the barrier, so the next coordinator cannot serve it.
-    if (context.lost_coordinator) return;
+    if (context.lost_coordinator) return require_no_loss;
     coordinator->barrier({id, static_cast<int>(place), static_cast<int>(members.size()), ""},
                          Deadline(timeout), check);
   } catch (const TimeoutError& error) {
@@ -82,6 +83,7 @@ void await_members(GroupImpl& world, const std::string& id, const std::vector<in
   } catch (const PeerLostError&) {
     check();  // If that passes, the coordinator alone is gone.
   }
+  return require_no_loss;
 }
 
 }  // namespace rankwise::group

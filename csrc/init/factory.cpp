@@ -230,7 +230,7 @@ std::shared_ptr<group::GroupImpl> make_world(const GroupOptions& options) {
 /// Ranks that are part of a larger job already have a secret and know how to reach each other.
 void meet_as_part_of(group::GroupImpl& world, const std::string& id,
                      bootstrap::Settings& settings) {
-  group::await_members(world, id, settings.global_ranks, settings.timeout);
+  settings.check = group::await_members(world, id, settings.global_ranks, settings.timeout);
   const auto host_of = [&](int global) {
     return world.identity().hosts[world.context.client.rank_of(global).value_or(0)];
   };

@@ -14,6 +14,8 @@ from torch.distributed import distributed_c10d as c10d
 import rankwise as rw
 from command_line import PATIENCE, rankwise
 from jobs import context, die, eventually, raises
+from rankwise._core.group import handle_of
+from rankwise._torch.rendezvous import TorchStore
 from torch_jobs import TorchJob, total
 
 on_one_host_and_two = pytest.mark.parametrize("backend", ["shm", "shm+tcp"])
@@ -223,3 +225,17 @@ def test_two_jobs_join_a_second_world(tmp_path, launcher):
         dist.destroy_process_group()
 
     TorchJob(4, tmp_path).spawn(body)
+
+
+@pytest.mark.parametrize("victim", [1, 2], ids=["the group's first rank", "another"])
+def test_a_death_while_a_group_meets_is_named_at_once(tmp_path, victim):
+    def body(rank, _):
+        if rank == victim:
+            TorchStore.get = TorchStore.compare_set = lambda *_: die()
+        if rank == 0:
+            dist.new_group([1, 2])
+            return eventually(lambda: handle_of(rw.torch.group()).failed())
+        with raises(rw.PeerLostError, ranks=[victim]):
+            dist.new_group([1, 2])
+
+    TorchJob(3, tmp_path).run(body, killed=[victim])

@@ -3,12 +3,15 @@
 import contextlib
 import ipaddress
 import socket
+import time
 from datetime import timedelta
 
 import torch.distributed as dist
 
 from rankwise import RendezvousError, _native
 from rankwise import _environment as env
+
+_CLOCK_SLACK = 0.01  # torch rounds its timeouts down to milliseconds.
 
 
 class TorchStore(_native.RendezvousStore):
@@ -22,9 +25,12 @@ class TorchStore(_native.RendezvousStore):
         self._store, self._first_rank, self._one_host = store, first_rank, one_host
 
     def get(self, key: str, timeout: float) -> bytes:
+        deadline = time.monotonic() + timeout
         try:
             self._store.wait([key], timedelta(seconds=max(timeout, 0.001)))  # 0 means no limit.
         except RuntimeError as error:
+            if time.monotonic() >= deadline - _CLOCK_SLACK:  # The caller may ask again.
+                return b""
             rank = self._first_rank
             raise RendezvousError(f"rank {rank} did not appear: {error}", [rank]) from error
         return bytes(self._store.get(key))
