@@ -46,7 +46,8 @@ JobConnection join_running_job(const Settings& settings, const Deadline& deadlin
     if (!found && !settings.independent) found = find_store(loop, master, {secret});
     if (!found) return false;
     const net::Key key = net::Key::derive(secret, found->key_name);
-    const auto standby = connection.prepare(found->coordinator, key, found->key_name, beacons);
+    auto standby = connection.prepare(found->coordinator, key, found->key_name, beacons);
+    standby.on_all_interfaces |= found->on_all_interfaces;
     *connection
          .discovery_fd = {};  // It is made on admission, which is how a launcher learns of that.
     connection.coordinator = coordinator::CoordinatorClient::join_running(

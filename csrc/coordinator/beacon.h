@@ -7,11 +7,12 @@ namespace rankwise::coordinator {
 
 /// The reply to Topic::Locate.
 struct Location {
-  net::Endpoint coordinator;  ///< A loopback address means the beacon's host.
-  std::string key_name;       ///< The coordinator's key is derived from this.
-  std::string job;            ///< As in JoinRequest.
-  Process origin;             ///< As in Rosters.
-  RANKWISE_FIELDS(coordinator, key_name, job, origin)
+  net::Endpoint coordinator;       ///< A loopback address means the beacon's host.
+  std::string key_name;            ///< The coordinator's key is derived from this.
+  std::string job;                 ///< As in JoinRequest.
+  Process origin;                  ///< As in Rosters.
+  bool on_all_interfaces = false;  ///< As in StandbyOptions.
+  RANKWISE_FIELDS(coordinator, key_name, job, origin, on_all_interfaces)
 };
 
 /// Where the beacons of the jobs with one name and one MASTER_PORT listen. That port itself cannot

@@ -26,10 +26,9 @@ void CoordinatorClient::make_link(std::shared_ptr<net::Loop> loop, const net::Ke
                              Link::Events{[this](const Event& event) { on_event(event); }, moved});
 }
 
-void CoordinatorClient::start(const net::Key& key, const std::string& backend, JobInfo job_info) {
+void CoordinatorClient::set_job(const net::Key& key, JobInfo job_info) {
   secret_ = net::sign(key.secret, job_info.nonce);
   job_info_ = std::move(job_info);
-  link_->start(rank_, backend, job_info_);
 }
 
 std::shared_ptr<CoordinatorClient> CoordinatorClient::join(
@@ -42,7 +41,8 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join(
     const auto reply =
         self->link_->join(store, Topic::Join, request, standby, deadline, why, check);
     if (!reply) return nullptr;
-    self->start(key, request.backend, decode<JobInfo>(*reply));
+    self->set_job(key, decode<JobInfo>(*reply));
+    self->link_->start(self->job_info_);
     return self;
   } catch (const net::Client::Disconnected& gone) {
     why = gone.what();
@@ -69,7 +69,8 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join_running(
     if (!reply) return nullptr;
     admittance = decode<Admittance>(*reply);
     self->rank_ = admittance.rank;
-    self->start(key, admittance.backend, admittance.job);
+    self->set_job(key, admittance.job);
+    self->link_->start(admittance);
     return self;
   } catch (const net::Client::Disconnected& gone) {
     why = fmt::format("its coordinator was lost: {}", gone.what());
@@ -170,11 +171,11 @@ std::pair<JobSnapshot, Payloads> CoordinatorClient::histories() {
   return {{0, {{{}, Process::self(), rank_}}}, {{rank_, answer_locked(Query::History, "")}}};
 }
 
-std::string CoordinatorClient::ask_briefly(std::string request, Seconds limit) {
+std::string CoordinatorClient::ask_briefly(const std::string& request, Seconds limit) {
   const NoInterruptScope uninterrupted;  // This is part of reporting an error, and may hold locks.
   // Given the deadline itself, the client would go on to wait for the server to confirm its
   // cancellation.
-  return link_->call(std::move(request), Deadline::never(), [deadline = Deadline(limit)] {
+  return link_->call(request, Deadline::never(), [deadline = Deadline(limit)] {
     if (deadline.passed()) throw TimeoutError("the store did not answer");
   });
 }

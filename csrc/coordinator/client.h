@@ -97,11 +97,11 @@ class CoordinatorClient {
   void notify(std::string message);
   void on_event(const Event& event);
   /// These throw if the coordinator does not reply in time.
-  std::string ask_briefly(std::string request, Seconds limit);
+  std::string ask_briefly(const std::string& request, Seconds limit);
   std::string ask_ranks(Query query, const std::string& group);
   std::string answer_locked(Query query, const std::string& group) const;
   void make_link(std::shared_ptr<net::Loop> loop, const net::Key& key);
-  void start(const net::Key& key, const std::string& backend, JobInfo job_info);
+  void set_job(const net::Key& key, JobInfo job_info);
 
   int rank_ = 0;
   std::string secret_ = net::make_secret();

@@ -7,6 +7,9 @@
 namespace rankwise::coordinator {
 namespace {
 
+/// It stands for the old coordinator among the probes, since that need not be a rank.
+constexpr int kOldCoordinator = -1;
+
 Failure ask_another() { return {Failure::Aborted, "this standby is no candidate"}; }
 
 }  // namespace
@@ -16,11 +19,7 @@ Election::Election(net::Loop& loop, const Contacts& contacts, Seconds wait,
     : contacts_(contacts),
       wait_(wait),
       take_over_(std::move(take_over)),
-      probes_(loop,
-              [this](const std::vector<int>& dead) {
-                for (const int rank : dead) rosters_->note_gone(rank);
-                decide(false);
-              }),
+      probes_(loop, [this](const std::vector<int>& dead) { on_probes_ended(dead); }),
       timer_(loop, [this] { decide(true); }),
       soon_(loop, [this] { decide(false); }) {}
 
@@ -37,6 +36,11 @@ void Election::add(net::Peer& peer, std::uint32_t id, Rejoin rejoin) {
   if (held.own) {
     own_rank_ = rank;
     proof_deadline_ = Deadline(held.proof_time);
+    if (held.lost) {
+      probes_.start(kOldCoordinator, *held.lost, proof_deadline_);
+    } else {
+      refused_.insert(kOldCoordinator);
+    }
     for (const auto& [other, standby] : contacts_.by_rank) probe(other);
   }
   timer_.start(wait_);
@@ -47,6 +51,16 @@ void Election::probe(int rank) {
   const auto contact = contacts_.by_rank.find(rank);
   if (!own_rank_ || voters_.contains(rank) || contact == contacts_.by_rank.end()) return;
   probes_.start(rank, contact->second, proof_deadline_);
+}
+
+void Election::on_probes_ended(const std::vector<int>& dead) {
+  refused_.insert(dead.begin(), dead.end());
+  if (refused_.contains(kOldCoordinator)) {
+    for (const int rank : refused_) {
+      if (rank != kOldCoordinator) rosters_->note_gone(rank);
+    }
+  }
+  decide(false);
 }
 
 void Election::forget(const net::Peer& peer) {
@@ -124,6 +138,7 @@ void Election::clear() {
   voters_.clear();
   own_rank_.reset();
   rosters_.reset();
+  refused_.clear();
   probes_.clear();
 }
 

@@ -29,6 +29,7 @@ class Election {
   };
 
   void probe(int rank);
+  void on_probes_ended(const std::vector<int>& dead);
   /// With `expired`, it waits no longer for those who have not come.
   void decide(bool expired);
   void clear();
@@ -40,6 +41,7 @@ class Election {
   std::optional<int> own_rank_;
   std::optional<Rosters> rosters_;  ///< All that the voters know, and what the probes have found.
   Deadline proof_deadline_{Seconds{0}};
+  std::set<int> refused_;  ///< These count once the old coordinator is among them.
   DeathProbes probes_;
   net::Timer timer_;
   net::Timer soon_;  ///< Many ranks come at once, and one decision serves them all.

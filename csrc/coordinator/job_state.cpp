@@ -3,12 +3,18 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <ranges>
 
 #include "base/environment.h"
 
 namespace rankwise::coordinator {
 namespace {
+
+/// Ranks that were started by other means than the rest may lack the job's id.
+JoinRequest settings_of(const JobStart& start) {
+  const auto has_id = [](const auto& each) { return !each.second.request.job.empty(); };
+  const auto found = std::ranges::find_if(start.ranks, has_id);
+  return (found != start.ranks.end() ? found : start.ranks.begin())->second.request;
+}
 
 MemberTable table_of(const JobStart& start) {
   MemberTable table(start.host_rank, start.store_address);
@@ -21,9 +27,7 @@ MemberTable table_of(const JobStart& start) {
 JobState::JobState(net::Loop& loop, std::uint64_t number, const JobStart& start)
     : loop_(loop),
       number_(number),
-      settings_(std::ranges::max(start.ranks | std::views::values, {},
-                                 [](const Joiner& each) { return !each.request.job.empty(); })
-                    .request),
+      settings_(settings_of(start)),
       members_(table_of(start)),
       quorum_(loop, members_, start.rosters,
               {[this] { membership_.decide_due(); },
@@ -124,7 +128,7 @@ void JobState::cancel(net::Peer& peer, std::uint32_t id) {
     const auto blamed = round.withdraw(peer, id);
     if (!blamed) continue;
     peer.reject(id, {Failure::Timeout, name, *blamed});
-    if (round.payloads().empty()) barriers_.erase(std::string(name));
+    if (!round.has_waiters()) barriers_.erase(std::string(name));
     return;
   }
 }
@@ -171,6 +175,7 @@ void JobState::forget(const net::Peer& peer, const net::CloseInfo& close_info) {
 void JobState::remove(int rank, const net::Peer& peer, const net::CloseInfo& close_info) {
   members_.remove(rank, !close_info.goodbye);
   for (auto& [name, round] : barriers_) round.remove_waiters(peer);
+  std::erase_if(barriers_, [](const auto& each) { return !each.second.has_waiters(); });
   membership_.remove(rank, peer);
   if (close_info.evicted) {
     step_down();
@@ -207,6 +212,16 @@ void JobState::end(Event::Kind tell, const Failure& failure) {
   flush();
   members_.send_to_all({{tell, "", {}, failure}});
   waiting_.reject_all({Failure::PeerLost, "the job's coordinator has stepped down"});
+}
+
+void JobState::hand_over() {
+  for (const auto& [rank, member] : members_.all()) {
+    if (member.peer == nullptr || quorum_.has_vote(rank)) continue;
+    const auto message = fmt::format("{} had not finished joining when the job's coordinator moved",
+                                     describe_rank(rank, member.process));
+    broadcast({Event::RankLost, "", {rank}, Failure{Failure::PeerLost, message, {rank}}});
+  }
+  quorum_.hand_over();
 }
 
 bool JobState::is_handing_over() {

@@ -45,7 +45,7 @@ class JobState {
   void forget(const net::Peer& peer, const net::CloseInfo& close_info);
 
   /// Prepares the ranks for the coordinator's goodbye, after which they choose another.
-  void hand_over() { quorum_.hand_over(); }
+  void hand_over();
   /// Once it returns false, all that the ranks have published has been relayed.
   bool is_handing_over();
 

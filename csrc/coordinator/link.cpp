@@ -93,9 +93,14 @@ void Link::open_standby(const std::string& address, const StandbyOptions& option
   });
 }
 
-void Link::start(int rank, const std::string& backend, const JobInfo& job) {
-  request_.rank = rank;
-  request_.backend = backend;
+void Link::start(const Admittance& admittance) {
+  request_.rank = admittance.rank;
+  request_.backend = admittance.backend;
+  request_.job = admittance.job_id;
+  start(admittance.job);
+}
+
+void Link::start(const JobInfo& job) {
   loop_->call([&] {
     {
       const std::lock_guard lock(mutex_);
@@ -103,17 +108,17 @@ void Link::start(int rank, const std::string& backend, const JobInfo& job) {
       if (net::is_loopback(address_) && !job.store_address.empty()) address_ = job.store_address;
     }
     const bool has_keys = !standby_ || standby_->rosters().origin == job.store_process;
-    attach(current_, {followed_.endpoint, job.host_rank, job.store_process, has_keys});
+    attach(std::shared_ptr(current_),
+           {followed_.endpoint, job.host_rank, job.store_process, has_keys});
   });
 }
 
-std::shared_ptr<Link::Attempt> Link::attach(std::shared_ptr<Attempt> attempt, Followed followed) {
+std::shared_ptr<Link::Attempt> Link::attach(const std::shared_ptr<Attempt>& attempt,
+                                            Followed followed) {
   // A newcomer's host may not know the name by which this one has reached the coordinator.
-  if (standby_) {
-    const std::string& address = attempt->client->remote_address();
-    standby_->attach(request_.rank,
-                     {address.empty() ? followed.endpoint.host : address, followed.endpoint.port});
-  }
+  const std::string& address = attempt->client->remote_address();
+  followed.address = {address.empty() ? followed.endpoint.host : address, followed.endpoint.port};
+  if (standby_) standby_->attach(request_, followed.address);
   std::unique_lock lock(mutex_);
   auto replaced = std::exchange(current_, attempt);
   followed_ = std::move(followed);
@@ -235,6 +240,7 @@ void Link::search() {
     candidates.by_rank.erase(followed_.rank.value_or(-1));
     rejoin.groups = groups_.list(!close_info_.goodbye);
     rejoin.proof_time = proof_deadline_.left();
+    if (!close_info_.goodbye) rejoin.lost = followed_.address;
   });
 
   std::map<const net::Client*, std::weak_ptr<Attempt>> attempts;

@@ -33,7 +33,9 @@ class Link {
                                   const StandbyOptions* standby, const Deadline& deadline,
                                   std::string& why, const std::function<void()>& check = {});
   /// Call it with what the reply says. Only from now on is the coordinator's loss reported.
-  void start(int rank, const std::string& backend, const JobInfo& job);
+  void start(const JobInfo& job);
+  /// The same for a newcomer.
+  void start(const Admittance& admittance);
 
   void notify(std::string message);
   /// As net::Client::call. It waits for a move that was announced. With `outlast_loss` it also
@@ -63,11 +65,12 @@ class Link {
     std::optional<int> rank;
     Process process;
     bool has_keys = true;
+    net::Endpoint address{};  ///< The endpoint with an IP address for its host.
   };
 
   net::Client::Options options_for(Attempt& attempt);
   /// Returns the connection that it replaces, which must not be destroyed on the loop's thread.
-  std::shared_ptr<Attempt> attach(std::shared_ptr<Attempt> attempt, Followed followed);
+  std::shared_ptr<Attempt> attach(const std::shared_ptr<Attempt>& attempt, Followed followed);
   void on_event(Attempt& attempt, const Event& event);
   void on_update(Attempt& attempt, RosterUpdate update);
   void on_end(const Attempt& attempt);

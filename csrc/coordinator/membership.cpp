@@ -3,6 +3,12 @@
 #include <fmt/format.h>
 
 namespace rankwise::coordinator {
+namespace {
+
+/// A rank that takes longer is stopped, and must not hold up a grow() that it has no part in.
+constexpr Seconds kInstallTime{1};
+
+}  // namespace
 
 void Membership::inherit(const std::map<int, std::vector<GroupRecord>>& records) {
   std::set<std::string> formed;
@@ -32,6 +38,7 @@ Membership::GroupState& Membership::state_of(const std::string& group, const Ran
 
 void Membership::request_view(int rank, std::uint32_t id, const MembershipRequest& request) {
   const Seconds timeout = checked_timeout(request.timeout);
+  checked_timeout(request.newcomer_timeout);
   GroupState& group = state_of(request.group, request.members);
   net::Peer& peer = *members_.peer(rank);
   if (const auto& last = group.inherited;
@@ -42,7 +49,7 @@ void Membership::request_view(int rank, std::uint32_t id, const MembershipReques
   const bool in_time = request.epoch == group.epoch && group.remaining.contains(rank) &&
                        request.members.contains(rank);
   if (in_time && !group.open) open_round(group, request);
-  if (!in_time || !group.open->round->pending().contains(rank)) {
+  if (!in_time || group.open->is_over || !group.open->round->pending().contains(rank)) {
     throw PeerLostError(
         fmt::format("{} is refused: it did not come in time to change the members of group \"{}\", "
                     "and the other ranks have gone on without it",
@@ -53,12 +60,18 @@ void Membership::request_view(int rank, std::uint32_t id, const MembershipReques
   round.add_waiter(peer, id);
   round.limit(timeout);
   if (!group.open->error) group.open->error = request.error;
+  Seconds& for_newcomers = group.open->newcomer_timeout;
+  for_newcomers = std::min(for_newcomers, request.newcomer_timeout);
+  // The newcomers have the highest ranks, so the first voter among the others is found at once.
+  const auto is_awaited_voter = [&](int other) { return other != rank && quorum_.has_vote(other); };
+  if (std::ranges::none_of(round.pending(), is_awaited_voter)) round.limit(for_newcomers);
   round.arrive(rank);
 }
 
 void Membership::open_round(GroupState& group, const MembershipRequest& request) {
   std::vector<int> candidates = request.members.expand(quorum_.rosters().next_rank);
-  OpenRound& open = group.open.emplace();
+  group.open = std::make_unique<OpenRound>();
+  OpenRound& open = *group.open;
   open.asked_for = candidates.size();
   open.newcomers = request.newcomers;
   std::erase_if(candidates, [&](int rank) { return !group.remaining.contains(rank); });
@@ -68,6 +81,7 @@ void Membership::open_round(GroupState& group, const MembershipRequest& request)
 }
 
 void Membership::close_round(OpenRound& open) {
+  if (quorum_.hands_over()) return;  // The ranks will ask the next coordinator.
   if (!std::exchange(open.is_over, true)) {
     const Round& round = *open.round;
     // The late ranks may be cut off, and may be the majority.
@@ -75,18 +89,20 @@ void Membership::close_round(OpenRound& open) {
       quorum_.propose();
     } else if (open.newcomers == MembershipRequest::Enroll && !open.error &&
                round.payloads().size() == open.asked_for) {
-      open.needs_installed_roster = quorum_.enroll(open.candidates);
+      if (quorum_.enroll(open.candidates)) {
+        open.install_timer.emplace(loop_, [this] { decide_due(); }).start(kInstallTime);
+      }
     }
   }
   decide_due();
 }
 
 void Membership::decide_due() {
+  if (quorum_.hands_over()) return;
   for (auto& [id, group] : groups_) {
     if (!group.open || !group.open->is_over) continue;
-    if (group.open->needs_installed_roster ? quorum_.installed() : quorum_.confirmed()) {
-      decide(id, group);
-    }
+    const bool waits = group.open->install_timer && group.open->install_timer->running();
+    if (waits ? quorum_.installed() : quorum_.confirmed()) decide(id, group);
   }
 }
 

@@ -31,8 +31,10 @@ class Membership {
     MembershipRequest::Newcomers newcomers{};
     std::optional<Failure> error;  ///< The first that a rank has brought.
     bool is_over = false;
-    /// Newcomers could not go on after the others' deaths while an older roster may be in force.
-    bool needs_installed_roster = false;
+    Seconds newcomer_timeout = Seconds::max();
+    /// Newcomers could not go on after the others' deaths while an older roster may be in force. So
+    /// while this runs, the view waits for all ranks to acknowledge theirs.
+    std::optional<net::Timer> install_timer;
     std::optional<Round> round;
   };
 
@@ -42,7 +44,7 @@ class Membership {
     std::uint32_t epoch = 0;
     /// The last coordinator's last view, which may not have reached all its members.
     std::optional<MembershipResult> inherited;
-    std::optional<OpenRound> open;
+    std::unique_ptr<OpenRound> open;
   };
 
   GroupState& state_of(const std::string& group, const RankRuns& members);

@@ -121,8 +121,9 @@ struct Admittance {
   int newcomers = 0;
   std::string group;  ///< The name under which the rounds of that grow() go on.
   std::uint32_t term = 0;
-  std::string backend;
-  RANKWISE_FIELDS(job, rank, newcomers, group, term, backend)
+  std::string backend;  ///< The newcomer takes this and the id as its own.
+  std::string job_id;
+  RANKWISE_FIELDS(job, rank, newcomers, group, term, backend, job_id)
 };
 
 /// A launcher reports that some of its ranks have exited, so a group of all of them cannot form.
@@ -157,7 +158,9 @@ struct MembershipRequest {
   Seconds timeout{};
   std::optional<Failure> error{};  ///< What went wrong on this rank since that view.
   Newcomers newcomers = Ignore;
-  RANKWISE_FIELDS(group, epoch, members, timeout, error, newcomers)
+  /// How much longer the round waits for ranks without a vote, once all the others have come.
+  Seconds newcomer_timeout = Seconds::max();
+  RANKWISE_FIELDS(group, epoch, members, timeout, error, newcomers, newcomer_timeout)
 };
 
 /// The reply to a MembershipRequest, which is the same for all members of the view.

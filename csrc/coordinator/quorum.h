@@ -24,6 +24,7 @@ class Quorum {
 
   std::uint32_t term() const { return term_; }
   const Rosters& rosters() const { return rosters_; }
+  bool has_vote(int rank) const { return voters_.contains(rank); }
   int take_rank() { return rosters_.next_rank++; }
   /// Tells the ranks what has changed beside the roster, such as the store's address.
   void refresh() { send(false); }
@@ -43,6 +44,7 @@ class Quorum {
 
   /// Proposes a last roster, after which the ranks send no notifications.
   void hand_over();
+  bool hands_over() const { return hands_over_; }
   bool is_handing_over() const { return hands_over_ && proposal_ && !stopped_; }
   /// After this it does nothing, and confirms nothing.
   void stop() { stopped_ = true; }

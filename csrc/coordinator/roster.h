@@ -82,7 +82,10 @@ struct Rejoin {
   std::vector<GroupRecord> groups;
   bool own = false;      ///< Whether the standby is the rank's own.
   Seconds proof_time{};  ///< How much longer a refused connection proves a death.
-  RANKWISE_FIELDS(member, rosters, groups, own, proof_time)
+  /// The old coordinator, unless it said goodbye. Refusals count only if it is proved dead too, or
+  /// else it may have given up on this rank and gone on.
+  std::optional<net::Endpoint> lost{};
+  RANKWISE_FIELDS(member, rosters, groups, own, proof_time, lost)
 };
 
 // A rank whose port refuses connections is dead, but may have gone on elsewhere before it died. So

@@ -32,6 +32,7 @@ class Round {
   /// Adds a request that waits for the reply. `participant` is set if it may be withdrawn.
   void add_waiter(net::Peer& peer, std::uint32_t id, int participant = -1);
   void remove_waiters(const net::Peer& peer);
+  bool has_waiters() const { return !waiters_.empty(); }
 
   /// Shortens the time limit to `timeout` from now, unless it is shorter already.
   void limit(Seconds timeout);

@@ -47,8 +47,8 @@ void Standby::update(RosterUpdate update) {
   update_beacon();
 }
 
-void Standby::attach(int rank, const net::Endpoint& coordinator) {
-  own_.rank = rank;
+void Standby::attach(const JoinRequest& own, const net::Endpoint& coordinator) {
+  own_ = own;
   followed_ = coordinator;
   election_.reject_all({Failure::Aborted, "this standby follows another coordinator"});
   update_beacon();
@@ -71,8 +71,9 @@ void Standby::update_beacon() {
   if (beacon_ || !options_.beacon || !followed_ || own == contacts_.by_rank.end()) return;
   const auto is_neighbour = [&](const auto& each) { return each.second.host == own->second.host; };
   if (std::ranges::find_if(contacts_.by_rank, is_neighbour) != own) return;
-  beacon_ = Beacon::open(loop_, host_to_bind(own_.standby.host, options_), *options_.beacon,
-                         {*followed_, options_.key_name, own_.job, rosters_.origin});
+  beacon_ = Beacon::open(
+      loop_, host_to_bind(own_.standby.host, options_), *options_.beacon,
+      {*followed_, options_.key_name, own_.job, rosters_.origin, options_.on_all_interfaces});
 }
 
 void Standby::request(net::Peer& peer, std::uint32_t id, std::string_view payload) {

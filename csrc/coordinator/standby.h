@@ -35,7 +35,7 @@ class Standby final : private net::Service {
   void update(RosterUpdate update);
 
   /// These say that the rank follows the coordinator at that address, or has lost it, or is out.
-  void attach(int rank, const net::Endpoint& coordinator);
+  void attach(const JoinRequest& own, const net::Endpoint& coordinator);
   void detach();
   void retire();
 

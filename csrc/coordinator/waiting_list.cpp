@@ -59,6 +59,7 @@ void WaitingList::admit(const std::string& group, std::uint32_t epoch, std::vect
   announce();
   // Ranks that share a host are neighbours, which makes views short and rings fast.
   std::vector<std::string> hosts;
+  hosts.reserve(admitted.size());
   for (const Joiner& each : admitted) hosts.push_back(each.request.host);
   std::ranges::stable_sort(admitted, {}, [&](const Joiner& each) {
     return std::ranges::find(hosts, each.request.host) - hosts.begin();
@@ -73,7 +74,7 @@ void WaitingList::admit(const std::string& group, std::uint32_t epoch, std::vect
   for (const Joiner& each : admitted) {
     each.peer->reply(
         each.id, encode(Admittance{job, each.request.rank, static_cast<int>(admitted.size()), group,
-                                   quorum_.term(), settings_.backend}));
+                                   quorum_.term(), settings_.backend, settings_.job}));
   }
 }
 

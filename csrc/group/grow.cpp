@@ -81,11 +81,13 @@ std::shared_ptr<GroupImpl> admit(GroupImpl& group, std::uint64_t call, Seconds t
   const Participation participation(group.job->coordinator(), name, last);
   Reconfiguration change(group.job, name, old.global_rank(), last,
                          [&] { require_open(group, "grow"); });
+  const Seconds for_members = group.context.stalls.timeout();
+  change.limit_newcomers(timeout);
   // A rank may have failed in the collective, and would never come. In the later rounds this
   // group's failure must not end the wait, since the others may have got the reply.
-  change.begin(timeout, coordinator::MembershipRequest::Admit,
+  change.begin(for_members, coordinator::MembershipRequest::Admit,
                [&] { group.context.errors.require_healthy(); });
-  auto larger = form_larger(change, name, last, old.global_ranks, timeout);
+  auto larger = form_larger(change, name, last, old.global_ranks, for_members);
   if (!larger) require_all_members(group, last);
   group.job->recent_failure->set(std::nullopt);  // A newcomer's failure concerns no other group.
   if (change.set_up_error() && old.rank == 0) {

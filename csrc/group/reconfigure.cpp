@@ -62,7 +62,7 @@ bool Reconfiguration::establish(GroupImpl& successor, Seconds timeout) {
   const Seconds usual = stalls.timeout();
   std::optional<Failure> error;
   try {
-    stalls.set_timeout(std::min(usual, timeout));
+    stalls.set_timeout(std::min(usual, newcomer_timeout_));
     successor.connect();
     stalls.set_timeout(usual);
   } catch (const Error&) {
@@ -78,7 +78,8 @@ bool Reconfiguration::next_view(Seconds timeout, const std::optional<Failure>& e
                                 const std::function<void()>& check) {
   const coordinator::MembershipResult before = last_;
   last_ = coordinator_->next_view(
-      {name_, before.view.epoch, before.view.members, timeout, error, newcomers}, check);
+      {name_, before.view.epoch, before.view.members, timeout, error, newcomers, newcomer_timeout_},
+      check);
   if (!last_.late.empty() && last_.view.members.bounds.front() == me_) {
     log::write(log::Warning, fmt::format("group \"{}\" goes on without {}, for not coming in time",
                                          name_, format_ranks(last_.late)));

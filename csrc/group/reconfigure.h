@@ -30,6 +30,8 @@ class Reconfiguration {
   /// Tries to make a group of the last view, and gives its members `timeout` for each step. Returns
   /// null if they must start over with a later view, or if they all have a set_up_error().
   std::shared_ptr<GroupImpl> try_to_form(const std::string& id, Seconds timeout);
+  /// From now on, a newcomer that takes longer for a step is left out.
+  void limit_newcomers(Seconds timeout) { newcomer_timeout_ = timeout; }
   const std::optional<Failure>& set_up_error() const { return set_up_error_; }
 
   /// Returns the start of the id of a group that follows that one. It is never long, however many
@@ -49,6 +51,7 @@ class Reconfiguration {
   int me_;
   coordinator::MembershipResult& last_;
   std::function<void()> check_;
+  Seconds newcomer_timeout_ = Seconds::max();
   std::optional<Failure> set_up_error_;
 };
 

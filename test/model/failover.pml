@@ -15,6 +15,7 @@
  *   1  an election ignores the proposals that are not known to be installed
  *   2  a tie is enough for a new coordinator
  *   3  a refused connection proves a death however late it comes
+ *   4  it proves one after any closed connection, though the old coordinator may be alive
  */
 #ifndef RANKS
 #define RANKS 4
@@ -155,7 +156,11 @@ end:
        leave(r); end_step()
      }
   /* It gives up on its coordinator. */
-  :: d_step { follows[r] < RANKS && follows[r] != r -> follows[r] = SEARCHING }
+  :: d_step {
+       follows[r] < RANKS && follows[r] != r ->
+       follows[r] = SEARCHING;
+       trusts_refusals = (BUG == 4 -> trusts_refusals | BIT(r) : trusts_refusals)
+     }
   /* It receives its coordinator's latest update, and its acknowledgement may arrive. */
   :: atomic {
        follows[r] < RANKS && HAS(voters[follows[r]], r) ->

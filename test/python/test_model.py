@@ -39,6 +39,6 @@ def test_there_are_never_two_jobs(tmp_path, settings):
     assert int(re.search(r"(\d+) states, stored", report)[1]) > 10_000
 
 
-@pytest.mark.parametrize("bug", [1, 2, 3])
+@pytest.mark.parametrize("bug", [1, 2, 3, 4])
 def test_a_planted_fault_is_found(tmp_path, bug):
     assert "assertion violated" in check(tmp_path, BUG=bug)

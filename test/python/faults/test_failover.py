@@ -2,7 +2,9 @@
 
 import json
 import os
+import select
 import signal
+import socket
 import threading
 import time
 
@@ -13,6 +15,7 @@ import rankwise as rw
 from command_line import rankwise
 from jobs import Job, Launched, context, die, freeze, raises
 from membership import DELAYS, grow_to, lose, work_out
+from ports import reserved_port
 from processes import Child
 
 QUICK = {"RANKWISE_HEARTBEAT_TIMEOUT": "1.5"}
@@ -176,6 +179,55 @@ def test_of_two_ranks_only_the_coordinator_outlasts_the_others_silence(victim):
             os.kill(pid, signal.SIGKILL)
 
     assert Job(2, **QUICK).run(body, killed=[victim]) == [[0] if victim else None, None]
+
+
+def test_ranks_whose_connections_were_closed_on_the_way_do_not_count_a_later_death():
+    """Ranks 2 and 3 hear of the close late, when rank 1 has gone on with rank 0 and has died."""
+    job, port = Job(4, **QUICK), reserved_port()
+    cut, died, refused = context.Event(), context.Event(), context.Barrier(3)
+
+    def relay(pipe):
+        ends = {}
+        with socket.create_server(("127.0.0.1", port)) as listener:
+            pipe.send("ready")
+            while not cut.is_set():
+                for ready in select.select([listener, *ends], [], [], 0.01)[0]:
+                    if ready is not listener:
+                        ends[ready].sendall(ready.recv(1 << 16))
+                        continue
+                    near = listener.accept()[0]
+                    far = socket.create_connection(("127.0.0.1", job.port))
+                    ends |= {near: far, far: near}
+            for each in [*ends][1::2]:
+                each.close()
+            died.wait(60)
+            for each in ends:
+                each.close()
+            signal.pause()
+
+    def body(rank):
+        if rank >= 2:
+            rw.TCPStore("127.0.0.1", job.port).close()  # The relay needs the store to be there.
+            os.environ["MASTER_PORT"] = str(port)
+        group = rw.init_process_group()
+        with raises(rw.PeerLostError):
+            group.barrier()
+            cut.set() if rank == 0 else None
+            group.recv(np.zeros(1))
+        if rank >= 2:
+            with raises(rw.PeerLostError):
+                group.shrink()
+        else:
+            group = group.shrink()
+            time.sleep(0.02)
+            lose(group, 1)
+            died.set()
+            assert group.shrink().global_ranks == [0]
+        refused.wait(60)
+
+    with Child("the relay", relay, 60) as child:
+        child.receive()
+        job.spawn(body, killed=[1])
 
 
 def test_a_store_that_closes_hands_over_and_no_group_fails(backend):

@@ -1,6 +1,7 @@
 """Newcomers join a job that is running."""
 
 import os
+import signal
 import threading
 import time
 
@@ -9,6 +10,7 @@ import pytest
 import rankwise as rw
 from jobs import Job, Launched, context, die, freeze, raises
 from membership import DELAYS, grow_to, lose, work_out
+from processes import Child
 
 
 @pytest.mark.parametrize("kind", [Job, Launched])
@@ -131,6 +133,99 @@ def test_a_frozen_newcomer_is_left_out_at_the_timeout():
                 os.kill(pid.value, 9)
 
     Job(2, newcomers=1).spawn(body, killed=[2])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delay", [0.002, 0.005, 0.01])
+def test_a_newcomer_that_freezes_while_it_connects_harms_nobody(backend, delay):
+    pid = context.Value("i", 0)
+
+    def body(rank):
+        if rank == 3:
+            pid.value = os.getpid()
+            with rw.init_process_group():
+                time.sleep(60)
+        with rw.init_process_group() as group:
+            time.sleep(0.3)
+            group.barrier()
+            stop = threading.Timer(delay, os.kill, (pid.value, signal.SIGSTOP))
+            stop.start() if rank == 0 else None
+            group.grow(timeout=0.3)
+            work_out(group)
+            if rank == 0:
+                stop.join()
+                os.kill(pid.value, signal.SIGKILL)
+
+    Job(3, backend, newcomers=1).spawn(body, killed=[3])
+
+
+def test_a_frozen_rank_that_was_left_out_does_not_hold_it_up():
+    def body(rank):
+        group = rw.init_process_group()
+        if rank < 3:
+            pid = group.broadcast(os.getpid(), 2)
+            if rank == 2:
+                time.sleep(0.1)
+                freeze()
+            group = grow_to(group.shrink(0.5), 3)
+        ranks = work_out(group)[1]
+        os.kill(pid, signal.SIGKILL) if rank == 0 else None
+        return ranks
+
+    job = Job(3, newcomers=1, RANKWISE_HEARTBEAT_TIMEOUT="600")
+    assert job.spawn(body, killed=[2])[3] == [0, 1, 3]
+
+
+@pytest.mark.parametrize("delay", DELAYS)
+def test_the_store_closes_while_a_newcomer_is_half_way(delay):
+    job = Job(2, "tcp", newcomers=1)
+    growing, pid = context.Event(), context.Value("i", 0)
+
+    def serve(pipe):
+        store = rw.TCPStore("127.0.0.1", job.port, is_server=True)
+        pipe.send("ready")
+        growing.wait(60)
+        time.sleep(delay)
+        os.kill(pid.value, signal.SIGSTOP)
+        time.sleep(0.05)
+        threading.Timer(0.05, os.kill, (pid.value, signal.SIGCONT)).start()
+        store.close(0)
+        signal.pause()
+
+    def body(rank):
+        if rank == 2:
+            pid.value = os.getpid()
+        group = rw.init_process_group()
+        if rank < 2:
+            time.sleep(0.2)
+            group.barrier()
+            growing.set()
+        with grow_to(group, 3) as group:
+            time.sleep(0.1)
+            return group.all_reduce(1)
+
+    with Child("the store", serve, 60) as store:
+        store.receive()
+        assert job.spawn(body) == [3] * 3
+
+
+def test_the_job_does_not_take_a_newcomers_id_when_its_coordinator_moves():
+    moved = context.Event()
+
+    def body(rank):
+        if rank >= 2:
+            os.environ["RANKWISE_JOB_ID"] = f"launch {rank}"
+        assert rank < 3 or moved.wait(60)
+        group = rw.init_process_group()
+        if rank < 3:
+            group = grow_to(group, 3)
+            lose(group, 0)
+            group = group.shrink()
+            moved.set()
+        with grow_to(group, 3) as group:
+            return work_out(group)[1]
+
+    assert Job(2, newcomers=2).spawn(body, killed=[0])[3] == [1, 2, 3]
 
 
 def test_when_a_member_dies_the_newcomer_waits_for_the_next_call(backend):

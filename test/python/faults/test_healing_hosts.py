@@ -139,6 +139,23 @@ def test_a_rank_that_was_away_while_all_others_were_replaced_does_not_go_on_alon
     assert Spread(network, "aab+c", **QUICK).spawn(body, killed=[0, 1])[3] == [3]
 
 
+def test_a_newcomer_that_came_by_loopback_can_take_over_for_other_hosts(network):
+    first = context.Event()
+
+    def body(rank):
+        if rank == 1:
+            os.environ["MASTER_ADDR"] = "127.0.0.1"
+        assert rank < 2 or first.wait(60)
+        group = grow_to(rw.Group(), 2)
+        first.set()
+        with grow_to(group, 3) as group:
+            lose(group, 0)
+            with group.shrink() as rest:
+                return work_out(rest)[1]
+
+    assert Spread(network, "a+ab", **QUICK).spawn(body, killed=[0])[1:] == [[1, 2]] * 2
+
+
 def test_two_jobs_with_one_port_share_a_host_and_a_newcomer_must_choose(network):
     job = Spread(network, "acbc+c")
     formed, done = context.Barrier(5), context.Event()

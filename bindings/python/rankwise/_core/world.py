@@ -5,6 +5,7 @@ task the group of `_native.current_worker()`.
 """
 
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -18,6 +19,9 @@ from rankwise._errors import Error
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+in_elastic_call = contextvars.ContextVar("in_elastic_call", default=False)
+"""Whether an elastic loop is running, which may replace the default group at any commit."""
 
 
 class _DefaultGroup:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from rankwise import _native
+from rankwise._core import losses
 from rankwise._core.group import handle_of
-from rankwise._elastic import losses, termination
+from rankwise._elastic import termination
 from rankwise._elastic.commits import NOTHING, Commits
 from rankwise._elastic.members import current_members
 from rankwise._elastic.snapshot import Snapshot

@@ -1,17 +1,13 @@
 """The group that an elastic loop shrinks and grows: the default group, or torch's world."""
 
-import contextvars
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from rankwise import _native
-from rankwise._core import world
+from rankwise._core import losses, world
 from rankwise._core.group import Group, handle_of, process_scope
-from rankwise._elastic import losses
 from rankwise._errors import Error
-
-in_elastic_call = contextvars.ContextVar("in_elastic_call", default=False)
 
 
 class Members:
@@ -83,7 +79,7 @@ def current_members() -> Members:
     if _native.current_worker() is not None:
         return _Workers()
     if _torch_has_world():
-        from rankwise._torch.members import TorchMembers
+        from rankwise._elastic.torch_members import TorchMembers
 
         return TorchMembers()
     if not world.is_initialized():

@@ -5,8 +5,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from rankwise._core.world import in_elastic_call
 from rankwise._elastic.loop import Loop
-from rankwise._elastic.members import in_elastic_call
 from rankwise._errors import Error
 
 P = ParamSpec("P")

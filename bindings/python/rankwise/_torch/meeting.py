@@ -15,7 +15,7 @@ from rankwise import _environment as env
 from rankwise import _native
 from rankwise._core.arguments import seconds
 from rankwise._core.group import handle_of, nccl_of_wheel
-from rankwise._elastic.members import in_elastic_call
+from rankwise._core.world import in_elastic_call
 from rankwise._torch.rendezvous import TorchStore
 
 NAME, GLOO = "rankwise", "gloo"

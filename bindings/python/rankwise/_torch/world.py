@@ -16,8 +16,8 @@ import torch.distributed as dist
 import rankwise
 from rankwise import _native
 from rankwise._arrays import torch_internals
+from rankwise._core import losses
 from rankwise._core.group import handle_of, wrap
-from rankwise._elastic import losses
 from rankwise._torch import ddp, meeting
 from rankwise._torch.executor import Executor
 from rankwise._torch.group_store import GroupStore

@@ -8,8 +8,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import rankwise
 from rankwise import _native
+from rankwise._core import losses
 from rankwise._core.group import handle_of
-from rankwise._elastic import losses
 from rankwise._elastic.members import Members
 from rankwise._torch import ddp
 from rankwise._torch.world import World, handles_in_torch
