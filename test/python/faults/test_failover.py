@@ -183,7 +183,7 @@ def test_of_two_ranks_only_the_coordinator_outlasts_the_others_silence(victim):
 
 def test_ranks_whose_connections_were_closed_on_the_way_do_not_count_a_later_death():
     """Ranks 2 and 3 hear of the close late, when rank 1 has gone on with rank 0 and has died."""
-    job, port = Job(4, **QUICK), reserved_port()
+    job, port = Job(4, RANKWISE_HEARTBEAT_TIMEOUT="4"), reserved_port()
     cut, died, refused = context.Event(), context.Event(), context.Barrier(3)
 
     def relay(pipe):
@@ -210,12 +210,13 @@ def test_ranks_whose_connections_were_closed_on_the_way_do_not_count_a_later_dea
             rw.TCPStore("127.0.0.1", job.port).close()  # The relay needs the store to be there.
             os.environ["MASTER_PORT"] = str(port)
         group = rw.init_process_group()
-        with raises(rw.PeerLostError):
+        with raises(rw.PeerLostError, "connection closed"):
             group.barrier()
+            time.sleep(0.1)
             cut.set() if rank == 0 else None
             group.recv(np.zeros(1))
         if rank >= 2:
-            with raises(rw.PeerLostError):
+            with raises(rw.PeerLostError, "no majority", ranks=[0, 1]):
                 group.shrink()
         else:
             group = group.shrink()
