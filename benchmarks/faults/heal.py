@@ -29,9 +29,9 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--patience",
         type=float,
-        default=0.6,
+        default=1,
         metavar="SECONDS",
-        help="the heartbeat timeout of the trials (default: 0.6)",
+        help="the heartbeat timeout of the trials (default: 1)",
     )
     options = parser.parse_args()
     if min(options.rounds, options.trials, options.cycles) < 0 or not 0 < options.patience <= 10:

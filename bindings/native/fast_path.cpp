@@ -187,6 +187,23 @@ PyObject* call_method(PyObject* self, PyObject* const* given, std::size_t flags,
   });
 }
 
+/// Group.grow without arguments, which a loop may call at every step.
+PyObject* call_grow(PyObject* self, PyObject* const* given, std::size_t flags, PyObject* keywords) {
+  return translating_errors([&] {
+    const bool is_plain = PyVectorcall_NARGS(flags) == 1 && keywords == nullptr;
+    const GroupBase* base = is_plain ? as_group(given[0]) : nullptr;
+    if (base == nullptr || base->group == nullptr) {
+      return PyObject_Vectorcall(reinterpret_cast<FastCallable*>(self)->fallback, given, flags,
+                                 keywords);
+    }
+    const auto handle = py::reinterpret_borrow<py::object>(base->handle);
+    const Group& group = *base->group;
+    Group grown = without_gil([&] { return group.grow(); });
+    if (grown == group) return Py_NewRef(given[0]);
+    return py::handle(given[0]).attr("_child")(std::move(grown)).release().ptr();
+  });
+}
+
 /// try_collective(group, kind, x, out, op, src) makes a plain call, or else returns False.
 PyObject* try_collective(PyObject* /*module*/, PyObject* const* given, Py_ssize_t count) {
   return translating_errors([&] {
@@ -303,6 +320,8 @@ py::handle make_function(const char* method_name, py::handle check_group) {
 
 void bind_fast_path(py::module_& module) {
   module.def("fast_method", make_method);
+  module.def("fast_grow",
+             [](py::handle body) { return py::handle(&make_callable(call_grow, body).head); });
   module.def("group_function", make_function);
   // pybind11's own dispatch would cost as much as the call.
   static PyMethodDef functions[] = {

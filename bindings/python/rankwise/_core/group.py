@@ -2,11 +2,12 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from rankwise import _native
 from rankwise._core.arguments import (
@@ -20,7 +21,7 @@ from rankwise._core.arguments import (
     text,
 )
 from rankwise._core.calls import refusing
-from rankwise._core.communicator import Communicator, collective
+from rankwise._core.communicator import Communicator, F, collective
 from rankwise._core.history import CallRecord, record_of
 from rankwise._core.stores import Store, native_store
 
@@ -41,6 +42,11 @@ class Scope:
 
 
 process_scope = Scope()
+
+
+def _fast_grow(method: F) -> F:
+    """Lets a call without arguments skip the method's body, in fast_path.cpp."""
+    return cast(F, functools.update_wrapper(_native.fast_grow(method), method))
 
 
 class Group(Communicator):
@@ -174,6 +180,7 @@ class Group(Communicator):
         """
         return self._child(self._handle.shrink(optional_seconds(timeout)))
 
+    @_fast_grow
     @collective
     def grow(self, timeout: Time | None = None) -> "Group":
         """Collective. Admits all the newcomers that wait, and returns a group that ranks them last.
@@ -181,10 +188,8 @@ class Group(Communicator):
         If there are none it returns this group, at the cost of a small all_reduce. A newcomer that
         dies, or takes longer than `timeout` for a step, is left out. This group stays usable.
         """
-        limit = None
-        if timeout is not None:
-            with refusing(self._handle):
-                limit = seconds(timeout)
+        with refusing(self._handle):
+            limit = optional_seconds(timeout)
         larger = self._handle.grow(limit)
         return self if larger is None else self._child(larger)
 

@@ -97,8 +97,8 @@ def shrink(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Gro
 
 def grow(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Group:
     """As Group.grow. Without `group`, the result replaces the default group."""
-    old = chosen(group)
-    new = old.grow(timeout)
+    old = _native.default_group() if group is DEFAULT else chosen(group)
+    new = old.grow() if timeout is None else old.grow(timeout)
     if new is old or not is_default(group):
         return new
     if (worker := _native.current_worker()) is not None:
