@@ -32,6 +32,7 @@ class Status(ctypes.Structure):
         ("sums", ctypes.c_long),
         ("changed_at", ctypes.c_double),  # When its first sum in that group ended.
         ("arrived_at", ctypes.c_double),  # When it last began to join.
+        ("refusal", ctypes.c_char * 300),  # Why it last ceased to be a member.
         ("asked", ctypes.c_bool),  # It answers with its Usage, and clears this.
     )
 
@@ -166,9 +167,12 @@ class HealingJob(contextlib.ExitStack):
                     time.sleep(self._pause)
                 if (larger := group.grow()) is not group:
                     return larger
-        except rw.PeerLostError:
-            with contextlib.suppress(rw.PeerLostError):
+        except rw.PeerLostError as loss:
+            try:
                 return group.shrink()
+            except rw.PeerLostError as error:
+                story = f"rank {status.global_rank}: {str(loss)[:120]}; then {error}"
+                status.refusal = story.encode()[:299]
         return None
 
     def _record(self, group: rw.Group, has_summed: bool) -> None:

@@ -67,7 +67,8 @@ class Trial:
         if job.await_sums(job.processes):
             return True
         if not silent or self._killed + len(silent) <= _RANKS // 2:
-            raise ProcessError("the job has ended, though it had a majority")
+            reasons = "".join(f"\n  {each.status.refusal.decode()}" for each in job.processes)
+            raise ProcessError(f"the job has ended, though it had a majority{reasons}")
         return False
 
     def _inject(self, fault: str, members: list[Process]) -> None:

@@ -17,9 +17,13 @@ CoordinatorClient::CoordinatorClient(int rank)
 CoordinatorClient::~CoordinatorClient() = default;
 
 void CoordinatorClient::make_link(std::shared_ptr<net::Loop> loop, const net::Key& key) {
-  const auto moved = [this] {
+  // A rank that the old coordinator had given up on may have come to the new one.
+  const auto moved = [this](const RankRuns& members) {
     const std::lock_guard lock(mutex_);
-    std::erase_if(replayed_, [](const Event& each) { return each.kind == Event::CoordinatorLost; });
+    std::erase_if(replayed_, [&](const Event& each) {
+      return each.kind == Event::CoordinatorLost ||
+             (each.kind == Event::RankLost && members.contains(each.ranks.front()));
+    });
   };
   link_ =
       std::make_unique<Link>(std::move(loop), key, groups_,

@@ -165,17 +165,19 @@ void Link::on_end(const Attempt& attempt) {
   const net::CloseInfo end =
       dismissal ? net::CloseInfo{.reason = dismissal->failure->message} : *attempt.close_info;
   Failure failure = dismissal ? *dismissal->failure : describe_loss(end);
-  const bool is_out = (dismissal && dismissal->kind == Event::Dismissed) || end.evicted ||
-                      end.refused || followed_.rank == request_.rank;
+  // Even a rank that was evicted looks for a successor: the coordinator may be the one cut off. If
+  // the job has gone on without the rank, any standby says so.
+  const bool is_out = end.refused || followed_.rank == request_.rank;
   lock.unlock();
   // The groups are told first, so a request that fails next finds the cause already recorded.
   events_.event({Event::Newcomers, "", {}, {}, encode(false)});
   if (!end.goodbye) events_.event({Event::CoordinatorLost, "", {}, failure});
   if (dismissal) attempt.client->leave();  // That ends the requests which wait on it.
-  if (!is_out && !standby_) failure.message += "\nshrink() needs that store.";
+  if (!is_out && !end.evicted && !standby_) failure.message += "\nshrink() needs that store.";
 
   lock.lock();
   close_info_ = end;
+  knows_cause_ = end.evicted || (dismissal && dismissal->kind == Event::Dismissed);
   loss_ = std::move(failure);
   const bool searches = !is_out && standby_ && standby_->has_vote() && start_searcher();
   const bool proves_deaths = end.timely && (end.closed || end.goodbye);
@@ -261,7 +263,7 @@ void Link::search() {
                                     describe_rank(found.rank, found.process)));
   std::shared_ptr<Attempt> replaced;
   loop_->call([&] {
-    events_.moved();
+    events_.moved(standby_->rosters().list.back().members);
     replaced = attach(attempts.at(found.client.get()).lock(),
                       {candidates.by_rank.at(found.rank), found.rank, found.process, false});
   });
@@ -269,7 +271,7 @@ void Link::search() {
 
 void Link::give_up(const Failure& failure) {
   std::unique_lock lock(mutex_);
-  loss_ = failure;
+  if (!knows_cause_) loss_ = failure;
   const bool is_news = close_info_.goodbye && !closing_;
   lock.unlock();
   standby_->retire();

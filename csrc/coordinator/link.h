@@ -20,7 +20,8 @@ class Link {
   struct Events {
     /// It gets the coordinator's events, and CoordinatorLost unless the move was announced.
     std::function<void(const Event&)> event;
-    std::function<void()> moved;  ///< The rank follows a new coordinator.
+    /// The rank follows a new coordinator, which has those ranks.
+    std::function<void(const RankRuns&)> moved;
   };
 
   Link(std::shared_ptr<net::Loop> loop, net::Key key, const GroupRecords& groups, Events events);
@@ -101,6 +102,7 @@ class Link {
   std::vector<std::string> unsent_;
   net::CloseInfo close_info_;  ///< How the last connection ended. A goodbye announces a move.
   Failure loss_;
+  bool knows_cause_ = false;  ///< Whether `loss_` says more than a search that fails could.
   Deadline proof_deadline_{Seconds{0}};
   bool closing_ = false;
   std::thread searcher_;

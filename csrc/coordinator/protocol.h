@@ -197,7 +197,7 @@ struct Event {
     CoordinatorLost,
     PeerMessage,  ///< The rank has sent `text` to this rank alone.
     Query,        ///< `text` has the query's id and what it asks.
-    Dismissed,    ///< The rank is no longer a member, and must not look for another coordinator.
+    Dismissed,    ///< The coordinator has no quorum, and gives up.
     Roster,       ///< `text` has a RosterUpdate.
     View,         ///< `text` has the MembershipResult of a round that concerned the rank.
     Newcomers,    ///< `text` says whether any newcomer waits.

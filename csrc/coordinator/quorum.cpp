@@ -5,6 +5,8 @@
 namespace rankwise::coordinator {
 namespace {
 
+constexpr Seconds kRetryTime{0.01};
+
 RankRuns runs_of(const std::set<int>& ranks) {
   return RankRuns::of(std::vector(ranks.begin(), ranks.end()));
 }
@@ -19,7 +21,7 @@ Quorum::Quorum(net::Loop& loop, const MemberTable& members, Rosters rosters, Eve
       term_(rosters.list.empty() ? 0 : rosters.list.back().term + 1),
       rosters_(std::move(rosters)),
       probes_(loop, [this](const std::vector<int>& dead) { on_probes_ended(dead); }),
-      after_goodbye_(loop, [this] { propose(); }) {
+      later_(loop, [this] { propose(); }) {
   for (const auto& [rank, member] : members.all()) voters_.insert(voters_.end(), rank);
   rosters_.dying.clear();
   rosters_.next_rank = std::max(rosters_.next_rank, *voters_.rbegin() + 1);
@@ -39,14 +41,21 @@ void Quorum::send(bool with_contacts) const {
 
 void Quorum::propose(bool with_contacts) {
   if (!enabled_ || stopped_) return;
-  awaits_probes_ = !rosters_.is_quorum(voters_, term_);
-  if (awaits_probes_) {
+  owes_contacts_ |= with_contacts;
+  undecided_ = true;
+  if (!rosters_.is_quorum(voters_, term_)) {
     if (probes_.empty()) events_.lost(rosters_.no_quorum(voters_));
     return;
   }
+  // If this host is being cut off, its connections time out one after another. A proposal for each
+  // would rob the ranks that it leaves out of their votes, should they get together elsewhere.
+  std::set<int> responsive = voters_;
+  std::erase_if(responsive, [this](int rank) { return !members_.peer(rank)->is_responsive(); });
+  if (!rosters_.is_quorum(responsive, term_)) return later_.start(kRetryTime);
+  undecided_ = false;
   proposal_ = {term_, ++number_, runs_of(voters_)};
   acknowledged_.clear();
-  send(with_contacts);
+  send(std::exchange(owes_contacts_, false));
 }
 
 bool Quorum::enroll(const std::vector<int>& ranks) {
@@ -63,8 +72,8 @@ void Quorum::remove(int rank, const net::CloseInfo& close_info) {
   if (close_info.goodbye) {
     rosters_.note_gone(rank);
     // At the end of a job all ranks leave, and a proposal for each would cost n² messages.
-    if (!after_goodbye_.running()) after_goodbye_.start(Seconds{1});
-    return awaits_probes_ ? propose(true) : install_if_complete();
+    if (!later_.running()) later_.start(Seconds{1});
+    return undecided_ ? propose() : install_if_complete();
   }
   const MemberTable::Member& member = members_.at(rank);
   // A rank that gives up on the coordinator says so first, and on one host that word cannot be
@@ -75,12 +84,12 @@ void Quorum::remove(int rank, const net::CloseInfo& close_info) {
   if (close_info.closed && can_probe) {
     probes_.start(rank, member.standby, Deadline(proof_time(close_info.heartbeat_timeout)));
   }
-  propose(awaits_probes_);
+  propose();
 }
 
 void Quorum::on_probes_ended(const std::vector<int>& dead) {
   for (const int rank : dead) rosters_.note_gone(rank);
-  if (awaits_probes_) return propose(true);
+  if (undecided_) return propose();
   refresh();
   events_.acknowledged();
 }
@@ -92,7 +101,7 @@ void Quorum::acknowledge(int rank, std::uint32_t number) {
 }
 
 void Quorum::install_if_complete() {
-  if (!proposal_ || awaits_probes_ || stopped_) return;
+  if (!proposal_ || undecided_ || stopped_) return;
   if (acknowledged_.size() == voters_.size()) {
     rosters_.list = {*std::exchange(proposal_, std::nullopt)};
     std::erase_if(rosters_.gone,
@@ -104,7 +113,7 @@ void Quorum::install_if_complete() {
 }
 
 bool Quorum::confirmed() const {
-  if (stopped_ || awaits_probes_) return false;
+  if (stopped_ || undecided_) return false;
   if (!proposal_) return true;
   Rosters all = rosters_;
   all.list.push_back(*proposal_);

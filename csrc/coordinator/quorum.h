@@ -13,7 +13,7 @@ class Quorum {
  public:
   struct Events {
     std::function<void()> acknowledged;        ///< confirmed() may have become true.
-    std::function<void(const Failure&)> lost;  ///< The ranks here are no quorum, and never will be.
+    std::function<void(const Failure&)> lost;  ///< The ranks here are no quorum.
   };
 
   /// All the ranks in `members` have a vote. `rosters` has an empty list for a new job.
@@ -45,7 +45,7 @@ class Quorum {
   /// Proposes a last roster, after which the ranks send no notifications.
   void hand_over();
   bool hands_over() const { return hands_over_; }
-  bool is_handing_over() const { return hands_over_ && proposal_ && !stopped_; }
+  bool is_handing_over() const { return hands_over_ && (proposal_ || undecided_) && !stopped_; }
   /// After this it does nothing, and confirms nothing.
   void stop() { stopped_ = true; }
 
@@ -63,11 +63,13 @@ class Quorum {
   std::optional<Roster> proposal_;
   std::set<int> voters_;
   std::set<int> acknowledged_;
-  bool awaits_probes_ = false;  ///< The voters are a quorum only if more ranks prove dead.
+  /// The voters are a quorum only if more ranks prove dead, or silent ones are heard from again.
+  bool undecided_ = false;
+  bool owes_contacts_ = false;
   bool hands_over_ = false;
   bool stopped_ = false;
   DeathProbes probes_;
-  net::Timer after_goodbye_;
+  net::Timer later_;  ///< It makes a proposal.
 };
 
 }  // namespace rankwise::coordinator

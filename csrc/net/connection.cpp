@@ -60,6 +60,8 @@ Connection::~Connection() {
 
 std::string Connection::local_address() const { return tcp_ ? bound_address(fd_) : ""; }
 
+bool Connection::is_responsive() const { return silent_ticks_ <= kTicksPerTimeout / 4; }
+
 void Connection::establish(std::size_t max_frame, Seconds heartbeat_timeout, Process peer) {
   peer_ = std::move(peer);
   decoder_.set_limit(max_frame);
@@ -263,7 +265,7 @@ void Connection::end(CloseInfo close_info) {
   if (!tcp_) return;
   if (heartbeat_timeout_) {
     note_pause();
-    close_info.timely = silent_ticks_ <= kTicksPerTimeout / 4 && just_woke_.passed();
+    close_info.timely = is_responsive() && just_woke_.passed();
     close_info.heartbeat_timeout = *heartbeat_timeout_;
   }
   Fd::forget(fd_);

@@ -64,6 +64,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool has_seen_key() const { return !claimed_name().empty(); }
   const std::string& claimed_name() const { return tls_.claimed_name(); }
 
+  /// Whether the other end has been heard from lately.
+  bool is_responsive() const;
+
   /// Ends the handshake's limits, and starts the heartbeats. A peer that is stopped in a debugger
   /// may be silent for any time.
   void establish(std::size_t max_frame, Seconds heartbeat_timeout, Process peer);

@@ -27,6 +27,9 @@ class Peer {
   /// The address of this host at which the client reached it.
   virtual std::string reached_address() const { return connection_->local_address(); }
 
+  /// Whether the client has been heard from lately.
+  bool is_responsive() const { return !connection_ || connection_->is_responsive(); }
+
   /// As Server::refusals, of the server that it has reached.
   std::string refusals() const;
 

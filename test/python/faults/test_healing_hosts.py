@@ -98,6 +98,38 @@ def test_after_a_partition_one_side_goes_on_and_the_other_joins_afresh(network, 
     assert Spread(network, places, **QUICK).spawn(body) == [winners + fresh] * len(places)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [1.3, 1.4, 1.5, 1.6, 1.7])
+def test_a_partition_that_ends_as_the_heartbeats_time_out_does_not_end_the_job(network, seconds):
+    """Some connections to the coordinator are given up and some are not, so each side is small."""
+    finished = context.Barrier(4)
+
+    def cut_and_reconnect(victim):
+        network.hosts[0].cut_off()
+        time.sleep(seconds)
+        os.kill(victim, signal.SIGKILL)
+        network.hosts[0].reconnect()
+
+    def body(world):
+        with raises(rw.PeerLostError):
+            victim = world.broadcast(os.getpid(), 2)
+            world.barrier()
+            if world.rank == 0:
+                cut_and_reconnect(victim)
+            world.recv(bytearray(1))
+        time.sleep(60 if world.rank == 2 else 0)
+        try:
+            ranks = world.shrink().global_ranks
+        except rw.PeerLostError:
+            ranks = None
+        finished.wait(60)
+        return ranks
+
+    results = Spread(network, "abbcc", **QUICK).run(body, killed=[2])
+    (winners,) = {tuple(each) for each in results if each}
+    assert len(winners) >= 3
+
+
 def test_a_rank_that_was_away_while_all_others_were_replaced_does_not_go_on_alone(network):
     """It wakes to find the ports of all the ranks that it knows closed, as after their deaths."""
     may_join, refused = context.Event(), context.Event()
