@@ -42,7 +42,8 @@ class Process:
         self.child, self.host, self.status = child, host, status
 
     def signal(self, number: signal.Signals) -> None:
-        os.kill(self.child.pid, number)
+        with contextlib.suppress(ProcessLookupError):  # Its end has been reported already.
+            os.kill(self.child.pid, number)
 
     def count_descriptors(self) -> int:
         return len(os.listdir(f"/proc/{self.child.pid}/fd"))
