@@ -53,7 +53,8 @@ def compare_calls(options: argparse.Namespace, flags: list[str]) -> None:
 
 def _timed_all_reduce(host: hosts.Host, rank: int, _pipe: Connection) -> float:
     host.enter()
-    os.environ.update(rank_variables(rank, 2, "node-a", 29500), RANKWISE_PORT_RANGE=str(_PORT))
+    ports = f"{_PORT}-{_PORT + 3}"
+    os.environ.update(rank_variables(rank, 2, "node-a", 29500), RANKWISE_PORT_RANGE=ports)
     times = []
     with rw.init_process_group() as group:
         for _ in range(4):

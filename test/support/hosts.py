@@ -107,9 +107,10 @@ class Host:
         self.run("tc", *f"qdisc add dev eth0 root tbf {limits}".split())
 
     def cap_flows(self, megabits: int, port: int) -> None:
-        """Limits each flow that this host sends to or from `port`, as clouds do.
+        """Limits each flow that this host sends to or from four ports, as clouds do.
 
-        Seven bits of the flow's other port choose its class. A host's next ports differ in those.
+        `port` is the first, and a multiple of four. Seven bits of the flow's other port choose its
+        class. A host's next ports differ in those.
         """
         commands = ["qdisc add dev eth0 root handle 1: htb"]
         for bits in range(128):
@@ -117,7 +118,7 @@ class Host:
             limits = f"rate {megabits}mbit burst 128k cburst 128k quantum 60000"
             commands.append(f"class add dev eth0 parent 1: classid {name} htb {limits}")
             for known, other in [("sport", "dport"), ("dport", "sport")]:
-                match = f"match ip {known} {port} 0xffff match ip {other} {bits * 2} 0xfe"
+                match = f"match ip {known} {port} 0xfffc match ip {other} {bits * 2} 0xfe"
                 commands.append(f"filter add dev eth0 parent 1: prio 1 u32 {match} flowid {name}")
         command = [*self.prefix(), "tc", "-batch", "-"]
         subprocess.run(command, input="\n".join(commands) + "\n", text=True, check=True)

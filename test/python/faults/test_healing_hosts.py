@@ -144,7 +144,8 @@ def test_a_rank_that_was_away_while_all_others_were_replaced_does_not_go_on_alon
                 sleeper.value = os.getpid()
                 network.hosts[1].cut_off()
                 freeze()
-                group.barrier()
+                while True:  # The others' part of the next barrier may have arrived.
+                    group.barrier()
             with raises(rw.PeerLostError):
                 group.shrink()
             return refused.set()
