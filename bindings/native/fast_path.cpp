@@ -32,6 +32,8 @@ struct FastCallable {
   PyObject* attributes;
   PyObject* fallback;     ///< A method's Python body, or a function's check of its `group`.
   PyObject* method_name;  ///< For a function, the method of Group that it calls.
+  PyObject* method;       ///< That method, in the version of a class that `class_version` names.
+  unsigned class_version;
   // The rest describes a method.
   OpKind kind;
   std::array<PyObject*, kRoles> names;  ///< Of its parameters. Interned, as keywords usually are.
@@ -216,12 +218,27 @@ PyObject* try_collective(PyObject* /*module*/, PyObject* const* given, Py_ssize_
   });
 }
 
-/// Takes out the keyword `group`, and calls that group's method with the other arguments. It finds
-/// the method by name, so that a subclass or a patch can replace it.
+/// Returns the native method that a lookup by name would find, or null if that has to be done.
+/// Python gives a class another version whenever it or one of its bases changes.
+PyObject* cached_method(FastCallable& function, py::handle group) {
+  PyTypeObject* const type = Py_TYPE(group.ptr());
+  const GroupBase* const base = as_group(group.ptr());
+  if (base == nullptr || base->is_patched) return nullptr;
+  if (type->tp_version_tag == 0 || type->tp_version_tag != function.class_version) {
+    const py::object found = py::type::handle_of(group).attr(function.method_name);
+    const bool is_native = Py_IS_TYPE(found.ptr(), Py_TYPE(&function.head));
+    function.method = is_native ? found.ptr() : nullptr;
+    function.class_version = type->tp_version_tag;
+  }
+  return function.method;
+}
+
+/// Takes out the keyword `group`, and calls that group's method with the other arguments. A
+/// subclass or a patch can replace the method.
 PyObject* call_function(PyObject* self, PyObject* const* given, std::size_t flags,
                         PyObject* keywords) {
   return translating_errors([&] {
-    const auto& function = *reinterpret_cast<FastCallable*>(self);
+    auto& function = *reinterpret_cast<FastCallable*>(self);
     const Py_ssize_t positional = PyVectorcall_NARGS(flags);
     const Py_ssize_t named = keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0;
     const std::span names(named > 0 ? &PyTuple_GET_ITEM(keywords, 0) : nullptr, named);
@@ -251,6 +268,9 @@ PyObject* call_function(PyObject* self, PyObject* const* given, std::size_t flag
       }
     }
     passed[0] = group.ptr();
+    if (PyObject* const method = cached_method(function, group)) {
+      return PyObject_Vectorcall(method, passed, 1 + positional, other_names.ptr());
+    }
     return PyObject_VectorcallMethod(function.method_name, passed, 1 + positional,
                                      other_names.ptr());
   });

@@ -12,6 +12,7 @@ struct GroupBase {
   PyObject head;
   PyObject* handle;    ///< The _native.Handle, which owns `group`.
   const Group* group;  ///< Null until the handle has been set.
+  bool is_patched;     ///< Whether a public attribute has been set, which may hide a method.
 };
 
 /// Returns null if `object` is not a rankwise.Group.

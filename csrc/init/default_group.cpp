@@ -2,6 +2,7 @@
 
 #include "rankwise/world.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 
@@ -28,18 +29,23 @@ class DefaultGroup {
     return group_ && !group_->closed() ? group_ : std::nullopt;
   }
 
+  /// Handles to one group return the same string as their id, so this needs no lock.
+  bool is(const Group& group) const { return id_ == &group.id() && !group.closed(); }
+
   /// A forked child may make its own in place of the parent's.
   bool taken() { return group() && !fork_guard_.forked(); }
 
   std::optional<Group> replace(std::optional<Group> group) {
     const std::lock_guard lock(mutex_);
     fork_guard_ = {};
+    id_ = group ? &group->id() : nullptr;
     return std::exchange(group_, std::move(group));
   }
 
  private:
   std::mutex mutex_;
   std::optional<Group> group_;
+  std::atomic<const std::string*> id_{nullptr};
   ForkGuard fork_guard_;
 };
 
@@ -94,6 +100,8 @@ Group grow(std::optional<Seconds> timeout) {
 }
 
 void detail::set_default_group(const Group& group) { DefaultGroup::get().replace(group); }
+
+bool detail::is_default_group(const Group& group) { return DefaultGroup::get().is(group); }
 
 Group default_group() {
   if (auto group = DefaultGroup::get().group()) return std::move(*group);

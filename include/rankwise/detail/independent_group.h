@@ -33,6 +33,9 @@ struct IndependentGroup {
 /// Replaces the default group, without closing the old one.
 RANKWISE_API void set_default_group(const Group& group);
 
+/// Whether this is the default group, and open. It is quicker than default_group().
+RANKWISE_API bool is_default_group(const Group& group);
+
 /// Before the process exits, waits a while for the ranks that still use those stores.
 RANKWISE_API void finish_independent_groups();
 
