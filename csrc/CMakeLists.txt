@@ -1,6 +1,6 @@
 rankwise_layer(base
   SOURCES block.cpp deadline.cpp environment.cpp event_count.cpp failure.cpp limits.cpp log.cpp
-          names.cpp process.cpp text.cpp ticks.cpp
+          names.cpp process.cpp text.cpp ticks.cpp topology.cpp
   USES fmt::fmt Threads::Threads)
 target_compile_definitions(rankwise_base_objects PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 
@@ -48,15 +48,18 @@ rankwise_layer(backends/interface
   SOURCES p2p_channel.cpp shape.cpp signature.cpp
   USES rankwise_kernels)
 rankwise_layer(backends/shm
-  SOURCES p2p_rings.cpp segment.cpp shm.cpp step_barrier.cpp
+  SOURCES buffered_collectives.cpp combining_tree.cpp direct_collectives.cpp
+          fd_passing.cpp host_resources.cpp p2p_rings.cpp segment.cpp
+          shared_arrays.cpp shared_file.cpp shm.cpp step_barrier.cpp
   USES rankwise_interface)
 rankwise_layer(backends/network
   SOURCES connector.cpp large_collectives.cpp network.cpp network_p2p.cpp peer_channel.cpp
           peer_table.cpp recursive_doubling.cpp
   USES rankwise_interface rankwise_transport_interface)
 rankwise_layer(backends/hierarchical
-  SOURCES hierarchical.cpp leader_collectives.cpp stages.cpp subgroup_adapter.cpp
-  USES rankwise_interface)
+  SOURCES hierarchical.cpp leader_collectives.cpp stages.cpp striped_collectives.cpp stripes.cpp
+          subgroup_adapter.cpp
+  USES rankwise_network)
 if(TARGET rankwise_gpu_headers)
   rankwise_layer(gpu SOURCES cuda.cpp driver.cpp USES rankwise_base ${CMAKE_DL_LIBS})
   rankwise_layer(backends/nccl
@@ -79,7 +82,7 @@ rankwise_layer(bootstrap
   USES rankwise_diagnostics rankwise_store)
 rankwise_layer(group
   SOURCES await_members.cpp
-          calls.cpp checks.cpp completion.cpp composite_collectives.cpp error_messages.cpp
+          calls.cpp checks.cpp completion.cpp composite_collectives.cpp empty.cpp error_messages.cpp
           error_state.cpp gpu/deferred_check.cpp gpu/device_thread.cpp gpu/exit_status.cpp
           gpu/gpu_communicator.cpp gpu/gpu_connector.cpp gpu/gpu_queue.cpp gpu/host_staging.cpp
           gpu/watchdog.cpp grow.cpp group.cpp group_client.cpp group_context.cpp

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 #include <stdexcept>
 #include <vector>
@@ -125,18 +126,19 @@ Pattern input_of(const Cell& cell, int rank, std::size_t first) {
   return {cell.type, first, [&](std::size_t index) { return input_value(cell, rank, index); }};
 }
 
-std::byte* allocate(std::size_t bytes) {
+}  // namespace
+
+Buffers::Memory Buffers::allocate(std::size_t bytes) {
   constexpr std::size_t kPage = 4096;
   void* memory = std::aligned_alloc(kPage, (bytes / kPage + 1) * kPage);
   if (memory == nullptr) {
     throw std::runtime_error(fmt::format("cannot allocate {} bytes; choose a lower -e", bytes));
   }
-  return static_cast<std::byte*>(memory);
+  return {static_cast<std::byte*>(memory), std::free};
 }
 
-}  // namespace
-
-Buffers::Buffers(std::size_t bytes) : input_(allocate(bytes)), output_(allocate(bytes)) {
+Buffers::Buffers(std::size_t bytes, const std::function<Memory(std::size_t)>& source)
+    : input_(source(bytes)), output_(source(bytes)) {
   // Pages that were never written are all one page, which copy() would find in the cache.
   std::memset(input_.get(), kUnwritten, bytes);
 }

@@ -5,7 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
+#include <functional>
 #include <memory>
 
 #include "plan.h"
@@ -15,7 +15,12 @@ namespace bench {
 /// One rank's two buffers. A broadcast and an in-place call use only `output`.
 class Buffers {
  public:
-  explicit Buffers(std::size_t bytes);
+  using Memory = std::shared_ptr<std::byte>;
+
+  /// Returns private memory that starts on a page.
+  static Memory allocate(std::size_t bytes);
+
+  explicit Buffers(std::size_t bytes, const std::function<Memory(std::size_t)>& source = allocate);
 
   const std::byte* input() const { return input_.get(); }
   std::byte* output() const { return output_.get(); }
@@ -33,12 +38,8 @@ class Buffers {
   std::uint64_t count_wrong(const Cell& cell, int rank, int root) const;
 
  private:
-  struct Free {
-    void operator()(std::byte* memory) const { std::free(memory); }
-  };
-
-  std::unique_ptr<std::byte, Free> input_;
-  std::unique_ptr<std::byte, Free> output_;
+  Memory input_;
+  Memory output_;
 };
 
 }  // namespace bench

@@ -31,6 +31,10 @@ class Rankwise {
     return value;
   }
 
+  std::shared_ptr<std::byte> allocate_shared(std::size_t bytes) const {
+    return group_.empty(bytes, 1);
+  }
+
   void select(const Cell& cell) {
     type_ = rankwise::DType::named(cell.type.name, cell.type.size);
     op_ = rankwise::parse_reduce_op(cell.op.name);

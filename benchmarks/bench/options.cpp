@@ -24,11 +24,12 @@ constexpr std::string_view kHelp = R"(usage: rankwise-bench [FLAGS]
   -d, --datatype LIST     int8 to int64, uint8 to uint64, float16, bfloat16, float32 (default),
                           float64
   -o, --op LIST           sum (default), avg, prod, min, max, band, bor, bxor
-  -r, --root RANK         a fixed root, or "rotate" (default) for the next rank in every call
+  -r, --root LIST         fixed roots, or "rotate" (default) for the next rank in every call
   -c, --check 0|1         verify the results (default: 1)
       --in-place          all_reduce overwrites its input
-      --rewrite           write the input again before each call, within the time
-      --limits            also time a bare flag exchange, and a memcpy of the call's output
+      --[no-]rewrite      write the input again before each call, within the time (default: yes)
+      --shared            take the buffers from Group::empty
+      --limits            also time a bare flag exchange, and a memcpy in the call's place
       --pin               run rank i on the i-th usable core
       --hop MIN-MAX       count only batches during which the cores of ranks 0 and 1 were that
                           many nanoseconds apart; it needs --pin
@@ -75,12 +76,27 @@ std::pair<int, int> parse_range(std::string_view text) {
   return {least, parse_int(text.substr(dash + 1), least)};
 }
 
+std::vector<std::string_view> split(std::string_view text) {
+  std::vector<std::string_view> items;
+  for (std::size_t start = 0; start <= text.size(); start += items.back().size() + 1) {
+    items.push_back(text.substr(start, text.find(',', start) - start));
+  }
+  return items;
+}
+
+std::vector<std::optional<int>> parse_roots(std::string_view text) {
+  std::vector<std::optional<int>> roots;
+  for (const std::string_view root : split(text)) {
+    roots.push_back(root == "rotate" ? std::nullopt : std::optional(parse_int(root, 0)));
+  }
+  return roots;
+}
+
 template <class Entry, std::size_t N>
 std::vector<Entry> parse_list(std::string_view text, const std::array<Entry, N>& table) {
   if (text == "all") return {table.begin(), table.end()};
   std::vector<Entry> chosen;
-  for (std::size_t start = 0; start <= text.size();) {
-    const std::string_view name = text.substr(start, text.find(',', start) - start);
+  for (const std::string_view name : split(text)) {
     const auto found = std::ranges::find_if(table, [&](const Entry& entry) {
       if constexpr (requires { entry.alias; }) {
         if (!name.empty() && entry.alias == name) return true;
@@ -93,7 +109,6 @@ std::vector<Entry> parse_list(std::string_view text, const std::array<Entry, N>&
       throw UsageError(names + "or all");
     }
     chosen.push_back(*found);
-    start += name.size() + 1;
   }
   return chosen;
 }
@@ -102,7 +117,8 @@ struct Flag {
   std::string_view letter;
   std::string_view word;
   std::function<void(std::string_view)> take_value{};
-  bool* turn_on = nullptr;
+  bool* switched = nullptr;
+  bool to = true;
 };
 
 std::vector<Flag> flags_of(Options& o) {
@@ -116,10 +132,7 @@ std::vector<Flag> flags_of(Options& o) {
       {"", "--batches", [&](auto text) { o.batches = parse_int(text, 1); }},
       {"-d", "--datatype", [&](auto text) { o.types = parse_list(text, kTypes); }},
       {"-o", "--op", [&](auto text) { o.operators = parse_list(text, kOperators); }},
-      {"-r", "--root",
-       [&](auto text) {
-         o.root = text == "rotate" ? std::nullopt : std::optional(parse_int(text, 0));
-       }},
+      {"-r", "--root", [&](auto text) { o.roots = parse_roots(text); }},
       {"-c", "--check", [&](auto text) { o.check = parse_int(text, 0) != 0; }},
       {"", "--hop", [&](auto text) { o.hop = parse_range(text); }},
       {"", "--json",
@@ -127,11 +140,13 @@ std::vector<Flag> flags_of(Options& o) {
          if (text.empty()) throw UsageError("a file name");
          o.json = text;
        }},
-      {.letter = "", .word = "--in-place", .turn_on = &o.in_place},
-      {.letter = "", .word = "--rewrite", .turn_on = &o.rewrite},
-      {.letter = "", .word = "--limits", .turn_on = &o.limits},
-      {.letter = "", .word = "--pin", .turn_on = &o.pin},
-      {.letter = "-h", .word = "--help", .turn_on = &o.help},
+      {.letter = "", .word = "--in-place", .switched = &o.in_place},
+      {.letter = "", .word = "--rewrite", .switched = &o.rewrite},
+      {.letter = "", .word = "--no-rewrite", .switched = &o.rewrite, .to = false},
+      {.letter = "", .word = "--shared", .switched = &o.shared},
+      {.letter = "", .word = "--limits", .switched = &o.limits},
+      {.letter = "", .word = "--pin", .switched = &o.pin},
+      {.letter = "-h", .word = "--help", .switched = &o.help},
   };
 }
 
@@ -152,11 +167,11 @@ Options parse_options(std::span<char* const> arguments) {
     const bool attached = name.size() < argument.size();
 
     const auto flag = std::ranges::find(flags, name, is_word ? &Flag::word : &Flag::letter);
-    if (name.empty() || flag == flags.end() || (flag->turn_on != nullptr && attached)) {
+    if (name.empty() || flag == flags.end() || (flag->switched != nullptr && attached)) {
       throw UsageError(fmt::format("unknown flag \"{}\"; --help lists the flags", argument));
     }
-    if (flag->turn_on != nullptr) {
-      *flag->turn_on = true;
+    if (flag->switched != nullptr) {
+      *flag->switched = flag->to;
       continue;
     }
     if (!attached && next == arguments.end()) {

@@ -29,11 +29,13 @@ struct Options {
   std::optional<int> iterations;  ///< Unset: by size.
   std::optional<int> warmup;      ///< Unset: as many as a batch.
   int batches = 5;
-  std::optional<int> root;                 ///< Unset: every call has the next rank as its root.
+  /// Where one is unset, every call has the next rank as its root.
+  std::vector<std::optional<int>> roots{std::nullopt};
   std::optional<std::pair<int, int>> hop;  ///< The range of nanoseconds in which a batch counts.
   bool check = true;
   bool in_place = false;
-  bool rewrite = false;
+  bool rewrite = true;
+  bool shared = false;
   bool limits = false;
   bool pin = false;
   bool help = false;

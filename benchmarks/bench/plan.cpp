@@ -50,18 +50,18 @@ double Cell::bus_factor() const {
 }
 
 std::vector<Cell> plan(const Options& options, int ranks) {
-  if (options.root >= ranks) {
-    throw UsageError(fmt::format("the root (-r {}) must be below the number of ranks, {}",
-                                 *options.root, ranks));
+  if (const std::optional<int> root = std::ranges::max(options.roots); root >= ranks) {
+    throw UsageError(
+        fmt::format("the root (-r {}) must be below the number of ranks, {}", *root, ranks));
   }
   if (options.hop && ranks < 2) throw UsageError("--hop needs 2 ranks or more");
   if (options.limits && ranks < 2) throw UsageError("--limits needs 2 ranks or more");
   std::vector<Cell> cells;
   std::string obstacle;
   const auto add = [&](const Collective& collective, const Type& type, const Operator& op,
-                       std::size_t count) {
+                       std::optional<int> root, std::size_t count) {
     const bool in_place = options.in_place && collective.kind == Kind::AllReduce;
-    Cell cell{collective, type, op, ranks, count, options.root, in_place};
+    Cell cell{collective, type, op, ranks, count, root, in_place};
     cell.iterations = options.iterations.value_or(default_iterations(cell.bytes(), ranks));
     cell.warmup = options.warmup.value_or(cell.iterations);
     cells.push_back(cell);
@@ -73,12 +73,15 @@ std::vector<Cell> plan(const Options& options, int ranks) {
       obstacle = fmt::format("{} of {} needs a size of {} bytes or more", collective.name,
                              type.name, parts * type.size);
     }
-    for (const std::size_t count : found) add(collective, type, op, count);
+    const std::size_t roots = collective.rooted ? options.roots.size() : 1;
+    for (const std::optional<int> root : std::span(options.roots).first(roots)) {
+      for (const std::size_t count : found) add(collective, type, op, root, count);
+    }
   };
 
   for (const Collective& collective : options.collectives) {
     if (collective.kind == Kind::Barrier) {
-      add(collective, options.types.front(), kOperators.front(), 0);
+      add(collective, options.types.front(), kOperators.front(), 0, 0);
       continue;
     }
     if (collective.point_to_point && ranks < 2) {

@@ -7,7 +7,7 @@
 //   select(cell)                      fixes the type and operator of the calls that follow
 //   one method for each call below    whose `count` is that of one rank's part
 //
-// One that is OnGpu also has copies of the buffers, and a stream.
+// One that is OnGpu also has copies of the buffers, and a stream. One may have allocate_shared().
 
 #include <algorithm>
 #include <chrono>
@@ -73,8 +73,12 @@ Limits measure_limits(Library& library, const Options& options, const Cell& cell
   flags.warmup = flags.iterations = options.iterations.value_or(2000);
   const int rank = library.rank();
   // With one root throughout, since ranks that took turns would copy side by side.
+  const auto copy = [&](int) {
+    if (options.rewrite) buffers.rewrite(cell, rank, 0);
+    buffers.copy(cell, rank, 0);
+  };
   return {time_call(library, options, flags, placement, [&](int) { placement.exchange(); }),
-          time_call(library, options, cell, placement, [&](int) { buffers.copy(cell, rank, 0); })};
+          time_call(library, options, cell, placement, copy)};
 }
 
 /// Measures and checks `call(root)`.
@@ -93,7 +97,7 @@ Result measure_call(Library& library, const Options& options, const Cell& cell, 
   };
 
   prepare(first_root);
-  const double seconds = options.rewrite
+  const double seconds = options.rewrite && !OnGpu<Library>
                              ? time_call(library, options, cell, placement, after_rewriting)
                              : time_call(library, options, cell, placement, call);
   if (!options.check) return {seconds, std::nullopt};
@@ -160,13 +164,21 @@ Result measure(Library& library, const Options& options, const Cell& cell, Buffe
   return with([&](int) { library.barrier(); });
 }
 
+template <class Library>
+Buffers::Memory allocate(Library& library, const Options& options, std::size_t bytes) {
+  if (!options.shared) return Buffers::allocate(bytes);
+  if constexpr (requires { library.allocate_shared(bytes); }) return library.allocate_shared(bytes);
+  throw UsageError("--shared needs rankwise");
+}
+
 /// Measures all that the options ask for. Returns the process's exit code.
 template <class Library>
 int sweep(Library& library, const Options& options) {
   const std::vector<Cell> cells = plan(options, library.size());
-  // Only now: a library that starts on one core takes the host for oversubscribed, and yields.
+  // Only now: an MPI that starts on one core takes the host for oversubscribed, and yields.
   if (options.pin) pin_to_core(library.local_rank());
-  Buffers buffers(std::ranges::max(cells, {}, &Cell::bytes).bytes());
+  Buffers buffers(std::ranges::max(cells, {}, &Cell::bytes).bytes(),
+                  [&](std::size_t bytes) { return allocate(library, options, bytes); });
 
   Placement placement(library, options);
 

@@ -30,10 +30,19 @@ class Contender(NamedTuple):
         return f"{self.library} ({self.transport})"
 
 
+def rank_counts(text: str) -> list[int]:
+    return [int(word) for word in text.split(",")]
+
+
+def counts_up_to(cores: int) -> list[int]:
+    """The powers of two from 2 on, and then the number of cores."""
+    return sorted({*(1 << power for power in range(1, cores.bit_length())), max(cores, 2)})
+
+
 def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
-    add("--ranks", type=int, default=2, help="default: 2")
+    add("--ranks", type=rank_counts, metavar="LIST", help="default: 2, 4, 8... up to the cores")
     add("--rounds", type=int, default=3, help="turns that each library gets (default: 3)")
     add("--only", choices=["cpp", "python"], help="compare in one language")
     add("--mpi", choices=mpi_install.TITLES, help="compare with this MPI alone")
@@ -50,14 +59,16 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--against", type=Path, metavar="DIR", help="compare with that build, in place of MPI")
     add("--peers-dir", type=Path, default=comparison.MPI_FOLDER, help="default: build/peers")
     options, flags = parser.parse_known_args()
-    if options.ranks < 2 or options.rounds < 1:
+    options.counts = options.ranks or counts_up_to(len(os.sched_getaffinity(0)))
+    if min(options.counts) < 2 or options.rounds < 1:
         parser.error("a comparison needs 2 ranks or more, and 1 round or more")
     if options.json and not options.json.resolve().parent.is_dir():
         parser.error(f"--json: {options.json.parent} is not a directory")
     if options.against and not (options.against / "python" / "rankwise").is_dir():
         parser.error(f"--against: {options.against} is not a build with the Python package")
     pin = [] if options.no_pin else ["--pin"]
-    return options, ["-C", ",".join(sweep.COLLECTIVES), *flags, *pin, "-c", "1"]
+    defaults = ["-C", ",".join(sweep.COLLECTIVES), "-e", "32M", "-f", "4", "-r", "rotate,0"]
+    return options, [*defaults, *flags, *pin, "-c", "1"]
 
 
 def python_path(directories: list[Path]) -> dict[str, str]:
@@ -123,7 +134,7 @@ def measure(
 
 
 def compare(options: argparse.Namespace, flags: list[str], cells: Path) -> dict[str, Any]:
-    machine = comparison.describe_machine()
+    """Returns each language's summary, for `options.ranks`."""
     # This first sweep finds bad flags before any set-up, and gives the Python loop its cells.
     ours, _ = of_build(options, ratios.OURS, options.build_dir, [])
     first = comparison.run_sweep([ours.command], flags, options.timeout)
@@ -142,25 +153,38 @@ def compare(options: argparse.Namespace, flags: list[str], cells: Path) -> dict[
         pairs += mpi_contenders(options)
     languages = {}
     if options.only != "python":
-        languages["C++"] = measure(options, [cpp for cpp, _ in pairs], flags)
+        contenders = [cpp for cpp, _ in pairs]
+        if not options.against:
+            contenders.insert(
+                1, of_build(options, ratios.SHARED, options.build_dir, ["--shared"])[0]
+            )
+        languages["C++"] = measure(options, contenders, flags)
     if options.only != "cpp" and in_python:
         languages["Python"] = measure(options, [python for _, python in pairs], [str(cells)])
-    settings = {"ranks": options.ranks, "rounds": options.rounds, "flags": flags}
-    return {"machine": machine, **settings, "languages": languages}
+    return languages
 
 
 @comparison.exit_on_error()
 def main() -> None:
     options, flags = parse_arguments()
-    with tempfile.TemporaryDirectory() as scratch:
-        outcome = compare(options, flags, Path(scratch, "cells.json"))
-    print(comparison.MACHINE.format(**outcome["machine"]))
-    print(f"{options.ranks} ranks, median of {options.rounds} rounds, flags: {shlex.join(flags)}")
-    for language, summary in outcome["languages"].items():
-        print(f"\n{language}: {'; '.join(summary['versions'].values())}")
-        print(*ratios.table(language, summary), sep="\n")
-    if options.json:
-        options.json.write_text(json.dumps(outcome, indent=2) + "\n")
+    machine = comparison.describe_machine()
+    print(comparison.MACHINE.format(**machine))
+    by_ranks = {}
+    for options.ranks in options.counts:
+        with tempfile.TemporaryDirectory() as scratch:
+            by_ranks[options.ranks] = compare(options, flags, Path(scratch, "cells.json"))
+        print(f"{options.ranks} ranks, median of {options.rounds} rounds: {shlex.join(flags)}")
+        for language, summary in by_ranks[options.ranks].items():
+            print(f"\n{language}: {'; '.join(summary['versions'].values())}")
+            print(*ratios.table(language, summary), sep="\n", flush=True)
+        first, *further = ({"ranks": n, "languages": each} for n, each in by_ranks.items())
+        if options.json:
+            settings = {"machine": machine, "rounds": options.rounds, "flags": flags}
+            outcome = {**settings, **first, "further_ranks": further}
+            options.json.write_text(json.dumps(outcome, indent=2) + "\n")
+    for language in by_ranks[options.ranks] if further else ():
+        summaries = {ranks: languages[language] for ranks, languages in by_ranks.items()}
+        print(*ratios.table_by_ranks(language, summaries), sep="\n")
 
 
 if __name__ == "__main__":

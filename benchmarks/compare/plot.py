@@ -10,18 +10,19 @@ from matplotlib.figure import Figure
 
 import ratios
 
-_COLUMNS = 3
-_STYLES = {ratios.OURS: "o-", "Open MPI": "s--", "MPICH": "^--"}
+_COLUMNS = 4
+_STYLES = {ratios.OURS: "o-", ratios.SHARED: "o:", "Open MPI": "s--", "MPICH": "^--"}
 
 
 def draw_panel(panel: Any, name: str, cells: list[dict[str, Any]], mean: float) -> None:
     sizes = [cell["size"] for cell in cells]
     for library in cells[0]["time_us"]:
         times = [cell["time_us"][library] for cell in cells]
-        panel.loglog(sizes, times, _STYLES[library], label=library, markersize=3, linewidth=1.3)
+        label = "rankwise, shared buffers" if library == ratios.SHARED else library
+        panel.loglog(sizes, times, _STYLES[library], label=label, markersize=3, linewidth=1.3)
     if cells[0]["limits_us"]:
         limits = [max(cell["limits_us"].values()) for cell in cells]
-        panel.loglog(sizes, limits, ":", color="gray", label="a bare flag, or one memcpy")
+        panel.loglog(sizes, limits, ":", color="gray", label="a bare flag, or local copies")
     ticks = sizes[:: max(len(sizes) // 4, 1)]
     panel.set_xticks(ticks, [ratios.size_text(size) for size in ticks])
     panel.minorticks_off()

@@ -274,7 +274,7 @@ def measure(
             times.append(slowest / len(schedule))
     wrong = sum(count_wrong(root) for root in sorted({roots[0], roots[-1]}))
     return {
-        **{key: cell[key] for key in ("collective", "size", "type", "redop")},
+        **{key: cell[key] for key in ("collective", "size", "type", "redop", "root")},
         "time_us": statistics.median(times) * 1e6,
         "link_bytes": moved / len(schedule),
         "wrong": sum(library.collect(wrong)),

@@ -38,7 +38,7 @@ def compare_calls(options: argparse.Namespace, flags: list[str]) -> None:
     for mode, value in _MODES.items():
         variables = {"RANKWISE_BACKEND": "tcp", "RANKWISE_ENCRYPT": value}
         commands[mode] = Command([*comparison.RANKWISE, "bench", "--ranks=2"], variables)
-    flags = ["-C", _CALLS, "-b", "8", "-e", "32M", *flags, "--pin", "-c", "1"]
+    flags = ["-C", _CALLS, "-b", "8", "-e", "32M", "--no-rewrite", *flags, "--pin", "-c", "1"]
     runs: dict[str, list[ratios.Run]] = {name: [] for name in commands}
     versions = {}
     for name in comparison.take_turns(commands, options.rounds):

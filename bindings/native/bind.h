@@ -29,6 +29,7 @@ using Timeout = std::optional<Seconds>;
 void bind_calls(py::module_& module);
 void bind_fast_path(py::module_& module);
 void bind_groups(py::module_& module);
+void bind_host(py::module_& module);
 void bind_meshes(py::module_& module);
 void bind_nodes(py::module_& module);
 void bind_status(py::module_& module);

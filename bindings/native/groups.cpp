@@ -1,5 +1,6 @@
 #include "groups.h"
 
+#include <pybind11/numpy.h>
 #include <rankwise/detail/independent_group.h>
 #include <rankwise/detail/secret.h>
 #include <rankwise/python.h>
@@ -43,6 +44,11 @@ int set_handle(PyObject* self, PyObject* handle, void* /*closure*/) {
   return 0;
 }
 
+int set_attribute(PyObject* self, PyObject* name, PyObject* value) {
+  as_group(self)->is_patched |= PyUnicode_GetLength(name) > 0 && PyUnicode_ReadChar(name, 0) != '_';
+  return PyObject_GenericSetAttr(self, name, value);
+}
+
 void deallocate_group(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   assign(as_group(self)->handle, Py_None);
@@ -52,8 +58,10 @@ void deallocate_group(PyObject* self) {
 
 void bind_group_base(py::module_& module) {
   static PyGetSetDef properties[] = {{"_handle", get_handle, set_handle, nullptr, nullptr}, {}};
-  PyType_Slot slots[] = {
-      {Py_tp_getset, properties}, {Py_tp_dealloc, reinterpret_cast<void*>(deallocate_group)}, {}};
+  PyType_Slot slots[] = {{Py_tp_getset, properties},
+                         {Py_tp_setattro, reinterpret_cast<void*>(set_attribute)},
+                         {Py_tp_dealloc, reinterpret_cast<void*>(deallocate_group)},
+                         {}};
   PyType_Spec spec{"rankwise._native.GroupBase", sizeof(GroupBase), 0, Py_TPFLAGS_BASETYPE, slots};
   PyObject* type = PyType_FromSpec(&spec);
   if (type == nullptr) throw py::error_already_set();
@@ -109,6 +117,16 @@ std::optional<Group> grow_group(const Group& group, Timeout timeout) {
   return grown != group ? std::optional(std::move(grown)) : std::nullopt;
 }
 
+/// Returns an array of bytes, whose base owns the memory.
+py::array empty_bytes(const Group& group, std::size_t count, std::size_t element_bytes) {
+  using Memory = std::shared_ptr<std::byte>;
+  auto memory =
+      std::make_unique<Memory>(without_gil([&] { return group.empty(count, element_bytes); }));
+  auto* const data = reinterpret_cast<std::uint8_t*>(memory->get());
+  const py::capsule owner(memory.release(), [](void* held) { delete static_cast<Memory*>(held); });
+  return py::array_t<std::uint8_t>(static_cast<py::ssize_t>(count * element_bytes), data, owner);
+}
+
 void bind_default_group(py::module_& module) {
   module.def("wrap_default_group_with", [](py::handle wrap) { assign(wrap_handle, wrap); });
   module.def("default_group", current_default_group);
@@ -157,10 +175,9 @@ GroupBase* as_group(PyObject* object) {
 
 py::object current_default_group() {
   if (const py::handle worker = current_worker(); !worker.is_none()) return worker.attr("group");
-  // C++ code may have replaced the group. Handles to one group return the same string as their id.
-  const Group group = default_group();
-  if (default_wrapper == nullptr || &as_group(default_wrapper)->group->id() != &group.id()) {
-    py::object wrapper = py::handle(wrap_handle)(group);
+  // C++ code may have replaced the group.
+  if (default_wrapper == nullptr || !detail::is_default_group(*as_group(default_wrapper)->group)) {
+    py::object wrapper = py::handle(wrap_handle)(default_group());
     assign(default_wrapper, wrapper);
     return wrapper;
   }
@@ -184,6 +201,7 @@ void bind_groups(py::module_& module) {
       .def("closed", &Group::closed)
       .def("refuse", refuse)
       .def("drain", &Group::drain, Unlocked())
+      .def("empty", empty_bytes)
       .def("split", &Group::split, Unlocked())
       .def("new_group", &Group::new_group, Unlocked())
       .def("subgroup", &Group::subgroup, Unlocked())

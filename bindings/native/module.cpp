@@ -23,6 +23,7 @@ PYBIND11_MODULE(_native, module) {
   bind_status(module);
   bind_groups(module);
   bind_fast_path(module);
+  bind_host(module);
   bind_meshes(module);
   bind_nodes(module);
 }

@@ -10,6 +10,15 @@
 
 namespace rankwise {
 
+/// What a waiter does before it sleeps.
+enum class WaitMode : std::uint8_t {
+  Spin,   ///< It has a core of its own, so it spins for microseconds and then yields.
+  Yield,  ///< The awaited thread may need this core, so it only yields.
+  /// Cores are idle, but a quota limits their use. Yielding would return at once and use that up,
+  /// so it spins for about as long as it takes to fall asleep.
+  Sleep,
+};
+
 /// Lets threads sleep until a condition may have changed. Zeroed memory is a valid EventCount, and
 /// it works between processes.
 ///
@@ -24,17 +33,17 @@ class EventCount {
     if (sleepers_.load(std::memory_order_relaxed) != 0) wake_all();
   }
 
-  /// Spins for microseconds, then yields, then sleeps, until `ready()`. Before each sleep it calls
-  /// `stalled()`, which may throw. `oversubscribed` skips the spinning, because the awaited thread
-  /// may need this core. No sleep lasts past `wake_by`.
+  /// Waits until `ready()`. Before each sleep it calls `stalled()`, which may throw. No sleep lasts
+  /// past `wake_by`.
   template <class Ready, class Stalled>
-  void wait(bool oversubscribed, Ready ready, Stalled stalled,
+  void wait(WaitMode mode, Ready ready, Stalled stalled,
             const Deadline& wake_by = Deadline::never()) {
-    for (int spins = oversubscribed ? 0 : kSpins; spins > 0; --spins) {
+    for (int spins = mode == WaitMode::Yield ? 0 : kSpins; spins > 0; --spins) {
       if (ready()) return;
       relax();
     }
-    for (const auto end = Clock::now() + kYieldTime; Clock::now() < end;) {
+    for (const auto end = Clock::now() + kYieldTime;
+         mode != WaitMode::Sleep && Clock::now() < end;) {
       if (ready()) return;
       sched_yield();
     }

@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <cstdint>
+#include <fstream>
 #include <optional>
 #include <system_error>
 #include <utility>
@@ -61,6 +63,17 @@ bool has_memory(std::size_t bytes) {
   if (trial == MAP_FAILED) return false;
   munmap(trial, bytes);
   return true;
+}
+
+std::size_t available_memory() {
+  std::ifstream in("/proc/meminfo");
+  std::size_t total = 0;
+  std::string name;
+  std::string unit;
+  for (std::size_t kibibytes = 0; std::getline(in >> name >> kibibytes, unit);) {
+    if (name == "MemAvailable:" || name == "SwapFree:") total += kibibytes << 10;
+  }
+  return total > 0 ? total : SIZE_MAX;
 }
 
 std::size_t memory_headroom() { return headroom; }

@@ -19,6 +19,9 @@ bool memory_is_limited();
 /// Whether those limits leave room for that many more bytes. It allocates nothing.
 bool has_memory(std::size_t bytes);
 
+/// How much more memory the host can provide, by the kernel's estimate, with its swap space.
+std::size_t available_memory();
+
 /// What must be left once a thread has started, for the libraries that cannot report a shortage.
 /// A thread's stack and heap can take 72 MiB of address space.
 std::size_t memory_headroom();

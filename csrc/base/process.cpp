@@ -41,8 +41,13 @@ class ForkWatch {
 
  private:
   ForkWatch() {
-    pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); },
+    pthread_atfork([] { get().before_fork(); }, [] { get().mutex_.unlock(); },
                    [] { get().in_child(); });
+  }
+
+  void before_fork() {
+    mutex_.lock();
+    ForkGuard::note_child();
   }
 
   void in_child() {

@@ -37,7 +37,11 @@ class ForkGuard {
 
   bool forked() const { return generation_ != forks_.load(std::memory_order_relaxed); }
 
-  /// The fork handler calls this in the new child.
+  /// Whether this process has forked since.
+  bool has_children() const { return children_then_ != children_; }
+
+  /// The fork handlers call these: in the parent before the fork, and in the new child.
+  static void note_child() { ++children_; }
   static void note_fork() { ++forks_; }
 
   /// Throws Error in a forked child.
@@ -49,7 +53,9 @@ class ForkGuard {
   [[noreturn]] static void refuse(const char* what);
 
   static inline std::atomic<int> forks_{0};
+  static inline std::atomic<int> children_{0};
   int generation_;
+  int children_then_ = children_;
 };
 
 /// As make_shared, but a forked child leaks the object: its destructor would join missing threads.

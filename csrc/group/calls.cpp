@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "group/checks.h"
+#include "group/empty.h"
 #include "group/gpu/host_staging.h"
 #include "group/group_impl.h"
 #include "group/grow.h"
@@ -217,6 +218,11 @@ std::optional<Group> Group::new_group(const std::vector<int>& ranks) const {
   auto made =
       group::guarded(*impl_, Op::barrier(), [&] { return group::new_group(*impl_, ranks); });
   return made ? std::optional(Group(std::move(made))) : std::nullopt;
+}
+
+std::shared_ptr<std::byte> Group::empty(std::size_t count, std::size_t element_bytes) const {
+  return group::guarded(*impl_, Op::barrier(),
+                        [&] { return group::empty(*impl_, count, element_bytes); });
 }
 
 Group Group::grow(std::optional<Seconds> timeout) const {

@@ -38,7 +38,7 @@ void Completion::add_done_callback(std::function<void()> callback) {
 void Completion::wait(const Deadline& deadline, const std::function<void()>& stalled) {
   // It never spins: the thread that will finish the call may need this core.
   event_count_.wait(
-      true, [&] { return done() || deadline.passed(); }, stalled, deadline);
+      WaitMode::Yield, [&] { return done() || deadline.passed(); }, stalled, deadline);
 }
 
 void refuse_reentrant_call() {

@@ -46,10 +46,10 @@ void Sequencer::wait_for_turn(Ticket ticket) {
   const auto ready = [&] { return is_serving(ticket); };
   wake_worker();
   try {
-    turns_.wait(true, ready, [this] { context_.errors.check_interrupt(); });
+    turns_.wait(WaitMode::Yield, ready, [this] { context_.errors.check_interrupt(); });
   } catch (...) {
     // The group has failed, so the calls ahead end soon. Those behind still need the turn passed.
-    turns_.wait(true, ready, [] {});
+    turns_.wait(WaitMode::Yield, ready, [] {});
     pass(ticket);
     throw;
   }

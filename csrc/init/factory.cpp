@@ -57,7 +57,7 @@ class Factory final : public group::JobContext {
     if (!larger_) return;
     world_coordinator = larger_->coordinator();
     recent_failure = larger_->recent_failure;
-    oversubscribed_ = larger_->oversubscribed_.load();
+    wait_mode_ = larger_->wait_mode_.load();
     connection_.discovery_fd = {};  // `rankwise status` finds the group through the larger job.
   }
 
@@ -106,13 +106,15 @@ class Factory final : public group::JobContext {
 
     const auto make_network = [this, transport = transport()](const backends::Setup& part,
                                                               EventCount* event_count) {
-      return backends::network::make_backend(part, {network(), transport, event_count});
+      using namespace backends::network;
+      return std::make_unique<NetworkBackend>(part, Options{network(), transport, event_count});
     };
-    auto backend = network_alone
-                       ? make_network(setup, nullptr)
-                       : backends::hierarchical::make_backend(
-                             setup, hosts,
-                             {[this](const auto& part) { return make_shm(part); }, make_network});
+    std::unique_ptr<backends::Backend> backend =
+        network_alone ? make_network(setup, nullptr)
+                      : backends::hierarchical::make_backend(
+                            setup, hosts,
+                            {[this](const auto& part) { return make_shm(part); }, make_network});
+    if (backend->wait_mode() == WaitMode::Sleep) transport()->stop_polling();
     // No rank goes on, or leaves, while another may still fail to connect.
     setup.barrier("connected");
     return backend;
@@ -149,8 +151,8 @@ class Factory final : public group::JobContext {
   }
 
   std::unique_ptr<backends::Backend> make_shm(const backends::Setup& setup) {
-    auto backend = backends::shm::make_backend(setup, oversubscribed_);
-    if (backend->oversubscribed()) oversubscribed_ = true;
+    auto backend = backends::shm::make_backend(setup, wait_mode_);
+    if (backend->wait_mode() != WaitMode::Spin) wait_mode_ = backend->wait_mode();
     return backend;
   }
 
@@ -198,7 +200,7 @@ class Factory final : public group::JobContext {
   std::shared_ptr<Factory> larger_;
   int open_groups_ = 0;
   bool failed_ = false;
-  std::atomic<bool> oversubscribed_{false};
+  std::atomic<WaitMode> wait_mode_{WaitMode::Spin};
 };
 
 std::shared_ptr<group::GroupImpl> make_first_group(const std::shared_ptr<Factory>& factory) {

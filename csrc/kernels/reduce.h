@@ -52,6 +52,9 @@ struct Arithmetic {
     return (dtype == DType::Float16 || dtype == DType::BFloat16) && op != ReduceOp::Min &&
            op != ReduceOp::Max;
   }
+
+  /// The same on operands that have been widened, if it loses bits.
+  Arithmetic widened() const { return {loses_bits() ? DType::Float32 : dtype, op, divisor}; }
 };
 
 /// Converts between float32 and `half`, which is float16 or bfloat16, as the kernels do. The

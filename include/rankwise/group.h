@@ -13,6 +13,7 @@
 
 #include "rankwise/buffer.h"
 #include "rankwise/op.h"
+#include "rankwise/shared_array.h"
 #include "rankwise/status.h"
 #include "rankwise/store.h"
 #include "rankwise/work.h"
@@ -151,8 +152,8 @@ class RANKWISE_API Group {
   }
 
   /// Messages with the same sender, receiver and tag arrive in order. A send of up to 8 KiB
-  /// returns at once, until 32 MiB of them wait for their receives at one rank. A longer send waits
-  /// for its receive.
+  /// returns at once, until 32 MiB of them wait for their receives at one rank. A longer send may
+  /// wait for its receive.
   void send(ConstBuffer x, int dst, std::int64_t tag = 0) const { run(Op::send(x, dst, tag)); }
   /// Returns the sender. The message must have the dtype, the count and the shape of `x`.
   int recv(Buffer x, int src = kAnySource, std::int64_t tag = 0) const {
@@ -166,6 +167,15 @@ class RANKWISE_API Group {
   }
   /// Starts sends and receives together. If one has a bad argument, none starts.
   std::vector<Work> batch_p2p(std::span<const Op> ops) const;
+
+  /// Collective. Returns `count` elements that the group's other ranks on this host can read. The
+  /// group's large calls on them, or on a part of them, then save a copy. Counts may differ between
+  /// ranks. The elements start on a page, and are not initialised.
+  template <class T>
+  requires std::is_trivially_copyable_v<T> SharedArray<T> empty(std::size_t count)
+  const { return {empty(count, sizeof(T)), count}; }
+  /// The same, for elements whose size is known only at run time.
+  std::shared_ptr<std::byte> empty(std::size_t count, std::size_t element_bytes) const;
 
   /// An object is a string of bytes, of any length.
   std::string broadcast_object(std::string_view object, int src = 0) const;

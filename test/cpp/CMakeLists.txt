@@ -3,6 +3,7 @@ include(GoogleTest)
 
 add_executable(rankwise-unit-tests
   backends/combining_tree_test.cpp
+  backends/host_resources_test.cpp
   backends/network_test.cpp
   backends/shm_test.cpp
   base/process_test.cpp
@@ -12,6 +13,7 @@ add_executable(rankwise-unit-tests
   coordinator/coordinator_test.cpp
   diagnostics/flight_recorder_test.cpp
   group/calls_test.cpp
+  group/empty_test.cpp
   group/failure_test.cpp
   group/mismatch_test.cpp
   group/grow_test.cpp group/shrink_test.cpp

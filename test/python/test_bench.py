@@ -90,13 +90,15 @@ def test_root_and_check_flags(bench):
     assert [row[:5] for row in bench(*flags)["rows"]] == [
         [size, count, "float16", "none", "rotate"] for size, count in ("00", "21", "42")
     ]
-    report = bench(*flags, "-r", "1", "-c", "0")
+    assert [row[4] for row in bench(*flags, "-r", "rotate,0")["rows"]] == ["rotate"] * 3 + ["0"] * 3
+    report = bench(*flags, "-r", "1", "-c", "0", "--no-rewrite")
+    assert not report["rewrite"]
     assert {(row[4], row[8]) for row in report["rows"]} == {("1", "N/A")}
     assert {(result["root"], result["wrong"]) for result in report["results"]} == {(1, None)}
 
 
-def test_limits_and_rewriting_leave_the_results_right(bench):
-    report = bench("-C", "all", "-b", "4K", "-e", "4K", "--limits", "--rewrite")
+def test_limits_and_shared_buffers_leave_the_results_right(bench):
+    report = bench("-C", "all", "-b", "1M", "-e", "1M", "--limits", "--shared")
     assert report["rewrite"]
     for row, result in zip(report["rows"], report["results"], strict=True):
         limits = [result["flag_us"], result["memcpy_us"]]
@@ -166,7 +168,7 @@ def test_unwritable_json_fails_before_measuring(tmp_path):
     assert result.stdout == ""
 
 
-@pytest.mark.parametrize("flags", [[], ["--in-place", "-r", "1", "--pin", "--rewrite"]])
+@pytest.mark.parametrize("flags", [[], ["--in-place", "-r", "1", "--pin", "--no-rewrite"]])
 def test_python_loop_repeats_the_cells(bench, tmp_path, flags):
     names = "all_reduce,reduce_scatter,broadcast,all_gather,all_to_all,ping_pong,barrier"
     cells = bench("--ranks", 3, "-C", names, "-b", "12", "-e", "1M", "-f", "64", *flags)["results"]
@@ -192,6 +194,7 @@ def test_ratios_are_against_the_fastest_peer_and_show_losses():
             run("A", "first", 9, 40),
             run("A", "second", 8, 50),
             run("B", "first", 20, 5),
+            run("shared", "shm", 0.01, 0.01),
         ]
     )
     assert [cell["ratio"] for cell in summary["cells"]] == [8, 0.5]
@@ -231,15 +234,25 @@ def test_the_matching_benchmark_verifies_every_order():
     assert len(re.findall(r"^(?:receives|messages) wait: .* [\d.]+$", stdout, re.MULTILINE)) == 6
 
 
+def test_the_comparison_sweeps_the_ranks_up_to_the_cores(monkeypatch):
+    monkeypatch.syspath_prepend(REPO / "benchmarks/compare")
+    counts_up_to = runpy.run_path(str(REPO / "benchmarks/compare/one_host.py"))["counts_up_to"]
+    assert [counts_up_to(cores) for cores in (1, 2, 8)] == [[2], [2], [2, 4, 8]]
+    assert counts_up_to(96) == [2, 4, 8, 16, 32, 64, 96]
+
+
 def test_a_build_is_compared_with_another(tmp_path):
     command = [sys.executable, REPO / "benchmarks/compare/one_host.py", "--build-dir", BUILD]
-    flags = ["-C", "all_reduce", "-e", "8", "-n", "5", "--rounds", "1", "--no-pin"]
+    flags = ["-C", "all_reduce", "-e", "8", "-n", "5", "--rounds", "1", "--no-pin", "--ranks=2,3"]
     subprocess.run(
         [*command, "--against", BUILD, *flags, "--json", tmp_path / "times"],
         check=True,
         env=environment(),
     )
-    for summary in json.loads((tmp_path / "times").read_text())["languages"].values():
+    times = json.loads((tmp_path / "times").read_text())
+    [further] = times["further_ranks"]
+    assert (times["ranks"], further["ranks"]) == (2, 3)
+    for summary in (*times["languages"].values(), *further["languages"].values()):
         [cell] = summary["cells"]
         assert cell["ratio"] == cell["time_us"]["other"] / cell["time_us"]["rankwise"]
     refused = subprocess.run(

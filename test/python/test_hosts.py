@@ -136,6 +136,35 @@ def test_a_hosts_contribution_crosses_once(network, places):
     assert Spread(network, places).run(body)[0] == [2, 1, 4, 1, 0]
 
 
+@pytest.mark.parametrize(("places", "times"), [("aabb", 3), ("aab", 2.33), ("ab", 2)])
+def test_only_the_partial_sums_of_several_ranks_cross_as_float32(network, places, times):
+    x = np.ones(1 << 22, np.float16)
+
+    def body(world):
+        before = bytes_on("eth0")
+        world.barrier()
+        assert (world.all_reduce(x) == world.size).all()
+        world.barrier()
+        return (bytes_on("eth0") - before) / x.nbytes
+
+    assert Spread(network, places).run(body)[0] == pytest.approx(times, 0.05)
+
+
+@pytest.mark.parametrize("name", ["all_reduce", "reduce_scatter", "broadcast", "all_gather"])
+def test_the_ranks_of_a_host_share_its_traffic(network, name):
+    x = np.ones((4, 1 << 19), np.float32)
+
+    def body(world):
+        getattr(world, name)(x)
+        world.barrier()
+        sockets = subprocess.check_output(["ss", "-tipnHO"], text=True).splitlines()
+        own = " ".join(line for line in sockets if f"pid={os.getpid()}," in line)
+        return world.all_gather(sum(map(int, re.findall(r"bytes_(?:sent|received):(\d+)", own))))
+
+    traffic = Spread(network, "abab").run(body)[0]
+    assert x.nbytes / 4 <= min(traffic) <= max(traffic) < 1.1 * min(traffic)
+
+
 @pytest.mark.parametrize("own_name", ["127.0.1.1", None])
 @pytest.mark.parametrize("backend", ["auto", "gloo", "ucx"])
 def test_a_host_need_not_know_its_own_address(network, own_name, backend):

@@ -1,13 +1,14 @@
 """For programs that use rankwise as a backend of torch.distributed. Importing it imports torch."""
 
+import torch
 import torch.distributed as dist
 
 from rankwise._core.arguments import Time, optional_seconds
 from rankwise._core.group import Group
-from rankwise._torch.methods import executors_of
+from rankwise._torch.native_group import native_group
 from rankwise._torch.world import World
 
-__all__ = ["group", "shrink"]
+__all__ = ["group", "share_buckets", "shrink"]
 
 
 def group(pg: dist.ProcessGroup | None = None) -> Group:
@@ -16,22 +17,17 @@ def group(pg: dist.ProcessGroup | None = None) -> Group:
     Its calls skip torch's layers, take tensors and arrays alike, and keep their order with
     the calls made through torch. Ranks given to them are ranks in that group. torch closes it.
     """
-    if pg is None and not dist.is_initialized():
-        raise ValueError("torch has no default group; call dist.init_process_group() first")
-    if pg is dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError("this rank is not a member of that group")
-    chosen = dist.group.WORLD if pg is None else pg
-    executor = next(iter(executors_of(chosen).values()), None)
-    if executor is None and not isinstance(chosen, dist.ProcessGroup):
-        raise TypeError(f"expected a group of torch.distributed, not {type(chosen).__name__}")
-    if executor is None:
-        raise ValueError(
-            f'the group uses the backend "{chosen.name()}"; make it with the backend "rankwise", '
-            'or set RANKWISE_REPLACE_GLOO=1 for one that asks for "gloo"'
-        )
-    if not executor.is_connected:
-        raise ValueError("the group was made with enable_reconfigure=True; reconfigure it first")
-    return executor.group
+    return native_group(pg)
+
+
+def share_buckets(model: torch.nn.Module) -> None:
+    """Has a DDP model, or each FSDP2 module in a model, keep its buckets in shared arrays.
+
+    Call it on every rank. On DDP it takes the place of a communication hook.
+    """
+    from rankwise._torch import shared_buckets  # Importing FSDP takes most of a second.
+
+    shared_buckets.install(model)
 
 
 def shrink(timeout: Time | None = None) -> dist.ProcessGroup:

@@ -3,6 +3,8 @@
 #include "backends/hierarchical/hierarchical.h"
 
 #include "backends/hierarchical/leader_collectives.h"
+#include "backends/hierarchical/striped_collectives.h"
+#include "backends/hierarchical/stripes.h"
 #include "backends/hierarchical/subgroup_adapter.h"
 
 namespace rankwise::backends::hierarchical {
@@ -26,7 +28,13 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
 
   std::string name() const override { return intra_host_->name() + "+" + direct_->name(); }
   P2PChannel& p2p() override { return *this; }
-  bool oversubscribed() const override { return intra_host_->oversubscribed(); }
+  WaitMode wait_mode() const override { return intra_host_->wait_mode(); }
+
+  std::shared_ptr<std::byte> allocate(const Signature& call, std::size_t bytes) override {
+    auto array = intra_host_->allocate(call, bytes);
+    agree(call);  // If another host has failed, so does this call.
+    return array;
+  }
 
   void wake() override {
     intra_host_->wake();
@@ -42,22 +50,16 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
 
   void run(const Collective& call) override {
     monitor_.entered(call.signature);
-    switch (call.kind) {
-      case Barrier:
-        return agree(call.signature);
-      case Broadcast:
-        return leader_collectives_.broadcast(call);
-      case AllGather:
-        return leader_collectives_.all_gather(call);
-      case AllReduce:
-      case Reduce:
-        return leader_collectives_.reduce(call);
-      case ReduceScatter:
-        return leader_collectives_.reduce_scatter(call);
-      default:
-        agree(call.signature);
-        return go_direct(call);
+    if (call.kind == Barrier) return agree(call.signature);
+    if (call.kind == Gather || call.kind == Scatter || call.kind == AllToAll) {
+      agree(call.signature);
+      return go_direct(call);
     }
+    if (!Stripes::suit(call, layout_)) return leader_collectives_.run(call);
+    agree(call.signature);
+    direct_->run_algorithm(call.signature, [&](network::PeerTable& peer_table) {
+      run_striped(call, stages_, peer_table, scratch_);
+    });
   }
 
  private:
@@ -94,7 +96,7 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
   }
 
   P2PChannel& channel_for(int peer) const {
-    return (layout_.is_local(peer) ? intra_host_ : direct_)->p2p();
+    return layout_.is_local(peer) ? intra_host_->p2p() : direct_->p2p();
   }
   int address(int peer) const { return layout_.is_local(peer) ? layout_.index_of(peer) : peer; }
 
@@ -110,6 +112,12 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
   std::unique_ptr<DirectTransfer> start_receive(int peer, Bytes room) override {
     return channel_for(peer).start_receive(address(peer), room);
   }
+  std::unique_ptr<Loan> lend(int peer, ConstBytes payload) override {
+    return channel_for(peer).lend(address(peer), payload);
+  }
+  bool borrow(int peer, std::uint64_t loan, Bytes room) override {
+    return channel_for(peer).borrow(address(peer), loan, room);
+  }
   bool try_send(int peer, const Packet& packet) override {
     return channel_for(peer).try_send(address(peer), packet);
   }
@@ -122,8 +130,9 @@ class HierarchicalBackend final : public Backend, private P2PChannel {
   HostLayout layout_;
   SubgroupAdapter host_;
   SubgroupAdapter leaders_;
+  Scratch scratch_;  ///< It outlives the transfers that use it.
   std::unique_ptr<Backend> intra_host_;
-  std::unique_ptr<Backend> direct_;      ///< It connects all ranks.
+  std::unique_ptr<network::NetworkBackend> direct_;  ///< It connects all ranks.
   std::unique_ptr<Backend> inter_host_;  ///< It connects the leaders, and is null elsewhere.
   Stages stages_;
   LeaderCollectives leader_collectives_;

@@ -7,7 +7,7 @@
 namespace rankwise::backends::hierarchical {
 
 /// Says which ranks of a group share a host. Hosts are numbered in the order of their first rank,
-/// which is their leader and does their network traffic.
+/// which is their leader and does the network traffic of their small calls.
 class HostLayout {
  public:
   /// `keys` has a number for each rank, equal for those of one host.

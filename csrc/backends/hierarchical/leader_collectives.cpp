@@ -1,39 +1,15 @@
 #include "backends/hierarchical/leader_collectives.h"
 
 namespace rankwise::backends::hierarchical {
-namespace {
 
 using enum OpKind;
 
-constexpr std::size_t kChunkBytes = std::size_t{8} << 20;
-
-/// From this size on, one step for each rank's part costs less than unpacking all from one step.
-constexpr std::size_t kMinDirectBytes = std::size_t{64} << 10;
-
-/// Calls `body(at, size)` for each chunk, and once if there are no bytes.
-template <class Body>
-void in_chunks(std::size_t bytes, std::size_t chunk, Body body) {
-  std::size_t at = 0;
-  do {
-    const std::size_t size = std::min(chunk, bytes - at);
-    body(at, size);
-    at += size;
-  } while (at < bytes);
+void LeaderCollectives::run(const Collective& call) {
+  if (call.kind == Broadcast) return broadcast(call);
+  if (call.kind == AllGather) return all_gather(call);
+  if (call.kind == ReduceScatter) return reduce_scatter(call);
+  call.arithmetic.loses_bits() ? reduce_widened(call) : reduce(call);
 }
-
-/// How much of each rank's part goes into a chunk.
-std::size_t chunk_per_rank(const HostLayout& layout) {
-  return std::max(kChunkBytes / layout.size() / kernels::kCacheLine, std::size_t{1}) *
-         kernels::kCacheLine;
-}
-
-/// A host's partial result of 16-bit floats stays in float32, so that it is rounded only once.
-Arithmetic widened(Arithmetic arithmetic) {
-  if (arithmetic.loses_bits()) arithmetic.dtype = DType::Float32;
-  return arithmetic;
-}
-
-}  // namespace
 
 void LeaderCollectives::pass(const Signature& call, int from, int to, ConstBytes source,
                              Bytes target, std::size_t bytes) {
@@ -49,30 +25,23 @@ void LeaderCollectives::broadcast(const Collective& call) {
   const bool root_is_here = layout_.is_local(call.root);
   const int root_index = layout_.index_of(call.root);
   const bool handed_up = root_is_here && root_index != 0;
-  in_chunks(call.bytes, kChunkBytes, [&](std::size_t at, std::size_t size) {
-    const ConstBytes input = is_root ? window(call.to(0), at, size) : ConstBytes{};
-    Bytes output = window(call.from(call.root), at, size);
-    const Bytes staging =
-        handed_up && layout_.is_leader() ? Bytes{staging_.reserve(size), size} : Bytes{};
-    pass(call.signature, handed_up ? root_index : 0, 0, handed_up ? input : ConstBytes{}, staging,
-         handed_up ? size : 0);
-    stages_.inter_host({Broadcast, call.signature, layout_.host_of(call.root), size,
-                        is_root ? input.data() : staging.data(), output.data()});
-    const ConstBytes result = output;
-    if (is_root && input.data() == output.data()) output = {};  // It may be read-only.
-    stages_.intra_host({Broadcast, call.signature, 0, size, nullptr, nullptr, &result, &output});
-  });
-}
-
-void LeaderCollectives::all_gather(const Collective& call) {
-  in_chunks(call.bytes, chunk_per_rank(layout_),
-            [&](std::size_t at, std::size_t size) { gather_chunk(call, at, size); });
+  const std::size_t size = call.bytes;
+  const ConstBytes input = is_root ? call.to(0) : ConstBytes{};
+  Bytes output = call.from(call.root);
+  const Bytes staging =
+      handed_up && layout_.is_leader() ? Bytes{staging_.reserve(size), size} : Bytes{};
+  pass(call.signature, handed_up ? root_index : 0, 0, handed_up ? input : ConstBytes{}, staging,
+       handed_up ? size : 0);
+  stages_.inter_host({Broadcast, call.signature, layout_.host_of(call.root), size,
+                      is_root ? input.data() : staging.data(), output.data()});
+  const ConstBytes result = output;
+  if (is_root && input.data() == output.data()) output = {};  // It may be read-only.
+  stages_.intra_host({Broadcast, call.signature, 0, size, nullptr, nullptr, &result, &output});
 }
 
 /// The staging buffer holds the parts host by host, without gaps.
-void LeaderCollectives::gather_chunk(const Collective& call, std::size_t at, std::size_t size) {
-  const auto output = [&](int rank) { return window(call.from(rank), at, size); };
-  const bool direct = size >= kMinDirectBytes;
+void LeaderCollectives::all_gather(const Collective& call) {
+  const std::size_t size = call.bytes;
   std::byte* const staging = staging_.reserve(size * layout_.size());
   std::byte* end = staging;
   std::size_t longest = 0;
@@ -82,53 +51,39 @@ void LeaderCollectives::gather_chunk(const Collective& call, std::size_t at, std
   for (int host = 0; host < layout_.hosts(); ++host) {
     std::byte* const start = end;
     for (const int rank : layout_.members(host)) {
-      places_[rank] = {end, output(rank).size()};
+      places_[rank] = {end, call.from(rank).size()};
       end += places_[rank].size();
     }
     longest = std::max(longest, blocks.emplace_back(start, end).size());
   }
   for (const int rank : layout_.local_ranks()) blocks.push_back(places_[rank]);
 
-  const ConstBytes mine = window(call.to(0), at, size);
+  const ConstBytes mine = call.to(0);
   stages_.intra_host(
       {Gather, call.signature, 0, size, nullptr, nullptr, &mine, &blocks[layout_.hosts()]});
   const ConstBytes ours = blocks[layout_.host()];
   stages_.inter_host(
       {AllGather, call.signature, 0, longest, nullptr, nullptr, &ours, blocks.data()});
 
-  if (!direct) {
-    stages_.intra_host(
-        {Broadcast, call.signature, 0, static_cast<std::size_t>(end - staging), staging, staging});
-  }
+  stages_.intra_host(
+      {Broadcast, call.signature, 0, static_cast<std::size_t>(end - staging), staging, staging});
   for (int rank = 0; rank < layout_.size(); ++rank) {
-    const Bytes to = output(rank);
-    if (direct) {
-      stages_.intra_host(
-          {Broadcast, call.signature, 0, to.size(), places_[rank].data(), to.data()});
-    } else {
-      kernels::copy(to.data(), places_[rank].data(), to.size());
-    }
+    kernels::copy(call.from(rank).data(), places_[rank].data(), places_[rank].size());
   }
+}
+
+/// A host's partial result of 16-bit floats stays in float32, so that it is rounded only once.
+void LeaderCollectives::reduce_widened(const Collective& call) {
+  const std::size_t count = call.bytes / 2;
+  std::byte* const wide = wide_.reserve(2 * call.bytes);
+  kernels::widen(call.arithmetic.dtype, call.input, wide, count);
+  reduce({call.kind, call.signature, call.root, 2 * call.bytes, wide, wide, nullptr, nullptr,
+          call.arithmetic.widened()});
+  if (!call.is_receiver(layout_.rank())) return;
+  kernels::narrow(call.arithmetic.dtype, wide, call.output, count);
 }
 
 void LeaderCollectives::reduce(const Collective& call) {
-  const bool receives = call.is_receiver(layout_.rank());
-  const bool widens = call.arithmetic.loses_bits();
-  in_chunks(call.bytes, kChunkBytes, [&](std::size_t at, std::size_t size) {
-    Collective chunk{call.kind, call.signature,  call.root,
-                     size,      call.input + at, receives ? call.output + at : nullptr,
-                     nullptr,   nullptr,         widened(call.arithmetic)};
-    if (!widens) return reduce_chunk(chunk);
-    std::byte* const wide = wide_.reserve(2 * size);
-    kernels::widen(call.arithmetic.dtype, chunk.input, wide, size / 2);
-    chunk.bytes = 2 * size;
-    chunk.input = chunk.output = wide;
-    reduce_chunk(chunk);
-    if (receives) kernels::narrow(call.arithmetic.dtype, wide, call.output + at, size / 2);
-  });
-}
-
-void LeaderCollectives::reduce_chunk(const Collective& call) {
   const std::size_t size = call.bytes;
   const bool alone = layout_.local_ranks().size() == 1;
   std::byte* const staging = layout_.is_leader() && !alone ? staging_.reserve(size) : nullptr;
@@ -149,16 +104,12 @@ void LeaderCollectives::reduce_chunk(const Collective& call) {
        {call.output, keeps ? size : 0}, size);
 }
 
-void LeaderCollectives::reduce_scatter(const Collective& call) {
-  in_chunks(call.bytes, chunk_per_rank(layout_),
-            [&](std::size_t at, std::size_t size) { scatter_chunk(call, at, size); });
-}
-
 /// Every rank lays its parts out host by host, so that a host's share is one block.
-void LeaderCollectives::scatter_chunk(const Collective& call, std::size_t at, std::size_t size) {
+void LeaderCollectives::reduce_scatter(const Collective& call) {
+  const std::size_t size = call.bytes;
   const DType dtype = call.arithmetic.dtype;
   const bool widens = call.arithmetic.loses_bits();
-  const Arithmetic arithmetic = widened(call.arithmetic);
+  const Arithmetic arithmetic = call.arithmetic.widened();
   const std::size_t each = widens ? 2 * size : size;
   std::byte* const staging = staging_.reserve(each * layout_.size());
   std::byte* end = staging;
@@ -170,7 +121,7 @@ void LeaderCollectives::scatter_chunk(const Collective& call, std::size_t at, st
     longest =
         std::max(longest, sends_.emplace_back(end, each * layout_.members(host).size()).size());
     for (const int rank : layout_.members(host)) {
-      const std::byte* part = call.to(rank).data() + at;
+      const std::byte* part = call.to(rank).data();
       widens ? kernels::widen(dtype, part, end, size / 2) : kernels::copy(end, part, size);
       end += each;
     }
@@ -179,9 +130,9 @@ void LeaderCollectives::scatter_chunk(const Collective& call, std::size_t at, st
                       nullptr, arithmetic.partial()});
   stages_.inter_host({ReduceScatter, call.signature, 0, longest, nullptr, ours, sends_.data(),
                       nullptr, arithmetic});
-  std::byte* const result = widens ? wide_.reserve(each) : call.output + at;
+  std::byte* const result = widens ? wide_.reserve(each) : call.output;
   stages_.intra_host({Scatter, call.signature, 0, each, ours, result});
-  if (widens) kernels::narrow(dtype, result, call.output + at, size / 2);
+  if (widens) kernels::narrow(dtype, result, call.output, size / 2);
 }
 
 }  // namespace rankwise::backends::hierarchical

@@ -7,22 +7,22 @@
 
 namespace rankwise::backends::hierarchical {
 
-/// The collectives in which the ranks of a host need the same data from the network. That data
-/// passes through their leader once, a chunk at a time.
+/// The small collectives in which the ranks of a host need the same data from the network. That
+/// data passes through their leader once, together with the signatures.
 class LeaderCollectives {
  public:
   explicit LeaderCollectives(Stages& stages) : stages_(stages), layout_(stages.layout()) {}
 
-  void broadcast(const Collective& call);
-  void all_gather(const Collective& call);
-  /// It serves both AllReduce and Reduce.
-  void reduce(const Collective& call);
-  void reduce_scatter(const Collective& call);
+  /// Runs a Broadcast, an AllGather or a reduction.
+  void run(const Collective& call);
 
  private:
-  void gather_chunk(const Collective& call, std::size_t at, std::size_t size);
-  void reduce_chunk(const Collective& call);
-  void scatter_chunk(const Collective& call, std::size_t at, std::size_t size);
+  void broadcast(const Collective& call);
+  void all_gather(const Collective& call);
+  /// These serve both AllReduce and Reduce.
+  void reduce(const Collective& call);
+  void reduce_widened(const Collective& call);
+  void reduce_scatter(const Collective& call);
 
   /// Runs a step inside the host that moves bytes from one rank to another. Other hosts pass no
   /// bytes.

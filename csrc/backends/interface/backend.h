@@ -28,13 +28,19 @@ class Backend {
   /// threw it.
   virtual void run(const Collective& call) = 0;
 
+  /// Returns memory that this host's other ranks can read, or null if the backend has no use for
+  /// such. All ranks call it in a collective's place, after they have agreed on that.
+  virtual std::shared_ptr<std::byte> allocate(const Signature& /*call*/, std::size_t /*bytes*/) {
+    return nullptr;
+  }
+
   virtual P2PChannel& p2p() = 0;
 
   /// Wakes the threads that wait for it, so that they check the Monitor. Any thread may call it.
   virtual void wake() = 0;
 
-  /// Whether this host has more ranks than cores, so that a spinning waiter would delay the others.
-  virtual bool oversubscribed() const = 0;
+  /// It depends on whether this host has a core for each rank.
+  virtual WaitMode wait_mode() const = 0;
 
   /// If this is not null, run() stamps it as each wait begins and while it lasts.
   virtual TimestampHook* timestamp_hook() { return nullptr; }

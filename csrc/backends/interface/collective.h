@@ -78,6 +78,16 @@ struct Collective {
 
   std::size_t input_bytes(int size) const { return has_part_per_receiver() ? bytes * size : bytes; }
 
+  /// How to write the output. Streaming does not pay if its lines have just been read as the input.
+  kernels::WriteMode write_mode(int size) const {
+    if (reduces() && output == input) return kernels::WriteMode::Cached;
+    const std::size_t touched = reduces()                 ? input_bytes(size) + bytes
+                                : one_sender()            ? bytes
+                                : has_part_per_receiver() ? 2 * size * bytes
+                                                          : (size + 1) * bytes;
+    return kernels::write_mode_for(touched, size);
+  }
+
   /// Whether the input and the output overlap in a way that backends do not allow. The parts must
   /// be even.
   bool overlaps_badly(int rank, int size) const {

@@ -19,7 +19,9 @@ struct Envelope {
     Data,
     Refusal,
     Credit,
-    CreditRequest
+    CreditRequest,
+    Taken  ///< It answers a ReadyToSend whose payload the receiver has read from the sender's
+           ///< memory.
   };
 
   std::int64_t tag = 0;
@@ -60,6 +62,17 @@ class DirectTransfer {
   virtual std::size_t poll() = 0;
 };
 
+/// Lets one peer read a payload where it lies. Destroying it before finish() makes that read fail.
+class Loan {
+ public:
+  virtual ~Loan() = default;
+
+  /// What the peer passes to P2PChannel::borrow.
+  virtual std::uint64_t handle() const = 0;
+  /// Call it when the peer has said that it has read the payload.
+  virtual void finish() = 0;
+};
+
 /// Carries packets between any two different ranks, in order. No method blocks. One thread calls it
 /// at a time, and another may run a collective meanwhile. Matching is the group's job.
 class P2PChannel {
@@ -80,6 +93,11 @@ class P2PChannel {
   virtual std::unique_ptr<DirectTransfer> start_receive(int /*peer*/, Bytes /*room*/) {
     return nullptr;
   }
+
+  /// Returns null unless the peer can read that payload itself.
+  virtual std::unique_ptr<Loan> lend(int /*peer*/, ConstBytes /*payload*/) { return nullptr; }
+  /// Copies what the peer has lent. Returns false if the peer has failed, and taken it back.
+  virtual bool borrow(int /*peer*/, std::uint64_t /*loan*/, Bytes /*room*/) { return false; }
 
   /// How much each packet should carry of a message of that length.
   virtual std::size_t fragment_bytes(int peer, std::size_t message) const = 0;

@@ -51,6 +51,7 @@ std::string Signature::describe() const {
   }
   if (kind == kRefused) return "a call that was refused";
   if (kind == kSetUp) return "the set-up";
+  if (kind == kEmpty) return "empty()";
   if (kind == kGrow) return "grow()";
   if (kind == kSplit) return "split()";
   if (kind == kNewGroup) return fmt::format("new_group(a list with checksum {:x})", count);

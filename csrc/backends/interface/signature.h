@@ -18,6 +18,7 @@ struct Signature {
   using Words = std::array<std::uint64_t, 4>;
 
   /// These are the kinds of collective call that have no OpKind.
+  static constexpr std::uint8_t kEmpty = 58;
   static constexpr std::uint8_t kRefused = 59;
   static constexpr std::uint8_t kGrow = 60;
   static constexpr std::uint8_t kSetUp = 61;

@@ -6,6 +6,26 @@
 #include "kernels/copy.h"
 
 namespace rankwise::backends::shm {
+namespace {
+
+class ArrayLoan final : public Loan {
+ public:
+  ArrayLoan(int lender, SharedAddress address, Revocation& revocation)
+      : lender_(lender), address_(address), revocation_(&revocation) {}
+  ~ArrayLoan() override {
+    if (revocation_ != nullptr) revocation_->revoke(lender_);
+  }
+
+  std::uint64_t handle() const override { return address_; }
+  void finish() override { revocation_ = nullptr; }
+
+ private:
+  int lender_;
+  SharedAddress address_;
+  Revocation* revocation_;
+};
+
+}  // namespace
 
 /// About 2 MiB for all the rings towards one rank.
 std::size_t P2PRings::ring_bytes(int size) {
@@ -18,13 +38,32 @@ std::size_t P2PRings::bytes_per_rank(int size) {
   return kLine + (size - 1) * (sizeof(Channel) + ring_bytes(size));
 }
 
-P2PRings::P2PRings(int rank, int size, Slots memory)
-    : rank_(rank), ring_bytes_(ring_bytes(size)), memory_(memory), cursors_(size) {}
+P2PRings::P2PRings(int rank, int size, Slots memory, const SharedArrays& arrays)
+    : rank_(rank),
+      ring_bytes_(ring_bytes(size)),
+      memory_(memory),
+      arrays_(arrays),
+      cursors_(size) {}
 
 P2PRings::Channel& P2PRings::channel(int from, int to) const {
   const std::size_t index = from < to ? from : from - 1;
   return *reinterpret_cast<Channel*>(memory_.of(to) + kLine +
                                      index * (sizeof(Channel) + ring_bytes_));
+}
+
+std::unique_ptr<Loan> P2PRings::lend(int peer, ConstBytes payload) {
+  if (!arrays_.in_use() || payload.size() < kMinDirectBytes) return nullptr;
+  const SharedAddress address = arrays_.address_of(payload);
+  if (address == 0) return nullptr;
+  return std::make_unique<ArrayLoan>(rank_, address, channel(rank_, peer).revocation);
+}
+
+bool P2PRings::borrow(int peer, std::uint64_t loan, Bytes room) {
+  const auto payload = arrays_.resolve(loan);
+  if (!payload) return false;
+  kernels::copy(room.data(), payload.get(), room.size(),
+                kernels::write_mode_for(2 * room.size(), 2));
+  return channel(peer, rank_).revocation.check() < 0;
 }
 
 bool P2PRings::try_send(int peer, const Packet& packet) {

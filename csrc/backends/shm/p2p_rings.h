@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backends/interface/p2p_channel.h"
-#include "backends/shm/slots.h"
+#include "backends/shm/shared_arrays.h"
 
 namespace rankwise::backends::shm {
 
@@ -17,12 +17,18 @@ class P2PRings final : public P2PChannel {
   /// The memory that one rank needs for its event count and for the channels towards it.
   static std::size_t bytes_per_rank(int size);
 
-  P2PRings(int rank, int size, Slots memory);
+  P2PRings(int rank, int size, Slots memory, const SharedArrays& arrays);
 
+  /// A handshake would cost as much as copying this.
+  std::size_t eager_bytes(int /*peer*/) const override {
+    return std::max(ring_bytes_ / 4, kMinPayload);
+  }
   /// The sender's copy and the receiver's overlap only if there are several fragments.
   std::size_t fragment_bytes(int /*peer*/, std::size_t message) const override {
     return std::max(std::min(message / 8 / kLine * kLine, ring_bytes_ / 4), kMinPayload);
   }
+  std::unique_ptr<Loan> lend(int peer, ConstBytes payload) override;
+  bool borrow(int peer, std::uint64_t loan, Bytes room) override;
   bool try_send(int peer, const Packet& packet) override;
   std::optional<Packet> peek(int peer) override;
   void pop(int peer) override;
@@ -42,6 +48,7 @@ class P2PRings final : public P2PChannel {
   /// The byte ring follows it.
   struct Channel {
     alignas(kLine) std::atomic<std::uint64_t> popped;
+    Revocation revocation;
     std::array<Slot, kSlots> slots;
 
     std::byte* ring() { return reinterpret_cast<std::byte*>(this + 1); }
@@ -66,6 +73,7 @@ class P2PRings final : public P2PChannel {
   int rank_;
   std::size_t ring_bytes_;
   Slots memory_;
+  const SharedArrays& arrays_;
   std::vector<Cursor> cursors_;
 };
 

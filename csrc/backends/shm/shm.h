@@ -2,15 +2,12 @@
 
 #include <memory>
 
-#include "backends/shm/step_barrier.h"
+#include "backends/interface/backend.h"
 
 namespace rankwise::backends::shm {
 
-/// All ranks of the host must call it. `oversubscribed` says that the host is known to have more
-/// ranks than cores, which a subgroup could not tell from its own ranks.
-std::unique_ptr<Backend> make_backend(const Setup& setup, bool oversubscribed);
-
-/// What that backend's run() does.
-void run_collective(StepBarrier& steps, const Collective& call);
+/// All ranks of the host must call it. `known` is how an earlier group waits there, since a
+/// subgroup could not tell from its own ranks that the host has more ranks than cores.
+std::unique_ptr<Backend> make_backend(const Setup& setup, WaitMode known);
 
 }  // namespace rankwise::backends::shm

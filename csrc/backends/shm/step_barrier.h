@@ -29,22 +29,21 @@ class StepBarrier {
     std::array<std::byte, 2 * kLine - sizeof step - sizeof signature> payload;
   };
 
-  /// `headers` has two for each rank, and each slot of `buffers` has twice kBufferBytes.
-  StepBarrier(int rank, int size, Monitor& monitor, Header* headers, CombiningTree::Node* nodes,
-              Slots buffers, EventCount& event_count, bool oversubscribed)
-      : rank_(rank),
-        size_(size),
-        oversubscribed_(oversubscribed),
-        headers_(headers),
-        tree_(rank, size, nodes),
-        buffers_{buffers, {buffers.first + kBufferBytes, buffers.stride, size_}},
-        event_count_(event_count),
-        monitor_(monitor),
-        scratch_(size) {}
+  /// What all ranks have mapped. It starts out as zeros.
+  struct Memory {
+    Header* headers;             ///< Two for each rank.
+    CombiningTree::Node* nodes;  ///< As many as nodes_for() says.
+    Slots buffers;               ///< Twice kBufferBytes for each rank.
+    EventCount& event_count;
+  };
+
+  /// `localities` has an entry for each rank.
+  StepBarrier(int rank, std::span<const detail::Locality> localities, const Memory& memory,
+              Monitor& monitor, WaitMode wait_mode);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  bool oversubscribed() const { return oversubscribed_; }
+  WaitMode wait_mode() const { return wait_mode_; }
   TimestampHook& timestamp_hook() { return timestamp_hook_; }
   /// Room for one pointer for each rank, so that a reduction need not allocate.
   std::span<const std::byte*> scratch() { return scratch_; }
@@ -54,6 +53,7 @@ class StepBarrier {
   ///
   /// Each slot then passes to the rank before its writer. If that rank has read it, the lines are
   /// already in its cache, and it writes them several times faster than their last writer would.
+  /// Among more than two ranks on several NUMA nodes, each keeps the slot that lies on its node.
   Slots claim(std::size_t bytes) {
     if (bytes <= sizeof(Header::payload)) {
       header_bytes_ = offsetof(Header, payload) + bytes;
@@ -61,7 +61,7 @@ class StepBarrier {
     }
     Slots& buffer = buffers_[claims_++ & 1];
     const Slots slots = buffer;
-    if (++buffer.shift == size_) buffer.shift = 0;
+    if (passes_slots_ && ++buffer.shift == size_) buffer.shift = 0;
     return slots;
   }
 
@@ -75,25 +75,43 @@ class StepBarrier {
 
   /// The two halves of a step, for doing local work in between.
   void publish(const Signature& call) {
-    Header& mine = header(rank_, ++step_);
-    mine.signature = call;
-    mine.step.store(step_, std::memory_order_release);
-    if (size_ <= kMostFlat || climb(call)) event_count_.notify();
+    raise_flag(call);
+    if (size_ <= kMostFlat) return event_count_.notify();
+    if (climb(call, {}, 0)) end_tree();
   }
 
   void await(const Signature& call) {
     // The first flag is fetched while the clock is read.
     if (size_ <= kMostFlat) __builtin_prefetch(&header(rank_ == 0 ? size_ - 1 : 0, step_));
     timestamp_hook_.stamp();
-    if (!(size_ <= kMostFlat ? read_all(call) : await_tree(call))) compare_all();
+    if (size_ > kMostFlat && await_tree(call) && tree_.agreed(step_)) return;
+    if (!read_all(call)) compare_all();
   }
+
+  /// Waits for something else than a step, until `done()`. That needs `peer`.
+  void poll_for(int peer, const Signature& call, const std::function<bool()>& done);
+
+  /// Whether step_reducing() serves a reduction of that many bytes.
+  bool reduces_in_tree(std::size_t bytes) const {
+    return size_ > kMostFlat && bytes <= CombiningTree::kMaxValueBytes;
+  }
+
+  /// A step in which the last rank to arrive reduces everyone's `inputs`, which are from claim().
+  /// Returns the result, or null if each rank must compute it after all.
+  const std::byte* step_reducing(const Collective& call, const Slots& inputs);
 
  private:
   /// Up to this many ranks, each reads the flags of all the others. Those cache misses overlap,
   /// whereas the tree's come one after another.
   static constexpr int kMostFlat = 16;
 
-  /// These wait for the step to end, and return whether the signatures are equal.
+  void raise_flag(const Signature& call) {
+    Header& mine = header(rank_, ++step_);
+    mine.signature = call;
+    mine.step.store(step_, std::memory_order_release);
+  }
+
+  /// Waits for the step to end, and returns whether the signatures are equal.
   bool read_all(const Signature& call) {
     bool agreed = true;
     for (int peer = 0; peer < size_; ++peer) {
@@ -104,9 +122,11 @@ class StepBarrier {
     header_bytes_ = 0;
     return agreed;
   }
-  bool await_tree(const Signature& call);
 
-  bool climb(const Signature& call);
+  bool climb(const Signature& call, const Slots& values, std::size_t bytes);
+  void end_tree();
+  /// Waits until all have arrived. Returns false if the tree has not said so.
+  bool await_tree(const Signature& call);
 
   Header& header(int rank, std::uint64_t step) const {
     return headers_[2 * static_cast<std::size_t>(rank) + (step & 1)];
@@ -130,7 +150,8 @@ class StepBarrier {
 
   int rank_;
   int size_;
-  bool oversubscribed_;
+  WaitMode wait_mode_;
+  bool passes_slots_;
   std::uint64_t step_ = 0;
   std::uint64_t claims_ = 0;
   std::size_t header_bytes_ = 0;  ///< How much of the header this step uses, if it has a payload.

@@ -188,6 +188,8 @@ void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const 
     finished_.push_back(arrival.own_send);
   } else if (whole) {
     fill(receive, packet);
+  } else if (!packet.payload.empty()) {
+    borrow(receive, packet);
   } else {
     PeerState& state = peers_[sender];
     if (bytes == 0 ||
@@ -197,6 +199,18 @@ void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const 
     state.sends.reply({.dtype = {}, .transfer = sent.transfer, .type = Envelope::ClearToSend});
   }
   note_received(sender, sent.tag, whole && arrival.charged ? charge_for(bytes) : 0);
+}
+
+void Matcher::borrow(const TransferPtr& receive, const Packet& request) {
+  PeerState& state = peers_[receive->peer];
+  std::uint64_t loan = 0;
+  std::memcpy(&loan, request.payload.data(), sizeof loan);
+  if (!channel_.borrow(receive->peer, loan, receive->destination)) {
+    return state.arriving.push_back(receive);  // It ends when the sender's failure becomes known.
+  }
+  receive->moved = receive->destination.size();
+  finished_.push_back(receive);
+  state.sends.reply({.dtype = {}, .transfer = request.envelope.transfer, .type = Envelope::Taken});
 }
 
 void Matcher::fill(const TransferPtr& receive, const Packet& packet) {
@@ -235,6 +249,7 @@ void Matcher::handle(int peer, const Packet& packet) {
   const Envelope& envelope = packet.envelope;
   switch (envelope.type) {
     case Envelope::ClearToSend:
+    case Envelope::Taken:
     case Envelope::Credit:
       return state.sends.on_reply(envelope);
     case Envelope::CreditRequest:

@@ -15,9 +15,10 @@ namespace rankwise::group {
 ///
 /// A short message is one Eager packet. A long one begins with ReadyToSend. The receiver answers
 /// with ClearToSend once it has a matching receive, and then the payload follows, in Data packets
-/// or as a direct transfer. So a long message
-/// that nobody expects yet costs little memory, and cannot hold up those with other tags. A message
-/// between GPUs is a ReadyToSend without data, so that both ends learn that it fits.
+/// or as a direct transfer. If the sender has lent the payload, the receiver copies it and answers
+/// with Taken instead. So a long message that nobody expects yet costs little memory, and cannot
+/// hold up those with other tags. A message between GPUs is a ReadyToSend without data, so that
+/// both ends learn that it fits.
 class Matcher {
  public:
   /// Thrown when a message and its receive differ. The receive stays in flight, untouched.
@@ -108,6 +109,7 @@ class Matcher {
   void arrive(Arrival arrival, const Packet& packet);
   bool cancels_out(int sender, std::int64_t tag);
   void deliver(const TransferPtr& receive, const Arrival& arrival, const Packet& packet);
+  void borrow(const TransferPtr& receive, const Packet& request);
   void fill(const TransferPtr& receive, const Packet& packet);
   void note_received(int sender, std::int64_t tag, std::size_t charge);
   void give_credit(int sender, std::size_t charge);

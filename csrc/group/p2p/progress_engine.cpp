@@ -31,7 +31,7 @@ constexpr const char* kFlushTopic = "flush";
 ProgressEngine::ProgressEngine(const std::shared_ptr<Backend>& backend, GroupContext& context)
     : backend_(backend),
       context_(context),
-      oversubscribed_(backend->oversubscribed()),
+      wait_mode_(backend->wait_mode()),
       matcher_(std::in_place, context.identity().rank, context.identity().size(), backend->p2p()) {
   for (int peer = 0; peer < context.identity().size(); ++peer) {
     const bool is_self = peer == context.identity().rank;
@@ -109,8 +109,9 @@ bool ProgressEngine::attempt(const Op& op) {
   // It is made this early because reading it right after its fields are stored would stall the
   // processor.
   const Envelope envelope = envelope_of(op, eager_bytes(op));
-  for (int polls = oversubscribed_ ? kOversubscribedPolls : kPolls; polls > 0; --polls) {
-    if (oversubscribed_ && polls <= kYields) sched_yield();
+  const bool oversubscribed = wait_mode_ == WaitMode::Yield;
+  for (int polls = oversubscribed ? kOversubscribedPolls : kPolls; polls > 0; --polls) {
+    if (oversubscribed && polls <= kYields) sched_yield();
     Matcher::Attempt outcome = NeedsTransfer;
     update([&](Matcher& matcher) {
       outcome = matcher.attempt(op, envelope);
@@ -123,7 +124,7 @@ bool ProgressEngine::attempt(const Op& op) {
       return false;  // No Transfer has changed.
     });
     if (outcome != NotYet) return outcome == Done;
-    if (oversubscribed_ || polls % kPollsPerTick == 1) now = ticks();
+    if (oversubscribed || polls % kPollsPerTick == 1) now = ticks();
   }
   return false;
 }
@@ -255,7 +256,7 @@ void ProgressEngine::wait(Transfer& transfer, const Deadline& deadline) {
   try {
     const auto ready = [&] { return transfer.done() || advance() || deadline.passed(); };
     while (backend && !transfer.done() && !context_.errors.failed()) {
-      backend->p2p().event_count().wait(oversubscribed_, ready, before_sleep, deadline);
+      backend->p2p().event_count().wait(wait_mode_, ready, before_sleep, deadline);
       if (deadline.passed()) break;
     }
   } catch (...) {
@@ -321,7 +322,7 @@ void ProgressEngine::flush() {
     const std::lock_guard lock(mutex_);
     if (!matcher_ || !matcher_->has_backlog()) return ranks;
     for (int rank = 0; rank < context_.identity().size(); ++rank) {
-      if (matcher_->sends_to(rank).has_copies()) ranks.push_back(rank);
+      if (matcher_->sends_to(rank).owes_packets()) ranks.push_back(rank);
     }
     return ranks;
   };
@@ -376,9 +377,10 @@ void ProgressEngine::run_in_background() {
         return false;
       });
     }
-    // It never spins: the caller is computing, and may need this core.
+    // The caller is computing, and may need this core.
     backend->p2p().event_count().wait(
-        true, [&] { return advance() || wanted_ || idle(); }, before_sleep);
+        std::max(wait_mode_, WaitMode::Yield), [&] { return advance() || wanted_ || idle(); },
+        before_sleep);
   }
 }
 

@@ -69,7 +69,7 @@ class ProgressEngine {
 
   std::weak_ptr<Backend> backend_;  ///< A waiter locks it, to keep its memory mapped.
   GroupContext& context_;
-  bool oversubscribed_;
+  WaitMode wait_mode_;
   std::vector<std::size_t> eager_bytes_;  ///< By peer.
 
   std::mutex mutex_;

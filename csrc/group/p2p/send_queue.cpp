@@ -35,7 +35,10 @@ void SendQueue::request_to_send(TransferPtr send) {
   Envelope envelope = send->envelope;
   envelope.type = Envelope::ReadyToSend;
   envelope.transfer = next_request_++;
-  unsent_.push_back({envelope, {}, std::move(send)});
+  auto loan = channel_.lend(peer_, send->payload());
+  const std::uint64_t handle = loan ? loan->handle() : 0;
+  const ConstBytes bytes = std::as_bytes(std::span(&handle, loan ? 1 : 0));
+  unsent_.push_back({envelope, {bytes.begin(), bytes.end()}, {std::move(send), std::move(loan)}});
 }
 
 void SendQueue::post(const TransferPtr& send) {
@@ -66,11 +69,13 @@ void SendQueue::start_payload(TransferPtr send) {
 }
 
 void SendQueue::on_reply(const Envelope& envelope) {
-  if (envelope.type == Envelope::ClearToSend) {
-    const auto send = requested_.find(envelope.transfer);
-    if (send == requested_.end()) return;
-    start_payload(send->second);
-    requested_.erase(send);
+  if (envelope.type != Envelope::Credit) {
+    const auto found = requested_.find(envelope.transfer);
+    if (found == requested_.end()) return;
+    const auto& [send, loan] = found->second;
+    if (loan) loan->finish();
+    loan ? finished_.push_back(send) : start_payload(send);
+    requested_.erase(found);
     return;
   }
   charged_ -= std::min<std::size_t>(charged_, envelope.count);
@@ -93,8 +98,8 @@ bool SendQueue::push_unsent() {
   for (; sent < kUnsentPerRound && !unsent_.empty(); ++sent, ++progress_, unsent_.pop_front()) {
     Unsent& next = unsent_.front();
     if (!channel_.try_send(peer_, {next.envelope, next.copy})) break;
-    if (next.request_to_send) {
-      requested_.emplace(next.envelope.transfer, std::move(next.request_to_send));
+    if (next.request.send) {
+      requested_.emplace(next.envelope.transfer, std::move(next.request));
     } else {
       --copies_;
     }
@@ -136,12 +141,12 @@ bool SendQueue::push() {
 
 void SendQueue::list_sends(std::vector<TransferPtr>& into) const {
   if (held_) into.push_back(held_);
-  for (const auto& [number, send] : requested_) into.push_back(send);
+  for (const auto& [number, request] : requested_) into.push_back(request.send);
   into.insert(into.end(), streaming_.begin(), streaming_.end());
   direct_.list(into);
   if (unsent_.size() == copies_) return;
   for (const Unsent& each : unsent_) {
-    if (each.request_to_send) into.push_back(each.request_to_send);
+    if (each.request.send) into.push_back(each.request.send);
   }
 }
 

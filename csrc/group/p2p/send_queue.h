@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <string_view>
 #include <unordered_map>
@@ -42,9 +43,9 @@ class SendQueue {
   void post(const TransferPtr& send);
   /// Takes the place of a send that was refused.
   void post_refusal(std::int64_t tag, std::string_view reason);
-  /// Queues a ClearToSend or a Credit, which overtake the messages.
+  /// Queues a ClearToSend, a Taken or a Credit, which overtake the messages.
   void reply(const Envelope& envelope) { replies_.push_back(envelope); }
-  /// Takes the peer's ClearToSend or Credit.
+  /// Takes such a reply of the peer's.
   void on_reply(const Envelope& envelope);
 
   /// Whether this send is waiting for credit.
@@ -60,7 +61,10 @@ class SendQueue {
   bool needs_replies() const { return !requested_.empty() || held_ || charged_ >= 2 * kCreditStep; }
   /// Whether it has packets that no call in flight stands for.
   bool has_backlog() const { return copies_ > 0 || !replies_.empty(); }
-  bool has_copies() const { return copies_ > 0; }
+  /// Whether it has packets of calls that have finished, which the peer needs.
+  bool owes_packets() const {
+    return copies_ > 0 || std::ranges::count(replies_, Envelope::Taken, &Envelope::type) > 0;
+  }
   /// It grows whenever the peer makes room.
   std::uint64_t progress() const { return progress_; }
 
@@ -68,11 +72,17 @@ class SendQueue {
   void clear();
 
  private:
+  /// A long send that waits for its receive.
+  struct Request {
+    TransferPtr send;
+    std::unique_ptr<backends::Loan> loan;  ///< Its ReadyToSend carries the handle, if it has one.
+  };
+
   /// A ReadyToSend, or a packet that owns its payload.
   struct Unsent {
     Envelope envelope;
     std::vector<std::byte> copy{};
-    TransferPtr request_to_send{};
+    Request request{};
   };
 
   void send_or_copy(const Packet& packet);
@@ -90,7 +100,7 @@ class SendQueue {
   std::size_t copies_ = 0;
   TransferPtr held_;
   bool asked_ = false;
-  std::unordered_map<std::uint32_t, TransferPtr> requested_;
+  std::unordered_map<std::uint32_t, Request> requested_;
   std::deque<TransferPtr> streaming_;
   DirectTransfers direct_;
   std::uint32_t next_request_ = 0;

@@ -60,6 +60,7 @@ class Driver {
     notify();
   }
   void prepare_to_sleep() { call_progress_thread(); }
+  void stop_polling() { polls_ = false; }
 
   /// Returns when `ready()`; after about 50 ms; or after wake(). `quick_step` is like step(), but
   /// may look only where the caller expects something. Both run inside a Lock.
@@ -78,7 +79,7 @@ class Driver {
       if (now >= end) break;
       if (moved) {
         lock.let_others_in();
-      } else if (spin_budget.lasts(now)) {
+      } else if (polls_ && spin_budget.lasts(now)) {
         lock.lock_.unlock();
         spin_budget.yield(now);
         lock.contend();
@@ -219,6 +220,7 @@ class Driver {
   }
 
   std::mutex mutex_;
+  std::atomic<bool> polls_{true};
   std::atomic<int> contenders_{0};
   Wakeup waiter_;
   Wakeup progress_wakeup_;

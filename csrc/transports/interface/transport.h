@@ -93,6 +93,9 @@ class Transport {
   /// Says that a thread which has been polling is about to sleep.
   virtual void prepare_to_sleep() {}
 
+  /// From now on a waiter sleeps at once, since polling would use up a CPU quota.
+  virtual void stop_polling() {}
+
   /// Whether a message should go straight between the callers' buffers, as one request of any size.
   virtual bool is_direct() const { return false; }
 

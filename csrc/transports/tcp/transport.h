@@ -20,6 +20,7 @@ class Transport final : public transports::Transport,
   std::unique_ptr<transports::Connection> open() override;
   void wake() override { Driver::wake(); }
   void prepare_to_sleep() override { Driver::prepare_to_sleep(); }
+  void stop_polling() override { Driver::stop_polling(); }
   bool is_direct() const override { return true; }
 
   const net::Endpoint& endpoint() const { return listener_.endpoint(); }

@@ -30,6 +30,7 @@ class Transport final : public transports::Transport,
   std::unique_ptr<transports::Connection> open() override;
   void wake() override { worker_.wake(); }
   void prepare_to_sleep() override { worker_.prepare_to_sleep(); }
+  void stop_polling() override { worker_.stop_polling(); }
   std::string describe() const override;
 
   Worker& worker() { return worker_; }

@@ -1,10 +1,12 @@
 // The ranks of a real group map their memory at different addresses, which hides their races from
 // ThreadSanitizer. Here they share one allocation.
 
+#include <cmath>
 #include <random>
 
-#include "backends/shm/shm.h"
+#include "backends/shm/buffered_collectives.h"
 #include "ranks.h"
+#include "topologies.h"
 
 namespace rankwise::test {
 namespace {
@@ -51,7 +53,7 @@ void run_random_calls(StepBarrier& steps, std::uint32_t calls, std::size_t longe
     const Signature signature{.count = bytes, .dtype = DType::UInt8, .sequence = number};
     const int root = static_cast<int>(random() % size);
     const Collective call{kind, signature, root, bytes, input.data(), output.data()};
-    run_collective(steps, call);
+    run_buffered(steps, call);
 
     const bool collects = kind == AllGather || kind == Gather || kind == AllToAll;
     const std::size_t length = call.is_receiver(steps.rank()) ? bytes * (collects ? size : 1) : 0;
@@ -62,15 +64,15 @@ void run_random_calls(StepBarrier& steps, std::uint32_t calls, std::size_t longe
 }
 
 struct Memory {
-  explicit Memory(int ranks) : size(ranks) {}
+  explicit Memory(std::vector<Locality> places) : localities(std::move(places)) {}
 
   StepBarrier steps(int rank, CombiningTree::Node* tree) {
-    return {rank,           size, monitor,
-            headers.data(), tree, {buffers.data(), 2 * StepBarrier::kBufferBytes, size},
-            event_count,    true};
+    const backends::shm::Slots slots{buffers.data(), 2 * StepBarrier::kBufferBytes, size};
+    return {rank, localities, {headers.data(), tree, slots, event_count}, monitor, WaitMode::Yield};
   }
 
-  int size;
+  std::vector<Locality> localities;
+  int size = static_cast<int>(localities.size());
   std::vector<StepBarrier::Header> headers{2 * static_cast<std::size_t>(size)};
   std::vector<CombiningTree::Node> nodes{static_cast<std::size_t>(CombiningTree::nodes_for(size))};
   std::vector<std::byte> buffers{2 * StepBarrier::kBufferBytes * size};
@@ -79,8 +81,11 @@ struct Memory {
 };
 
 TEST(StepBarrier, PlacesChangeHandsSafelyInAnySequenceOfCalls) {
-  for (const int size : {2, 3, 5, 19}) {
-    Memory memory(size);
+  using Unpinned = std::vector<Locality>;
+  for (const auto& localities :
+       {Unpinned(2), Unpinned(3), Unpinned(5), spread(4), Unpinned(19), scattered(23)}) {
+    Memory memory(localities);
+    const int size = memory.size;
     on_threads(size, [&](int rank) {
       StepBarrier steps = memory.steps(rank, memory.nodes.data());
       size < 19 ? run_random_calls(steps, 200, 600'000) : run_random_calls(steps, 48, 40'000);
@@ -90,7 +95,7 @@ TEST(StepBarrier, PlacesChangeHandsSafelyInAnySequenceOfCalls) {
 
 TEST(StepBarrier, AStepEndsThoughARankNeverDoesItsPartInTheTree) {
   for (const bool agree : {true, false}) {
-    Memory memory(19);
+    Memory memory(spread(19));
     std::vector<CombiningTree::Node> elsewhere(memory.nodes.size());
     std::atomic<int> mismatches{0};
     on_threads(memory.size, [&](int rank) {
@@ -102,6 +107,24 @@ TEST(StepBarrier, AStepEndsThoughARankNeverDoesItsPartInTheTree) {
       }
     });
     EXPECT_EQ(mismatches, agree ? 0 : memory.size);
+  }
+}
+
+TEST(StepBarrier, ASmallSumIsInRankOrderWhateverTheTreeAndThoughARankIsMissingFromIt) {
+  constexpr int kRanks = 37;
+  const auto term = [](int rank) { return std::pow(-1.7F, static_cast<float>(rank % 11)) / 3; };
+  float expected = term(0);
+  for (int rank = 1; rank < kRanks; ++rank) expected += term(rank);
+  for (const int missing : {-1, 4}) {
+    Memory memory(scattered(kRanks));
+    std::vector<CombiningTree::Node> elsewhere(memory.nodes.size());
+    on_threads(kRanks, [&](int rank) {
+      StepBarrier steps = memory.steps(rank, (rank == missing ? elsewhere : memory.nodes).data());
+      float x = term(rank);
+      const Signature signature{.count = 1, .dtype = DType::Float32};
+      run_buffered(steps, Collective::of(Op::all_reduce({&x, 1}), signature, kRanks));
+      EXPECT_EQ(x, expected);
+    });
   }
 }
 

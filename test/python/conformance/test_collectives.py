@@ -7,7 +7,7 @@ import pytest
 
 import rankwise as rw
 from checks import blocking, check_movers, check_reducers, started
-from jobs import raises
+from jobs import Job, raises
 from reference import DTYPES, FLOATS, HALVES, OPERATORS, assert_same, inputs, operators_of, reduced
 
 # In bytes: around each size at which some backend changes its scheme or starts another chunk.
@@ -45,6 +45,21 @@ def test_lengths_across_chunk_edges(job):
         check_reducers(group, (1 << 17) + 3, np.complex128, "prod", 0)
 
     job.run(body)
+
+
+@pytest.mark.parametrize("hosts", ["abc", "abbbb", "bbabbcc", "aabb"])
+def test_large_calls_on_hosts_of_any_sizes(hosts):
+    class Uneven(Job):
+        def host(self, rank):
+            return hosts[rank]
+
+    def body(group):
+        for root, length in enumerate([5_000, 100_003, 700_001]):
+            check_movers(group, length, np.uint8, root)
+            check_reducers(group, length, HALVES[root % 2], "avg", root)
+        check_reducers(group, 300_001, np.int64, "sum", group.size - 1)
+
+    Uneven(len(hosts), "shm+tcp").run(body)
 
 
 def test_outputs_too_large_for_a_cache(job):

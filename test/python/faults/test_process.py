@@ -210,6 +210,8 @@ def test_a_tiny_dev_shm_does_no_harm(tmp_path):
         "import os, numpy, rankwise as rw\n"
         "rw.init_process_group()\n"
         "assert (rw.all_reduce(numpy.ones(5_000_000)) == 3).all()\n"
+        "(shared := rw.empty(5_000_000)).fill(1)\n"
+        "assert (rw.all_reduce(shared) == 3).all()\n"
         "assert os.listdir('/dev/shm') == [] and os.statvfs('/dev/shm').f_blocks == 1\n"
     )
     mount = ["sh", "-c", 'mount -t tmpfs -o size=4k none /dev/shm && exec "$@"', "sh"]

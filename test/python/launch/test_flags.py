@@ -194,33 +194,3 @@ def test_bind_keeps_within_the_allowed_cpus():
     assert masks(two) == [two, two]
     assert masks(two, "--bind") == [two[:1], two[-1:]]
     assert masks(two[-1:], "--bind") == [two[-1:]] * 2
-
-
-@pytest.mark.parametrize(
-    ("ranks", "shares"),
-    [
-        (1, [[0, 3, 1, 4, 2, 5]]),
-        (2, [[0, 3], [1, 4, 2, 5]]),
-        (3, [[0, 3], [1, 4], [2, 5]]),
-        (4, [[0], [3, 1], [4], [2, 5]]),
-        (8, [[0], [0], [3], [1], [4], [4], [2], [5]]),
-    ],
-)
-def test_ranks_share_a_core_only_if_they_must(ranks, shares):
-    assert cpus.shares([[0, 3], [1, 4], [2, 5]], ranks) == shares
-
-
-@pytest.mark.parametrize(
-    ("files", "limited"),
-    [
-        ({"cpu.max": "50000 100000\n"}, True),
-        ({"cpu.max": "max 100000\n"}, False),
-        ({"cpu/cpu.cfs_quota_us": "100000\n", "cpu/cpu.cfs_period_us": "100000\n"}, True),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, False),
-    ],
-)
-def test_a_containers_quota_counts(tmp_path, files, limited):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    assert cpus.usable(tmp_path) == (1 if limited else len(os.sched_getaffinity(0)))

@@ -6,6 +6,8 @@ from datetime import timedelta
 from numbers import Real
 from typing import Any, TypeVar
 
+import numpy as np
+
 Time = float | timedelta
 T = TypeVar("T")
 
@@ -41,6 +43,15 @@ def positive(value: Any, name: str, bits: int = 32) -> int:
 
 def optional_integer(value: Any, name: str, bits: int = 32) -> int | None:
     return None if value is None else integer(value, name, bits)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """An array's shape, given as NumPy takes it: one length, or several."""
+    lengths = value if isinstance(value, Iterable) and np.ndim(value) else [value]
+    shape = tuple(integer(length, "a length in shape", 64) for length in lengths)
+    if min(shape, default=0) < 0:
+        raise ValueError(f"the shape {shape} has a negative length")
+    return shape
 
 
 def text(value: str | bytes, name: str) -> bytes:

@@ -3,11 +3,14 @@
 import atexit
 import contextlib
 import functools
+import math
 import os
 import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any, cast
+
+import numpy as np
 
 from rankwise import _native
 from rankwise._core.arguments import (
@@ -18,6 +21,7 @@ from rankwise._core.arguments import (
     optional_seconds,
     optional_text,
     seconds,
+    shape_of,
     text,
 )
 from rankwise._core.calls import refusing
@@ -140,6 +144,22 @@ class Group(Communicator):
     @timeout.setter
     def timeout(self, timeout: Time) -> None:
         self._handle.timeout = seconds(timeout)
+
+    @collective
+    def empty(self, shape: int | Iterable[int], dtype: Any = float) -> "np.ndarray[Any, Any]":
+        """Collective. Returns a NumPy array that the group's other ranks on this host can read.
+
+        The group's large calls on it, or on a contiguous slice of it, then save a copy. Shapes and
+        dtypes may differ between ranks. It is not initialised, and is freed with its last view.
+        """
+        with refusing(self._handle):
+            lengths, element = shape_of(shape), np.dtype(dtype)
+            if element.hasobject:
+                raise TypeError("an array of Python objects cannot be shared; give a numeric dtype")
+            # NumPy checks the shape here, with no memory behind it.
+            model = np.broadcast_to(np.empty((), element), (*lengths, *element.shape))
+        memory = self._handle.empty(math.prod(model.shape), model.itemsize)
+        return np.ndarray(model.shape, model.dtype, memory)
 
     @collective
     def split(self, color: int | None, key: int | None = None) -> "Group | None":

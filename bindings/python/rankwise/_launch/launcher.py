@@ -32,7 +32,7 @@ class Launcher(Supervisor):
         self._reporter = Reporter(job, self._output)
         # This raises on all nodes alike if the flags do not fit the job's size.
         self._variables = job.variables(state.world_size)
-        self._cpu_shares = cpus.shares(cpus.cores(), job.ranks) if job.bind else [[]] * job.ranks
+        self._cpu_shares = cpus.shares(cpus.topology(), job.ranks) if job.bind else [[]] * job.ranks
 
     def run(self) -> int:
         output = self._output
