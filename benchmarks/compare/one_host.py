@@ -170,7 +170,8 @@ def main() -> None:
     machine = comparison.describe_machine()
     print(comparison.MACHINE.format(**machine))
     by_ranks = {}
-    for options.ranks in options.counts:
+    for count in options.counts:
+        options.ranks = count
         with tempfile.TemporaryDirectory() as scratch:
             by_ranks[options.ranks] = compare(options, flags, Path(scratch, "cells.json"))
         print(f"{options.ranks} ranks, median of {options.rounds} rounds: {shlex.join(flags)}")

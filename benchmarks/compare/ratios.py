@@ -123,7 +123,7 @@ def table(language: str, summary: dict[str, Any]) -> Iterator[str]:
             line += f"; {at_limit:.2f} at the limits"
         yield line
     if summary["geometric_means_of_shared"]:
-        yield f"\n{language}: private buffers' time over shared ones', from {size_text(_SHARED_FROM)}"
+        yield f"\n{language}: time on private over shared buffers, from {size_text(_SHARED_FROM)}"
     for name, mean in summary["geometric_means_of_shared"].items():
         yield f"  {name:20}{mean:6.2f}"
 

@@ -47,7 +47,7 @@ def optional_integer(value: Any, name: str, bits: int = 32) -> int | None:
 
 def shape_of(value: Any) -> tuple[int, ...]:
     """An array's shape, given as NumPy takes it: one length, or several."""
-    lengths = value if isinstance(value, Iterable) and np.ndim(value) else [value]
+    lengths = value if np.ndim(value) else [value]
     shape = tuple(integer(length, "a length in shape", 64) for length in lengths)
     if min(shape, default=0) < 0:
         raise ValueError(f"the shape {shape} has a negative length")
