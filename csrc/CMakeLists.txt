@@ -1,6 +1,6 @@
 rankwise_layer(base
-  SOURCES block.cpp deadline.cpp environment.cpp event_count.cpp failure.cpp limits.cpp log.cpp
-          names.cpp process.cpp text.cpp ticks.cpp topology.cpp
+  SOURCES block.cpp deadline.cpp dtype_names.cpp environment.cpp event_count.cpp failure.cpp
+          limits.cpp log.cpp names.cpp process.cpp text.cpp ticks.cpp topology.cpp
   USES fmt::fmt Threads::Threads)
 target_compile_definitions(rankwise_base_objects PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 
@@ -22,7 +22,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   rankwise_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
 endif()
 rankwise_layer(kernels
-  SOURCES copy.cpp isa_dispatch.cpp reduce.cpp
+  SOURCES copy.cpp identity_element.cpp isa_dispatch.cpp reduce.cpp
   USES rankwise_base rankwise_loops)
 
 rankwise_layer(net
@@ -87,21 +87,23 @@ rankwise_layer(group
           gpu/gpu_communicator.cpp gpu/gpu_connector.cpp gpu/gpu_queue.cpp gpu/host_staging.cpp
           gpu/watchdog.cpp grow.cpp group.cpp group_client.cpp group_context.cpp
           group_impl.cpp mismatch_reporter.cpp oob_router.cpp p2p/matcher.cpp
-          p2p/progress_engine.cpp p2p/send_queue.cpp reconfigure.cpp sequencer.cpp shapes.cpp
-          shrink.cpp split.cpp stall_detector.cpp work.cpp
+          p2p/progress_engine.cpp p2p/send_queue.cpp reconfigure.cpp scan.cpp sequencer.cpp shapes.cpp
+          shrink.cpp split.cpp stall_detector.cpp tree_collectives.cpp work.cpp
   USES rankwise_diagnostics rankwise_gpu)
 rankwise_layer(init
   SOURCES default_group.cpp factory.cpp modules.cpp
   USES rankwise_bootstrap rankwise_group rankwise_hierarchical rankwise_nccl rankwise_network
        rankwise_shm rankwise_tcp ${CMAKE_DL_LIBS})
 rankwise_layer(diagnostics/doctor SOURCES doctor.cpp USES rankwise_init)
+rankwise_layer(c_api SOURCES calls.cpp errors.cpp groups.cpp results.cpp USES rankwise_init)
 rankwise_layer(mesh SOURCES mesh.cpp shape.cpp USES rankwise_init)
 rankwise_layer(rpc
   SOURCES agent.cpp call.cpp call_table.cpp connection_manager.cpp node.cpp outgoing_message.cpp
           request_queue.cpp rpc.cpp
   USES rankwise_init)
 
-add_library(rankwise SHARED $<TARGET_OBJECTS:rankwise_doctor_objects>
+add_library(rankwise SHARED
+            $<TARGET_OBJECTS:rankwise_c_api_objects> $<TARGET_OBJECTS:rankwise_doctor_objects>
             $<TARGET_OBJECTS:rankwise_mesh_objects> $<TARGET_OBJECTS:rankwise_rpc_objects>)
 add_library(rankwise::rankwise ALIAS rankwise)
 target_link_libraries(rankwise PRIVATE $<BUILD_INTERFACE:rankwise_init>)

@@ -64,9 +64,7 @@ std::vector<Cell> plan_for_nccl(const Options& options, int ranks) {
 }
 
 int compare(const Options& options) {
-  if (options.rewrite || options.limits) {
-    throw UsageError("--rewrite and --limits are for host memory");
-  }
+  if (options.limits) throw UsageError("--limits is for host memory");
   const rankwise::Group group({.backend = "nccl"});
   const std::vector<Cell> cells = plan_for_nccl(options, group.size());
   const std::size_t bytes = std::ranges::max(cells, {}, &Cell::bytes).bytes();

@@ -35,5 +35,6 @@ void bind_nodes(py::module_& module);
 void bind_status(py::module_& module);
 void bind_stores(py::module_& module);
 void bind_tensors(py::module_& module);
+void bind_xla(py::module_& module);
 
 }  // namespace rankwise::python

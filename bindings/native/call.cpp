@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "program_order.h"
+
 namespace rankwise::python {
 namespace {
 
@@ -51,19 +53,6 @@ ReduceOp operator_named(py::handle name) {
   return parse_reduce_op({text, static_cast<std::size_t>(size)});
 }
 
-int peer_of(OpKind kind, py::handle peer) {
-  const bool receives = kind == Recv || kind == RecvObject;
-  if (receives && peer.is_none()) return kAnySource;
-  const bool is_destination = kind == Reduce || kind == Gather || kind == GatherObject ||
-                              kind == Send || kind == SendObject;
-  const int rank = integer<int>(peer, is_destination ? "dst" : "src");
-  // Otherwise `rank - 1` on rank 0 would quietly mean any source.
-  if (receives && rank < 0) {
-    throw py::value_error("src is " + std::to_string(rank) + "; give a rank, or None for any");
-  }
-  return rank;
-}
-
 /// Reads the fields that say which ranks expect the call.
 void read_address(py::handle from, Op& op) {
   op.kind = static_cast<OpKind>(integer<std::uint8_t>(from.attr(fields().kind), "kind"));
@@ -72,6 +61,36 @@ void read_address(py::handle from, Op& op) {
 }
 
 }  // namespace
+
+py::handle any_source() {
+  static py::handle value;  // The GIL guards it.
+  if (!value) value = py::object(py::module_::import("rankwise._core.op").attr("ANY_SOURCE")).release();
+  return value;
+}
+
+int peer_of(OpKind kind, py::handle peer) {
+  const bool sends = kind == Send || kind == SendObject;
+  const bool receives = kind >= Send && !sends;
+  if (receives && peer.is(any_source())) return kAnySource;
+  if (receives && peer.is_none()) {
+    throw py::value_error(
+        "src is None, which means no rank. To receive from any rank, give rankwise.ANY_SOURCE or "
+        "leave src out. Where there is no neighbour, skip the receive, or use sendrecv, which does");
+  }
+  if (sends && peer.is_none()) {
+    throw py::type_error(
+        "dst must be an integer, not None. Where there is no neighbour, skip the send, or use "
+        "sendrecv, which does");
+  }
+  const bool is_destination =
+      sends || kind == Reduce || kind == Gather || kind == GatherV || kind == GatherObject;
+  const int rank = integer<int>(peer, is_destination ? "dst" : "src");
+  // Otherwise `rank - 1` on rank 0 would quietly mean any source.
+  if (receives && rank < 0) {
+    throw py::value_error("src is " + std::to_string(rank) + "; give a rank, or rankwise.ANY_SOURCE");
+  }
+  return rank;
+}
 
 void refuse(const Group& group, std::string_view reason, const py::sequence& ops) {
   std::vector<Op> messages;
@@ -83,22 +102,32 @@ void refuse(const Group& group, std::string_view reason, const py::sequence& ops
       return;
     }
   }
+  await_earlier_calls();
   const WithoutGil released;
   messages.empty() ? group.refuse(reason) : group.refuse(messages, reason);
 }
 
-Call::Call(const Group& group, py::handle op) {
+Call::Call(const Group& group, py::handle op, bool is_blocking) {
   const Fields& names = fields();
   read_address(op, op_);
-  if (op_.kind == AllReduce || op_.kind == Reduce || op_.kind == ReduceScatter) {
+  const bool scans = op_.kind == Scan || op_.kind == ExclusiveScan;
+  if (op_.kind == AllReduce || op_.kind == Reduce || op_.kind == ReduceScatter || scans ||
+      op_.kind == AllReduceTree) {
     op_.reduce_op = operator_named(op.attr(names.reduce_op));
     if (op.attr(names.inbox).ptr() == Py_True) op_.inbox = this;
   }
   op_.variant = integer<std::uint8_t>(op.attr(names.variant), "variant");
   op_.ordered = op.attr(names.ordered).cast<bool>();
   op_.timeout = Seconds(op.attr(names.timeout).cast<double>());
+  if (op_.kind == AllReduceTree || op_.kind == BroadcastTree) {
+    const bool writes = op_.kind == AllReduceTree || op_.peer != group.rank();
+    tree_ = std::make_unique<Tree>(op.attr(names.input), op.attr(names.inbox), writes, is_blocking);
+    op_.tree = tree_.get();
+    op_.staging = tree_->staging();
+    return;
+  }
   read_arrays(group, op.attr(names.input), op.attr(names.output));
-  if (op_.kind > AllToAll && op_.kind != Send && op_.kind != Recv) read_uneven_parts(op);
+  if (op_.kind > AllToAll && !scans && op_.kind != Send && op_.kind != Recv) read_uneven_parts(op);
 }
 
 void Call::read_arrays(const Group& group, py::handle input, py::handle output) {
@@ -174,6 +203,7 @@ std::optional<std::size_t> Call::expected_bytes(int index) const {
 
 py::object Call::take_result(int sender) {
   if (op_.kind == Recv) return py::int_(sender);
+  if (tree_) return tree_->result();
   if (op_.inbox == nullptr) return py::none();
   py::list parts;
   for (auto& [data, bytes] : received_) {

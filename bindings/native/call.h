@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "operand.h"
+#include "tree.h"
 
 namespace rankwise::python {
 
@@ -14,19 +15,25 @@ namespace rankwise::python {
 /// happens if a message's peer or tag is not valid, since no rank can be expecting it.
 void refuse(const Group& group, std::string_view reason, const py::sequence& ops);
 
+/// rankwise.ANY_SOURCE
+py::handle any_source();
+
+/// Reads the `src` or `dst` of a call of that kind.
+int peer_of(OpKind kind, py::handle peer);
+
 /// A C++ Op that was read from a Python Op (see _core/op.py), with everything that it points to.
 /// The library may use it without the GIL, but making and destroying it need the GIL.
 class Call final : Staging, Inbox {
  public:
-  Call(const Group& group, py::handle op);
+  Call(const Group& group, py::handle op, bool is_blocking);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call() override = default;
 
   const Op& op() const { return op_; }
 
-  /// Returns a receive's sender, the parts that arrived as a list of uint8 arrays, or None. It may
-  /// be called once, after the call has succeeded.
+  /// Returns a receive's sender, the parts that arrived as a list of uint8 arrays, a tree, or
+  /// None. It may be called once, after the call has succeeded.
   py::object take_result(int sender);
 
  private:
@@ -53,6 +60,7 @@ class Call final : Staging, Inbox {
   std::vector<Operand> part_outputs_;
   std::vector<Received> received_;
   py::object allocator_;
+  std::unique_ptr<Tree> tree_;
 };
 
 }  // namespace rankwise::python

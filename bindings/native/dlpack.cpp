@@ -92,6 +92,16 @@ py::array view_dlpack(const py::capsule& capsule, py::handle owner) {
   return view;
 }
 
+/// Only contiguous memory is judged, since a call reads a copy of any other.
+bool may_overlap(const GpuMemory& a, const GpuMemory& b) {
+  const auto begins_before_end = [](const GpuMemory& one, const GpuMemory& other) {
+    const auto end = reinterpret_cast<std::uintptr_t>(other.buffer.data) +
+                     other.buffer.count * other.dtype.itemsize();
+    return reinterpret_cast<std::uintptr_t>(one.buffer.data) < end;
+  };
+  return a.contiguous && b.contiguous && begins_before_end(a, b) && begins_before_end(b, a);
+}
+
 }  // namespace
 
 GpuMemory::GpuMemory(py::capsule exported, std::uintptr_t stream) : capsule(std::move(exported)) {
@@ -126,6 +136,7 @@ void bind_dlpack(py::module_& module) {
       .def_readwrite("writable", &GpuMemory::writable)
       .def_readonly("contiguous", &GpuMemory::contiguous)
       .def_readonly("repeats", &GpuMemory::repeats)
+      .def("overlaps", may_overlap)
       .def_property_readonly("device",
                              [](const GpuMemory& self) { return self.buffer.gpu.device; });
 }

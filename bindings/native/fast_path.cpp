@@ -10,10 +10,12 @@
 #include <climits>
 
 #include "bind.h"
+#include "call.h"
 #include "errors.h"
 #include "groups.h"
-#include "operand.h"
+#include "plain_array.h"
 #include "plain_tensor.h"
+#include "program_order.h"
 
 namespace rankwise::python {
 namespace {
@@ -68,6 +70,11 @@ bool read_natural(PyObject* value, Integer& number) {
   return wide >= 0 && wide <= INT_MAX;
 }
 
+bool read_source(PyObject* value, int& peer) {
+  peer = kAnySource;
+  return read_natural(value, peer) || value == any_source().ptr();
+}
+
 bool read_operator(PyObject* value, ReduceOp& op) {
   if (value == nullptr) return true;
   if (!PyUnicode_CheckExact(value) || !PyUnicode_IS_COMPACT_ASCII(value)) return false;
@@ -78,32 +85,6 @@ bool read_operator(PyObject* value, ReduceOp& op) {
   } catch (const std::invalid_argument&) {
     return false;
   }
-}
-
-/// A plain array is an ndarray, not of a subclass, that is contiguous and holds NumPy's own numbers
-/// in native byte order.
-template <class Void>
-bool read_plain_array(PyObject* value, bool written, BasicBuffer<Void>& buffer) {
-  // The GIL guards these. Equal dtypes of this kind are nearly always one object.
-  static py::handle ndarray;
-  static py::handle last_dtype;
-  static DType last_type;
-  if (!ndarray) ndarray = py::object(py::module_::import("numpy").attr("ndarray")).release();
-  if (value == nullptr || !py::type::handle_of(value).is(ndarray)) return false;
-
-  const auto array = py::reinterpret_borrow<py::array>(value);
-  if ((array.flags() & py::array::c_style) == 0 || (written && !array.writeable())) return false;
-  if (py::dtype dtype = array.dtype(); !dtype.is(last_dtype)) {
-    const std::optional<DType> number = number_type(dtype);
-    if (!number || dtype.byteorder() == kForeignOrder) return false;
-    std::exchange(last_dtype, dtype.release()).dec_ref();
-    last_type = *number;
-  }
-  buffer.data = const_cast<void*>(array.data());
-  buffer.count = array.size();
-  buffer.dtype = last_type;
-  buffer.shape = {array.shape(), static_cast<std::size_t>(array.ndim())};
-  return true;
 }
 
 /// Holds what a call's torch tensors need.
@@ -132,9 +113,7 @@ bool read_op(Arguments& arguments, Op& op, Tensors& tensors) {
            read_plain(x, false, op.input, tensors.input);
   }
   if (op.kind == Recv) {
-    op.peer = kAnySource;
-    return (arguments[kSrc] == Py_None || read_natural(arguments[kSrc], op.peer)) &&
-           read_plain(x, true, op.output, tensors.output);
+    return read_source(arguments[kSrc], op.peer) && read_plain(x, true, op.output, tensors.output);
   }
   const bool in_place = arguments[kOut] == nullptr || arguments[kOut] == Py_None;
   if (in_place ? op.kind != Broadcast && op.kind != AllReduce : op.kind == Broadcast) return false;
@@ -150,6 +129,7 @@ bool read_op(Arguments& arguments, Op& op, Tensors& tensors) {
 /// Makes the call if its arguments are plain, and returns a new reference to its result. Otherwise
 /// it returns null, and has done nothing.
 PyObject* run_if_plain(OpKind kind, Arguments& arguments) {
+  await_earlier_calls();
   Op op;  // With braces, GCC would first clear it with a slow string instruction.
   op.kind = kind;
   Tensors tensors;
@@ -164,28 +144,40 @@ PyObject* run_if_plain(OpKind kind, Arguments& arguments) {
   return Py_NewRef(arguments[kOut] != nullptr ? arguments[kOut] : Py_None);
 }
 
-/// Returns the new reference that `body` returns, or sets Python's error and returns null.
-template <class Body>
-PyObject* translating_errors(Body body) {
-  try {
-    return body();
-  } catch (const std::exception&) {
-    translate(std::current_exception());
-  } catch (const Interrupt&) {
-    translate(std::current_exception());
-  }
-  return nullptr;
+/// As run_if_plain, for a sendrecv that has both its peers.
+PyObject* sendrecv_if_plain(OpKind /*kind*/, Arguments& arguments) {
+  await_earlier_calls();
+  Op send;
+  Op receive;
+  send.kind = OpKind::Send;
+  receive.kind = OpKind::Recv;
+  Tensors tensors;
+  const bool is_plain = arguments[kSrc] != nullptr && read_op(arguments, send, tensors) &&
+                        read_source(arguments[kSrc], receive.peer) &&
+                        read_plain(arguments[kOut], true, receive.output, tensors.output);
+  const GroupBase* base = is_plain ? as_group(arguments[kSelf]) : nullptr;
+  if (base == nullptr || base->group == nullptr) return nullptr;
+  const auto handle = py::reinterpret_borrow<py::object>(base->handle);
+  const Group& group = *base->group;
+  receive.tag = send.tag;
+  tensors.output.mark_written();
+  return PyLong_FromLong(without_gil([&] { return group.sendrecv(&send, &receive); }));
 }
 
+/// A method that has no fast path.
+PyObject* call_body(PyObject* self, PyObject* const* given, std::size_t flags, PyObject* keywords) {
+  return PyObject_Vectorcall(reinterpret_cast<FastCallable*>(self)->fallback, given, flags, keywords);
+}
+
+template <PyObject* (*RunIfPlain)(OpKind, Arguments&)>
 PyObject* call_method(PyObject* self, PyObject* const* given, std::size_t flags,
                       PyObject* keywords) {
   return translating_errors([&] {
     const auto& method = *reinterpret_cast<FastCallable*>(self);
     Arguments arguments{};
     const bool fits = bind(method, given, PyVectorcall_NARGS(flags), keywords, arguments);
-    PyObject* const result = fits ? run_if_plain(method.kind, arguments) : nullptr;
-    return result != nullptr ? result
-                             : PyObject_Vectorcall(method.fallback, given, flags, keywords);
+    PyObject* const result = fits ? RunIfPlain(method.kind, arguments) : nullptr;
+    return result != nullptr ? result : call_body(self, given, flags, keywords);
   });
 }
 
@@ -194,10 +186,8 @@ PyObject* call_grow(PyObject* self, PyObject* const* given, std::size_t flags, P
   return translating_errors([&] {
     const bool is_plain = PyVectorcall_NARGS(flags) == 1 && keywords == nullptr;
     const GroupBase* base = is_plain ? as_group(given[0]) : nullptr;
-    if (base == nullptr || base->group == nullptr) {
-      return PyObject_Vectorcall(reinterpret_cast<FastCallable*>(self)->fallback, given, flags,
-                                 keywords);
-    }
+    if (base == nullptr || base->group == nullptr) return call_body(self, given, flags, keywords);
+    await_earlier_calls();
     const auto handle = py::reinterpret_borrow<py::object>(base->handle);
     const Group& group = *base->group;
     Group grown = without_gil([&] { return group.grow(); });
@@ -288,6 +278,7 @@ PyTypeObject* make_callable_type() {
   static PyMemberDef members[] = {
       {"__vectorcalloffset__", T_PYSSIZET, offsetof(FastCallable, call), READONLY, nullptr},
       {"__dictoffset__", T_PYSSIZET, offsetof(FastCallable, attributes), READONLY, nullptr},
+      {"_fallback", T_OBJECT_EX, offsetof(FastCallable, fallback), 0, nullptr},
       {}};
   static PyGetSetDef properties[] = {
       {"__dict__", PyObject_GenericGetDict, nullptr, nullptr, nullptr}, {}};
@@ -307,19 +298,34 @@ PyTypeObject* make_callable_type() {
   return reinterpret_cast<PyTypeObject*>(type);
 }
 
-FastCallable& make_callable(vectorcallfunc call, py::handle fallback) {
+PyTypeObject* callable_type() {
   static PyTypeObject* const type = make_callable_type();
-  auto* made = reinterpret_cast<FastCallable*>(PyType_GenericAlloc(type, 0));
+  return type;
+}
+
+/// Gives a special method of the type a body in Python, for torch.compile to trace. The interpreter
+/// goes on calling the type's slots, which assigning the attribute would replace.
+void show_to_tracers(const char* name, py::handle body) {
+  if (PyDict_SetItemString(callable_type()->tp_dict, name, body.ptr()) != 0) {
+    throw py::error_already_set();
+  }
+  PyType_Modified(callable_type());
+}
+
+FastCallable& make_callable(vectorcallfunc call, py::handle fallback) {
+  auto* made = reinterpret_cast<FastCallable*>(PyType_GenericAlloc(callable_type(), 0));
   if (made == nullptr) throw py::error_already_set();
   made->call = call;
   made->fallback = fallback.inc_ref().ptr();
   return *made;
 }
 
-py::handle make_method(int kind, py::handle body, const std::vector<std::string>& parameters,
-                       int positional) {
-  FastCallable& method = make_callable(call_method, body);
-  method.kind = static_cast<OpKind>(kind);
+/// Without a kind, the method is sendrecv.
+py::handle make_method(std::optional<int> kind, py::handle body,
+                       const std::vector<std::string>& parameters, int positional) {
+  FastCallable& method =
+      make_callable(kind ? call_method<run_if_plain> : call_method<sendrecv_if_plain>, body);
+  method.kind = static_cast<OpKind>(kind.value_or(0));
   method.positional = positional;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const auto* role = std::find(kRoleNames.begin(), kRoleNames.end(), parameters[i]);
@@ -342,7 +348,10 @@ void bind_fast_path(py::module_& module) {
   module.def("fast_method", make_method);
   module.def("fast_grow",
              [](py::handle body) { return py::handle(&make_callable(call_grow, body).head); });
+  module.def("plain_method",
+             [](py::handle body) { return py::handle(&make_callable(call_body, body).head); });
   module.def("group_function", make_function);
+  module.def("show_to_tracers", show_to_tracers);
   // pybind11's own dispatch would cost as much as the call.
   static PyMethodDef functions[] = {
       {"try_collective",

@@ -8,6 +8,8 @@
 
 #include "bind.h"
 #include "call.h"
+#include "errors.h"
+#include "program_order.h"
 
 namespace rankwise::python {
 namespace {
@@ -17,6 +19,7 @@ namespace {
 PyTypeObject* group_base_type;
 PyObject* wrap_handle;      ///< A function that makes a rankwise.Group of a Handle.
 PyObject* default_wrapper;  ///< Caches that function's result for the library's default group.
+PyObject* default_listener;  ///< A function to call when there is another default group.
 PyObject* process_worker;   ///< The Session's worker, if the whole process is one.
 thread_local PyObject* thread_worker;
 
@@ -120,6 +123,7 @@ std::optional<Group> grow_group(const Group& group, Timeout timeout) {
 /// Returns an array of bytes, whose base owns the memory.
 py::array empty_bytes(const Group& group, std::size_t count, std::size_t element_bytes) {
   using Memory = std::shared_ptr<std::byte>;
+  await_earlier_calls();
   auto memory =
       std::make_unique<Memory>(without_gil([&] { return group.empty(count, element_bytes); }));
   auto* const data = reinterpret_cast<std::uint8_t*>(memory->get());
@@ -127,20 +131,43 @@ py::array empty_bytes(const Group& group, std::size_t count, std::size_t element
   return py::array_t<std::uint8_t>(static_cast<py::ssize_t>(count * element_bytes), data, owner);
 }
 
+/// Makes an object whose attributes are the default group and the Session's worker, or None. Unlike
+/// the result of a native function, torch.compile can read those, and notices when they change.
+py::object make_current() {
+  const getter get_group = [](PyObject* /*self*/, void* /*closure*/) {
+    return translating_errors([] {
+      const bool exists = !current_worker().is_none() || is_initialized();
+      return (exists ? current_default_group() : py::none()).release().ptr();
+    });
+  };
+  const getter get_worker = [](PyObject* /*self*/, void* /*closure*/) {
+    return current_worker().inc_ref().ptr();
+  };
+  static PyGetSetDef properties[] = {{"group", get_group, nullptr, nullptr, nullptr},
+                                     {"worker", get_worker, nullptr, nullptr, nullptr},
+                                     {}};
+  PyType_Slot slots[] = {{Py_tp_getset, properties}, {}};
+  PyType_Spec spec{"rankwise._native.Current", sizeof(PyObject), 0, 0, slots};
+  const auto type = py::reinterpret_steal<py::object>(PyType_FromSpec(&spec));
+  if (!type) throw py::error_already_set();
+  return type();
+}
+
 void bind_default_group(py::module_& module) {
   module.def("wrap_default_group_with", [](py::handle wrap) { assign(wrap_handle, wrap); });
   module.def("default_group", current_default_group);
-  module.def("current_worker", current_worker);
+  module.def("on_new_default_group", [](py::handle listener) { assign(default_listener, listener); });
+  module.attr("current") = make_current();
   module.def("set_worker", [](py::handle worker, bool all_threads) {
     assign(all_threads ? process_worker : thread_worker, worker);
   });
-  module.def("shrink", shrink, Unlocked());
+  module.def("shrink", shrink, InOrder());
   module.def("set_default_group", detail::set_default_group, Unlocked());
   module.def("destroy_process_group", [] {
+    await_earlier_calls();
     without_gil(destroy_process_group);
     assign(default_wrapper, Py_None);
   });
-  module.def("is_initialized", [] { return !current_worker().is_none() || is_initialized(); });
   module.def("get_rank", get_rank);
   module.def("get_world_size", get_world_size);
   module.def("get_local_rank", get_local_rank);
@@ -179,6 +206,7 @@ py::object current_default_group() {
   if (default_wrapper == nullptr || !detail::is_default_group(*as_group(default_wrapper)->group)) {
     py::object wrapper = py::handle(wrap_handle)(default_group());
     assign(default_wrapper, wrapper);
+    if (default_listener != nullptr) py::handle{default_listener}();
     return wrapper;
   }
   return py::reinterpret_borrow<py::object>(default_wrapper);
@@ -200,19 +228,20 @@ void bind_groups(py::module_& module) {
       .def("failed", &Group::failed)
       .def("closed", &Group::closed)
       .def("refuse", refuse)
-      .def("drain", &Group::drain, Unlocked())
+      .def("drain", &Group::drain, InOrder())
       .def("empty", empty_bytes)
-      .def("split", &Group::split, Unlocked())
-      .def("new_group", &Group::new_group, Unlocked())
-      .def("subgroup", &Group::subgroup, Unlocked())
-      .def("shrink", &Group::shrink, Unlocked())
-      .def("grow", grow_group, Unlocked())
+      .def("split", &Group::split, InOrder())
+      .def("split_by_host", &Group::split_by_host, InOrder())
+      .def("new_group", &Group::new_group, InOrder())
+      .def("subgroup", &Group::subgroup, InOrder())
+      .def("shrink", &Group::shrink, InOrder())
+      .def("grow", grow_group, InOrder())
       .def("history", &Group::history, Unlocked())
       .def(
           "export_trace",
           [](const Group& group, const std::string& path) { group.export_trace(path); }, Unlocked())
       .def("abort", &Group::abort, Unlocked())
-      .def("close", &Group::close, Unlocked());
+      .def("close", &Group::close, InOrder());
   module.def("join", form_group, Unlocked());
   module.def("form_independent_group", form_independent_group, py::arg("id"),
              py::arg("global_ranks"), py::arg("world"), py::arg("across_launches"),

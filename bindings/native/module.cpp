@@ -26,4 +26,5 @@ PYBIND11_MODULE(_native, module) {
   bind_host(module);
   bind_meshes(module);
   bind_nodes(module);
+  bind_xla(module);
 }

@@ -7,6 +7,7 @@
 #include <array>
 #include <limits>
 
+#include "base/dtype_names.h"
 #include "base/text.h"
 #include "rankwise/error.h"
 #include "rankwise/op.h"
@@ -22,26 +23,13 @@ constexpr std::array<std::string_view, DType::Opaque> kDTypes = {
     "bool",   "int8",    "int16",    "int32",   "int64",   "uint8",     "uint16",    "uint32",
     "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
 
-constexpr std::array<std::string_view, 20> kKinds = {"barrier",
-                                                     "broadcast",
-                                                     "all_reduce",
-                                                     "reduce",
-                                                     "all_gather",
-                                                     "gather",
-                                                     "scatter",
-                                                     "reduce_scatter",
-                                                     "all_to_all",
-                                                     "all_gather_v",
-                                                     "all_to_all_v",
-                                                     "broadcast_object",
-                                                     "all_gather_object",
-                                                     "gather_object",
-                                                     "scatter_object",
-                                                     "scatter",
-                                                     "send",
-                                                     "recv",
-                                                     "send_object",
-                                                     "recv_object"};
+constexpr auto kKinds = std::to_array<std::string_view>(
+    {"barrier", "broadcast", "all_reduce", "reduce", "all_gather", "gather", "scatter",
+     "reduce_scatter", "all_to_all", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
+     "broadcast_object", "all_gather_object", "gather_object", "scatter_object", "scatter",
+     "scatter_v", "scan", "scan", "all_reduce", "broadcast", "send", "recv", "send_object",
+     "recv_object", "recv_v", "probe"});
+static_assert(kKinds.size() == static_cast<std::size_t>(OpKind::Probe) + 1);
 
 template <std::size_t N>
 std::string_view name_at(const std::array<std::string_view, N>& names, std::size_t index) {
@@ -74,13 +62,16 @@ DType DType::named(std::string_view name, std::size_t size) {
   }
   const auto code = static_cast<Code>(std::ranges::find(kDTypes, name) - kDTypes.begin());
   if (code != Opaque && DType(code).size() == size) return code;
-  return {static_cast<std::uint32_t>(fingerprint(name)) | 1U << 31,
-          static_cast<std::uint32_t>(size)};
+  const DType opaque(static_cast<std::uint32_t>(fingerprint(name)) | 1U << 31,
+                     static_cast<std::uint32_t>(size));
+  dtype_names::add(opaque, name);
+  return opaque;
 }
 
 std::string DType::name() const {
   if (code() != Opaque) return std::string(kDTypes[id_]);
-  return id_ == Opaque ? fmt::format("opaque{}", size_) : fmt::format("opaque{}#{:x}", size_, id_);
+  if (id_ == Opaque) return fmt::format("opaque{}", size_);
+  return dtype_names::find(*this).value_or(fmt::format("opaque{}#{:x}", size_, id_));
 }
 
 }  // namespace rankwise

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/dtype_names.h"
 #include "coordinator/link.h"
 
 namespace rankwise::coordinator {
@@ -87,6 +88,7 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join_running(
 }
 
 std::string CoordinatorClient::answer_locked(Query query, const std::string& group) const {
+  if (query == Query::DTypeNames) return dtype_names::encode_all();
   std::string text;
   for (const Listener* listener : listeners_) text += listener->answer(query, group);
   return text;

@@ -177,12 +177,15 @@ enum class Query : std::uint8_t {
   Progress,  ///< Which call the rank has reached in one group.
   Status,
   History,
+  DTypeNames,  ///< The names of the opaque dtypes that the rank has used.
   Waits,  ///< Which ranks the rank is waiting for, in any group.
 };
 
-/// How long the coordinator waits for answers. Every timeout asks for the Waits before it is
-/// reported, so those get less time.
-constexpr Seconds query_timeout(Query query) { return Seconds{query == Query::Waits ? 0.5 : 2}; }
+/// How long the coordinator waits for answers. The last two queries delay the report of an error,
+/// so they get less time.
+constexpr Seconds query_timeout(Query query) {
+  return Seconds{query >= Query::DTypeNames ? 0.5 : 2};
+}
 
 /// Something that the coordinator tells a rank.
 struct Event {

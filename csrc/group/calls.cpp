@@ -2,6 +2,8 @@
 // ProgressEngine or the GpuQueue.
 #include <fmt/format.h>
 
+#include <array>
+
 #include "group/checks.h"
 #include "group/empty.h"
 #include "group/gpu/host_staging.h"
@@ -39,6 +41,55 @@ template <class Call>
   }
 }
 
+void await_transfer(GroupImpl& group, Transfer& transfer) {
+  if (!transfer.done()) group.progress->wait(transfer, Deadline::never());
+  if (transfer.failure()) group.context.errors.report(*transfer.failure());
+}
+
+TransferPtr run_transfer(GroupImpl& group, const Op& op) {
+  auto transfer = std::make_shared<Transfer>(op);
+  group.progress->post({&transfer, 1}, false);
+  await_transfer(group, *transfer);
+  return transfer;
+}
+
+int run_message(GroupImpl& group, const Op& op) {
+  if (group.progress->attempt(op)) return is_send(op) ? -1 : op.peer;
+  return run_transfer(group, op)->sender();
+}
+
+/// Makes a valid send and a valid receive on host memory.
+int exchange_on_host(GroupImpl& group, Op send, const Op& receive) {
+  if (group.progress->attempt(send)) return run_message(group, receive);
+  const ConstBytes payload{static_cast<const std::byte*>(send.input.data), send.input.bytes()};
+  const ConstBytes room{static_cast<const std::byte*>(receive.output.data), receive.output.bytes()};
+  std::vector<std::byte> copy;
+  if (backends::overlap(payload, room)) {
+    copy.assign(payload.begin(), payload.end());
+    send.input.data = copy.data();
+  }
+  const std::array transfers{std::make_shared<Transfer>(receive), std::make_shared<Transfer>(send)};
+  group.progress->post(transfers, false);
+  try {
+    await_transfer(group, *transfers[1]);
+  } catch (...) {
+    // The group has failed, so the receive soon lets go of its buffer.
+    const NoInterruptScope uninterrupted;
+    group.progress->wait(*transfers[0], Deadline::never());
+    throw;
+  }
+  await_transfer(group, *transfers[0]);
+  return transfers[0]->sender();
+}
+
+Op checked_probe(GroupImpl& group, int src, std::int64_t tag) {
+  group.fork_guard.require_same_process("group");
+  require_not_reentrant();
+  const Op probe{.kind = OpKind::Probe, .peer = src, .tag = tag};
+  check_message(probe, group.identity());
+  return probe;
+}
+
 int run_on_host(GroupImpl& group, const Op& op) {
   group.fork_guard.require_same_process("group");
   require_not_reentrant();
@@ -48,12 +99,7 @@ int run_on_host(GroupImpl& group, const Op& op) {
     return -1;
   }
   check_message(op, group.identity());
-  if (group.progress->attempt(op)) return is_send(op) ? -1 : op.peer;
-  const auto transfer = std::make_shared<Transfer>(op);
-  group.progress->post({&transfer, 1}, false);
-  if (!transfer->done()) group.progress->wait(*transfer, Deadline::never());
-  if (transfer->failure()) group.context.errors.report(*transfer->failure());
-  return transfer->sender();
+  return run_message(group, op);
 }
 
 std::vector<CompletionPtr> start_host_messages(GroupImpl& group, std::span<const Op> ops) {
@@ -206,6 +252,60 @@ std::vector<Work> Group::batch_p2p(std::span<const Op> ops) const try {
   impl_->context.errors.mark_reported();
   throw;
 }
+
+int Group::sendrecv(ConstBuffer x, std::optional<int> dst, Buffer out, std::optional<int> src,
+                    std::int64_t tag) const {
+  const Op send = Op::send(x, dst.value_or(0), tag);
+  const Op receive = Op::recv(out, src.value_or(0), tag);
+  return sendrecv(dst ? &send : nullptr, src ? &receive : nullptr);
+}
+
+int Group::sendrecv(const Op* send, const Op* receive) const {
+  if (send == nullptr || receive == nullptr) {
+    if (send != nullptr || receive != nullptr) return run(send != nullptr ? *send : *receive);
+    impl_->context.errors.report_if_failed();
+    return -1;
+  }
+  const bool on_gpu = group::is_on_gpu(*send) || group::is_on_gpu(*receive);
+  try {
+    impl_->fork_guard.require_same_process("group");
+    group::require_not_reentrant();
+    group::check_exchange(*send, *receive, impl_->identity());
+    if (!on_gpu) return group::exchange_on_host(*impl_, *send, *receive);
+  } catch (const std::invalid_argument& error) {
+    refuse(std::array{*send, *receive}, error.what());
+    throw;
+  } catch (...) {
+    impl_->context.errors.mark_reported();
+    throw;
+  }
+  const std::vector<Work> works = batch_p2p(std::array{*receive, *send});
+  try {
+    works[1].wait();
+  } catch (...) {
+    // A receive through host memory must let go of its buffer first.
+    if (!works[0].state_->stream()) works[0].wait();
+    throw;
+  }
+  return works[0].wait();
+}
+
+Message Group::probe(int src, std::int64_t tag) const try {
+  const auto probe = group::run_transfer(*impl_, group::checked_probe(*impl_, src, tag));
+  return group::message_of(probe->sender(), probe->matched);
+} catch (const Error&) {
+  impl_->context.errors.mark_reported();
+  throw;
+}
+
+std::optional<Message> Group::try_probe(int src, std::int64_t tag) const try {
+  return impl_->progress->look(group::checked_probe(*impl_, src, tag));
+} catch (const Error&) {
+  impl_->context.errors.mark_reported();
+  throw;
+}
+
+Group Group::split_by_host() const { return split(impl_->identity().hosts[rank()]).value(); }
 
 std::optional<Group> Group::split(std::optional<std::int64_t> color,
                                   std::optional<std::int64_t> key) const {

@@ -5,8 +5,10 @@
 #include <cstddef>
 #include <limits>
 
+#include "group/p2p/transfer.h"
 #include "group/shapes.h"
 #include "kernels/reduce.h"
+#include "rankwise/detail/tree.h"
 #include "rankwise/error.h"
 
 namespace rankwise::group {
@@ -47,11 +49,20 @@ void check_divisible(const Op& op, std::size_t size) {
   }
 }
 
-void check_operator(const Op& op) {
-  if (kernels::can_reduce(op.input.dtype, op.reduce_op)) return;
-  refuse<DTypeError>(op, "the operator {} does not apply to {}{}", to_string(op.reduce_op),
-                     op.input.dtype.name(),
+/// `place` is empty, or says where in a tree the array is.
+[[noreturn]] void refuse_operator(const Op& op, DType dtype, std::string_view place = {}) {
+  refuse<DTypeError>(op, "the operator {} does not apply to {}{}{}", to_string(op.reduce_op),
+                     dtype.name(), place,
                      op.reduce_op == ReduceOp::Avg ? "; convert to a floating-point type" : "");
+}
+
+void check_tree(const Op& op) {
+  if (op.tree == nullptr) refuse(op, "the call needs a tree");
+  if (op.kind != OpKind::AllReduceTree) return;
+  for (const detail::Tree::Leaf& leaf : op.tree->leaves) {
+    if (kernels::can_reduce(leaf.dtype, op.reduce_op)) continue;
+    refuse_operator(op, leaf.dtype, " at " + op.tree->describe()[leaf.node].path);
+  }
 }
 
 void check_inbox(const Op& op) {
@@ -114,6 +125,25 @@ Extent extent_of(const auto& buffer) { return {buffer.count, buffer.dtype}; }
       check_pair(op, op.input, op.output, 1);
       check_divisible(op, size);
       return {op.input.count / size, op.input.dtype};
+    case Scan:
+    case ExclusiveScan:
+      check_pair(op, op.input, op.output, 1);
+      if (op.kind == ExclusiveScan && op.reduce_op == ReduceOp::Avg) {
+        refuse(op, "an exclusive scan has no average, since no rank comes before the first");
+      }
+      return extent_of(op.input);
+    case AllReduceTree:
+    case BroadcastTree:
+      check_tree(op);
+      return {};
+    case ScatterV:
+      if (is_root) check_parts(op, size);
+      if (is_root && op.parts[0].dtype != op.output.dtype) {
+        refuse<DTypeError>(op, "the parts are {}, and the result is to be {}",
+                           op.parts[0].dtype.name(), op.output.dtype.name());
+      }
+      return {op.row, op.output.dtype};
+    case GatherV:
     case AllGatherV:
       check_rows(op, op.input);
       return {op.row, op.input.dtype};
@@ -125,6 +155,9 @@ Extent extent_of(const auto& buffer) { return {buffer.count, buffer.dtype}; }
     case GatherObject:
       check_buffer(op, op.input);
       return {};
+    case LabelledScatterV:
+      check_buffer(op, op.input);
+      [[fallthrough]];
     case ScatterObject:
       if (is_root) check_parts(op, size);
       return {};
@@ -160,7 +193,7 @@ void check_rank(std::string_view what, int rank, const Identity& group) {
 Gpu check_placement(const Op& op) {
   using enum OpKind;
   if (op.kind > AllToAllV && !is_one_of(op.kind, Send, Recv)) {
-    refuse(op, "this call takes host memory only");
+    refuse(op, "this call takes host memory only; copy the data there first");
   }
   if (op.staging != nullptr) refuse(op, "a Staging is for host memory only");
   const auto name = [](const Gpu& gpu) {
@@ -186,14 +219,18 @@ Gpu check_placement(const Op& op) {
 Signature check_collective(const Op& op, const Identity& group) {
   using enum OpKind;
   const bool has_source =
-      is_one_of(op.kind, Broadcast, Scatter, BroadcastObject, ScatterObject, LabelledScatter);
-  const bool rooted = has_source || is_one_of(op.kind, Reduce, Gather, GatherObject);
-  const bool reduces = is_one_of(op.kind, AllReduce, Reduce, ReduceScatter);
+      is_one_of(op.kind, Broadcast, Scatter, ScatterV, BroadcastObject, ScatterObject,
+                LabelledScatter, LabelledScatterV, BroadcastTree);
+  const bool rooted = has_source || is_one_of(op.kind, Reduce, Gather, GatherV, GatherObject);
+  const bool reduces =
+      is_one_of(op.kind, AllReduce, Reduce, ReduceScatter, Scan, ExclusiveScan, AllReduceTree);
   if (rooted) check_rank(has_source ? "src" : "dst", op.peer, group);
   const Extent agreed = check_buffers(op, group.size(), op.peer == group.rank);
-  if (reduces) check_operator(op);
+  if (reduces && !kernels::can_reduce(op.input.dtype, op.reduce_op) && op.kind != AllReduceTree) {
+    refuse_operator(op, op.input.dtype);
+  }
   check_call_timeout(op);
-  if (op.kind > AllToAll) check_inbox(op);
+  if (op.kind > AllToAll && op.kind < Scan) check_inbox(op);
   std::uint64_t shape = 0;
   if (needs_shape_check(op, group.size()))
     shape = check_shapes(op, group.size(), op.peer == group.rank);
@@ -221,11 +258,26 @@ void check_message(const Op& op, const Identity& group) {
     if (op.input.shape.size() > 1) check_shape(op, op.input);
     return check_buffer(op, op.input);
   }
-  if (!is_one_of(op.kind, Recv, RecvObject)) refuse(op, "this is not a send or a receive");
+  if (!is_message(op.kind)) refuse(op, "this is not a send or a receive");
   if (op.peer != kAnySource) check_rank("src", op.peer, group);
-  if (op.kind == RecvObject) return check_inbox(op);
+  if (op.kind == Probe) return;
+  if (op.kind != Recv) return check_inbox(op);
   if (op.output.shape.size() > 1) check_shape(op, op.output);
   check_buffer(op, op.output);
+}
+
+void check_exchange(const Op& send, const Op& receive, const Identity& group) {
+  check_message(send, group);
+  check_message(receive, group);
+  if (!is_send(send) || is_send(receive)) {
+    throw std::invalid_argument("sendrecv takes a send and then a receive");
+  }
+  const auto bytes_in = [](const ConstBuffer& buffer) {
+    return ConstBytes{static_cast<const std::byte*>(buffer.data), buffer.bytes()};
+  };
+  if (is_on_gpu(send) && backends::overlap(bytes_in(send.input), bytes_in(receive.output))) {
+    throw std::invalid_argument("sendrecv: on a GPU the buffers must not overlap; send a copy");
+  }
 }
 
 }  // namespace rankwise::group

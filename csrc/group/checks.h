@@ -39,6 +39,9 @@ Signature check_collective(const Op& op, const Identity& group);
 /// Throws std::invalid_argument unless `op` is a send or receive that this rank may make.
 void check_message(const Op& op, const Identity& group);
 
+/// The same for the two sides of a sendrecv.
+void check_exchange(const Op& send, const Op& receive, const Identity& group);
+
 /// Throws std::invalid_argument unless `rank`, the argument called `what`, is in the group.
 void check_rank(std::string_view what, int rank, const Identity& group);
 

@@ -25,14 +25,19 @@ void Completion::finish(std::optional<Failure> failure, int sender) {
   auto callbacks = std::move(callbacks_);
   lock.unlock();
   event_count_.notify();
-  for (auto& callback : callbacks) run_callback(callback);
+  for (auto& [owner, callback] : callbacks) run_callback(callback);
 }
 
-void Completion::add_done_callback(std::function<void()> callback) {
+void Completion::add_done_callback(std::function<void()> callback, const void* owner) {
   std::unique_lock lock(mutex_);
-  if (!done()) return callbacks_.push_back(std::move(callback));
+  if (!done()) return callbacks_.push_back({owner, std::move(callback)});
   lock.unlock();
   run_callback(callback);
+}
+
+void Completion::remove_done_callbacks(const void* owner) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(callbacks_, [&](const auto& entry) { return entry.first == owner; });
 }
 
 void Completion::wait(const Deadline& deadline, const std::function<void()>& stalled) {

@@ -47,7 +47,9 @@ class Completion {
   /// Call it once, holding no lock, when the library has let go of the buffers.
   void finish(std::optional<Failure> failure, int sender = -1);
 
-  void add_done_callback(std::function<void()> callback);
+  /// `owner` is any address, by which the callback can be removed if it has not begun to run.
+  void add_done_callback(std::function<void()> callback, const void* owner = nullptr);
+  void remove_done_callbacks(const void* owner);
 
   /// Waits until done() or the deadline. `stalled` runs before each sleep, and may throw.
   void wait(const Deadline& deadline, const std::function<void()>& stalled);
@@ -71,7 +73,7 @@ class Completion {
   std::atomic<Outcome> outcome_{Open};
   EventCount event_count_;
   std::mutex mutex_;
-  std::vector<std::function<void()>> callbacks_;
+  std::vector<std::pair<const void*, std::function<void()>>> callbacks_;
 };
 
 class ReentrantCallError : public Error {

@@ -8,6 +8,8 @@
 
 #include "backends/interface/scratch.h"
 #include "group/error_messages.h"
+#include "group/scan.h"
+#include "group/tree_collectives.h"
 
 namespace rankwise::group {
 namespace {
@@ -61,12 +63,17 @@ class UnevenCollective {
       case AllGatherV:
       case AllGatherObject:
         return gather_uneven(AllGather);
+      case GatherV:
       case GatherObject:
         return gather_uneven(Gather);
       case BroadcastObject:
-        return broadcast_uneven();
+        return broadcast_uneven(0);
       case AllToAllV:
         return scatter_uneven(AllToAll);
+      case LabelledScatterV:
+        broadcast_uneven(1);
+        [[fallthrough]];
+      case ScatterV:
       case ScatterObject:
         return scatter_uneven(Scatter);
       default:
@@ -125,10 +132,10 @@ class UnevenCollective {
     uneven(kind, &mine, receives.data(), std::ranges::max(lengths));
   }
 
-  void broadcast_uneven() const {
+  void broadcast_uneven(int part) const {
     std::uint64_t length = op_.input.bytes();
     even(Broadcast, &length, &length, sizeof length);
-    even(Broadcast, op_.input.data, allocate(0, length).data(), length);
+    even(Broadcast, op_.input.data, allocate(part, length).data(), length);
   }
 
   void scatter_uneven(OpKind kind) const {
@@ -195,6 +202,10 @@ void run_composite(const Op& op, const Signature& signature, Backend& backend,
   } else if (op.kind <= AllToAll) {
     Collective call = Collective::of(op, signature, context.identity().size());
     run_even(call, backend, context.identity());
+  } else if (op.kind == Scan || op.kind == ExclusiveScan) {
+    run_scan(op, signature, backend, context.identity());
+  } else if (op.kind == AllReduceTree || op.kind == BroadcastTree) {
+    run_on_tree(op, signature, backend, context);
   } else {
     UnevenCollective(op, signature, backend, context).run();
   }

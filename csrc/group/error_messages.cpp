@@ -3,6 +3,9 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
+
+#include "base/dtype_names.h"
 
 namespace rankwise::group {
 namespace {
@@ -42,6 +45,14 @@ class RankGroups {
   std::vector<std::pair<std::vector<int>, std::string>> groups_;
 };
 
+/// Asks the other ranks what they call those dtypes that this process has not used.
+void learn_names(const GroupClient& client, const std::vector<DType>& dtypes) {
+  if (std::ranges::none_of(dtypes, dtype_names::is_unknown)) return;
+  for (const auto& [rank, names] : client.query(Query::DTypeNames)) {
+    dtype_names::add_encoded(names, dtypes);
+  }
+}
+
 }  // namespace
 
 std::string numbered(const Signature& call) {
@@ -59,6 +70,9 @@ std::string table(const std::vector<std::pair<std::string, std::string>>& rows) 
 
 Failure report_mismatch(const GroupClient& client, std::span<const Signature> calls) {
   const Identity& identity = client.identity();
+  std::vector<DType> dtypes;
+  for (const Signature& call : calls) dtypes.push_back(call.dtype);
+  learn_names(client, dtypes);
   RankGroups groups;
   RankGroups flattened;
   for (int rank = 0; rank < identity.size(); ++rank) {
@@ -93,6 +107,7 @@ Failure report_mismatch(const GroupClient& client, std::span<const Signature> ca
 Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mismatch) {
   const Identity& group = client.identity();
   const bool refused = mismatch.sent.type == Envelope::Refusal;
+  learn_names(client, {mismatch.sent.dtype});
   const std::string sides =
       table({{client.name({mismatch.sender}),
               refused ? mismatch.refusal : describe(true, mismatch.sent, group.rank)},
@@ -115,6 +130,48 @@ Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mism
                             "sent, whatever their tags."
                           : ""),
           client.identity().to_global({std::max(group.rank, mismatch.sender)})};
+}
+
+Failure report_mismatch(const GroupClient& client, const Signature& call,
+                        std::span<const std::vector<detail::Tree::Node>> trees) {
+  constexpr std::size_t kMostPaths = 4;
+  std::vector<std::string> paths;
+  std::map<std::string, std::vector<std::string>> contents;
+  for (std::size_t rank = 0; rank < trees.size(); ++rank) {
+    for (const auto& [path, content] : trees[rank]) {
+      const auto [entry, is_new] = contents.try_emplace(path, trees.size(), "nothing");
+      if (is_new) paths.push_back(path);
+      entry->second[rank] = content;
+    }
+  }
+  std::vector<std::string> differing;
+  std::string details;
+  std::set<int> minority;
+  for (const std::string& path : paths) {
+    const std::vector<std::string>& by_rank = contents[path];
+    const auto holds_path = [&](const std::string& other) { return path.starts_with(other + '['); };
+    if (std::ranges::count(by_rank, by_rank.front()) == std::ssize(by_rank) ||
+        std::ranges::any_of(differing, holds_path)) {
+      continue;
+    }
+    if (differing.size() == kMostPaths) {
+      details += "\nand at further paths.";
+      break;
+    }
+    differing.push_back(path);
+    RankGroups groups;
+    for (int rank = 0; rank < std::ssize(by_rank); ++rank) groups.add(rank, by_rank[rank]);
+    details += fmt::format("{}at {}{}", details.empty() ? " " : "\nand ", path, groups.show(client));
+    for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
+      if (!std::ranges::binary_search(groups.largest(), rank)) minority.insert(rank);
+    }
+  }
+  return {Failure::Mismatch,
+          fmt::format("{} on group \"{}\" differs between ranks{}\n"
+                      "Every rank must give the same keys and lengths, and arrays of the same "
+                      "dtypes and shapes.",
+                      numbered(call), client.identity().id, details),
+          client.identity().to_global({minority.begin(), minority.end()})};
 }
 
 Failure report_wrong_part(const GroupClient& client, const Signature& call, int sender,

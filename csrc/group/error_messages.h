@@ -10,6 +10,7 @@
 #include "diagnostics/wait_graph.h"
 #include "group/mismatch_reporter.h"
 #include "group/p2p/matcher.h"
+#include "rankwise/detail/tree.h"
 
 namespace rankwise::group {
 
@@ -25,6 +26,10 @@ Failure report_mismatch(const GroupClient& client, std::span<const Signature> ca
 
 /// For a message and its receive on this rank.
 Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mismatch);
+
+/// For a call on trees, given each rank's nodes. It names the outermost paths that differ.
+Failure report_mismatch(const GroupClient& client, const Signature& call,
+                        std::span<const std::vector<detail::Tree::Node>> trees);
 
 /// For a part of an uneven call that this rank cannot take. `why` continues the sentence.
 Failure report_wrong_part(const GroupClient& client, const Signature& call, int sender,

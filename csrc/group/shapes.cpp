@@ -140,6 +140,8 @@ std::uint64_t check_shapes(const Op& op, int size, bool is_root) {
     case Broadcast:
     case AllReduce:
     case AllToAll:
+    case Scan:
+    case ExclusiveScan:
       return check_alike(op);
     case Reduce:
       return is_root ? check_alike(op) : shape_code(op.input.shape);
@@ -155,11 +157,13 @@ std::uint64_t check_shapes(const Op& op, int size, bool is_root) {
       return shape_code(op.input.shape);
     case AllGatherV:
     case AllToAllV:
+    case GatherV:
+    case ScatterV:
       // These calls have no output. A caller whose parts may differ in any dimension gives an empty
       // one, with the rows that it expects of every rank.
       if (!op.output.shape.empty()) return code_of_two_rows(op.output.shape);
-      if (op.kind == AllGatherV) return row_code(op.input);
-      return check_rows(op);
+      if (op.kind == AllGatherV || op.kind == GatherV) return row_code(op.input);
+      return op.kind == AllToAllV || is_root ? check_rows(op) : 0;
     default:
       return 0;
   }

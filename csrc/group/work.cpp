@@ -19,7 +19,72 @@ void await(group::GroupImpl& owner, group::Completion& call, const Deadline& dea
   }
 }
 
+/// Runs `wake` whenever one of the calls finishes, for as long as it lives.
+class WakeWhenDone {
+ public:
+  WakeWhenDone(std::vector<group::Completion*> calls, const std::function<void()>& wake)
+      : calls_(std::move(calls)) {
+    for (group::Completion* call : calls_) call->add_done_callback(wake, this);
+  }
+  ~WakeWhenDone() {
+    for (group::Completion* call : calls_) call->remove_done_callbacks(this);
+  }
+  WakeWhenDone(const WakeWhenDone&) = delete;
+  WakeWhenDone& operator=(const WakeWhenDone&) = delete;
+
+ private:
+  std::vector<group::Completion*> calls_;
+};
+
 }  // namespace
+
+std::size_t wait_any(std::span<const Work> works, std::optional<Seconds> timeout) {
+  if (works.empty()) throw std::invalid_argument("wait_any needs at least one Work");
+  const Deadline deadline = timeout ? Deadline(checked_timeout(*timeout)) : Deadline::never();
+  const auto first_done = [&] {
+    return static_cast<std::size_t>(std::ranges::find_if(works, &Work::done) - works.begin());
+  };
+  const auto any_is_done = [&] { return first_done() < works.size(); };
+  if (any_is_done()) return first_done();
+  for (const Work& work : works) work.state_->fork_guard().require_same_process("Work");
+  group::require_not_reentrant();
+
+  // A collective is held to the group's timeout wherever it runs, and a message only by a wait. So
+  // this thread waits for a message if there is one, and the other calls end that wait early.
+  const auto message =
+      std::ranges::find_if(works, [](const Work& work) { return work.state_->is_message(); });
+  const Work& awaited = message != works.end() ? *message : works.front();
+  const auto owner = awaited.group_.lock();
+  const bool drives = owner && message != works.end();
+  std::vector<group::Completion*> others;
+  for (const Work& work : works) {
+    const bool wakes_by_itself = drives && work.state_->is_message() && work.group_.lock() == owner;
+    if (!wakes_by_itself) others.push_back(work.state_.get());
+  }
+  if (drives) {
+    const WakeWhenDone wake(std::move(others), [owner] { owner->progress->wake(); });
+    try {
+      owner->progress->wait(static_cast<group::Transfer&>(*awaited.state_), deadline, any_is_done);
+    } catch (...) {
+      owner->context.errors.mark_reported();
+      throw;
+    }
+  } else {
+    const auto finished = std::make_shared<EventCount>();
+    const WakeWhenDone wake(std::move(others), [finished] { finished->notify(); });
+    std::optional<group::StallDetector::Blocked> blocked;
+    if (owner) blocked.emplace(owner->context.stalls);
+    const auto check_interrupt = [&] {
+      if (owner) owner->context.errors.check_interrupt();
+    };
+    finished->wait(
+        WaitMode::Yield, [&] { return any_is_done() || deadline.passed(); }, check_interrupt,
+        deadline);
+  }
+  if (any_is_done()) return first_done();
+  throw TimeoutError(fmt::format("none of the {} calls has finished within {:g} s; all still run",
+                                 works.size(), deadline.timeout().count()));
+}
 
 int Work::wait(std::optional<Seconds> timeout) const {
   return wait_on(state_->stream().value_or(nullptr), timeout);

@@ -49,7 +49,7 @@ class RANKWISE_API DType {
   constexpr DType(Code code = UInt8) : id_(code), size_(kSizes[code]) {}
 
   /// The reducible type of that name and size, or else an opaque one. Ranks agree on an opaque
-  /// type when both its name and its size are equal.
+  /// type when both its name and its size are equal, and errors call it by that name.
   static DType named(std::string_view name, std::size_t size);
 
   template <class T>

@@ -151,6 +151,33 @@ class RANKWISE_API Group {
     return received.take();
   }
 
+  /// As all_gather_v, but only `dst` gets the result. The others get an empty vector.
+  template <std::ranges::contiguous_range Range>
+  auto gather_v(const Range& x, int dst = 0) const {
+    Parts<std::vector<std::ranges::range_value_t<Range>>> received;
+    run(Op::gather_v(x, received, dst));
+    return received.take();
+  }
+
+  /// Returns this rank's entry of the `parts` of `src`, which only `src` needs. Lengths may differ.
+  template <std::ranges::contiguous_range Range>
+  auto scatter_v(const std::vector<Range>& parts, int src = 0) const {
+    using Element = std::ranges::range_value_t<Range>;
+    const std::vector<ConstBuffer> buffers(parts.begin(), parts.end());
+    Parts<std::vector<Element>> received;
+    run(Op::scatter_v(buffers, DType::of<Element>(), received, src));
+    return std::move(received.take().front());
+  }
+
+  /// Rank r gets the reduction of the `x` of ranks 0 to r. If it is `exclusive`, that is of ranks 0
+  /// to r - 1, and rank 0 gets the operator's identity, such as 0 for a sum.
+  void scan(ConstBuffer x, Buffer out, ReduceOp op = ReduceOp::Sum, bool exclusive = false) const {
+    run(Op::scan(x, out, op, exclusive));
+  }
+  void scan(Buffer x, ReduceOp op = ReduceOp::Sum, bool exclusive = false) const {
+    scan(x, x, op, exclusive);
+  }
+
   /// Messages with the same sender, receiver and tag arrive in order. A send of up to 8 KiB
   /// returns at once, until 32 MiB of them wait for their receives at one rank. A longer send may
   /// wait for its receive.
@@ -159,6 +186,23 @@ class RANKWISE_API Group {
   int recv(Buffer x, int src = kAnySource, std::int64_t tag = 0) const {
     return run(Op::recv(x, src, tag));
   }
+  /// Receives a message of any length, whose elements must be of type T.
+  template <class T>
+  std::vector<T> recv_v(int src = kAnySource, std::int64_t tag = 0) const {
+    Parts<std::vector<T>> received;
+    run(Op::recv_v(DType::of<T>(), received, src, tag));
+    return std::move(received.take().front());
+  }
+  /// Sends `x` while it receives into `out`, which may overlap it. A side without a peer is
+  /// skipped. Returns the sender, or -1 if there is none.
+  int sendrecv(ConstBuffer x, std::optional<int> dst, Buffer out, std::optional<int> src,
+               std::int64_t tag = 0) const;
+  /// The same, for a send and a receive that are described in full. Either may be null.
+  int sendrecv(const Op* send, const Op* receive) const;
+  /// Waits for a message that no receive has taken, and leaves it for the next one.
+  Message probe(int src = kAnySource, std::int64_t tag = 0) const;
+  /// As probe(), but returns at once.
+  std::optional<Message> try_probe(int src = kAnySource, std::int64_t tag = 0) const;
   Work isend(ConstBuffer x, int dst, std::int64_t tag = 0) const {
     return start(Op::send(x, dst, tag));
   }
@@ -191,6 +235,9 @@ class RANKWISE_API Group {
   /// here; the default key is that rank. A rank without a color gets no group.
   std::optional<Group> split(std::optional<std::int64_t> color,
                              std::optional<std::int64_t> key = std::nullopt) const;
+
+  /// Collective. Returns a group of the ranks that share this one's host, in their order here.
+  Group split_by_host() const;
 
   /// Collective, with the same list on every rank. The listed ranks form a group, in that order.
   std::optional<Group> new_group(const std::vector<int>& ranks) const;

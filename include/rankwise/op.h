@@ -17,6 +17,10 @@
 
 namespace rankwise {
 
+namespace detail {
+struct Tree;
+}
+
 /// As the source of a receive: whichever rank sends first.
 inline constexpr int kAnySource = -1;
 
@@ -33,6 +37,9 @@ enum class OpKind : std::uint8_t {
   // The receivers of these learn the sizes from the senders, and need an Inbox.
   AllGatherV,
   AllToAllV,
+  GatherV,
+  /// Ranks other than the source describe the rows that they expect with an empty output.
+  ScatterV,
   BroadcastObject,
   AllGatherObject,
   GatherObject,
@@ -40,15 +47,33 @@ enum class OpKind : std::uint8_t {
   /// A scatter that only the source needs to describe. It sends `parts[0]`, a label, to everyone's
   /// inbox as part 0. A rank without an output gets its share as part 1.
   LabelledScatter,
+  /// A ScatterV that only the source needs to describe. Its input, a label, arrives as part 1.
+  LabelledScatterV,
+  // These need no Inbox.
+  Scan,
+  ExclusiveScan,
+  AllReduceTree,
+  BroadcastTree,
   // Point-to-point.
   Send,
   Recv,
   SendObject,
   RecvObject,
+  /// A receive of any length into an Inbox. Its empty output gives the dtype.
+  RecvV,
+  Probe,
 };
 
 /// "all_reduce" and so on.
 RANKWISE_API std::string_view to_string(OpKind kind);
+
+/// A message that waits for its receive, as a probe finds it.
+struct Message {
+  int source = 0;
+  std::size_t count = 0;  ///< Its elements, which for an object are bytes.
+  DType dtype;
+  bool is_object = false;
+};
 
 /// Provides the memory for results whose size the library learns during the call.
 class RANKWISE_API Inbox {
@@ -123,6 +148,7 @@ struct Op {
   /// rank's value as part 0, so that the caller can compute a result that does not overflow.
   Inbox* inbox = nullptr;
   Staging* staging = nullptr;
+  const detail::Tree* tree = nullptr;  ///< The arrays of a call on a tree, which Python makes.
   std::uint8_t variant = 0;  ///< Any of the Variant flags.
   /// Whether the caller sees to it that its threads make their collectives in the same order on all
   /// ranks. Otherwise the group fails if two threads wait for collectives of their own at once.
@@ -162,11 +188,26 @@ struct Op {
   static Op all_to_all_v(std::span<const ConstBuffer> parts, Inbox& inbox) {
     return {.kind = OpKind::AllToAllV, .parts = parts, .inbox = &inbox};
   }
+  static Op gather_v(ConstBuffer x, Inbox& inbox, int dst = 0) {
+    return {.kind = OpKind::GatherV, .input = x, .peer = dst, .inbox = &inbox};
+  }
+  static Op scatter_v(std::span<const ConstBuffer> parts, DType dtype, Inbox& inbox, int src = 0) {
+    const Buffer rows(nullptr, 0, dtype);
+    return {.kind = OpKind::ScatterV, .output = rows, .peer = src, .parts = parts, .inbox = &inbox};
+  }
+  static Op scan(ConstBuffer x, Buffer out, ReduceOp op = ReduceOp::Sum, bool exclusive = false) {
+    const OpKind kind = exclusive ? OpKind::ExclusiveScan : OpKind::Scan;
+    return {.kind = kind, .input = x, .output = out, .reduce_op = op};
+  }
   static Op send(ConstBuffer x, int dst, std::int64_t tag = 0) {
     return {.kind = OpKind::Send, .input = x, .peer = dst, .tag = tag};
   }
   static Op recv(Buffer x, int src = kAnySource, std::int64_t tag = 0) {
     return {.kind = OpKind::Recv, .output = x, .peer = src, .tag = tag};
+  }
+  static Op recv_v(DType dtype, Inbox& inbox, int src = kAnySource, std::int64_t tag = 0) {
+    const Buffer elements(nullptr, 0, dtype);
+    return {.kind = OpKind::RecvV, .output = elements, .peer = src, .tag = tag, .inbox = &inbox};
   }
 };
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "rankwise/export.h"
@@ -14,6 +15,14 @@ namespace group {
 class Completion;
 class GroupImpl;
 }  // namespace group
+
+class Work;
+
+/// Waits until one of the calls has finished, by success or failure, and returns the lowest index
+/// of such a call. They may belong to different groups. When `timeout` passes first, it throws
+/// TimeoutError and leaves them running.
+RANKWISE_API std::size_t wait_any(std::span<const Work> works,
+                                  std::optional<Seconds> timeout = std::nullopt);
 
 /// A call in flight. It finishes only once the library has let go of the call's buffers.
 /// Copies refer to the same call, and dropping them does not cancel it.
@@ -50,6 +59,7 @@ class RANKWISE_API Work {
 
  private:
   friend class Group;
+  friend std::size_t wait_any(std::span<const Work> works, std::optional<Seconds> timeout);
   Work(std::shared_ptr<group::Completion> state, std::weak_ptr<group::GroupImpl> owner)
       : state_(std::move(state)), group_(std::move(owner)) {}
 

@@ -83,12 +83,40 @@ template <std::ranges::contiguous_range Range>
 auto all_to_all_v(const std::vector<Range>& parts) {
   return default_group().all_to_all_v(parts);
 }
+template <std::ranges::contiguous_range Range>
+auto gather_v(const Range& x, int dst = 0) {
+  return default_group().gather_v(x, dst);
+}
+template <std::ranges::contiguous_range Range>
+auto scatter_v(const std::vector<Range>& parts, int src = 0) {
+  return default_group().scatter_v(parts, src);
+}
+inline void scan(ConstBuffer x, Buffer out, ReduceOp op = ReduceOp::Sum, bool exclusive = false) {
+  default_group().scan(x, out, op, exclusive);
+}
+inline void scan(Buffer x, ReduceOp op = ReduceOp::Sum, bool exclusive = false) {
+  default_group().scan(x, op, exclusive);
+}
 
 inline void send(ConstBuffer x, int dst, std::int64_t tag = 0) {
   default_group().send(x, dst, tag);
 }
 inline int recv(Buffer x, int src = kAnySource, std::int64_t tag = 0) {
   return default_group().recv(x, src, tag);
+}
+template <class T>
+std::vector<T> recv_v(int src = kAnySource, std::int64_t tag = 0) {
+  return default_group().recv_v<T>(src, tag);
+}
+inline int sendrecv(ConstBuffer x, std::optional<int> dst, Buffer out, std::optional<int> src,
+                    std::int64_t tag = 0) {
+  return default_group().sendrecv(x, dst, out, src, tag);
+}
+inline Message probe(int src = kAnySource, std::int64_t tag = 0) {
+  return default_group().probe(src, tag);
+}
+inline std::optional<Message> try_probe(int src = kAnySource, std::int64_t tag = 0) {
+  return default_group().try_probe(src, tag);
 }
 inline Work isend(ConstBuffer x, int dst, std::int64_t tag = 0) {
   return default_group().isend(x, dst, tag);

@@ -46,6 +46,13 @@ set_source_files_properties(kernels/reduce_test.cpp PROPERTIES
 gtest_discover_tests(rankwise-unit-tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
                      PROPERTIES TIMEOUT 300 ENVIRONMENT XDG_CONFIG_HOME=${PROJECT_BINARY_DIR}/config)
 
+# test_c.py runs it under the launcher.
+enable_language(C)
+add_executable(rankwise-c-calls ../c/calls.c)
+set_target_properties(rankwise-c-calls PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_compile_options(rankwise-c-calls PRIVATE -pedantic)
+target_link_libraries(rankwise-c-calls PRIVATE rankwise::rankwise)
+
 # A program of its own, because it has the doubles in place of CUDA and NCCL.
 if(TARGET rankwise_gpu_headers)
   add_subdirectory(../double double)

@@ -246,7 +246,7 @@ def test_a_bad_argument_on_all_ranks_sends_nothing():
         (lambda: rw.all_to_all_v([x, x.astype(int)]), TypeError, "int64"),
         (lambda: rw.scatter_object([1], rw.get_rank()), ValueError, "2 ranks"),
         (lambda: rw.send(x, 1 - rw.get_rank(), tag="a"), TypeError, "tag"),
-        (lambda: rw.recv(x, -1), ValueError, "None for any"),
+        (lambda: rw.recv(x, -1), ValueError, "ANY_SOURCE"),
         (lambda: rw.recv(0.0), TypeError, "cannot be written"),
         (lambda: rw.batch_p2p([("put", x, 1)]), ValueError, "put"),
         (lambda: rw.split("red"), TypeError, "color"),

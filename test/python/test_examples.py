@@ -14,9 +14,9 @@ def accuracy(stdout: str) -> float:
     return float(percent)
 
 
-def check_rank_counts(program, load, directory):
+def check_rank_counts(program, load, directory, counts=(1, 2, 3, 4)):
     weights = {}
-    for ranks in (1, 2, 3, 4):
+    for ranks in counts:
         path = directory / f"weights{ranks}"
         stdout = rankwise("run", "-n", ranks, program, "--save", path).stdout
         assert f"over {ranks} rank" in stdout
@@ -29,6 +29,11 @@ def check_rank_counts(program, load, directory):
 
 def test_digits(tmp_path):
     check_rank_counts(REPO / "examples" / "digits.py", np.load, tmp_path)
+
+
+@pytest.mark.slow
+def test_digits_with_jax(tmp_path):
+    check_rank_counts(REPO / "examples" / "jax_digits.py", np.load, tmp_path, (1, 3))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ import importlib as _importlib
 import typing as _typing
 
 from rankwise import _native
-from rankwise._core.communicator import P2POp
+from rankwise._core.messages import Message, P2POp
+from rankwise._core.op import ANY_SOURCE
 from rankwise._core.functions import (
     all_gather,
     all_gather_object,
@@ -39,12 +40,21 @@ from rankwise._core.functions import (
     send,
     send_object,
     split,
+    gather_v,
+    scatter_v,
+    scan,
+    recv_v,
+    sendrecv,
+    probe,
+    isend_object,
+    irecv_object,
+    split_by_host,
 )
 from rankwise._core.group import Group
 from rankwise._core.history import CallRecord
 from rankwise._core.mesh import Mesh
 from rankwise._core.stores import FileStore, PrefixStore, Store, TCPStore
-from rankwise._core.work import Work
+from rankwise._core.work import Work, wait_any
 from rankwise._core.world import (
     destroy_process_group,
     find_free_port,
@@ -80,7 +90,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """These are imported on first use, which spares every other job the time."""
-        if name in ("elastic", "rpc", "torch"):
+        if name in ("elastic", "jax", "rpc", "torch"):
             return _importlib.import_module(f"rankwise.{name}")
         if name in ("Ref", "Session", "Worker", "worker"):
             module = "worker" if name.lower() == "worker" else "session"
@@ -157,4 +167,16 @@ __all__ = [
     "split",
     "synchronized",
     "worker",
+    "gather_v",
+    "scatter_v",
+    "scan",
+    "recv_v",
+    "sendrecv",
+    "probe",
+    "isend_object",
+    "irecv_object",
+    "split_by_host",
+    "wait_any",
+    "Message",
+    "ANY_SOURCE",
 ]

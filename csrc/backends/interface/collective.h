@@ -24,6 +24,11 @@ Span window(Span part, std::size_t at, std::size_t size) {
   return at < part.size() ? part.subspan(at, std::min(size, part.size() - at)) : Span{};
 }
 
+inline bool overlap(ConstBytes a, ConstBytes b) {
+  const std::less<> before;
+  return before(a.data(), b.data() + b.size()) && before(b.data(), a.data() + a.size());
+}
+
 /// A valid collective, as a backend gets it. Input and output do not overlap, unless this rank's
 /// own part is at the same address in both; in AllToAll they never do.
 struct Collective {

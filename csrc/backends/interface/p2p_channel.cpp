@@ -5,12 +5,17 @@
 namespace rankwise::backends {
 
 std::string describe(bool sends, const Envelope& envelope, int peer) {
-  const std::string data = fmt::format("{}[{}]{}, ", envelope.dtype.name(), envelope.count,
-                                       describe_shape(envelope.shape));
-  return fmt::format("{}{}({}{}={}, tag={}){}", sends ? "send" : "recv",
-                     envelope.object ? "_object" : "", envelope.object ? "" : data,
-                     sends ? "dst" : "src", peer == kAnySource ? "any" : std::to_string(peer),
-                     envelope.tag, envelope.gpu ? " on the GPU" : "");
+  const std::string address =
+      fmt::format("{}={}, tag={}", sends ? "dst" : "src",
+                  peer == kAnySource ? "any" : std::to_string(peer), envelope.tag);
+  const char* const name = sends ? "send" : "recv";
+  if (envelope.object) return fmt::format("{}_object({})", name, address);
+  if (envelope.count == Envelope::kProbe) return fmt::format("probe({})", address);
+  if (envelope.count == Envelope::kAnyCount) {
+    return fmt::format("recv_v({}, {})", envelope.dtype.name(), address);
+  }
+  return fmt::format("{}({}[{}]{}, {}){}", name, envelope.dtype.name(), envelope.count,
+                     describe_shape(envelope.shape), address, envelope.gpu ? " on the GPU" : "");
 }
 
 }  // namespace rankwise::backends

@@ -24,6 +24,10 @@ struct Envelope {
            ///< memory.
   };
 
+  /// These stand for the count of a receive that takes any length, and of a probe.
+  static constexpr std::uint64_t kAnyCount = ~std::uint64_t{0};
+  static constexpr std::uint64_t kProbe = kAnyCount - 1;
+
   std::int64_t tag = 0;
   std::uint64_t count = 0;
   DType dtype;

@@ -86,6 +86,20 @@ std::string Signature::describe() const {
     case OpKind::AllToAllV:
       if (shape == 0) return fmt::format("{}(rows of {})", name, part);
       return fmt::format("{}(rows of {}{})", name, dtype.name(), describe_shape(shape, 1));
+    case OpKind::GatherV:
+    case OpKind::ScatterV:
+      return fmt::format("{}(rows of {}, {}={})", name,
+                         shape == 0 ? part : dtype.name() + describe_shape(shape, 1),
+                         call == OpKind::GatherV ? "dst" : "src", peer);
+    case OpKind::Scan:
+      return fmt::format("{}({}, {})", name, data, reducer);
+    case OpKind::ExclusiveScan:
+      return fmt::format("{}({}, {}, exclusive)", name, data, reducer);
+    case OpKind::AllReduceTree:
+      return fmt::format("{}(a tree, {})", name, reducer);
+    case OpKind::BroadcastTree:
+      return fmt::format("{}(a tree, src={})", name, peer);
+    case OpKind::LabelledScatterV:
     case OpKind::BroadcastObject:
     case OpKind::ScatterObject:
       return fmt::format("{}(src={})", name, peer);

@@ -15,7 +15,8 @@ bool fits(const Envelope& sent, const Envelope& expected) {
       sent.gpu != expected.gpu || sent.tag != expected.tag) {
     return false;
   }
-  return sent.object || (sent.count == expected.count && sent.dtype == expected.dtype &&
+  const bool has_length = sent.count == expected.count || expected.count == Envelope::kAnyCount;
+  return sent.object || (has_length && sent.dtype == expected.dtype &&
                          backends::shapes_meet(sent.shape, expected.shape));
 }
 
@@ -96,19 +97,53 @@ void Matcher::drop_unexpected(UnexpectedQueue::Place place) {
 
 void Matcher::post_receive(const TransferPtr& receive) {
   const MatchKey key{receive->peer, receive->op.tag, receive->envelope.gpu};
-  receive->place = posted_.add(key, ++serial_, receive);
+  receive->place = queue_of(*receive).add(key, ++serial_, receive);
   ++expecting(key.peer);
   if (const auto found = find_unexpected(key)) {
     const UnexpectedMessage& message = (*found)->item;
+    if (receive->probes()) return answer(receive, message);
     deliver(receive, message.arrival, {message.envelope, message.payload});
     drop_unexpected(*found);
   }
 }
 
+void Matcher::reveal(const UnexpectedMessage& message, const Envelope& probe) {
+  const int sender = message.arrival.sender;
+  if (message.envelope.type == Envelope::Refusal) {
+    const auto* reason = reinterpret_cast<const char*>(message.payload.data());
+    throw Mismatch{sender, message.envelope, probe, {reason, message.payload.size()}};
+  }
+  next_sender_ = sender;  // So the next receive from any rank gets this very message.
+}
+
+void Matcher::answer(const TransferPtr& probe, const UnexpectedMessage& message) {
+  reveal(message, probe->envelope);
+  withdraw(*probe);
+  probe->peer = message.arrival.sender;
+  probe->matched = message.envelope;
+  finished_.push_back(probe);
+}
+
+std::optional<Message> Matcher::look(const Op& probe) {
+  const MatchKey key{probe.peer, probe.tag};
+  auto found = find_unexpected(key);
+  for (int peer = 0; peer < std::ssize(peers_) && !found; ++peer) {
+    if (peer == rank_ || (probe.peer != peer && probe.peer != kAnySource)) continue;
+    ++peers_[peer].expecting;
+    while (!found && receive_packets(peer)) found = find_unexpected(key);
+    --peers_[peer].expecting;
+  }
+  advance();
+  found = find_unexpected(key);
+  if (!found) return std::nullopt;
+  reveal((*found)->item, envelope_of(probe));
+  return message_of((*found)->key.peer, (*found)->item.envelope);
+}
+
 bool Matcher::withdraw(Transfer& receive) {
   if (!receive.place) return false;
   --expecting(receive.op.peer);
-  posted_.take(*std::exchange(receive.place, std::nullopt));
+  queue_of(receive).take(*std::exchange(receive.place, std::nullopt));
   return true;
 }
 
@@ -173,7 +208,7 @@ void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const 
   }
   const Op& op = receive->op;
   const std::size_t bytes = sent.gpu ? 0 : sent.count * sent.dtype.size();
-  void* room = sent.object ? op.inbox->allocate(0, bytes) : op.output.data;
+  void* room = op.kind == OpKind::Recv ? op.output.data : op.inbox->allocate(0, bytes);
   withdraw(*receive);
   receive->destination = {static_cast<std::byte*>(room), bytes};
   receive->peer = sender;
@@ -226,22 +261,29 @@ void Matcher::fill(const TransferPtr& receive, const Packet& packet) {
   if (receive->moved == receive->destination.size()) finished_.push_back(receive);
 }
 
+std::optional<PostedQueue::Place> Matcher::find_posted(PostedQueue& queue,
+                                                       const MatchKey& key) const {
+  const auto found = queue.find(key);
+  if (expecting_any_ == 0) return found;
+  return PostedQueue::older(found, queue.find({kAnySource, key.tag, key.gpu}));
+}
+
 void Matcher::arrive(Arrival arrival, const Packet& packet) {
   const Envelope& envelope = packet.envelope;
   const MatchKey key{arrival.sender, envelope.tag, envelope.gpu};
-  auto found = posted_.find(key);
-  if (expecting_any_ > 0) {
-    found = PostedQueue::older(found, posted_.find({kAnySource, key.tag, key.gpu}));
-  }
-  if (found) {
+  if (const auto found = find_posted(posted_, key)) {
     const TransferPtr receive = (*found)->item;
     return deliver(receive, arrival, packet);
   }
   std::vector<std::byte> payload(packet.payload.size());
   packet.take(payload.data());
   const std::uint64_t serial = arrival.serial;
-  unexpected_.add(key, serial, {std::move(arrival), envelope, std::move(payload)});
+  const auto kept = unexpected_.add(key, serial, {std::move(arrival), envelope, std::move(payload)});
   ++peers_[key.peer].unexpected;
+  while (const auto found = find_posted(probes_, key)) {
+    const TransferPtr probe = (*found)->item;
+    answer(probe, kept->item);
+  }
 }
 
 void Matcher::handle(int peer, const Packet& packet) {
@@ -317,7 +359,9 @@ void Matcher::take_finished(std::vector<TransferPtr>& into) {
 
 std::vector<TransferPtr> Matcher::in_flight() const {
   std::vector<TransferPtr> all(unqueued_.begin(), unqueued_.end());
-  posted_.for_each([&](const TransferPtr& receive) { all.push_back(receive); });
+  for (const PostedQueue* queue : {&posted_, &probes_}) {
+    queue->for_each([&](const TransferPtr& waiting) { all.push_back(waiting); });
+  }
   for (const PeerState& state : peers_) {
     state.sends.list_sends(all);
     state.direct.list(all);
@@ -346,9 +390,12 @@ std::vector<TransferPtr> Matcher::abandon(const std::vector<int>& left) {
   }
   if (!expected) return dropped;
   const std::size_t first = dropped.size();
-  posted_.for_each([&](const TransferPtr& receive) {
-    if (receive->peer == kAnySource ? is_alone : is_gone[receive->peer]) dropped.push_back(receive);
-  });
+  for (const PostedQueue* queue : {&posted_, &probes_}) {
+    queue->for_each([&](const TransferPtr& waiting) {
+      const bool is_orphan = waiting->peer == kAnySource ? is_alone : is_gone[waiting->peer];
+      if (is_orphan) dropped.push_back(waiting);
+    });
+  }
   for (const TransferPtr& receive : std::span(dropped).subspan(first)) withdraw(*receive);
   return dropped;
 }

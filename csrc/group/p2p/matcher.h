@@ -47,6 +47,9 @@ class Matcher {
   /// Carries out a simple call without a Transfer, if it would overtake nothing.
   Attempt attempt(const Op& op, const Envelope& envelope);
 
+  /// Takes in the packets that have arrived, and returns what a probe would find at once.
+  std::optional<Message> look(const Op& probe);
+
   /// Takes the place of a call whose peer is valid. A refused send fails the receive that it meets,
   /// unless a refused receive is waiting for it.
   void refuse(const Op& op, std::string_view reason);
@@ -71,7 +74,7 @@ class Matcher {
   /// From now on it receives all of the peer's packets, because the peer is about to leave.
   void take_all_from(int peer);
 
-  /// Drops a receive that has no message yet. Returns whether it was one.
+  /// Drops a receive or a probe that has no message yet. Returns whether it was one.
   bool withdraw(Transfer& receive);
   /// Puts the message of a receive that has succeeded back in its place.
   void put_back(const Transfer& receive);
@@ -86,7 +89,7 @@ class Matcher {
     std::deque<TransferPtr> arriving{};  ///< The peer sends their data in this order.
     DirectTransfers direct{};
     std::size_t unexpected = 0;
-    std::size_t expecting = 0;  ///< Receives that name this peer and have no message yet.
+    std::size_t expecting = 0;  ///< Receives and probes that name this peer and still wait.
     std::size_t credit = 0;     ///< The credit that the peer has not been given yet.
     bool asked = false;         ///< Whether it is waiting for that.
     bool stuck = false;
@@ -95,7 +98,11 @@ class Matcher {
 
   void post_own_send(const TransferPtr& send);
   void post_receive(const TransferPtr& receive);
+  PostedQueue& queue_of(const Transfer& transfer) { return transfer.probes() ? probes_ : posted_; }
+  std::optional<PostedQueue::Place> find_posted(PostedQueue& queue, const MatchKey& key) const;
   std::optional<UnexpectedQueue::Place> find_unexpected(MatchKey key);
+  void reveal(const UnexpectedMessage& message, const Envelope& probe);
+  void answer(const TransferPtr& probe, const UnexpectedMessage& message);
   void drop_unexpected(UnexpectedQueue::Place place);
   std::size_t& expecting(int peer) {
     return peer == kAnySource ? expecting_any_ : peers_[peer].expecting;
@@ -120,6 +127,7 @@ class Matcher {
   std::vector<PeerState> peers_;
   std::unordered_set<TransferPtr> unqueued_;  ///< Sends in flight that no SendQueue has.
   PostedQueue posted_;
+  PostedQueue probes_;
   UnexpectedQueue unexpected_;
   /// How many receives were refused since the last message, by source and tag.
   std::map<std::pair<int, std::int64_t>, int> refused_;

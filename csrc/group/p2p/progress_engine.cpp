@@ -88,9 +88,22 @@ bool ProgressEngine::update(Change change) {
     transfer->finish(std::move(failure), sends ? -1 : transfer->peer);
   }
   for (const TransferPtr& transfer : failed) transfer->finish(context_.errors.failure());
-  // Another thread may be waiting for one of them.
-  if (const auto backend = backend_.lock()) backend->p2p().event_count().notify();
+  wake();  // Another thread may be waiting for one of them.
   return true;
+}
+
+void ProgressEngine::wake() {
+  if (const auto backend = backend_.lock()) backend->p2p().event_count().notify();
+}
+
+std::optional<Message> ProgressEngine::look(const Op& probe) {
+  std::optional<Message> found;
+  update([&](Matcher& matcher) {
+    found = matcher.look(probe);
+    return true;
+  });
+  context_.errors.require_healthy();
+  return found;
 }
 
 bool ProgressEngine::advance() {
@@ -193,7 +206,7 @@ void ProgressEngine::cancel(const TransferPtr& receive) {
   });
   if (withdrawn) return receive->finish(Failure{Failure::Aborted, "the receive was cancelled"});
   wait(*receive, Deadline::never());
-  if (receive->failure()) return;
+  if (receive->failure() || receive->probes()) return;
   update([&](Matcher& matcher) {
     matcher.put_back(*receive);
     return true;
@@ -243,7 +256,9 @@ void ProgressEngine::stalled(Transfer& transfer, Stall& stall, std::uint64_t& pr
   });
 }
 
-void ProgressEngine::wait(Transfer& transfer, const Deadline& deadline) {
+void ProgressEngine::wait(Transfer& transfer, const Deadline& deadline,
+                          const std::function<bool()>& another_is_done) {
+  const auto is_over = [&] { return transfer.done() || (another_is_done && another_is_done()); };
   const auto backend = backend_.lock();
   Stall stall;
   std::uint64_t progress = 0;
@@ -251,11 +266,11 @@ void ProgressEngine::wait(Transfer& transfer, const Deadline& deadline) {
     fail_orphaned();
     backend->p2p().prepare_to_sleep();
     context_.errors.check_interrupt();
-    stalled(transfer, stall, progress, deadline.timeout() == Seconds::max());
+    stalled(transfer, stall, progress, deadline.timeout() == Seconds::max() && !another_is_done);
   };
   try {
-    const auto ready = [&] { return transfer.done() || advance() || deadline.passed(); };
-    while (backend && !transfer.done() && !context_.errors.failed()) {
+    const auto ready = [&] { return is_over() || advance() || deadline.passed(); };
+    while (backend && !is_over() && !context_.errors.failed()) {
       backend->p2p().event_count().wait(wait_mode_, ready, before_sleep, deadline);
       if (deadline.passed()) break;
     }

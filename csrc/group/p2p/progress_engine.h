@@ -29,8 +29,14 @@ class ProgressEngine {
   void post(std::span<const TransferPtr> transfers, bool background);
 
   /// Advances until the transfer is done, or the caller's deadline has passed. After an exception
-  /// the group has failed and the transfer is done.
-  void wait(Transfer& transfer, const Deadline& deadline);
+  /// the group has failed and the transfer is done. It also returns once `another_is_done`, if that
+  /// is given, and whoever makes that true from outside this group's messages must call wake().
+  void wait(Transfer& transfer, const Deadline& deadline,
+            const std::function<bool()>& another_is_done = {});
+  void wake();
+
+  /// Returns what a valid probe would find at once.
+  std::optional<Message> look(const Op& probe);
 
   /// Takes the place of a send or a receive that this rank cannot make.
   void refuse(const Op& op, std::string_view reason);

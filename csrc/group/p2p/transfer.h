@@ -30,15 +30,20 @@ inline Envelope envelope_of(const Op& op, std::size_t eager_bytes = kMaxEagerByt
         .object = object,
         .gpu = gpu};
   };
+  if (op.kind >= OpKind::RecvV) [[unlikely]] {
+    const bool probes = op.kind == OpKind::Probe;
+    return {op.tag, probes ? Envelope::kProbe : Envelope::kAnyCount, op.output.dtype};
+  }
   return is_send(op) ? envelope(op.input) : envelope(op.output);
 }
 
-/// A send or a receive in flight.
+/// A send, a receive or a probe in flight.
 struct Transfer : Completion {
   explicit Transfer(const Op& call)
       : Completion(true), op(call), envelope(envelope_of(call)), peer(call.peer) {}
 
   bool sends() const { return is_send(op); }
+  bool probes() const { return op.kind == OpKind::Probe; }
 
   /// The bytes of a send. It has none if it only announces a message that passes between GPUs.
   ConstBytes payload() const {
@@ -53,13 +58,17 @@ struct Transfer : Completion {
   std::size_t moved = 0;
   std::uint64_t entry = 0;  ///< Its number in the FlightRecorder.
 
-  /// The rest is for a receive. While it has no message, this is where it waits for one.
+  /// The rest is for a receive or a probe. While it has no message, this is where it waits for one.
   std::optional<PostedQueue::Place> place;
   Envelope matched;
   std::uint64_t arrival = 0;                ///< The matched message's serial number.
   Bytes destination{};                      ///< Where it puts the bytes.
   std::shared_ptr<void> destination_owner;  ///< Set if the library owns that memory.
 };
+
+inline Message message_of(int sender, const Envelope& sent) {
+  return {sender, sent.count, sent.dtype, sent.object};
+}
 
 inline std::string describe(const Transfer& transfer) {
   return describe(transfer.sends(), transfer.envelope, transfer.op.peer);

@@ -24,6 +24,42 @@ class Calls : public testing::TestWithParam<std::tuple<int, const char*>> {
 };
 INSTANTIATE_TEST_SUITE_P(Groups, Calls, testing::Combine(testing::Values(1, 2, 3, 5), kBackends));
 
+TEST_P(Calls, ScansAndUnevenCallsWithARoot) {
+  on_all([](const Group& group) {
+    const int rank = group.rank();
+    for (const int count : {3, 150'001}) {
+      Ints x = counting(count, 1);
+      group.scan(x, ReduceOp::Sum, true);
+      EXPECT_EQ(x, counting(count, rank, rank));
+      const std::vector<Ints> parts = group.gather_v(counting(count * rank, rank));
+      EXPECT_EQ(parts.size(), rank == 0 ? group.size() : 0);
+      EXPECT_EQ(group.scatter_v(parts), counting(count * rank, rank));
+    }
+    EXPECT_EQ(group.split_by_host().rank(), group.local_rank());
+  });
+}
+
+TEST_P(Calls, ExchangesProbesAndWaitsForAny) {
+  on_all([](const Group& group) {
+    const int after = (group.rank() + 1) % group.size();
+    const int before = (group.rank() + group.size() - 1) % group.size();
+    for (const int count : {3, 150'001}) {
+      Ints x = counting(count, group.rank());
+      EXPECT_EQ(group.sendrecv(x, after, x, before), before);
+      EXPECT_EQ(group.sendrecv(x, std::nullopt, x, std::nullopt), -1);
+      EXPECT_EQ(x, counting(count, before));
+
+      Ints never(1);
+      const std::vector works{group.irecv(never, before, 2), group.isend(x, before, 1)};
+      EXPECT_EQ(group.probe(kAnySource, 1).count, count);
+      EXPECT_FALSE(group.try_probe(kAnySource, 2));
+      EXPECT_EQ(group.recv_v<int>(after, 1), counting(count, group.rank()));
+      EXPECT_EQ(wait_any(works), 1);
+      EXPECT_TRUE(works[0].cancel());
+    }
+  });
+}
+
 TEST_P(Calls, Reductions) {
   on_all([](const Group& group) {
     const int size = group.size();

@@ -79,7 +79,7 @@ def test_a_call_that_all_refuse_leaves_the_group_usable(backend):
     ("odd", "receive", "reason"),
     [
         (lambda g: g.send_object(threading.Lock(), 0, 5), lambda g: g.recv_object(1, 5), "pickle"),
-        (lambda g: g.send([1], 0, 5), lambda g: g.recv(np.ones(1), None, 5), "not list"),
+        (lambda g: g.send([1], 0, 5), lambda g: g.recv(np.ones(1), rw.ANY_SOURCE, 5), "not list"),
         (
             lambda g: g.batch_p2p([("send", np.ones(1), 0, 5), ("recv", [1], 0)]),
             lambda g: g.recv(np.ones(1), 1, 5),

@@ -120,6 +120,19 @@ class GpuView:
         self.library.assign(copy, self.array)
         return self._view_new(copy)  # Only an export made now orders the call after the copying.
 
+    def require_writable(self) -> None:
+        if not self.memory.writable or self.memory.repeats:
+            raise ValueError(
+                "the array is read-only or its elements overlap in memory, so it cannot take a "
+                "result; pass a copy, or another `out`"
+            )
+
+    def stand_in(self, source: object) -> "GpuView":
+        """Returns where a result for this array can arrive while `source` is still being read."""
+        self.require_writable()
+        overlaps = isinstance(source, GpuView) and source.memory.overlaps(self.memory)
+        return self if self.memory.contiguous and not overlaps else self.new(self.shape)
+
     def _view_new(self, array: Any) -> "GpuView":
         made = GpuView(array, self.library)
         made.memory.writable = True  # Even JAX's, since nobody else has seen it.

@@ -76,9 +76,14 @@ def label(dtype: np.dtype[Any], shape: tuple[int, ...], family: str) -> Array:
     return np.frombuffer(json.dumps([registered, layout, shape, family]).encode(), np.uint8)
 
 
-def unlabel(description: Array, data: Array) -> Any:
+def read_label(description: Array) -> tuple[np.dtype[Any], list[int], str]:
     registered, layout, shape, family = json.loads(description.tobytes())
     dtype = _registered(layout) if registered else np.lib.format.descr_to_dtype(layout)
+    return dtype, shape, family
+
+
+def unlabel(description: Array, data: Array) -> Any:
+    dtype, shape, family = read_label(description)
     return restore(data.view(dtype).reshape(shape), family)
 
 
@@ -140,6 +145,11 @@ def view_tensor(x: Any) -> tuple[View, str]:
 
 
 def _view_other(x: Any) -> tuple[View, str]:
+    if isinstance(x, getattr(sys.modules.get("jax.core"), "Tracer", ())):
+        raise TypeError(
+            "the array is being traced by jit, grad, vmap or the like, and has no memory. Call "
+            "rankwise.jax.all_reduce and the other functions of rankwise.jax there"
+        )
     if isinstance(x, getattr(sys.modules.get("jax"), "Array", ())):
         devices = cast(Any, x).devices()
         if all(device.platform != "gpu" for device in devices):

@@ -53,6 +53,24 @@ def start_batch(handle: _native.Handle, ops: list[Op]) -> list[Work]:
     return list(map(_GpuArrays.work, arrays, _native.start_batch(handle, ops)))
 
 
+def run_pair(handle: _native.Handle, send: Op, receive: Op) -> int:
+    """Makes a send and a receive together, and returns the sender."""
+    if not _is_on_gpu(send) and not _is_on_gpu(receive):
+        return _native.sendrecv(handle, [send, receive])
+    # A strided result arrives in a contiguous array, and so does one that would overwrite the input.
+    target = receive.output
+    if type(target) is GpuView:
+        with refusing(handle, send, receive):
+            receive.output = target.stand_in(send.input)
+    arrived = receive.output
+    receiving, sending = start_batch(handle, [receive, send])
+    sending.wait()
+    sender: int = receiving.wait()
+    if arrived is not target:
+        target.library.assign(target.array, arrived.array)
+    return sender
+
+
 def refuse(handle: _native.Handle, error: BaseException, *ops: Op) -> None:
     """Tells the ranks that expect these calls why this rank will not make them.
 
@@ -105,11 +123,7 @@ class _GpuArrays:
             return array
         self._views.append(contiguous := array.contiguous())
         if written and contiguous is not array:
-            if not array.memory.writable or array.memory.repeats:
-                raise ValueError(
-                    "the array is read-only or its elements overlap in memory, so it cannot take a "
-                    "result; pass a copy, or another `out`"
-                )
+            array.require_writable()
             self.copies_back.append((array, contiguous))
         return contiguous.memory
 

@@ -2,13 +2,13 @@
 
 import atexit
 import contextlib
-import functools
+import itertools
 import math
 import os
 import sys
 import weakref
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -25,11 +25,17 @@ from rankwise._core.arguments import (
     text,
 )
 from rankwise._core.calls import refusing
-from rankwise._core.communicator import Communicator, F, collective
+from rankwise._core.collectives import Collectives
 from rankwise._core.history import CallRecord, record_of
+from rankwise._core.messages import Messages
+from rankwise._core.methods import F, collective, native_method, standing_for
 from rankwise._core.stores import Store, native_store
 
 _handles: "weakref.WeakSet[_native.Handle]" = weakref.WeakSet()
+
+BY_KEY: "weakref.WeakValueDictionary[str, Group]" = weakref.WeakValueDictionary()
+"""A compiled graph can hold no objects, so it names its groups by these keys."""
+_numbers = itertools.count()
 
 
 class Scope:
@@ -50,10 +56,10 @@ process_scope = Scope()
 
 def _fast_grow(method: F) -> F:
     """Lets a call without arguments skip the method's body, in fast_path.cpp."""
-    return cast(F, functools.update_wrapper(_native.fast_grow(method), method))
+    return standing_for(method, _native.fast_grow(method))
 
 
-class Group(Communicator):
+class Group(Collectives, Messages):
     """Processes that communicate. It takes the arguments of init_process_group, and sets no global.
 
     Every rank must make the same collective calls in the same order. Ranks given as arguments are
@@ -86,6 +92,8 @@ class Group(Communicator):
 
     def _attach(self, handle: _native.Handle) -> None:
         self._handle, self._rank, self._size = handle, handle.rank, handle.size
+        self._key = f"group {next(_numbers)}"
+        BY_KEY[self._key] = self
         _handles.add(handle)
 
     def _child(self, handle: _native.Handle) -> "Group":
@@ -145,6 +153,7 @@ class Group(Communicator):
     def timeout(self, timeout: Time) -> None:
         self._handle.timeout = seconds(timeout)
 
+    @native_method
     @collective
     def empty(self, shape: int | Iterable[int], dtype: Any = float) -> "np.ndarray[Any, Any]":
         """Collective. Returns a NumPy array that the group's other ranks on this host can read.
@@ -161,6 +170,7 @@ class Group(Communicator):
         memory = self._handle.empty(math.prod(model.shape), model.itemsize)
         return np.ndarray(model.shape, model.dtype, memory)
 
+    @native_method
     @collective
     def split(self, color: int | None, key: int | None = None) -> "Group | None":
         """Collective. Ranks with equal `color` form a group, ordered by `key`, then by rank.
@@ -171,6 +181,13 @@ class Group(Communicator):
             numbers = optional_integer(color, "color", 64), optional_integer(key, "key", 64)
         return self._child_or_none(self._handle.split(*numbers))
 
+    @native_method
+    @collective
+    def split_by_host(self) -> "Group":
+        """Collective. Returns a group of the ranks that share this one's host, in their order."""
+        return self._child(self._handle.split_by_host())
+
+    @native_method
     @collective
     def new_group(self, ranks: Iterable[int]) -> "Group | None":
         """Collective, with the same list on every rank. Those listed form a group, in that order.

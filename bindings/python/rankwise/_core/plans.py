@@ -14,9 +14,11 @@ from rankwise._arrays.views import Array, View
 from rankwise._core.arguments import integer, listed
 from rankwise._core.op import Op
 
-_IN_PLACE = (_native.BROADCAST, _native.ALL_REDUCE, _native.REDUCE)
+_SCANS = (_native.SCAN, _native.EXCLUSIVE_SCAN)
+_IN_PLACE = (_native.BROADCAST, _native.ALL_REDUCE, _native.REDUCE, *_SCANS)
 _ONE_RECEIVER = (_native.REDUCE, _native.GATHER)
-_EXACT: dict[str, Callable[[list[int]], int]] = {"sum": sum, "prod": math.prod}
+EXACT: dict[str, Callable[[list[int]], int]] = {"sum": sum, "prod": math.prod}
+"""The operators whose results for Python's ints and bools are Python's own."""
 
 
 def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) -> Op:
@@ -29,13 +31,14 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
         name = op.strip().lower()
         if name == "avg":
             source = np.asarray(source, np.float64)
-        elif kind in (_native.ALL_REDUCE, _native.REDUCE):
-            exact = _EXACT.get(name)
+        elif kind in (_native.ALL_REDUCE, _native.REDUCE, *_SCANS):
+            exact = EXACT.get(name)
 
     if kind in _ONE_RECEIVER and integer(root, "dst") != rank:
         return Op(kind, source, None, op, root)
     if exact is not None:
-        return _reduce_integer(kind, source, out, op, root, exact)
+        terms = {_native.SCAN: rank + 1, _native.EXCLUSIVE_SCAN: rank}.get(kind, size)
+        return _reduce_integer(kind, source, out, op, root, lambda values: exact(values[:terms]))
     if out is not None:
         if out is x and family not in views.IMMUTABLE:
             _mark_written(x, family, kind, root, rank)
@@ -53,9 +56,9 @@ def even(kind: int, x: Any, out: Any, op: str, root: int, rank: int, size: int) 
     if kind in (_native.ALL_GATHER, _native.GATHER):
         shape = (size, *shape)
     elif kind == _native.REDUCE_SCATTER:
-        shape = _share_of(shape, size, "reduce_scatter")
+        shape = share_of(shape, size, "reduce_scatter")
     elif kind == _native.ALL_TO_ALL:
-        _share_of(shape, size, "all_to_all")
+        share_of(shape, size, "all_to_all")
     result = views.empty(shape, source)
     return Op(kind, source, result, op, root, lambda _: views.restore(result, family))
 
@@ -66,7 +69,7 @@ def scatter(x: Any, out: Any, src: int, rank: int, size: int) -> Op:
     labels = []
     if is_source or (x is not None and out is None):
         source, family = views.view(x)
-        shape = _share_of(source.shape, size, "scatter")
+        shape = share_of(source.shape, size, "scatter")
         labels = [views.label(views.as_sent(source.dtype), shape, family)]
     if out is not None:
         result = views.view_output(out, "out")
@@ -90,18 +93,28 @@ def all_gather_v(x: Any) -> Op:
     return rows.op(_native.ALL_GATHER_V, rows.sent, [])
 
 
+def gather_v(x: Any, dst: int) -> Op:
+    rows = _Rows(*views.view(x), "gather_v")
+    op = rows.op(_native.GATHER_V, rows.sent, [])
+    op.peer, op.finish = dst, lambda received: rows.restore(received) or None
+    return op
+
+
 def all_to_all_v(parts: Iterable[Any], size: int) -> Op:
-    each = [_Rows(*views.view(part), "all_to_all_v") for part in listed(parts, "parts")]
-    if len(each) != size:
-        raise ValueError(f"all_to_all_v: got {len(each)} parts for {size} ranks")
-    first = each[0]
-    for rows in each:
-        if rows.shape != first.shape:
-            raise ValueError(
-                "all_to_all_v: parts may differ in their first dimension only, but one has rows "
-                f"of shape {first.shape} and another of {rows.shape}"
-            )
-    return first.op(_native.ALL_TO_ALL_V, None, [rows.sent for rows in each])
+    each = _rows_for_each_rank(parts, size, "all_to_all_v")
+    return each[0].op(_native.ALL_TO_ALL_V, None, [rows.sent for rows in each])
+
+
+def scatter_v(parts: Any, src: int, rank: int, size: int) -> Op:
+    def finish(received: list[Array]) -> Any:
+        dtype, shape, family = views.read_label(received[1])
+        return _Rows(np.empty((0, *shape), dtype), family, "scatter_v").restore(received[:1])[0]
+
+    if integer(src, "src") != rank:
+        return Op(_native.LABELLED_SCATTER_V, peer=src, finish=finish)
+    each = _rows_for_each_rank(parts, size, "scatter_v")
+    sent = [rows.sent for rows in each]
+    return Op(_native.LABELLED_SCATTER_V, each[0].label(), peer=src, parts=sent, finish=finish)
 
 
 def add_payload(message: Op, x: Any) -> None:
@@ -112,8 +125,22 @@ def add_payload(message: Op, x: Any) -> None:
         message.output = views.view_output(x, "the buffer of a receive")
     elif message.kind == _native.SEND_OBJECT:
         message.input = _dump(x)
+    elif message.kind == _native.RECV_V:
+        dtype = views.as_sent(np.dtype(x).base)
+        message.output = np.empty(0, dtype)
+        message.finish = lambda received: received[0].view(dtype)
     else:
         message.finish = _load_one
+
+
+def add_exchange(send: Op, x: Any, receive: Op, out: Any) -> None:
+    """Completes the two Ops of a sendrecv."""
+    add_payload(send, x)
+    add_payload(receive, out)
+    # The library cannot see that a strided output overlaps the input.
+    on_host = isinstance(send.input, np.ndarray) and isinstance(receive.output, np.ndarray)
+    if on_host and np.may_share_memory(send.input, receive.output):
+        send.input = send.input.copy()
 
 
 def broadcast_object(obj: Any, src: int, rank: int) -> Op:
@@ -158,9 +185,12 @@ class _Rows:
 
     def op(self, kind: int, source: View | None, parts: list[View]) -> Op:
         inbox = self._allocate if isinstance(self.sent, GpuView) else None
-        return Op(kind, source, parts=parts, row=self._length, inbox=inbox, finish=self._restore)
+        return Op(kind, source, parts=parts, row=self._length, inbox=inbox, finish=self.restore)
 
-    def _restore(self, received: list[Array]) -> list[Any]:
+    def label(self) -> Array:
+        return views.label(self._dtype, self.shape, self._family)
+
+    def restore(self, received: list[Array]) -> list[Any]:
         parts = self._on_gpu or [self._shaped(data) for data in received]
         return [views.restore(part, self._family) for part in parts]
 
@@ -176,6 +206,19 @@ class _Rows:
         shape = (len(data), *self.shape)
         like = self._like
         return like.new(shape) if isinstance(like, GpuView) else np.empty(shape, self._dtype)
+
+
+def _rows_for_each_rank(parts: Iterable[Any], size: int, call: str) -> list[_Rows]:
+    each = [_Rows(*views.view(part), call) for part in listed(parts, "parts")]
+    if len(each) != size:
+        raise ValueError(f"{call}: got {len(each)} parts for {size} ranks")
+    for rows in each:
+        if rows.shape != each[0].shape:
+            raise ValueError(
+                f"{call}: parts may differ in their first dimension only, but one has rows "
+                f"of shape {each[0].shape} and another of {rows.shape}"
+            )
+    return each
 
 
 def _mark_written(x: Any, family: str, kind: int, root: int, rank: int) -> None:
@@ -201,7 +244,7 @@ def _reduce_integer(
     return Op(kind, source, target, op, root, inbox=True, finish=finish)
 
 
-def _share_of(shape: tuple[int, ...], size: int, call: str) -> tuple[int, ...]:
+def share_of(shape: tuple[int, ...], size: int, call: str) -> tuple[int, ...]:
     """The shape of one rank's part: a row if there is one for each rank, else a block of rows."""
     if not shape or shape[0] % size:
         raise ValueError(

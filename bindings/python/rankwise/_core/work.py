@@ -6,12 +6,12 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from rankwise import _native
 from rankwise._arrays.gpu_arrays import GpuView
-from rankwise._core.arguments import Time, optional_seconds
+from rankwise._core.arguments import Time, listed, optional_seconds
 
 
 class Work:
@@ -127,6 +127,19 @@ class Work:
 
     def close(self) -> None:
         """For asyncio only."""
+
+
+def wait_any(works: Iterable[Work], timeout: Time | None = None) -> int:
+    """Waits until one of the calls has finished, and returns the lowest index of such a call.
+
+    That Work's `wait` then returns its result or raises its error. The calls may belong to
+    different groups. If `timeout` passes first, it raises TimeoutError, and the calls carry on.
+    """
+    given = listed(works, "works")
+    for work in given:
+        if not isinstance(work, Work):
+            raise TypeError(f"wait_any takes Works, not {type(work).__name__}")
+    return _native.wait_any([work._pending for work in given], optional_seconds(timeout))
 
 
 def peek(work: Work) -> None:

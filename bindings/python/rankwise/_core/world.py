@@ -1,7 +1,7 @@
 """The default group, and the helpers around it.
 
 The C++ library holds the default group. `_native.default_group()` returns it, or in a Session's
-task the group of `_native.current_worker()`.
+task the group of `_native.current.worker`.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ def init_process_group(
     With `join`, or RANKWISE_JOIN=1, it takes no rank or size, and returns once a running job has
     admitted this process with grow(). `master_addr` may then be any of that job's hosts.
     """
-    if (worker := _native.current_worker()) is not None:
+    if (worker := _native.current.worker) is not None:
         places = (rank, world_size, master_addr, master_port, store)
         if join or any(each is not None for each in places):
             raise Error(
@@ -79,7 +79,7 @@ def destroy_process_group() -> None:
 
     It also does nothing in a Session's task, whose default group belongs to the Session.
     """
-    if _native.current_worker() is None:
+    if _native.current.worker is None:
         process_scope.left_out = False
         _native.destroy_process_group()
 
@@ -88,7 +88,7 @@ def shrink(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Gro
     """As Group.shrink. Without `group`, the result replaces the default group."""
     if not is_default(group):
         return chosen(group).shrink(timeout)
-    if (worker := _native.current_worker()) is not None:
+    if (worker := _native.current.worker) is not None:
         worker.group = worker.group.shrink(timeout)
         return worker.group
     _native.shrink(optional_seconds(timeout))
@@ -101,7 +101,7 @@ def grow(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Group
     new = old.grow() if timeout is None else old.grow(timeout)
     if new is old or not is_default(group):
         return new
-    if (worker := _native.current_worker()) is not None:
+    if (worker := _native.current.worker) is not None:
         worker.group = new
     else:
         _native.set_default_group(handle_of(new))
@@ -110,7 +110,7 @@ def grow(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Group
 
 def is_default(group: Group | None) -> bool:
     """Whether the argument asks for the default group. Raises if a None may come from split."""
-    worker = _native.current_worker()
+    worker = _native.current.worker
     if group is None and (worker.group._scope if worker else process_scope).left_out:
         raise ValueError(
             "group is None, which is what split() or new_group() gave this rank for a group that "
@@ -123,7 +123,7 @@ def is_default(group: Group | None) -> bool:
 def chosen(group: Group | None = DEFAULT) -> Group:
     """Returns the group that a `group=` argument means."""
     if is_default(group):
-        return _native.default_group()
+        return _native.current.group or _native.default_group()  # The second raises.
     if not isinstance(group, Group):
         raise TypeError(f"group must be a rankwise.Group, not {type(group).__name__}")
     return group
@@ -131,7 +131,7 @@ def chosen(group: Group | None = DEFAULT) -> Group:
 
 def is_initialized() -> bool:
     """Whether there is a default group."""
-    return _native.is_initialized()
+    return _native.current.group is not None
 
 
 def is_distributed() -> bool:
@@ -155,7 +155,7 @@ def get_world_size(group: Group | None = DEFAULT) -> int:
 
 def get_local_rank() -> int:
     """This process's number on its host: what the launcher has set, or the default group's."""
-    worker = _native.current_worker()
+    worker = _native.current.worker
     return worker.local_id if worker else _native.get_local_rank()
 
 

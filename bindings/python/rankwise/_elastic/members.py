@@ -76,7 +76,7 @@ def _torch_has_world() -> bool:
 
 
 def current_members() -> Members:
-    if _native.current_worker() is not None:
+    if _native.current.worker is not None:
         return _Workers()
     if _torch_has_world():
         from rankwise._elastic.torch_members import TorchMembers

@@ -19,7 +19,7 @@ class TorchMembers(Members):
     def __init__(self) -> None:
         super().__init__()
         world = World.current()
-        if _native.is_initialized() and not world.follows_default:
+        if _native.current.group is not None and not world.follows_default:
             raise rankwise.Error(
                 "an elastic loop can keep rankwise's default group and torch's world together only "
                 "if they have the same ranks, and rw.init_process_group() comes before "

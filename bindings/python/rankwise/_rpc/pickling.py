@@ -167,7 +167,7 @@ def _tensor(memory: memoryview, dtype: Any, layout: Any, requires_grad: bool, on
     shape, axes = layout
     x = sys.modules["torch"].frombuffer(memory.obj, dtype=dtype).view(shape).permute(axes).detach()
     if on_gpu:
-        worker = _native.current_worker()
+        worker = _native.current.worker
         x = x.to(worker.device if worker else "cuda")
     return x.requires_grad_(requires_grad)
 

@@ -59,6 +59,6 @@ class Worker:
 
 def worker() -> Worker:
     """The worker that runs this task of a Session."""
-    if (found := _native.current_worker()) is None:
+    if (found := _native.current.worker) is None:
         raise Error("rw.worker() works only in a task of a Session")
     return found

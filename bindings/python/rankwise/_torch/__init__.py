@@ -36,7 +36,7 @@ def meeting_of(options: Any, backend_name: str) -> Meeting:
 
 
 def _is_default_place(rank: int, size: int) -> bool:
-    if not _native.is_initialized() or _native.current_worker() is not None:
+    if _native.current.group is None or _native.current.worker is not None:
         return False
     return (_native.default_group().rank, _native.default_group().size) == (rank, size)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rankwise import _native
-from rankwise._core.communicator import COLLECTIVES
 from rankwise._core.group import Group
+from rankwise._core.methods import COLLECTIVES
 from rankwise._torch.thread_pool import ThreadPool
 
 

@@ -66,7 +66,7 @@ class World:
             None if backend == dist.Backend.UNDEFINED else backend,
             timedelta(seconds=executor.group.timeout),
             dist.group.WORLD.bound_device_id,
-            executor.meeting.follows_default and _native.is_initialized(),
+            executor.meeting.follows_default and _native.current.group is not None,
         )
 
     @property
