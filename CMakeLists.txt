@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(rankwise VERSION 0.1.0 LANGUAGES CXX)
+project(rankwise VERSION 0.2.0 LANGUAGES CXX)
 
 option(RANKWISE_PYTHON "Build the Python package" OFF)
 set(RANKWISE_GLOO AUTO CACHE STRING "Build the Gloo backend: ON, OFF, or AUTO if Gloo is there")

@@ -1,6 +1,6 @@
 rankwise_layer(base
   SOURCES block.cpp deadline.cpp dtype_names.cpp environment.cpp event_count.cpp failure.cpp
-          limits.cpp log.cpp names.cpp process.cpp text.cpp ticks.cpp topology.cpp
+          hooks.cpp limits.cpp log.cpp names.cpp process.cpp text.cpp ticks.cpp topology.cpp
   USES fmt::fmt Threads::Threads)
 target_compile_definitions(rankwise_base_objects PRIVATE RANKWISE_VERSION="${PROJECT_VERSION}")
 
@@ -63,7 +63,7 @@ rankwise_layer(backends/hierarchical
 if(TARGET rankwise_gpu_headers)
   rankwise_layer(gpu SOURCES cuda.cpp driver.cpp USES rankwise_base ${CMAKE_DL_LIBS})
   rankwise_layer(backends/nccl
-    SOURCES backend.cpp communicator.cpp library.cpp reductions.cpp
+    SOURCES backend.cpp communicator.cpp handle.cpp library.cpp reductions.cpp
     USES rankwise_gpu rankwise_interface)
   target_link_libraries(rankwise_gpu_objects PRIVATE rankwise_gpu_headers)
   target_link_libraries(rankwise_nccl_objects PRIVATE rankwise_gpu_headers)
@@ -84,7 +84,8 @@ rankwise_layer(group
   SOURCES await_members.cpp
           calls.cpp checks.cpp completion.cpp composite_collectives.cpp empty.cpp error_messages.cpp
           error_state.cpp gpu/deferred_check.cpp gpu/device_thread.cpp gpu/exit_status.cpp
-          gpu/gpu_communicator.cpp gpu/gpu_connector.cpp gpu/gpu_queue.cpp gpu/host_staging.cpp
+          gpu/gpu_communicator.cpp gpu/gpu_connector.cpp gpu/gpu_origin.cpp
+          gpu/gpu_queue.cpp gpu/host_staging.cpp
           gpu/watchdog.cpp grow.cpp group.cpp group_client.cpp group_context.cpp
           group_impl.cpp mismatch_reporter.cpp oob_router.cpp p2p/matcher.cpp
           p2p/progress_engine.cpp p2p/send_queue.cpp reconfigure.cpp scan.cpp sequencer.cpp shapes.cpp

@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--save", metavar="FILE", help="write the weights there")
     options = parser.parse_args()
-    jax.config.update("jax_enable_x64", True)  # type: ignore[no-untyped-call]
+    jax.config.update("jax_enable_x64", True)
     group = rw.init_process_group()
 
     images, labels = load_digits(return_X_y=True)

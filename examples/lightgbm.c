@@ -139,7 +139,8 @@ static void* make_dataset(const char* parameters) {
     labels[row] = 3 * x[0] * x[1] - 2 * x[2] * x[2] + x[3] + x[4] * x[5] * x[6];
   }
   void* dataset = NULL;
-  check_lightgbm(lgbm.make_dataset(rows, kFloat32, kRows, kFeatures, 1, parameters, NULL, &dataset));
+  check_lightgbm(
+      lgbm.make_dataset(rows, kFloat32, kRows, kFeatures, 1, parameters, NULL, &dataset));
   check_lightgbm(lgbm.set_field(dataset, "label", labels, kRows, kFloat32));
   free(rows);
   free(labels);

@@ -9,12 +9,13 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 import rankwise as rw
 
-Pattern = Callable[[int, int], tuple[int | None, int]]
+Pattern = Callable[[int, int], tuple[Any, int]]
 """Gives the source and the tag of a receive, from its number and that of all receives."""
 
 
@@ -25,7 +26,7 @@ def _sender(number: int, count: int) -> int:
 PATTERNS: dict[str, Pattern] = {
     "one tag, the last sender first": lambda number, count: (_sender(number, count), 0),
     "a tag each, reversed": lambda number, count: (_sender(number, count), number),
-    "a tag each, reversed, from any rank": lambda number, count: (None, number),
+    "a tag each, reversed, from any rank": lambda number, count: (rw.ANY_SOURCE, number),
 }
 
 

@@ -28,10 +28,12 @@ using Timeout = std::optional<Seconds>;
 
 void bind_calls(py::module_& module);
 void bind_fast_path(py::module_& module);
+void bind_faults(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_host(py::module_& module);
 void bind_meshes(py::module_& module);
 void bind_nodes(py::module_& module);
+void bind_stacks(py::module_& module);
 void bind_status(py::module_& module);
 void bind_stores(py::module_& module);
 void bind_tensors(py::module_& module);

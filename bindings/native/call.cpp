@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "program_order.h"
+#include "stacks.h"
 
 namespace rankwise::python {
 namespace {
@@ -64,7 +65,8 @@ void read_address(py::handle from, Op& op) {
 
 py::handle any_source() {
   static py::handle value;  // The GIL guards it.
-  if (!value) value = py::object(py::module_::import("rankwise._core.op").attr("ANY_SOURCE")).release();
+  if (!value)
+    value = py::object(py::module_::import("rankwise._core.op").attr("ANY_SOURCE")).release();
   return value;
 }
 
@@ -75,7 +77,8 @@ int peer_of(OpKind kind, py::handle peer) {
   if (receives && peer.is_none()) {
     throw py::value_error(
         "src is None, which means no rank. To receive from any rank, give rankwise.ANY_SOURCE or "
-        "leave src out. Where there is no neighbour, skip the receive, or use sendrecv, which does");
+        "leave src out. Where there is no neighbour, skip the receive, or use sendrecv, which "
+        "does");
   }
   if (sends && peer.is_none()) {
     throw py::type_error(
@@ -87,7 +90,8 @@ int peer_of(OpKind kind, py::handle peer) {
   const int rank = integer<int>(peer, is_destination ? "dst" : "src");
   // Otherwise `rank - 1` on rank 0 would quietly mean any source.
   if (receives && rank < 0) {
-    throw py::value_error("src is " + std::to_string(rank) + "; give a rank, or rankwise.ANY_SOURCE");
+    throw py::value_error("src is " + std::to_string(rank) +
+                          "; give a rank, or rankwise.ANY_SOURCE");
   }
   return rank;
 }
@@ -116,6 +120,8 @@ Call::Call(const Group& group, py::handle op, bool is_blocking) {
     op_.reduce_op = operator_named(op.attr(names.reduce_op));
     if (op.attr(names.inbox).ptr() == Py_True) op_.inbox = this;
   }
+  // A blocking call is still on its caller's stack when a mismatch is found.
+  if (!is_blocking && op_.kind < Send) op_.origin = (origin_ = current_user_line()).c_str();
   op_.variant = integer<std::uint8_t>(op.attr(names.variant), "variant");
   op_.ordered = op.attr(names.ordered).cast<bool>();
   op_.timeout = Seconds(op.attr(names.timeout).cast<double>());

@@ -60,6 +60,7 @@ class Call final : Staging, Inbox {
   std::vector<Operand> part_outputs_;
   std::vector<Received> received_;
   py::object allocator_;
+  std::string origin_;
   std::unique_ptr<Tree> tree_;
 };
 

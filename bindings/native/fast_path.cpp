@@ -126,6 +126,31 @@ bool read_op(Arguments& arguments, Op& op, Tensors& tensors) {
   return in_place || read_plain(x, false, op.input, tensors.input);
 }
 
+/// As run_if_plain, for an all_reduce or a broadcast of a tree.
+[[gnu::noinline]] PyObject* run_on_tree_if_plain(OpKind kind, const Arguments& arguments) {
+  PyObject* const x = arguments[kX];
+  const GroupBase* const base = as_group(arguments[kSelf]);
+  Op op;
+  op.kind = kind == OpKind::AllReduce ? OpKind::AllReduceTree : OpKind::BroadcastTree;
+  if (x == nullptr || !(PyDict_Check(x) || PyList_Check(x) || PyTuple_Check(x)) ||
+      base == nullptr || base->group == nullptr || !read_natural(arguments[kSrc], op.peer) ||
+      !read_operator(arguments[kOp], op.reduce_op)) {
+    return nullptr;
+  }
+  const auto handle = py::reinterpret_borrow<py::object>(base->handle);
+  const Group& group = *base->group;
+  std::optional<Tree> tree;
+  try {
+    tree.emplace(x, py::handle(), kind == OpKind::AllReduce || op.peer != group.rank(), true);
+  } catch (const std::exception&) {
+    return nullptr;  // The method's body meets the same error, and tells the other ranks.
+  }
+  if (!tree->is_complete()) return nullptr;
+  op.tree = &*tree;
+  without_gil([&] { return group.run(op); });
+  return Py_NewRef(x);
+}
+
 /// Makes the call if its arguments are plain, and returns a new reference to its result. Otherwise
 /// it returns null, and has done nothing.
 PyObject* run_if_plain(OpKind kind, Arguments& arguments) {
@@ -133,7 +158,13 @@ PyObject* run_if_plain(OpKind kind, Arguments& arguments) {
   Op op;  // With braces, GCC would first clear it with a slow string instruction.
   op.kind = kind;
   Tensors tensors;
-  const GroupBase* base = read_op(arguments, op, tensors) ? as_group(arguments[kSelf]) : nullptr;
+  const bool has_out = arguments[kOut] != nullptr;
+  if (!read_op(arguments, op, tensors)) {
+    const bool takes_trees = kind == OpKind::AllReduce || kind == OpKind::Broadcast;
+    const bool is_simple = !has_out && arguments[kAsync] == nullptr;
+    return takes_trees && is_simple ? run_on_tree_if_plain(kind, arguments) : nullptr;
+  }
+  const GroupBase* base = as_group(arguments[kSelf]);
   if (base == nullptr || base->group == nullptr) return nullptr;
   // Another thread may give the Group a new handle meanwhile.
   const auto handle = py::reinterpret_borrow<py::object>(base->handle);
@@ -166,7 +197,8 @@ PyObject* sendrecv_if_plain(OpKind /*kind*/, Arguments& arguments) {
 
 /// A method that has no fast path.
 PyObject* call_body(PyObject* self, PyObject* const* given, std::size_t flags, PyObject* keywords) {
-  return PyObject_Vectorcall(reinterpret_cast<FastCallable*>(self)->fallback, given, flags, keywords);
+  return PyObject_Vectorcall(reinterpret_cast<FastCallable*>(self)->fallback, given, flags,
+                             keywords);
 }
 
 template <PyObject* (*RunIfPlain)(OpKind, Arguments&)>

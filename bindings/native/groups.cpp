@@ -17,10 +17,10 @@ namespace {
 // The GIL guards these references. They are raw, because none may be released after the interpreter
 // has ended.
 PyTypeObject* group_base_type;
-PyObject* wrap_handle;      ///< A function that makes a rankwise.Group of a Handle.
-PyObject* default_wrapper;  ///< Caches that function's result for the library's default group.
+PyObject* wrap_handle;       ///< A function that makes a rankwise.Group of a Handle.
+PyObject* default_wrapper;   ///< Caches that function's result for the library's default group.
 PyObject* default_listener;  ///< A function to call when there is another default group.
-PyObject* process_worker;   ///< The Session's worker, if the whole process is one.
+PyObject* process_worker;    ///< The Session's worker, if the whole process is one.
 thread_local PyObject* thread_worker;
 
 void assign(PyObject*& slot, py::handle value) {
@@ -156,7 +156,8 @@ py::object make_current() {
 void bind_default_group(py::module_& module) {
   module.def("wrap_default_group_with", [](py::handle wrap) { assign(wrap_handle, wrap); });
   module.def("default_group", current_default_group);
-  module.def("on_new_default_group", [](py::handle listener) { assign(default_listener, listener); });
+  module.def("on_new_default_group",
+             [](py::handle listener) { assign(default_listener, listener); });
   module.attr("current") = make_current();
   module.def("set_worker", [](py::handle worker, bool all_threads) {
     assign(all_threads ? process_worker : thread_worker, worker);

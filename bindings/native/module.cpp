@@ -27,4 +27,6 @@ PYBIND11_MODULE(_native, module) {
   bind_meshes(module);
   bind_nodes(module);
   bind_xla(module);
+  bind_stacks(module);
+  bind_faults(module);
 }

@@ -13,24 +13,25 @@ namespace {
 
 constexpr std::uint32_t kNoParent = ~std::uint32_t{0};
 
-/// The finaliser of SplitMix64, applied to both values. Ranks must get equal hashes whatever their
-/// Python or standard library, so neither of those is asked.
+/// Folds a full product of both values. Ranks must get equal hashes whatever their Python or
+/// standard library, so neither of those is asked.
 std::uint64_t mix(std::uint64_t hash, std::uint64_t value) {
-  hash = (hash ^ value) + 0x9e3779b97f4a7c15;
-  hash = (hash ^ hash >> 30) * 0xbf58476d1ce4e5b9;
-  hash = (hash ^ hash >> 27) * 0x94d049bb133111eb;
-  return hash ^ hash >> 31;
+  const auto product = __uint128_t{hash ^ 0x9e3779b97f4a7c15} * (value ^ 0xbf58476d1ce4e5b9);
+  return static_cast<std::uint64_t>(product ^ product >> 64);
 }
 
-std::uint64_t mix(std::uint64_t hash, std::string_view text) {
-  std::uint64_t word = 0;
-  for (; text.size() >= sizeof word; text.remove_prefix(sizeof word)) {
-    std::memcpy(&word, text.data(), sizeof word);
+[[gnu::always_inline]] inline std::uint64_t mix(std::uint64_t hash, std::string_view text) {
+  std::uint64_t word = text.size();
+  if (text.size() < sizeof word) {
+    for (const char letter : text) word = word << 8 | static_cast<unsigned char>(letter);
+    return mix(hash, word);
+  }
+  hash = mix(hash, word);
+  for (std::size_t at = 0; at < text.size(); at += sizeof word) {
+    std::memcpy(&word, text.data() + std::min(at, text.size() - sizeof word), sizeof word);
     hash = mix(hash, word);
   }
-  word = text.size();
-  for (const char letter : text) word = word << 8 | static_cast<unsigned char>(letter);
-  return mix(hash, word);
+  return hash;
 }
 
 std::string_view utf8_of(py::handle text) {
@@ -65,15 +66,16 @@ Tree::Tree(py::handle root, py::handle plan, bool writes, bool is_blocking)
   dimensions_.reserve(2 * expected);
   leaves.reserve(expected);
   visit(root, {}, kNoParent);
-  sort_leaves();
+  if (is_complete_) sort_leaves();
 }
 
 void Tree::visit(py::handle value, Key key, std::uint32_t parent) {
   const std::uint64_t from = parent == kNoParent ? 0 : entries_[parent].path;
-  const std::uint64_t path = key.text.data() == nullptr ? mix(from, key.index)
-                                                        : mix(from + (key.is_string ? 1 : 2), key.text);
+  const std::uint64_t path = key.text.data() == nullptr
+                                 ? mix(from, key.index)
+                                 : mix(from + (key.is_string ? 1 : 2), key.text);
   const auto index = static_cast<std::uint32_t>(entries_.size());
-  entries_.push_back({py::reinterpret_borrow<py::object>(value), std::move(key), path, parent});
+  entries_.emplace_back(value, std::move(key), path, parent);
   PyObject* const object = value.ptr();
   if (Buffer array; read_plain_array(object, writes_, array)) {
     return add_leaf(index, array, writes_ ? array.data : nullptr);
@@ -91,6 +93,8 @@ void Tree::visit(py::handle value, Key key, std::uint32_t parent) {
     if (writes_) tensor.mark_written();
     add_leaf(index, tensor.buffer(), writes_ ? tensor.buffer().data : nullptr);
     tensors_.push_back(std::move(tensor));
+  } else if (!plan_) {
+    is_complete_ = false;
   } else {
     plan_leaf(index);
   }
@@ -102,16 +106,20 @@ void Tree::visit_items(std::uint32_t index) {
   if (entries_[index].kind == Dict) {
     PyObject* key = nullptr;
     PyObject* item = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(container.ptr(), &place, &key, &item) != 0;) {
+    for (Py_ssize_t place = 0;
+         is_complete_ && PyDict_Next(container.ptr(), &place, &key, &item) != 0;) {
       const auto held = py::reinterpret_borrow<py::object>(item);
       visit(held, key_of(key), index);
     }
     return;
   }
   // The fields of a named tuple match by their names.
-  const bool may_have_fields = entries_[index].kind == Tuple && !PyTuple_CheckExact(container.ptr());
-  const py::object fields = may_have_fields ? py::getattr(container, "_fields", py::none()) : py::none();
-  for (Py_ssize_t place = 0; place < PySequence_Fast_GET_SIZE(container.ptr()); ++place) {
+  const bool may_have_fields =
+      entries_[index].kind == Tuple && !PyTuple_CheckExact(container.ptr());
+  const py::object fields =
+      may_have_fields ? py::getattr(container, "_fields", py::none()) : py::none();
+  for (Py_ssize_t place = 0; is_complete_ && place < PySequence_Fast_GET_SIZE(container.ptr());
+       ++place) {
     Key key{{}, place, {}};
     if (!fields.is_none()) key = {{}, place, keep_text(fields[py::int_(place)]), true};
     visit(PySequence_Fast_GET_ITEM(container.ptr(), place), std::move(key), index);
@@ -218,11 +226,13 @@ std::vector<detail::Tree::Node> Tree::describe() const {
   std::vector<Node> nodes;
   for (std::uint32_t index = 0; index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
-    std::string content = entry.kind == Labelled ? std::string(entry.label) : kKindNames[entry.kind];
+    std::string content =
+        entry.kind == Labelled ? std::string(entry.label) : kKindNames[entry.kind];
     if (entry.kind == Array) {
       content = entry.dtype.name() + (entry.ndim == 0 ? "[1" : "[");
       for (std::uint32_t axis = 0; axis < entry.ndim; ++axis) {
-        content += (axis > 0 ? ", " : "") + std::to_string(dimensions_[entry.first_dimension + axis]);
+        content +=
+            (axis > 0 ? ", " : "") + std::to_string(dimensions_[entry.first_dimension + axis]);
       }
       content += ']';
     }
@@ -244,7 +254,8 @@ py::object Tree::result() {
   std::ranges::sort(finishers_, {}, [this](const auto& each) { return entries_[each.first].path; });
   std::map<std::uint32_t, py::object, std::greater<>> changed;
   for (const auto& [index, finish] : finishers_) {
-    if (py::object value = finish(); !value.is(entries_[index].value)) changed[index] = std::move(value);
+    if (py::object value = finish(); !value.is(entries_[index].value))
+      changed[index] = std::move(value);
   }
   // Items come after their containers, so each container is complete when its turn comes.
   for (auto& [index, value] : changed) {

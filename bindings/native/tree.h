@@ -19,10 +19,14 @@ class Tree final : public detail::Tree, Staging {
   /// `plan` returns a Leaf of _core/trees.py. `writes` is false on the source of a broadcast.
   Tree(py::handle root, py::handle plan, bool writes, bool is_blocking);
 
+  /// It is false if there is no `plan`, and some leaf needs one. The tree is then of no use.
+  bool is_complete() const { return is_complete_; }
+
   /// Null unless some leaf has to pass through a contiguous copy.
   Staging* staging() { return to_pack_.empty() && to_unpack_.empty() ? nullptr : this; }
 
-  /// Returns the root, or a copy of it if some leaves have new values. The call must have succeeded.
+  /// Returns the root, or a copy of it if some leaves have new values. The call must have
+  /// succeeded.
   py::object result();
 
   std::vector<Node> describe() const override;
@@ -39,6 +43,13 @@ class Tree final : public detail::Tree, Staging {
   };
 
   struct Entry {
+    /// As an aggregate, it would first be cleared with a slow string instruction.
+    Entry(py::handle held, Key&& found_by, std::uint64_t hash, std::uint32_t container)
+        : value(py::reinterpret_borrow<py::object>(held)),
+          key(std::move(found_by)),
+          path(hash),
+          parent(container) {}
+
     py::object value;
     Key key;
     std::uint64_t path;  ///< A hash of the keys that lead here.
@@ -65,6 +76,7 @@ class Tree final : public detail::Tree, Staging {
   py::handle plan_;
   bool writes_;
   bool is_blocking_;
+  bool is_complete_ = true;
   std::vector<Entry> entries_;  ///< A container comes before its items.
   std::vector<std::int64_t> dimensions_;
   std::vector<py::object> texts_;
@@ -72,7 +84,8 @@ class Tree final : public detail::Tree, Staging {
   std::vector<Operand> operands_;
   std::vector<const StridedCopy*> to_pack_;
   std::vector<const StridedCopy*> to_unpack_;
-  std::vector<std::pair<std::uint32_t, py::object>> finishers_;  ///< Each gives an entry's new value.
+  std::vector<std::pair<std::uint32_t, py::object>>
+      finishers_;  ///< Each gives an entry's new value.
 };
 
 }  // namespace rankwise::python

@@ -60,7 +60,8 @@ class XlaGroups {
 };
 
 std::size_t count_of(const xla::Buffer& buffer) {
-  return std::accumulate(buffer.shape, buffer.shape + buffer.ndim, std::size_t{1}, std::multiplies());
+  return std::accumulate(buffer.shape, buffer.shape + buffer.ndim, std::size_t{1},
+                         std::multiplies());
 }
 
 /// The operands are the input, for sendrecv the stand-in for its result, and a token. The results
@@ -90,7 +91,8 @@ rw_status run_xla_call(rw_group* group, const XlaCall& given, const xla::CallFra
   const std::size_t bytes = call.output_count * given.element_bytes;
   if (call.kind != RW_SEND) {
     const bool has_one_receiver = call.kind == RW_REDUCE || call.kind == RW_GATHER;
-    if (has_one_receiver && call.peer != rw_rank(group) && bytes > 0) std::memset(output.data, 0, bytes);
+    if (has_one_receiver && call.peer != rw_rank(group) && bytes > 0)
+      std::memset(output.data, 0, bytes);
     return rw_run(group, &call, nullptr, nullptr);
   }
   rw_call receive = call;
@@ -118,7 +120,8 @@ xla::Error* handle_xla_call(xla::CallFrame* frame) {
     return nullptr;
   }
   XlaCall call{};
-  std::memcpy(&call, static_cast<const xla::Array*>(frame->attributes.values[0])->data, sizeof call);
+  std::memcpy(&call, static_cast<const xla::Array*>(frame->attributes.values[0])->data,
+              sizeof call);
   const auto group = XlaGroups::instance().find(call.group);
   if (!group) return xla_error(*frame, "the group for which this function was compiled is gone");
   return run_xla_call(group.get(), call, *frame) == RW_OK ? nullptr
@@ -130,7 +133,8 @@ xla::Error* handle_xla_call(xla::CallFrame* frame) {
 void bind_xla(py::module_& module) {
   module.def("xla_handler", [] { return py::capsule(reinterpret_cast<void*>(handle_xla_call)); });
   module.def("add_xla_group", [](const Group& group) { return XlaGroups::instance().add(group); });
-  module.def("remove_xla_group", [](int number) { XlaGroups::instance().remove(number); }, Unlocked());
+  module.def(
+      "remove_xla_group", [](int number) { XlaGroups::instance().remove(number); }, Unlocked());
 }
 
 }  // namespace rankwise::python

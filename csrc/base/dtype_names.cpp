@@ -38,7 +38,10 @@ void add(DType dtype, std::string_view name) {
   const std::lock_guard lock(mutex);
   if (names.contains(key)) return;
   if (names.size() >= kMostNames) names.clear();
-  names[key] = std::string(name.substr(0, kLongestName)) + (name.size() > kLongestName ? "..." : "");
+  // A cut at a space leaves every character whole.
+  names[key] = name.size() <= kLongestName
+                   ? std::string(name)
+                   : std::string(name.substr(0, name.rfind(' ', kLongestName) + 1)) + "...";
 }
 
 std::optional<std::string> find(DType dtype) {

@@ -24,11 +24,14 @@ constexpr std::array<std::string_view, DType::Opaque> kDTypes = {
     "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"};
 
 constexpr auto kKinds = std::to_array<std::string_view>(
-    {"barrier", "broadcast", "all_reduce", "reduce", "all_gather", "gather", "scatter",
-     "reduce_scatter", "all_to_all", "all_gather_v", "all_to_all_v", "gather_v", "scatter_v",
-     "broadcast_object", "all_gather_object", "gather_object", "scatter_object", "scatter",
-     "scatter_v", "scan", "scan", "all_reduce", "broadcast", "send", "recv", "send_object",
-     "recv_object", "recv_v", "probe"});
+    {"barrier",        "broadcast",        "all_reduce",        "reduce",
+     "all_gather",     "gather",           "scatter",           "reduce_scatter",
+     "all_to_all",     "all_gather_v",     "all_to_all_v",      "gather_v",
+     "scatter_v",      "broadcast_object", "all_gather_object", "gather_object",
+     "scatter_object", "scatter",          "scatter_v",         "scan",
+     "scan",           "all_reduce",       "broadcast",         "send",
+     "recv",           "send_object",      "recv_object",       "recv_v",
+     "probe"});
 static_assert(kKinds.size() == static_cast<std::size_t>(OpKind::Probe) + 1);
 
 template <std::size_t N>

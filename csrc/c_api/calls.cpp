@@ -74,10 +74,12 @@ rw_status submit(rw_group* handle, Op op, rw_dtype dtype, rw_work** work, rw_par
   return status_of([&] {
     if (work != nullptr) *work = nullptr;
     const Group& group = from_c(handle);
-    describe_or_refuse(group, {&op, 1}, [&] { op.input.dtype = op.output.dtype = cpp_dtype(dtype); });
+    describe_or_refuse(group, {&op, 1},
+                       [&] { op.input.dtype = op.output.dtype = cpp_dtype(dtype); });
     if (into != nullptr) into->reset();
     op.inbox = into;
-    if (list.data == nullptr || list.counts == nullptr) return run_or_start(group, op, sender, work);
+    if (list.data == nullptr || list.counts == nullptr)
+      return run_or_start(group, op, sender, work);
 
     const auto parts = std::make_shared<std::vector<ConstBuffer>>();
     for (int rank = 0; rank < group.size(); ++rank) {
@@ -91,9 +93,9 @@ rw_status submit(rw_group* handle, Op op, rw_dtype dtype, rw_work** work, rw_par
 
 /// Sets the fields that say which ranks expect the call first, so that a refusal can reach them.
 void read_call(const rw_call* given, Op& op) {
-  constexpr std::array kKinds{Barrier, Broadcast,     AllReduce, Reduce, AllGather,     Gather,
-                              Scatter, ReduceScatter, AllToAll,  Scan,   ExclusiveScan, Send,
-                              Recv};
+  constexpr std::array kKinds{Barrier,       Broadcast, AllReduce,     Reduce,   AllGather,
+                              Gather,        Scatter,   ReduceScatter, AllToAll, Scan,
+                              ExclusiveScan, Send,      Recv};
   const rw_call call =
       read_struct<rw_call>(required(given, "call"), RW_CALL_INIT, kFirstCallBytes, "RW_CALL_INIT");
   const auto kind = static_cast<unsigned>(call.kind);
@@ -106,8 +108,10 @@ void read_call(const rw_call* given, Op& op) {
     return is_used && call.device >= 0 ? buffer.on_gpu(call.device, call.stream) : buffer;
   };
   const DType dtype = cpp_dtype(call.dtype);
-  op.input = placed(ConstBuffer(call.input, call.input_count, dtype), call.input_shape, call.input_ndim);
-  op.output = placed(Buffer(call.output, call.output_count, dtype), call.output_shape, call.output_ndim);
+  op.input =
+      placed(ConstBuffer(call.input, call.input_count, dtype), call.input_shape, call.input_ndim);
+  op.output =
+      placed(Buffer(call.output, call.output_count, dtype), call.output_shape, call.output_ndim);
 }
 
 }  // namespace
@@ -134,27 +138,32 @@ rw_status rw_broadcast(rw_group* group, void* x, size_t count, rw_dtype dtype, i
 
 rw_status rw_all_reduce(rw_group* group, const void* x, void* out, size_t count, rw_dtype dtype,
                         rw_op op, rw_work** work) {
-  return submit(group, Op::all_reduce(reads(x, count), writes(out, count), cpp_op(op)), dtype, work);
+  return submit(group, Op::all_reduce(reads(x, count), writes(out, count), cpp_op(op)), dtype,
+                work);
 }
 
 rw_status rw_reduce(rw_group* group, const void* x, void* out, size_t count, rw_dtype dtype,
                     rw_op op, int dst, rw_work** work) {
-  return submit(group, Op::reduce(reads(x, count), writes(out, count), dst, cpp_op(op)), dtype, work);
+  return submit(group, Op::reduce(reads(x, count), writes(out, count), dst, cpp_op(op)), dtype,
+                work);
 }
 
 rw_status rw_all_gather(rw_group* group, const void* x, void* out, size_t count, rw_dtype dtype,
                         rw_work** work) {
-  return submit(group, Op::all_gather(reads(x, count), writes(out, for_all(group, count))), dtype, work);
+  return submit(group, Op::all_gather(reads(x, count), writes(out, for_all(group, count))), dtype,
+                work);
 }
 
 rw_status rw_gather(rw_group* group, const void* x, void* out, size_t count, rw_dtype dtype,
                     int dst, rw_work** work) {
-  return submit(group, Op::gather(reads(x, count), writes(out, for_all(group, count)), dst), dtype, work);
+  return submit(group, Op::gather(reads(x, count), writes(out, for_all(group, count)), dst), dtype,
+                work);
 }
 
 rw_status rw_scatter(rw_group* group, const void* x, void* out, size_t count, rw_dtype dtype,
                      int src, rw_work** work) {
-  return submit(group, Op::scatter(reads(x, for_all(group, count)), writes(out, count), src), dtype, work);
+  return submit(group, Op::scatter(reads(x, for_all(group, count)), writes(out, count), src), dtype,
+                work);
 }
 
 rw_status rw_reduce_scatter(rw_group* group, const void* x, void* out, size_t count, rw_dtype dtype,
@@ -171,7 +180,8 @@ rw_status rw_all_to_all(rw_group* group, const void* x, void* out, size_t count,
 
 rw_status rw_scan(rw_group* group, const void* x, void* out, size_t count, rw_dtype dtype, rw_op op,
                   int exclusive, rw_work** work) {
-  return submit(group, Op::scan(reads(x, count), writes(out, count), cpp_op(op), exclusive != 0), dtype, work);
+  return submit(group, Op::scan(reads(x, count), writes(out, count), cpp_op(op), exclusive != 0),
+                dtype, work);
 }
 
 rw_status rw_all_gather_v(rw_group* group, const void* x, size_t count, rw_dtype dtype,
@@ -199,7 +209,8 @@ rw_status rw_all_to_all_v(rw_group* group, const void* const* xs, const size_t* 
 rw_status rw_broadcast_object(rw_group* group, const void* object, size_t bytes, int src,
                               rw_parts* into, rw_work** work) {
   const auto sent = reads(object, rw_rank(group) == src ? bytes : 0);
-  return submit(group, {.kind = OpKind::BroadcastObject, .input = sent, .peer = src}, RW_UINT8, work, into);
+  return submit(group, {.kind = OpKind::BroadcastObject, .input = sent, .peer = src}, RW_UINT8,
+                work, into);
 }
 
 rw_status rw_all_gather_object(rw_group* group, const void* object, size_t bytes, rw_parts* into,
@@ -217,7 +228,8 @@ rw_status rw_gather_object(rw_group* group, const void* object, size_t bytes, in
 rw_status rw_scatter_object(rw_group* group, const void* const* objects, const size_t* bytes,
                             int src, rw_parts* into, rw_work** work) {
   const PartList list = rw_rank(group) == src ? PartList{objects, bytes} : PartList{};
-  return submit(group, {.kind = OpKind::ScatterObject, .peer = src}, RW_UINT8, work, into, nullptr, list);
+  return submit(group, {.kind = OpKind::ScatterObject, .peer = src}, RW_UINT8, work, into, nullptr,
+                list);
 }
 
 rw_status rw_send(rw_group* group, const void* x, size_t count, rw_dtype dtype, int dst,
@@ -267,11 +279,13 @@ rw_status rw_sendrecv(rw_group* group, const void* x, size_t count, int dst, voi
 
 rw_status rw_probe(rw_group* group, int src, int64_t tag, int wait, rw_message* message) {
   return status_of([&] {
-    const size_t size = common_size(required(message, "message"), kFirstMessageBytes, "RW_MESSAGE_INIT");
+    const size_t size =
+        common_size(required(message, "message"), kFirstMessageBytes, "RW_MESSAGE_INIT");
     const rankwise::Group& probed = rankwise::from_c(group);
     const auto found = wait != 0 ? probed.probe(src, tag) : probed.try_probe(src, tag);
     rw_message result{size, 0, 0, RW_NO_PEER, 0};
-    if (found) result = {size, found->count, c_dtype(found->dtype), found->source, found->is_object ? 1 : 0};
+    if (found)
+      result = {size, found->count, c_dtype(found->dtype), found->source, found->is_object ? 1 : 0};
     std::memcpy(message, &result, size);
   });
 }

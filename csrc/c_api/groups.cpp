@@ -93,8 +93,9 @@ rw_status rw_abort(rw_group* group, const char* reason) {
 }
 
 rw_status rw_split(rw_group* group, int64_t color, int64_t key, rw_group** part) {
-  return give_group(
-      part, [&] { return from_c(group).split(color >= 0 ? std::optional(color) : std::nullopt, key); });
+  return give_group(part, [&] {
+    return from_c(group).split(color >= 0 ? std::optional(color) : std::nullopt, key);
+  });
 }
 
 rw_status rw_split_by_host(rw_group* group, rw_group** part) {

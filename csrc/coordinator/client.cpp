@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/dtype_names.h"
+#include "base/hooks.h"
 #include "coordinator/link.h"
 
 namespace rankwise::coordinator {
@@ -89,9 +90,10 @@ std::shared_ptr<CoordinatorClient> CoordinatorClient::join_running(
 
 std::string CoordinatorClient::answer_locked(Query query, const std::string& group) const {
   if (query == Query::DTypeNames) return dtype_names::encode_all();
+  if (query == Query::Stack) return encode(hooks::stack_of(maker_));
   std::string text;
   for (const Listener* listener : listeners_) text += listener->answer(query, group);
-  return text;
+  return query == Query::UserLine && text.empty() ? hooks::user_line_of(maker_) : text;
 }
 
 void CoordinatorClient::on_event(const Event& event) {

@@ -104,6 +104,7 @@ class CoordinatorClient {
   void set_job(const net::Key& key, JobInfo job_info);
 
   int rank_ = 0;
+  pthread_t maker_ = pthread_self();  ///< The program's thread whose stack stands for the rank.
   std::string secret_ = net::make_secret();
 
   std::mutex mutex_;

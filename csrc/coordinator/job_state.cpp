@@ -141,7 +141,7 @@ void JobState::request_view(int rank, std::uint32_t id, const MembershipRequest&
 void JobState::query(net::Peer& client, std::uint32_t id, Query query, const std::string& group) {
   if (query > Query::Waits) throw Error("received a malformed query");
   // All ranks may ask these at once, so they share a round. The others need fresh answers.
-  const bool is_shared = query != Query::Status && query != Query::History;
+  const bool is_shared = query == Query::Progress || query >= Query::UserLine;
   for (auto& [number, open] : queries_) {
     if (is_shared && open.query == query && open.group == group) {
       return open.round->add_waiter(client, id);

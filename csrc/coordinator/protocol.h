@@ -177,15 +177,15 @@ enum class Query : std::uint8_t {
   Progress,  ///< Which call the rank has reached in one group.
   Status,
   History,
+  Stack,
+  UserLine,    ///< The line of the user's code that the rank is at, or that began its call.
   DTypeNames,  ///< The names of the opaque dtypes that the rank has used.
-  Waits,  ///< Which ranks the rank is waiting for, in any group.
+  Waits,       ///< Which ranks the rank is waiting for, in any group.
 };
 
-/// How long the coordinator waits for answers. The last two queries delay the report of an error,
+/// How long the coordinator waits for answers. The last three queries delay the report of an error,
 /// so they get less time.
-constexpr Seconds query_timeout(Query query) {
-  return Seconds{query >= Query::DTypeNames ? 0.5 : 2};
-}
+constexpr Seconds query_timeout(Query query) { return Seconds{query >= Query::UserLine ? 0.5 : 2}; }
 
 /// Something that the coordinator tells a rank.
 struct Event {

@@ -12,6 +12,13 @@ bool has_ended(std::uint64_t state) {
   return state == CallRecord::Done || state == CallRecord::Failed;
 }
 
+std::uint64_t bytes_of(const backends::Signature& call) {
+  using enum OpKind;
+  const auto kind = static_cast<OpKind>(call.kind);
+  return kind <= AllToAll || kind == Scan || kind == ExclusiveScan ? call.count * call.dtype.size()
+                                                                   : 0;
+}
+
 }  // namespace
 
 std::uint64_t FlightRecorder::Ring::Slot::state(std::uint64_t of) const {
@@ -59,6 +66,43 @@ std::uint64_t FlightRecorder::begin_message(bool sends, const backends::Envelope
 
 void FlightRecorder::await_message(std::uint64_t entry) {
   if (messages_.is_busy(entry)) messages_.end(entry, kAwaited, 0);
+}
+
+Activity FlightRecorder::activity() const {
+  const std::array rings = {collectives_.read(), messages_.read()};
+  const TickScale scale;
+  const auto age = [&](std::uint64_t when) { return scale.between(when, scale.now()).count(); };
+  double window = 1;
+  for (const std::vector<Entry>& ring : rings) {
+    if (ring.empty() || ring.back().id <= kCapacity) continue;
+    window = std::min(window, std::max(age(ring.front().start), 1e-6));
+  }
+
+  Activity sums;
+  std::vector<std::pair<double, double>> in_calls;  // Each is the age of an end and of its start.
+  for (const std::vector<Entry>& ring : rings) {
+    const bool is_collective = &ring == &rings.front();
+    for (const Entry& entry : ring) {
+      const bool ended = has_ended(entry.state);
+      const double end = ended ? age(entry.end) : 0;
+      if (end >= window || (!ended && !is_collective && entry.state != kAwaited)) continue;
+      in_calls.emplace_back(end, std::min(age(entry.start), window));
+      if (!ended) continue;
+      const auto [tag, count, dtype, rest] = entry.words;
+      ++sums.calls_per_second;
+      sums.bytes_per_second += static_cast<double>(
+          is_collective ? bytes_of(std::bit_cast<backends::Signature>(entry.words))
+          : count < backends::Envelope::kProbe ? count * std::bit_cast<DType>(dtype).size()
+                                               : 0);
+    }
+  }
+  std::ranges::sort(in_calls);
+  for (double covered = 0; const auto& [end, start] : in_calls) {
+    sums.share_in_calls += std::max(start - std::max(end, covered), 0.0);
+    covered = std::max(covered, start);
+  }
+  return {sums.calls_per_second / window, sums.bytes_per_second / window,
+          sums.share_in_calls / window};
 }
 
 std::vector<CallRecord> FlightRecorder::read(std::span<const int> global_ranks, bool brief) const {

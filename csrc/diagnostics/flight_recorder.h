@@ -41,6 +41,7 @@ class FlightRecorder {
   /// Returns the calls, oldest first. With `brief` it returns only the running ones and the last of
   /// each kind.
   std::vector<CallRecord> read(std::span<const int> global_ranks, bool brief) const;
+  Activity activity() const;
 
  private:
   using Word = std::atomic<std::uint64_t>;

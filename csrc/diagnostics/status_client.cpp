@@ -36,17 +36,24 @@ std::vector<JobStatus> inspect(const std::string& host, int port, const InspectO
 
   const auto query = options.history ? coordinator::Query::History : coordinator::Query::Status;
   std::map<std::uint64_t, coordinator::Payloads> answers;
+  std::map<std::uint64_t, coordinator::Payloads> stacks;
   for (const JobSnapshot& snapshot :
        decode<std::vector<JobSnapshot>>(ask(coordinator::Topic::Snapshot))) {
-    answers[snapshot.job] =
-        coordinator::decode_payloads(ask(coordinator::Topic::QueryJob, snapshot.job, query));
+    const auto ask_ranks = [&](coordinator::Query what) {
+      return coordinator::decode_payloads(ask(coordinator::Topic::QueryJob, snapshot.job, what));
+    };
+    answers[snapshot.job] = ask_ranks(query);
+    if (options.stacks) stacks[snapshot.job] = ask_ranks(coordinator::Query::Stack);
   }
   // A second snapshot keeps a rank that has left meanwhile from being taken for a silent one.
   std::vector<JobStatus> jobs;
   for (const JobSnapshot& snapshot :
        decode<std::vector<JobSnapshot>>(ask(coordinator::Topic::Snapshot))) {
-    if (snapshot.job == 0 || answers.contains(snapshot.job)) {
-      jobs.push_back(diagnostics::combine(snapshot, answers[snapshot.job]));
+    if (snapshot.job != 0 && !answers.contains(snapshot.job)) continue;
+    for (RankStatus& rank :
+         jobs.emplace_back(diagnostics::combine(snapshot, answers[snapshot.job]))) {
+      const std::string& stack = stacks[snapshot.job][rank.rank];
+      if (!stack.empty()) rank.stack = decode<std::vector<std::string>>(stack);
     }
   }
   return jobs;

@@ -13,7 +13,8 @@ State checked_state(State state, State last) {
 
 GroupStatus read_group(Reader& in) {
   GroupStatus group{in.get<std::string>(), in.get<std::string>(), in.get<bool>(), {}};
-  in.read(group.backend, group.encrypts_arrays);
+  auto& [calls, bytes, share] = group.activity;
+  in.read(group.backend, group.encrypts_arrays, calls, bytes, share);
   for (auto left = in.get<std::uint64_t>(); left > 0; --left) {
     group.calls.push_back(
         {in.get<std::uint64_t>(), in.get<std::string>(),
@@ -31,7 +32,9 @@ std::string encode_status(const GroupStatus& group, std::size_t job_size) {
   const std::uint64_t count =
       std::min(group.calls.size(), std::max<std::size_t>(kCallsOfAllRanks / job_size, 4));
   Writer out;
-  out.put(group.id, group.error, group.replaced, group.backend, group.encrypts_arrays, count);
+  const auto& [calls, bytes, share] = group.activity;
+  out.put(group.id, group.error, group.replaced, group.backend, group.encrypts_arrays);
+  out.put(calls, bytes, share, count);
   for (const CallRecord& call : std::span(group.calls).last(count)) {
     const std::int64_t start = nanoseconds(call.start.time_since_epoch()).count();
     out.put(call.number, call.call, call.state, call.awaited, call.peer, start,

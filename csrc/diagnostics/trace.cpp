@@ -13,10 +13,11 @@ namespace {
 
 using Time = std::chrono::system_clock::time_point;
 
+/// The text must be UTF-8, as JSON is.
 std::string json(std::string_view text) {
   std::string out = "\"";
   for (const char c : text) {
-    const bool plain = c >= ' ' && c <= '~' && c != '"' && c != '\\';
+    const bool plain = static_cast<unsigned char>(c) >= ' ' && c != '"' && c != '\\';
     out += plain ? std::string(1, c) : fmt::format("\\u{:04x}", static_cast<unsigned char>(c));
   }
   return out + '"';
@@ -24,7 +25,7 @@ std::string json(std::string_view text) {
 
 class Trace {
  public:
-  explicit Trace(Time origin) : fork_guard_(origin) {}
+  explicit Trace(Time origin) : origin_(origin) {}
 
   void add(const RankStatus& rank) {
     constexpr std::array kStates = {"",           ", silent",  ", has left",
@@ -53,7 +54,7 @@ class Trace {
     name("thread_name", rank, track, group.id);
     double free_from = 0;
     for (const CallRecord& call : group.calls) {
-      const double start = Seconds(call.start - fork_guard_).count() * 1e6;
+      const double start = Seconds(call.start - origin_).count() * 1e6;
       const double length = call.duration.count() * 1e6;
       const std::string common = fmt::format(
           R"("name": {}, "cat": {}, "pid": {}, "tid": {}, "args": {{"number": {}, "state": "{}"}})",
@@ -74,7 +75,7 @@ class Trace {
     }
   }
 
-  Time fork_guard_;
+  Time origin_;
   std::vector<std::string> events_;
 };
 

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "base/hooks.h"
 #include "group/checks.h"
 #include "group/empty.h"
 #include "group/gpu/host_staging.h"
@@ -27,6 +28,7 @@ void refuse_call(GroupImpl& group, const Op& op, std::string_view reason) {
 /// Makes a call. If this rank refuses it, the ranks that expect it are told.
 template <class Call>
 [[gnu::always_inline]] inline auto guarded(GroupImpl& group, const Op& op, Call call) {
+  hooks::before_call();
   try {
     return call();
   } catch (const std::invalid_argument& error) {
@@ -238,6 +240,7 @@ Work Group::enqueue(const Op& op) const {
 }
 
 std::vector<Work> Group::batch_p2p(std::span<const Op> ops) const try {
+  hooks::before_call();
   impl_->fork_guard.require_same_process("group");
   const auto start = std::ranges::any_of(ops, group::is_on_gpu) ? group::start_mixed_messages
                                                                 : group::start_host_messages;
@@ -271,7 +274,10 @@ int Group::sendrecv(const Op* send, const Op* receive) const {
     impl_->fork_guard.require_same_process("group");
     group::require_not_reentrant();
     group::check_exchange(*send, *receive, impl_->identity());
-    if (!on_gpu) return group::exchange_on_host(*impl_, *send, *receive);
+    if (!on_gpu) {
+      hooks::before_call();
+      return group::exchange_on_host(*impl_, *send, *receive);
+    }
   } catch (const std::invalid_argument& error) {
     refuse(std::array{*send, *receive}, error.what());
     throw;

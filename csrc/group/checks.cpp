@@ -59,7 +59,9 @@ void check_divisible(const Op& op, std::size_t size) {
 void check_tree(const Op& op) {
   if (op.tree == nullptr) refuse(op, "the call needs a tree");
   if (op.kind != OpKind::AllReduceTree) return;
+  std::optional<DType> checked;
   for (const detail::Tree::Leaf& leaf : op.tree->leaves) {
+    if (std::exchange(checked, leaf.dtype) == leaf.dtype) continue;
     if (kernels::can_reduce(leaf.dtype, op.reduce_op)) continue;
     refuse_operator(op, leaf.dtype, " at " + op.tree->describe()[leaf.node].path);
   }

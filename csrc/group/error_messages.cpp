@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 #include "base/dtype_names.h"
+#include "base/text.h"
 
 namespace rankwise::group {
 namespace {
@@ -45,6 +47,28 @@ class RankGroups {
   std::vector<std::pair<std::vector<int>, std::string>> groups_;
 };
 
+/// Adds to a rank's text the line of the program that the rank is at.
+class UserLines {
+ public:
+  explicit UserLines(const GroupClient& client)
+      : group_(client.identity()), lines_(client.user_lines()) {}
+
+  bool empty() const { return lines_.empty(); }
+
+  std::string of(int rank) const {
+    const auto line = lines_.find(group_.global_ranks[rank]);
+    return line != lines_.end() ? line->second : "";
+  }
+
+  std::string after(const std::string& text, int rank, std::string_view lead) const {
+    return of(rank).empty() ? text : fmt::format("{} {} {}", text, lead, of(rank));
+  }
+
+ private:
+  const Identity& group_;
+  coordinator::Payloads lines_;
+};
+
 /// Asks the other ranks what they call those dtypes that this process has not used.
 void learn_names(const GroupClient& client, const std::vector<DType>& dtypes) {
   if (std::ranges::none_of(dtypes, dtype_names::is_unknown)) return;
@@ -73,12 +97,15 @@ Failure report_mismatch(const GroupClient& client, std::span<const Signature> ca
   std::vector<DType> dtypes;
   for (const Signature& call : calls) dtypes.push_back(call.dtype);
   learn_names(client, dtypes);
+  const UserLines lines(client);
   RankGroups groups;
   RankGroups flattened;
   for (int rank = 0; rank < identity.size(); ++rank) {
     Signature flat = calls[rank];
     flat.shape = 0;
-    groups.add(rank, calls[rank].describe());
+    // A call on a GPU has returned by the time it is compared.
+    const char* const lead = calls[rank].gpu != 0 ? "and is now at" : "at";
+    groups.add(rank, lines.after(calls[rank].describe(), rank, lead));
     flattened.add(rank, flat.describe());
   }
   const std::vector<int>& alike = flattened.largest();
@@ -108,10 +135,13 @@ Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mism
   const Identity& group = client.identity();
   const bool refused = mismatch.sent.type == Envelope::Refusal;
   learn_names(client, {mismatch.sent.dtype});
+  // A send may have returned, and a receive may only have been started.
+  const UserLines lines(client);
+  const std::string sent = refused ? mismatch.refusal : describe(true, mismatch.sent, group.rank);
+  const std::string expected = describe(false, mismatch.expected, mismatch.sender);
   const std::string sides =
-      table({{client.name({mismatch.sender}),
-              refused ? mismatch.refusal : describe(true, mismatch.sent, group.rank)},
-             {client.own_name(), describe(false, mismatch.expected, mismatch.sender)}});
+      table({{client.name({mismatch.sender}), lines.after(sent, mismatch.sender, "and is now at")},
+             {client.own_name(), lines.after(expected, group.rank, "and is now at")}});
   if (refused) {
     return {Failure::Mismatch,
             fmt::format("a send on group \"{}\" was refused, and its receive was made{}\n"
@@ -161,11 +191,16 @@ Failure report_mismatch(const GroupClient& client, const Signature& call,
     differing.push_back(path);
     RankGroups groups;
     for (int rank = 0; rank < std::ssize(by_rank); ++rank) groups.add(rank, by_rank[rank]);
-    details += fmt::format("{}at {}{}", details.empty() ? " " : "\nand ", path, groups.show(client));
+    details +=
+        fmt::format("{}at {}{}", details.empty() ? " " : "\nand ", path, groups.show(client));
     for (int rank = 0; rank < std::ssize(by_rank); ++rank) {
       if (!std::ranges::binary_search(groups.largest(), rank)) minority.insert(rank);
     }
   }
+  RankGroups callers;
+  const UserLines lines(client);
+  for (int rank = 0; rank < std::ssize(trees); ++rank) callers.add(rank, lines.of(rank));
+  if (!lines.empty()) details += "\nThe call was made at" + callers.show(client);
   return {Failure::Mismatch,
           fmt::format("{} on group \"{}\" differs between ranks{}\n"
                       "Every rank must give the same keys and lengths, and arrays of the same "
@@ -232,6 +267,21 @@ std::string report_chain(const diagnostics::WaitGraph::Chain& chain, std::string
       "{}{}\n{} {}.", rows.empty() ? "" : "\nOther ranks are waiting too:", table(rows),
       chain.cycle.empty() ? "The chain of waits ends at" : "The waits form a circle among",
       culprits);
+}
+
+std::string report_user_lines(const GroupClient& client, const std::vector<int>& global_ranks) {
+  const coordinator::Payloads lines = client.user_lines();
+  std::map<std::string, std::vector<int>> ranks_at;
+  for (const int rank : global_ranks) {
+    if (const auto line = lines.find(rank); line != lines.end())
+      ranks_at[line->second].push_back(rank);
+  }
+  std::string text;
+  for (const auto& [line, ranks] : ranks_at | std::views::take(kMostRows)) {
+    text += fmt::format("\nRight now {} {} at {}", format_ranks(ranks),
+                        ranks.size() == 1 ? "is" : "are", line);
+  }
+  return text;
 }
 
 Failure report_absence(const GroupClient& client, const Signature& call,

@@ -50,6 +50,9 @@ Failure report_refusal(const GroupClient& client, const Signature& call,
 /// `culprits` names the chain's ends, or its cycle.
 std::string report_chain(const diagnostics::WaitGraph::Chain& chain, std::string_view culprits);
 
+/// Returns lines that say where in the user's code those ranks are, or nothing.
+std::string report_user_lines(const GroupClient& client, const std::vector<int>& global_ranks);
+
 /// The message continues "has waited 60 s in ".
 Failure report_absence(const GroupClient& client, const Signature& call,
                        const std::vector<PendingRank>& pending_ranks);

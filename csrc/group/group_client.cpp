@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "base/hooks.h"
 #include "base/text.h"
 
 namespace rankwise::group {
@@ -43,7 +44,12 @@ coordinator::Payloads GroupClient::query(Query query) const {
   if (const auto world = world_coordinator(); world && query == Query::Waits) {
     if (auto answers = world->query(query); !answers.empty()) return answers;
   }
-  return client->query(query, query == Query::Progress ? identity_.id : "");
+  const bool is_about_this_group = query == Query::Progress || query == Query::UserLine;
+  return client->query(query, is_about_this_group ? identity_.id : "");
+}
+
+coordinator::Payloads GroupClient::user_lines() const {
+  return hooks::stack_reader != nullptr ? query(Query::UserLine) : coordinator::Payloads{};
 }
 
 std::string GroupClient::name_global(const std::vector<int>& ranks) const {

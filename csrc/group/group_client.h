@@ -26,6 +26,8 @@ class GroupClient {
 
   void publish(Event::Kind kind, std::optional<Failure> failure, std::string text = {}) const;
   coordinator::Payloads query(Query query) const;
+  /// Returns the line of the user's code that each rank is at, by global rank, as far as known.
+  coordinator::Payloads user_lines() const;
 
   /// Returns "rank 3 (node-b, pid 4121)", or "ranks 0-2, 4-7" for many, always in global ranks. It
   /// may wait up to a second for the coordinator.

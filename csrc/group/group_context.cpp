@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "base/hooks.h"
 #include "diagnostics/status_codec.h"
 
 namespace rankwise::group {
@@ -28,16 +29,22 @@ void GroupContext::unsubscribe() {
 GroupStatus GroupContext::status(bool brief) const {
   GroupStatus status{identity().id, errors.failed() ? errors.failure().message : "", is_replaced_(),
                      recorder.read(identity().global_ranks, brief)};
-  const std::lock_guard lock(backend_mutex_);
+  const std::lock_guard lock(mutex_);
+  status.activity = recorder.activity();
   status.backend = backend_;
   status.encrypts_arrays = encrypts_arrays_;
   return status;
 }
 
 void GroupContext::note_backend(std::string name, bool encrypts_arrays) {
-  const std::lock_guard lock(backend_mutex_);
+  const std::lock_guard lock(mutex_);
   backend_ = std::move(name);
   encrypts_arrays_ = encrypts_arrays;
+}
+
+void GroupContext::note_origin(std::string origin) {
+  const std::lock_guard lock(mutex_);
+  origin_ = std::move(origin);
 }
 
 void GroupContext::connection_failed(int rank, Failure::Kind kind, std::string_view verb,
@@ -63,6 +70,11 @@ std::string GroupContext::answer(Query query, const std::string& group) const {
   using enum Query;
   if (query == Status || query == History)
     return diagnostics::encode_status(status(query == Status), job_size_);
+  if (query == UserLine) {
+    if (group != identity().id) return "";
+    const std::lock_guard lock(mutex_);
+    return origin_.empty() ? hooks::user_line_of(caller_) : origin_;
+  }
   const bool has_left = client.coordinator() == nullptr;
   return has_left || (query == Progress && group != identity().id) ? "" : stalls.answer(query);
 }

@@ -23,6 +23,10 @@ class GroupContext final : public backends::Monitor,
   GroupStatus status(bool brief) const;
   /// Adds these to the status, once the group has formed.
   void note_backend(std::string name, bool encrypts_arrays);
+  /// These two tell errors where in the program the running collective was made. `origin` is that
+  /// of a started call, or else empty.
+  void note_origin(std::string origin);
+  void note_caller() { caller_ = pthread_self(); }
   /// Lets go of the coordinator. One thread at a time may call it.
   void unsubscribe();
 
@@ -53,7 +57,8 @@ class GroupContext final : public backends::Monitor,
     explicit WorldListener(const GroupContext& group) : context(group) {}
     void on_event(const Event& /*event*/) override {}
     std::string answer(Query query, const std::string& group) const override {
-      return query == Query::Progress ? "" : context.answer(query, group);
+      const bool is_about_a_group = query == Query::Progress || query == Query::UserLine;
+      return is_about_a_group ? "" : context.answer(query, group);
     }
     const GroupContext& context;
   };
@@ -63,7 +68,9 @@ class GroupContext final : public backends::Monitor,
 
   std::function<bool()> is_replaced_;
   std::size_t job_size_;
-  mutable std::mutex backend_mutex_;
+  std::atomic<pthread_t> caller_{pthread_self()};
+  mutable std::mutex mutex_;  ///< It guards the next three.
+  std::string origin_;
   std::string backend_;
   bool encrypts_arrays_ = true;
   coordinator::ClientPtr subscribed_;

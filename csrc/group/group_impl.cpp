@@ -34,7 +34,7 @@ void GroupImpl::destroy(GroupImpl* group) {
   delete group;
 }
 
-void GroupImpl::connect() {
+void GroupImpl::connect(GpuAncestry ancestry) {
   const Identity& group = identity();
   const std::string secret = job->coordinator()->secret();
   const backends::Setup setup{
@@ -68,7 +68,8 @@ void GroupImpl::connect() {
   sequencer.emplace(*backend, context);
   progress.emplace(backend, context);
   gpu.emplace(weak_from_this(), *job, context, *sequencer, *progress);
-  if (!job->gpu_backend.empty() && gpu->connect()) backend_name_ = job->gpu_backend;
+  if (!job->gpu_backend.empty() && gpu->connect(std::move(ancestry)))
+    backend_name_ = job->gpu_backend;
   log::write(log::Info,
              fmt::format("rank {} of {} joined group \"{}\" on {}, with {} kernels", group.rank,
                          group.size(), group.id, backend_name_, simd_level()));
@@ -176,6 +177,7 @@ void GroupImpl::close_alone(bool drain) {
       (before == State::Open || before == State::ShrinkInterrupted) && context.errors.failed();
   context.errors.close();
   if (const std::exception_ptr later = release()) interrupt = later;
+  if (gpu) gpu->take_origin();
   context.unsubscribe();
   teardown.unlock();
 

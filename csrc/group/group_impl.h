@@ -24,7 +24,7 @@ class GroupImpl : public std::enable_shared_from_this<GroupImpl> {
   static std::shared_ptr<GroupImpl> create(const std::shared_ptr<JobContext>& job,
                                            Identity identity);
   /// Sets up the backend. All the group's ranks must call it.
-  void connect();
+  void connect(GpuAncestry ancestry = {});
   /// Makes a subgroup close together with the group that this one was first split from.
   void adopt(const std::shared_ptr<GroupImpl>& subgroup);
   bool is_root() const { return is_root_; }

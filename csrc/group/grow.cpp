@@ -83,6 +83,7 @@ std::shared_ptr<GroupImpl> admit(GroupImpl& group, std::uint64_t call, Seconds t
                          [&] { require_open(group, "grow"); });
   const Seconds for_members = group.context.stalls.timeout();
   change.limit_newcomers(timeout);
+  change.descend_from({backends::GpuJoin::Grow, group.gpu->origin(), old.global_ranks, true});
   // A rank may have failed in the collective, and would never come. In the later rounds this
   // group's failure must not end the wait, since the others may have got the reply.
   change.begin(for_members, coordinator::MembershipRequest::Admit,
@@ -134,6 +135,7 @@ std::shared_ptr<GroupImpl> enter(const std::shared_ptr<JobContext>& job,
     if (deadline.passed()) throw RendezvousError("the job's ranks did not finish grow() in time");
   };
   Reconfiguration change(job, admittance.group, admittance.rank, last, check);
+  change.descend_from({.way = backends::GpuJoin::Grow, .keeps_origin = true});
   std::shared_ptr<GroupImpl> larger;
   try {
     // The job's ranks set the limits. A shorter one from here could leave one of them out.

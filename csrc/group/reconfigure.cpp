@@ -63,7 +63,7 @@ bool Reconfiguration::establish(GroupImpl& successor, Seconds timeout) {
   std::optional<Failure> error;
   try {
     stalls.set_timeout(std::min(usual, newcomer_timeout_));
-    successor.connect();
+    successor.connect(gpu_ancestry_);
     stalls.set_timeout(usual);
   } catch (const Error&) {
     error = successor.context.errors.fail(Failure::current());

@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 
+#include "group/gpu/gpu_origin.h"
 #include "group/job_context.h"
 
 namespace rankwise::group {
@@ -38,6 +39,9 @@ class Reconfiguration {
   /// groups have come before.
   static std::string stem_of(const std::string& id);
 
+  /// Says what the new group's GPUs may be connected from.
+  void descend_from(GpuAncestry ancestry) { gpu_ancestry_ = std::move(ancestry); }
+
  private:
   /// Returns whether the members and the coordinator are still the same.
   bool next_view(Seconds timeout, const std::optional<Failure>& error,
@@ -53,6 +57,7 @@ class Reconfiguration {
   std::function<void()> check_;
   Seconds newcomer_timeout_ = Seconds::max();
   std::optional<Failure> set_up_error_;
+  GpuAncestry gpu_ancestry_;
 };
 
 /// Throws AbortedError if the group is closed. `verb` is what it then cannot do.

@@ -49,7 +49,7 @@ class ScanCollective {
         return backends::window(backends::window(whole, at, chunk), rank * longest, longest);
       };
       const std::size_t mine = slice_of(input, rank_).size();
-      const Collective exchange{OpKind::AllToAll, signature_,   0, longest, nullptr, nullptr,
+      const Collective exchange{OpKind::AllToAll, signature_,     0, longest, nullptr, nullptr,
                                 sends.data(),     receives.data()};
       for (int rank = 0; rank < size_; ++rank) {
         sends[rank] = slice_of(input, rank);

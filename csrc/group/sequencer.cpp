@@ -32,6 +32,7 @@ void Sequencer::check_overlap(std::uint64_t ticket, std::uint64_t end, std::uint
 void Sequencer::watch_for_overlap() {
   constexpr Seconds kWatchTime{0.02};
   last_caller_ = std::this_thread::get_id();
+  context_.note_caller();
   if (watches_left_ == 0 || context_.identity().size() == 1) return;
   --watches_left_;
   const NoInterruptScope uninterrupted;
@@ -65,7 +66,7 @@ void Sequencer::run_if_waiting(AsyncCall& call) {
     --unfinished_;
   };
   try {
-    execute({call.ticket}, call.op, call.signature);
+    execute_started(call);
   } catch (const std::exception&) {
     return finish(context_.errors.abort("could not make a call: " + Failure::current().message));
   } catch (...) {
@@ -114,7 +115,6 @@ void Sequencer::refuse(std::string reason) {
 }
 
 std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, Signature& signature) {
-  const Turn turn(*this, ticket);
   if (ticket.count == kBlocking && last_caller_ != std::this_thread::get_id()) [[unlikely]] {
     watch_for_overlap();
   }
@@ -147,6 +147,13 @@ std::uint64_t Sequencer::execute(Ticket ticket, const Op& op, Signature& signatu
   }
   context_.recorder.end(calls_, CallRecord::Done, hooked ? timestamp_hook_->stop() : ticks());
   return calls_;
+}
+
+void Sequencer::execute_started(AsyncCall& call) {
+  const Turn turn(*this, {call.ticket});
+  context_.note_origin(call.origin);
+  execute({call.ticket}, call.op, call.signature);
+  context_.note_origin({});  // After a failure it stays, for the ranks that are still asking.
 }
 
 void Sequencer::await_gpu() {
@@ -228,7 +235,7 @@ void Sequencer::work() {
     const auto* call = std::get_if<std::shared_ptr<AsyncCall>>(&task.what);
     std::optional<Failure> failure;
     try {
-      call != nullptr ? void(execute({task.ticket}, (*call)->op, (*call)->signature))
+      call != nullptr ? execute_started(**call)
                       : skip({task.ticket}, std::get<std::string>(task.what));
     } catch (...) {
       failure = context_.errors.abort("could not make a call: " + Failure::current().message);

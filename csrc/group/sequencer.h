@@ -15,10 +15,12 @@ namespace rankwise::group {
 
 /// A collective on host memory that the Sequencer's worker runs.
 struct AsyncCall final : Completion {
-  AsyncCall(const Op& call, const Signature& checked) : op(call), signature(checked) {}
+  AsyncCall(const Op& call, const Signature& checked)
+      : op(call), signature(checked), origin(call.origin != nullptr ? call.origin : "") {}
 
   const Op op;
   Signature signature;
+  const std::string origin;
   std::uint64_t ticket = 0;
   std::thread::id starter;  ///< It is not set if the caller keeps its threads' calls in order.
 };
@@ -37,7 +39,9 @@ class Sequencer final : private backends::TimestampHook::Listener {
 
   /// Returns the call's number, which it also puts into the signature.
   std::uint64_t run(const Op& op, Signature& signature) {
-    return execute(take_ticket(op.ordered ? 1 : kBlocking), op, signature);
+    const Ticket ticket = take_ticket(op.ordered ? 1 : kBlocking);
+    const Turn turn(*this, ticket);
+    return execute(ticket, op, signature);
   }
   std::shared_ptr<AsyncCall> start(const Op& op, const Signature& signature);
 
@@ -115,7 +119,9 @@ class Sequencer final : private backends::TimestampHook::Listener {
   void watch_for_overlap();
 
   void skip(Ticket ticket, std::string_view reason);
+  /// The caller holds the ticket's turn.
   std::uint64_t execute(Ticket ticket, const Op& op, Signature& signature);
+  void execute_started(AsyncCall& call);
   void began(std::uint64_t when) override { context_.recorder.begin(calls_, *running_, when); }
   /// Runs a started call on this thread if it is next and the worker has not taken it yet, which
   /// saves waking this thread again.

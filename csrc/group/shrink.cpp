@@ -14,6 +14,8 @@ std::shared_ptr<GroupImpl> form_survivors(GroupImpl& old, Seconds timeout) {
   if (last.view.epoch == 0) last.view.members = RankRuns::of(group.global_ranks);
   const auto check = [&] { require_open(old, "shrink"); };
   Reconfiguration change(old.job, group.id, group.global_rank(), last, check);
+  change.descend_from(
+      {backends::GpuJoin::Shrink, old.gpu->take_origin(), group.global_ranks, true});
   change.begin(timeout, coordinator::MembershipRequest::Ignore, check);
   for (;;) {
     const auto id = fmt::format("{}/shrunk{}", Reconfiguration::stem_of(group.id), last.view.epoch);

@@ -35,13 +35,25 @@ Identity part_of(const Identity& parent, std::string id, const std::vector<int>&
   return group;
 }
 
+/// All ranks of the group call it, each with the members of its own part, or with none.
+std::shared_ptr<GpuOrigin> split_gpus(GroupImpl& group, GpuOrigin& origin,
+                                      const std::vector<int>& members) {
+  ErrorState& errors = group.context.errors;
+  const auto place = std::ranges::find(members, group.identity().rank) - members.begin();
+  try {
+    return origin.split(members.empty() ? -1 : members.front(), static_cast<int>(place), errors);
+  } catch (const Error& error) {
+    errors.abort(fmt::format("could not split its NCCL communicator: {}", error.what())).raise();
+  }
+}
+
 /// `kind` goes into the signature of each step. The ranks also compare `checksum`, unless it is 0.
 std::shared_ptr<GroupImpl> split_as(GroupImpl& group, std::optional<std::int64_t> color,
                                     std::int64_t key, std::uint8_t kind, std::uint64_t checksum) {
   group.fork_guard.require_same_process("group");
   require_not_reentrant();
   struct Choice {
-    std::int64_t joins, color, key;
+    std::int64_t joins, color, key, can_split_gpus;
   };
   const Identity& parent = group.identity();
   const auto run_step = [&](const Op& op) {
@@ -53,13 +65,15 @@ std::shared_ptr<GroupImpl> split_as(GroupImpl& group, std::optional<std::int64_t
   Signature same_list{.count = checksum, .dtype = DType::UInt8, .kind = kind};
   if (checksum != 0) group.sequencer->run(Op::barrier(), same_list);
 
-  const Choice mine{color ? 1 : 0, color.value_or(0), key};
+  const std::shared_ptr<GpuOrigin> origin = group.gpu->origin();
+  const bool can_split_gpus = origin && origin->communicator()->is_usable();
+  const Choice mine{color ? 1 : 0, color.value_or(0), key, can_split_gpus ? 1 : 0};
   std::vector<Choice> choices(parent.size());
   const std::uint64_t call = run_step(Op::all_gather({&mine, 1}, choices));
 
   std::shared_ptr<GroupImpl> child;
+  std::vector<int> members;
   if (color) {
-    std::vector<int> members;
     for (int rank = 0; rank < parent.size(); ++rank) {
       if (choices[rank].joins != 0 && choices[rank].color == *color) members.push_back(rank);
     }
@@ -67,7 +81,11 @@ std::shared_ptr<GroupImpl> split_as(GroupImpl& group, std::optional<std::int64_t
     const std::string id = fmt::format("{}/{}.{}", parent.id, call, *color);
     child = GroupImpl::create(group.job, part_of(parent, id, members));
   }
+  GpuAncestry ancestry{backends::GpuJoin::Split};
   try {
+    if (std::ranges::all_of(choices, &Choice::can_split_gpus)) {
+      ancestry.origin = split_gpus(group, *origin, members);
+    }
     // After this step all members have subscribed to the new group's events, so none can miss one.
     run_step(Op::barrier());
   } catch (...) {
@@ -77,7 +95,7 @@ std::shared_ptr<GroupImpl> split_as(GroupImpl& group, std::optional<std::int64_t
     throw;
   }
   if (!child) return nullptr;
-  child->connect();
+  child->connect(std::move(ancestry));
   group.adopt(child);
   return child;
 }

@@ -25,6 +25,7 @@ void StallDetector::check_timeout(Stall& stall, Seconds timeout,
   stall.warned = true;
   Failure failure = describe();
   follow_chain(failure);
+  if (!failure.ranks.empty()) failure.message += report_user_lines(client_, failure.ranks);
   const Identity& group = client_.identity();
   failure.message =
       fmt::format("rank {} on group \"{}\" has waited {:g} s in {}", group.global_rank(), group.id,

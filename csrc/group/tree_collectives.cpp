@@ -48,7 +48,9 @@ class TreeCollective {
 
  private:
   /// The packed leaves form a segment for each dtype, or a single one in a broadcast.
-  std::size_t segment_of(const Tree::Leaf& leaf) const { return reduces_ ? leaf.dtype.code() : DType::Code{}; }
+  std::size_t segment_of(const Tree::Leaf& leaf) const {
+    return reduces_ ? leaf.dtype.code() : DType::Code{};
+  }
 
   template <class Visit>
   void for_each_small_leaf(Visit visit) const {

@@ -205,7 +205,8 @@ class Factory final : public group::JobContext {
 
 std::shared_ptr<group::GroupImpl> make_first_group(const std::shared_ptr<Factory>& factory) {
   auto first = group::GroupImpl::create(factory, factory->world());
-  first->connect();
+  // A part of a larger job is neither shrunk nor grown, and is rarely split.
+  first->connect({.keeps_origin = factory->world_coordinator.expired()});
   return first;
 }
 

@@ -149,12 +149,15 @@ struct Op {
   Inbox* inbox = nullptr;
   Staging* staging = nullptr;
   const detail::Tree* tree = nullptr;  ///< The arrays of a call on a tree, which Python makes.
-  std::uint8_t variant = 0;  ///< Any of the Variant flags.
+  std::uint8_t variant = 0;            ///< Any of the Variant flags.
   /// Whether the caller sees to it that its threads make their collectives in the same order on all
   /// ranks. Otherwise the group fails if two threads wait for collectives of their own at once.
   bool ordered = false;
   /// Limits each wait of this call in place of the group's timeout, unless it is 0.
   Seconds timeout{};
+  /// Where the program makes the call, such as "train.cpp:12". For a started collective, the
+  /// error of a mismatch shows it. It is read only as the call starts.
+  const char* origin = nullptr;
 
   static Op barrier() { return {}; }
   static Op broadcast(Buffer x, int src = 0) {

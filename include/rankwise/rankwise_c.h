@@ -24,13 +24,13 @@ extern "C" {
 
 typedef enum rw_status {
   RW_OK = 0,
-  RW_ERROR = 1,        /**< A failure that is none of those below. */
-  RW_MISMATCH = 2,     /**< Ranks made different calls. */
-  RW_PEER_LOST = 3,    /**< A rank died, or left while others needed it. */
-  RW_TIMEOUT = 4,      /**< A wait lasted too long. */
-  RW_ABORTED = 5,      /**< A rank gave up, or the group is closed. */
-  RW_RENDEZVOUS = 6,   /**< A group could not be formed. */
-  RW_BAD_ARGUMENT = 7  /**< Nothing was sent. The group stays usable if all ranks get this. */
+  RW_ERROR = 1,       /**< A failure that is none of those below. */
+  RW_MISMATCH = 2,    /**< Ranks made different calls. */
+  RW_PEER_LOST = 3,   /**< A rank died, or left while others needed it. */
+  RW_TIMEOUT = 4,     /**< A wait lasted too long. */
+  RW_ABORTED = 5,     /**< A rank gave up, or the group is closed. */
+  RW_RENDEZVOUS = 6,  /**< A group could not be formed. */
+  RW_BAD_ARGUMENT = 7 /**< Nothing was sent. The group stays usable if all ranks get this. */
 } rw_status;
 
 /** The full text of this thread's last failure. It is valid until the thread's next one. */
@@ -46,8 +46,21 @@ RANKWISE_API const char* rw_version(void);
 /** One of the constants below, or what rw_dtype_named() gives. */
 typedef uint64_t rw_dtype;
 enum {
-  RW_BOOL, RW_INT8, RW_INT16, RW_INT32, RW_INT64, RW_UINT8, RW_UINT16, RW_UINT32, RW_UINT64,
-  RW_FLOAT16, RW_BFLOAT16, RW_FLOAT32, RW_FLOAT64, RW_COMPLEX64, RW_COMPLEX128
+  RW_BOOL,
+  RW_INT8,
+  RW_INT16,
+  RW_INT32,
+  RW_INT64,
+  RW_UINT8,
+  RW_UINT16,
+  RW_UINT32,
+  RW_UINT64,
+  RW_FLOAT16,
+  RW_BFLOAT16,
+  RW_FLOAT32,
+  RW_FLOAT64,
+  RW_COMPLEX64,
+  RW_COMPLEX128
 };
 
 /** Makes a dtype that can only be moved, such as a struct. Ranks compare its name and its size. */
@@ -82,7 +95,8 @@ typedef struct rw_options {
   int master_port;
   int join; /**< 1 to wait for rw_grow() in a running job, or 0 not to. */
 } rw_options;
-#define RW_OPTIONS_INIT {sizeof(rw_options), NULL, NULL, NULL, NULL, -1, -1, -1, -1, -1}
+#define RW_OPTIONS_INIT \
+  { sizeof(rw_options), NULL, NULL, NULL, NULL, -1, -1, -1, -1, -1 }
 
 /** Meets the other ranks. `options` may be NULL. */
 RANKWISE_API rw_status rw_group_create(const rw_options* options, rw_group** group);
@@ -149,15 +163,18 @@ RANKWISE_API rw_status rw_scan(rw_group* group, const void* x, void* out, size_t
 
 /* Calls whose receivers learn the sizes from the senders */
 
-/** Takes the results of one such call at a time. Part r is from rank r, or else there is just one. */
+/** Takes the results of one such call at a time. Part r is from rank r, or else there is just one.
+ */
 typedef struct rw_parts rw_parts;
 
 /** Makes one that allocates its own memory, and keeps that until its next call. */
 RANKWISE_API rw_status rw_parts_create(rw_parts** parts);
-/** Makes one that puts part i at `rooms[i]`. A part that has other than `bytes[i]` is a mismatch. */
+/** Makes one that puts part i at `rooms[i]`. A part that has other than `bytes[i]` is a mismatch.
+ */
 RANKWISE_API rw_status rw_parts_create_in(void* const* rooms, const size_t* bytes, int count,
                                           rw_parts** parts);
-/** Returns a part, and sets `*bytes` to its size. For a part that did not come they are NULL and 0. */
+/** Returns a part, and sets `*bytes` to its size. For a part that did not come they are NULL and 0.
+ */
 RANKWISE_API void* rw_parts_get(const rw_parts* parts, int index, size_t* bytes);
 RANKWISE_API void rw_parts_free(rw_parts* parts);
 
@@ -171,7 +188,8 @@ RANKWISE_API rw_status rw_scatter_v(rw_group* group, const void* const* xs, cons
 RANKWISE_API rw_status rw_all_to_all_v(rw_group* group, const void* const* xs, const size_t* counts,
                                        rw_dtype dtype, rw_parts* into, rw_work** work);
 
-/** An object is a string of bytes. These pair with the calls of the same names in C++ and Python. */
+/** An object is a string of bytes. These pair with the calls of the same names in C++ and Python.
+ */
 RANKWISE_API rw_status rw_broadcast_object(rw_group* group, const void* object, size_t bytes,
                                            int src, rw_parts* into, rw_work** work);
 RANKWISE_API rw_status rw_all_gather_object(rw_group* group, const void* object, size_t bytes,
@@ -208,7 +226,8 @@ typedef struct rw_message {
   int source; /**< It is RW_NO_PEER if no message waits. */
   int is_object;
 } rw_message;
-#define RW_MESSAGE_INIT {sizeof(rw_message), 0, 0, RW_NO_PEER, 0}
+#define RW_MESSAGE_INIT \
+  { sizeof(rw_message), 0, 0, RW_NO_PEER, 0 }
 
 /** Describes a message, and leaves it for the next receive. It waits for one unless `wait` is 0. */
 RANKWISE_API rw_status rw_probe(rw_group* group, int src, int64_t tag, int wait,
@@ -230,11 +249,23 @@ RANKWISE_API void rw_work_free(rw_work* work);
 /* The general form, which adds shapes, GPU buffers and a timeout */
 
 typedef enum rw_kind {
-  RW_BARRIER, RW_BROADCAST, RW_ALL_REDUCE, RW_REDUCE, RW_ALL_GATHER, RW_GATHER, RW_SCATTER,
-  RW_REDUCE_SCATTER, RW_ALL_TO_ALL, RW_SCAN, RW_EXCLUSIVE_SCAN, RW_SEND, RW_RECV
+  RW_BARRIER,
+  RW_BROADCAST,
+  RW_ALL_REDUCE,
+  RW_REDUCE,
+  RW_ALL_GATHER,
+  RW_GATHER,
+  RW_SCATTER,
+  RW_REDUCE_SCATTER,
+  RW_ALL_TO_ALL,
+  RW_SCAN,
+  RW_EXCLUSIVE_SCAN,
+  RW_SEND,
+  RW_RECV
 } rw_kind;
 
-/** Describes a call as rankwise::Op does. Start from RW_CALL_INIT. It can grow as rw_options can. */
+/** Describes a call as rankwise::Op does. Start from RW_CALL_INIT. It can grow as rw_options can.
+ */
 typedef struct rw_call {
   size_t struct_size;
   const void* input;
@@ -254,8 +285,11 @@ typedef struct rw_call {
   rw_kind kind;
   rw_op op;
 } rw_call;
-#define RW_CALL_INIT \
-  {sizeof(rw_call), NULL, NULL, 0, 0, NULL, NULL, 0, 0, RW_UINT8, 0, 0, NULL, -1, 0, RW_BARRIER, RW_SUM}
+#define RW_CALL_INIT                                                                              \
+  {                                                                                               \
+    sizeof(rw_call), NULL, NULL, 0, 0, NULL, NULL, 0, 0, RW_UINT8, 0, 0, NULL, -1, 0, RW_BARRIER, \
+        RW_SUM                                                                                    \
+  }
 
 RANKWISE_API rw_status rw_run(rw_group* group, const rw_call* call, int* sender, rw_work** work);
 /** The general form of rw_sendrecv(). Either side may be NULL. */

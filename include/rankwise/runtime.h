@@ -10,7 +10,7 @@ namespace rankwise {
 /// Every timeout. Any std::chrono duration converts to it, and infinity means no limit.
 using Seconds = std::chrono::duration<double>;
 
-/// The version of the loaded library, such as "0.1.0".
+/// The version of the loaded library, such as "0.2.0".
 RANKWISE_API std::string_view version();
 
 /// The instruction set that reductions use here: "avx512", "avx2", "sse2" or "neon".

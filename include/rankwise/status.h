@@ -27,6 +27,14 @@ struct CallRecord {
   Seconds duration{};  ///< So far, if it is running.
 };
 
+/// A rank's use of a group in the last second, or in as much of that as its history covers.
+struct Activity {
+  double calls_per_second = 0;
+  /// It counts one rank's part of each call, and leaves out trees and parts of uneven lengths.
+  double bytes_per_second = 0;
+  double share_in_calls = 0;  ///< From 0 to 1.
+};
+
 struct GroupStatus {
   std::string id;
   std::string error;      ///< Empty unless it has failed.
@@ -36,6 +44,7 @@ struct GroupStatus {
   std::vector<CallRecord> calls;
   std::string backend{};  ///< The one for host memory. It is empty until the group has formed.
   bool encrypts_arrays = true;  ///< It is false with RANKWISE_ENCRYPT=0.
+  Activity activity{};
 };
 
 struct RankStatus {
@@ -53,6 +62,8 @@ struct RankStatus {
   std::string host;
   int pid = 0;
   std::vector<GroupStatus> groups;  ///< Its open groups, if it answered.
+  /// If it was asked for, the Python stack of the thread that joined the job, outermost first.
+  std::vector<std::string> stack{};
 };
 
 /// A job's ranks, in order.
@@ -61,6 +72,7 @@ using JobStatus = std::vector<RankStatus>;
 struct InspectOptions {
   std::optional<std::string> token{};  ///< Default: RANKWISE_TOKEN, or the key file.
   bool history = false;
+  bool stacks = false;
 };
 
 /// Asks the jobs of the store at that address, from any process. Ranks answer on a thread of the

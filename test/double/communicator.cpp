@@ -77,6 +77,20 @@ ncclComm_t create(std::shared_ptr<std::atomic<bool>> flag, const std::string& na
   return &comm;
 }
 
+/// Its rank and its size start at 0.
+ncclComm_t create_child(ncclComm_t comm, bool shares, const ncclConfig_t& config) {
+  require(!*comm->aborted, "nothing is made from an aborted communicator");
+  ncclComm* const child = create(shares ? comm->aborted : nullptr, comm->name, 0, 0, config);
+  if (shares) child->kernel_error = comm->kernel_error;
+  comm->child_aborted = child->aborted;
+  return child;
+}
+
+std::string short_hash(const std::string& text, int first, int second) {
+  const std::string all = text + ' ' + std::to_string(first) + ' ' + std::to_string(second);
+  return '.' + std::to_string(std::hash<std::string>()(all) % 1'000'000);
+}
+
 ncclResult_t initialise(ncclComm_t comm) {
   if (const int error = injected("init")) return static_cast<ncclResult_t>(error);
   if (!comm->fabric.connect(comm->name + "f", comm->rank, comm->size) ||
@@ -179,6 +193,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
+  fake::count(__func__);
   ncclComm* const comm = *made = fake::create(nullptr, id.internal, rank, size, *config);
   return fake::perform(comm, [comm] { return fake::initialise(comm); });
 }
@@ -186,19 +201,75 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id,
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* made,
                            ncclConfig_t* config) {
   const Use use(comm);
-  require(color == 0 && key == comm->rank, "the double splits a communicator into its copy only");
-  const bool shares = comm->shares_with_children;
-  const std::string name = comm->name + std::to_string(++comm->children);
-  ncclComm* const child =
-      fake::create(shares ? comm->aborted : nullptr, name, comm->rank, comm->size, *config);
-  if (shares) child->kernel_error = comm->kernel_error;
-  comm->child_aborted = child->aborted;
+  fake::count(comm->shares_with_children ? "a shared split" : __func__);
+  require(color >= 0 || color == NCCL_SPLIT_NOCOLOR, "a color is not negative");
+  ncclComm* const child = fake::create_child(comm, comm->shares_with_children, *config);
+  child->name += fake::short_hash("split", ++comm->children, color);
+  *made = nullptr;
+  return fake::perform(comm, [=] {
+    for (int peer = 0; peer < comm->size; ++peer) {
+      std::pair<int, int> theirs;
+      if (!fake::swap_with(comm, peer, {color, key}, theirs)) return ncclRemoteError;
+      if (theirs.first != color) continue;
+      ++child->size;
+      if (std::pair(theirs.second, peer) < std::pair(key, comm->rank)) ++child->rank;
+    }
+    if (color == NCCL_SPLIT_NOCOLOR) return ncclSuccess;
+    const ncclResult_t result = fake::initialise(child);
+    *made = child;
+    return result;
+  });
+}
+
+// Older headers do not declare the next three.
+extern "C" {
+
+[[gnu::visibility("default")]] ncclResult_t ncclCommShrink(ncclComm_t comm, int* excluded,
+                                                           int count, ncclComm_t* made,
+                                                           ncclConfig_t* config, int flags) {
+  const Use use(comm);
+  fake::count(__func__);
+  const std::set<int> gone(excluded, excluded + count);
+  require(count > 0 && !gone.contains(comm->rank), "a shrink excludes ranks, and not the caller");
+  require(flags != 0 || !comm->last_kernel.valid(), "a plain shrink has no calls to end");
+  ncclComm* const child = fake::create_child(comm, false, *config);
+  for (const int rank : gone) child->name = comm->name + fake::short_hash(child->name, rank, 0);
+  child->size = comm->size - count;
+  child->rank =
+      comm->rank - static_cast<int>(std::distance(gone.begin(), gone.lower_bound(comm->rank)));
   *made = nullptr;
   return fake::perform(comm, [=] {
     const ncclResult_t result = fake::initialise(child);
     *made = child;
     return result;
   });
+}
+
+[[gnu::visibility("default")]] ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* id) {
+  const Use use(comm);
+  require(!std::exchange(comm->has_grow_id, true), "an id is used before the next is made");
+  *id = {};
+  (comm->name + fake::short_hash("grow", comm->children + 1, 0)).copy(id->internal, sizeof *id - 1);
+  return ncclSuccess;
+}
+
+[[gnu::visibility("default")]] ncclResult_t ncclCommGrow(ncclComm_t comm, int size,
+                                                         const ncclUniqueId* id, int rank,
+                                                         ncclComm_t* made, ncclConfig_t* config) {
+  fake::count(__func__);
+  std::string name = id != nullptr ? id->internal : "";
+  require(comm != nullptr ? rank == -1 && size > comm->size : rank >= 0 && id != nullptr,
+          "only a new rank gives its rank, with the id");
+  if (comm != nullptr) {
+    const Use use(comm);
+    require(!*comm->aborted, "an aborted communicator does not grow");
+    require((id != nullptr) == std::exchange(comm->has_grow_id, false), "the id's maker passes it");
+    name = comm->name + fake::short_hash("grow", ++comm->children, 0);
+    rank = comm->rank;
+  }
+  ncclComm* const larger = *made = fake::create(nullptr, name, rank, size, *config);
+  return fake::perform(larger, [larger] { return fake::initialise(larger); });
+}
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {

@@ -27,6 +27,7 @@ struct ncclComm {
   bool blocking = true;
   bool shares_with_children = false;
   int children = 0;
+  bool has_grow_id = false;
   std::shared_ptr<std::atomic<bool>> child_aborted;  ///< An abort also ends a split in progress.
 
   fake::Fabric fabric{aborted};     ///< Kernels use it.

@@ -27,6 +27,7 @@ struct State {
   std::mutex mutex;
   std::map<std::uintptr_t, std::vector<std::byte>> blocks;
   std::map<std::string, int> injections;
+  std::map<std::string, int> counts;
 };
 
 /// Never destroyed, like the streams: their threads may run during exit.
@@ -41,6 +42,11 @@ void require(bool holds, const char* rule) {
   if (holds) return;
   std::fprintf(stderr, "GPU double: broken rule: %s\n", rule);
   std::abort();
+}
+
+void count(const std::string& what) {
+  const std::lock_guard lock(state().mutex);
+  ++state().counts[what];
 }
 
 int injected(const std::string& what) {
@@ -164,4 +170,9 @@ void double_release(void* address) { fake::release(address); }
 void double_inject(const char* what, int code) {
   const std::lock_guard lock(fake::state().mutex);
   fake::state().injections[what] = code;
+}
+
+int double_count(const char* what) {
+  const std::lock_guard lock(fake::state().mutex);
+  return fake::state().counts[what];
 }

@@ -16,6 +16,8 @@
 
 /// Makes the next use of `what`, a function's name or an event in nccl.cpp, give that error code.
 extern "C" void double_inject(const char* what, int code);
+/// Returns how often this process has made a communicator by the function `what`.
+extern "C" int double_count(const char* what);
 
 /// As the first launch of a kernel does, it waits for all the work on the current GPU, and keeps
 /// every other thread out of the driver meanwhile.
@@ -29,6 +31,8 @@ namespace fake {
 using Task = std::function<void()>;
 
 void require(bool holds, const char* rule);
+
+void count(const std::string& what);
 
 /// The code that was injected for `what`, once. Otherwise 0.
 int injected(const std::string& what);

@@ -101,7 +101,7 @@ STAGES = {
     "doctor": Stage(15, lambda _: [[*RANKWISE, "doctor"]]),
     "cpp": Stage(45, lambda on: [on.on_all_gpus(BINARIES / "rankwise-hardware-tests")]),
     "python": Stage(75, lambda on: [on.pytest("calls", "first_calls", "frameworks", "set_up")]),
-    "faults": Stage(75, lambda on: [on.pytest("faults", "late_errors")]),
+    "faults": Stage(75, lambda on: [on.pytest("faults", "late_errors", "members")]),
     "graphs": Stage(35, lambda on: [on.pytest("streams")]),
     "torch": Stage(50, lambda on: [on.pytest("torch_backend")]),
     "training": Stage(50, training),

@@ -20,7 +20,13 @@ def test_every_call(backend):
 
 def test_lightgbm_gets_the_model_of_its_own_sockets(tmp_path):
     package = Path(importlib.util.find_spec("lightgbm").origin).parent
-    train = ["run", "-n", 2, BUILD / "examples" / "rankwise-lightgbm", package / "lib" / "lib_lightgbm.so"]
+    train = [
+        "run",
+        "-n",
+        2,
+        BUILD / "examples" / "rankwise-lightgbm",
+        package / "lib" / "lib_lightgbm.so",
+    ]
     sockets = ",".join(f"127.0.0.1:{reserved_port()}" for _ in range(2))
     assert "over rankwise" in rankwise(*train, tmp_path / "ours").stdout
     assert "over LightGBM's sockets" in rankwise(*train, tmp_path / "theirs", sockets).stdout

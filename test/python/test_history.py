@@ -88,6 +88,47 @@ def test_a_trace_merges_the_ranks_while_they_are_blocked(backend, tmp_path):
     assert sum(e["ph"] == "b" for e in events) == sum(e["ph"] == "e" for e in events) > 0
 
 
+def check_trace_format(events):
+    """The rules of the Trace Event Format for the four kinds of event that a trace has."""
+    open_slices, free_from = {}, {}
+    for event in events:
+        assert type(event["name"]) is str and type(event["pid"]) is type(event["tid"]) is int
+        if event["ph"] == "M":
+            assert event["name"] in ("process_name", "thread_name") and event["args"]["name"]
+            continue
+        assert event["ts"] >= 0 and event["cat"]
+        if event["ph"] == "X":  # Slices of one track must nest or lie apart. Times are rounded.
+            track = event["pid"], event["tid"]
+            assert event["dur"] >= 0 and event["ts"] >= free_from.get(track, 0) - 0.002
+            free_from[track] = event["ts"] + event["dur"]
+            continue
+        key = event["pid"], event["cat"], event["id2"]["local"], event["name"]
+        if event["ph"] == "b":
+            assert open_slices.setdefault(key, event) is event
+        else:
+            assert event["ph"] == "e" and open_slices.pop(key)["ts"] <= event["ts"]
+    assert not open_slices
+
+
+def test_a_trace_follows_its_format_and_keeps_names_whole(tmp_path):
+    dtype = np.dtype([('größe "😀"\\', "f4")])
+
+    def body(group):
+        for _ in range(50):
+            works = [group.irecv(np.zeros(1), 1 - group.rank), group.barrier(async_op=True)]
+            group.all_gather(np.zeros(2, dtype))
+            group.send(np.zeros(1), 1 - group.rank)
+            assert [work.wait() for work in works] == [1 - group.rank, None]
+        if group.rank == 0:
+            group.export_trace(tmp_path / "trace.json")
+        group.barrier()
+
+    Job(2).run(body)
+    events = json.loads((tmp_path / "trace.json").read_bytes())["traceEvents"]
+    check_trace_format(events)
+    assert sum(event["name"] == f"all_gather({dtype}[2])" for event in events) == 100
+
+
 def test_a_trace_after_a_loss(tmp_path):
     written = context.Event()
 

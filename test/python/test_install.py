@@ -118,7 +118,7 @@ class TestNotices:
 
 def test_the_library_has_a_versioned_name_and_exports_only_its_own_symbols():
     library = BUILD / "librankwise.so"
-    assert "soname: [librankwise.so.0.1]" in call("readelf", "-d", library, cwd=BUILD)
+    assert "soname: [librankwise.so.0.2]" in call("readelf", "-d", library, cwd=BUILD)
     for line in call("nm", "-DC", "--defined-only", library, cwd=BUILD).splitlines():
         name, _, version = line[19:].partition("@@")
         if version:

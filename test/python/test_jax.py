@@ -30,7 +30,9 @@ def stacked_calls(jnp):
         "scan": (rw.jax.scan, lambda xs: xs.cumsum(0)),
         "exclusive": (lambda x: rw.jax.scan(x, exclusive=True), lambda xs: xs.cumsum(0) - xs),
         "shift": (
-            lambda x: rw.jax.sendrecv(x, [1, 2, None][rw.get_rank()], 2 * x, [None, 0, 1][rw.get_rank()]),
+            lambda x: rw.jax.sendrecv(
+                x, [1, 2, None][rw.get_rank()], 2 * x, [None, 0, 1][rw.get_rank()]
+            ),
             lambda xs: jnp.stack([2 * xs[0], xs[0], xs[1]]),
         ),
     }
@@ -40,8 +42,12 @@ def stacked_calls(jnp):
     "names",
     [
         ["all_reduce", "max", "reduce_scatter", "shift"],
-        pytest.param(["avg", "broadcast", "reduce", "reduce prod", "all_gather"], marks=pytest.mark.slow),
-        pytest.param(["gather", "scatter", "all_to_all", "scan", "exclusive"], marks=pytest.mark.slow),
+        pytest.param(
+            ["avg", "broadcast", "reduce", "reduce prod", "all_gather"], marks=pytest.mark.slow
+        ),
+        pytest.param(
+            ["gather", "scatter", "all_to_all", "scan", "exclusive"], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_values_derivatives_and_batches_are_those_of_one_process(names):

@@ -2,8 +2,6 @@
 
 import contextlib
 import ctypes
-import faulthandler
-import functools
 import os
 import signal
 import subprocess
@@ -14,22 +12,22 @@ import time
 import pytest
 
 import rankwise as rw
+import rankwise.testing
 from command_line import PATIENCE, environment
 from ports import reserved_port
-from processes import Child, ProcessError, rank_variables, running
+from processes import Child, rank_variables, running
 from processes import context as context
 
 BACKENDS = ["shm", "tcp", "shm+tcp", "gloo", "shm+gloo", "ucx", "shm+ucx"]
 
 
-class Job:
-    """Rank 0 hosts the store, as it does without a launcher."""
+class Job(rankwise.testing.Job):
+    """Its ranks are forked, and use the key file. Rank 0 hosts the store, on a port known early."""
 
     def __init__(self, size, backend="auto", *, newcomers=0, **variables):
         """The `newcomers` are further processes, numbered after the ranks, that ask to join."""
-        self.size = size
+        super().__init__(size, backend, timeout=PATIENCE, start_method="fork")
         self.newcomers = newcomers
-        self.backend = backend
         self.port = reserved_port()
         self._variables = variables
 
@@ -49,10 +47,6 @@ class Job:
             **self._variables,
         }
 
-    def enter(self, rank):
-        """Makes this process that rank."""
-        os.environ.update(self.variables(rank))
-
     def run(self, body, *, killed=(), **options):
         """Returns each rank's `body(group)`, on a default group made with `options`."""
 
@@ -64,25 +58,8 @@ class Job:
 
     def spawn(self, body, *, ranks=None, killed=()):
         """Returns each rank's `body(rank)`. Those in `killed` must die of SIGKILL instead."""
-
-        def main(rank, _pipe):
-            faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
-            self.enter(rank)
-            return body(rank)
-
-        children, results, problems = [], [], []
-        with contextlib.ExitStack() as stack:
-            for rank in range(self.size + self.newcomers) if ranks is None else ranks:
-                child = Child(f"rank {rank}", functools.partial(main, rank), PATIENCE + 10)
-                children.append((rank, stack.enter_context(child)))
-            for rank, child in children:
-                try:
-                    results.append(child.result(-signal.SIGKILL if rank in killed else 0))
-                except ProcessError as problem:
-                    problems.append(f"--- {problem}")
-        if problems:
-            pytest.fail("\n".join(problems), pytrace=False)
-        return results
+        everyone = range(self.size + self.newcomers)
+        return self.check(self.launch(body, everyone if ranks is None else ranks), killed)
 
     def scripts(self, source):
         """Runs `source` in fresh interpreters, for what happens at their start and exit."""

@@ -66,7 +66,9 @@ def test_gradients_breaks_and_another_default_group():
 
         assert torch.compile(with_breaks, backend="eager")(torch.zeros(1)) == 10
         with raises(torch._dynamo.exc.Unsupported, "blocking calls on tensors"):
-            torch.compile(lambda x: rw.all_gather_object(x), backend="eager", fullgraph=True)(weights)
+            torch.compile(lambda x: rw.all_gather_object(x), backend="eager", fullgraph=True)(
+                weights
+            )
 
         if group.rank == 0:
             assert rw.shrink().size == 1

@@ -12,8 +12,6 @@ import importlib as _importlib
 import typing as _typing
 
 from rankwise import _native
-from rankwise._core.messages import Message, P2POp
-from rankwise._core.op import ANY_SOURCE
 from rankwise._core.functions import (
     all_gather,
     all_gather_object,
@@ -28,31 +26,33 @@ from rankwise._core.functions import (
     empty,
     gather,
     gather_object,
+    gather_v,
     irecv,
+    irecv_object,
     isend,
+    isend_object,
     new_group,
+    probe,
     recv,
     recv_object,
+    recv_v,
     reduce,
     reduce_scatter,
+    scan,
     scatter,
     scatter_object,
+    scatter_v,
     send,
     send_object,
-    split,
-    gather_v,
-    scatter_v,
-    scan,
-    recv_v,
     sendrecv,
-    probe,
-    isend_object,
-    irecv_object,
+    split,
     split_by_host,
 )
 from rankwise._core.group import Group
 from rankwise._core.history import CallRecord
 from rankwise._core.mesh import Mesh
+from rankwise._core.messages import Message, P2POp
+from rankwise._core.op import ANY_SOURCE
 from rankwise._core.stores import FileStore, PrefixStore, Store, TCPStore
 from rankwise._core.work import Work, wait_any
 from rankwise._core.world import (
@@ -90,7 +90,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """These are imported on first use, which spares every other job the time."""
-        if name in ("elastic", "jax", "rpc", "torch"):
+        if name in ("elastic", "jax", "rpc", "testing", "torch"):
             return _importlib.import_module(f"rankwise.{name}")
         if name in ("Ref", "Session", "Worker", "worker"):
             module = "worker" if name.lower() == "worker" else "session"
@@ -106,12 +106,14 @@ else:
 __version__: str = _native.version()
 
 __all__ = [
+    "ANY_SOURCE",
     "AbortedError",
     "CallRecord",
     "Error",
     "FileStore",
     "Group",
     "Mesh",
+    "Message",
     "MismatchError",
     "P2POp",
     "PeerLostError",
@@ -139,6 +141,7 @@ __all__ = [
     "find_free_port",
     "gather",
     "gather_object",
+    "gather_v",
     "get_backend",
     "get_free_ports",
     "get_local_rank",
@@ -149,34 +152,31 @@ __all__ = [
     "grow",
     "init_process_group",
     "irecv",
+    "irecv_object",
     "is_distributed",
     "is_initialized",
     "isend",
+    "isend_object",
     "main_first",
     "new_group",
+    "probe",
     "recv",
     "recv_object",
+    "recv_v",
     "reduce",
     "reduce_scatter",
     "rpc",
+    "scan",
     "scatter",
     "scatter_object",
+    "scatter_v",
     "send",
     "send_object",
+    "sendrecv",
     "shrink",
     "split",
-    "synchronized",
-    "worker",
-    "gather_v",
-    "scatter_v",
-    "scan",
-    "recv_v",
-    "sendrecv",
-    "probe",
-    "isend_object",
-    "irecv_object",
     "split_by_host",
+    "synchronized",
     "wait_any",
-    "Message",
-    "ANY_SOURCE",
+    "worker",
 ]

@@ -20,7 +20,19 @@ from rankwise._jax import rules
 from rankwise._jax.primitive import OPERATORS, TAKES_ROW_PER_RANK, Call, Kind
 from rankwise._jax.pytrees import call_on_leaves
 
-__all__ = ["all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "gather", "reduce", "reduce_scatter", "scan", "scatter", "sendrecv"]
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "gather",
+    "reduce",
+    "reduce_scatter",
+    "scan",
+    "scatter",
+    "sendrecv",
+]
 
 rules.register()
 
@@ -76,7 +88,13 @@ def all_to_all(x: Any, *, group: Group | None = DEFAULT) -> Any:
 
 
 def sendrecv(
-    x: Any, dst: int | None, out: Any, src: int | None, tag: int = 0, *, group: Group | None = DEFAULT
+    x: Any,
+    dst: int | None,
+    out: Any,
+    src: int | None,
+    tag: int = 0,
+    *,
+    group: Group | None = DEFAULT,
 ) -> Any:
     """Sends `x` to `dst`, and returns what `src` sends, which has the dtype and shape of `out`.
 
@@ -85,7 +103,10 @@ def sendrecv(
     ranks = chosen(group)
     if src is ANY_SOURCE:  # type: ignore[comparison-overlap]
         raise ValueError("rankwise.jax.sendrecv cannot receive from any rank; give src")
-    peers = [None if peer is None else _rank(ranks, name, peer) for name, peer in (("dst", dst), ("src", src))]
+    peers = [
+        None if peer is None else _rank(ranks, name, peer)
+        for name, peer in (("dst", dst), ("src", src))
+    ]
     sent = jnp.asarray(out if x is None and dst is None else x)
     like = jnp.asarray(x if out is None and src is None else out)
     if sent.dtype != like.dtype:
@@ -98,7 +119,9 @@ def _rank(group: Group, name: str, value: Any) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be known while the function is traced; make it static")
     if not 0 <= (rank := integer(value, name)) < group.size:
-        raise ValueError(f'{name} is {rank}, but group "{group.id}" has ranks 0 to {group.size - 1}')
+        raise ValueError(
+            f'{name} is {rank}, but group "{group.id}" has ranks 0 to {group.size - 1}'
+        )
     return rank
 
 

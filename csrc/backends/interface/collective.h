@@ -26,7 +26,8 @@ Span window(Span part, std::size_t at, std::size_t size) {
 
 inline bool overlap(ConstBytes a, ConstBytes b) {
   const std::less<> before;
-  return before(a.data(), b.data() + b.size()) && before(b.data(), a.data() + a.size());
+  return !a.empty() && !b.empty() && before(a.data(), b.data() + b.size()) &&
+         before(b.data(), a.data() + a.size());
 }
 
 /// A valid collective, as a backend gets it. Input and output do not overlap, unless this rank's

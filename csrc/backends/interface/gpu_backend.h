@@ -1,8 +1,10 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "backends/interface/collective.h"
 
@@ -14,6 +16,43 @@ struct GpuMessage {
   int peer;
   const void* data;
   std::size_t bytes;
+};
+
+/// A communicator that carries no data, so that a failed call leaves it whole. Its only use is to
+/// make others, which saves their ranks a new rendezvous. The rules of GpuBackend hold here too.
+class IdleCommunicator {
+ public:
+  virtual ~IdleCommunicator() = default;
+
+  /// Whether it can make another. It does not wait.
+  virtual bool is_usable() = 0;
+
+  /// All its ranks call it. Those of equal color get a communicator for one GpuJoin::Split, in
+  /// which they are ordered by `key`. A rank with a negative color gets null.
+  virtual std::shared_ptr<IdleCommunicator> split(int color, int key) = 0;
+  /// Rank 0 calls it before a GpuJoin::Grow, and all ranks pass the result.
+  virtual std::string make_grow_id() = 0;
+
+  virtual void abort() noexcept = 0;
+};
+
+/// How the ranks of a new communicator find each other. They must all choose the same way.
+struct GpuJoin {
+  enum Way : std::uint8_t {
+    Afresh,  ///< By the result of GpuBackend::make_unique_id().
+    Split,   ///< `source` is the result of IdleCommunicator::split().
+    Shrink,  ///< They are the ranks of `source` that are not `excluded`.
+    Grow,    ///< They are the ranks of `source`, and then newcomers, who have none.
+  };
+
+  Way way = Afresh;
+  int rank = 0;
+  int size = 0;
+  std::string unique_id{};
+  std::shared_ptr<IdleCommunicator> source{};
+  std::vector<int> excluded{};
+  /// Whether to keep an IdleCommunicator of these ranks. Shrink and Grow always do.
+  bool keeps_idle = false;
 };
 
 /// Puts transfers on GPU streams, one after another. It checks nothing between ranks: the group
@@ -32,9 +71,13 @@ class GpuBackend {
   /// Ranks for which this is equal share a GPU, and cannot join each other.
   virtual std::string place(std::string_view gpu_uuid) const = 0;
 
-  /// Rank 0 calls it, and all ranks pass the result to join(), which waits for them all.
+  /// Whether this version has GpuJoin::Grow.
+  virtual bool can_grow() const = 0;
+  /// Rank 0 calls it, and all ranks pass the result to join().
   virtual std::string make_unique_id() = 0;
-  virtual void join(int rank, int size, std::string_view unique_id) = 0;
+  /// Waits for all ranks. Returns the IdleCommunicator that is kept, if any, which end() then
+  /// leaves alone.
+  virtual std::shared_ptr<IdleCommunicator> join(const GpuJoin& how) = 0;
 
   /// Connections are made on first use. Unless the call is known to have its connections, its
   /// launch may wait on the host until the peers launch it too.

@@ -43,12 +43,14 @@ class Nccl final : public GpuBackend {
     return {id.internal, sizeof id.internal};
   }
 
-  void join(int rank, int size, std::string_view unique_id) override {
-    rank_ = rank;
-    size_ = size;
-    sent_.assign(size, false);
-    received_.assign(size, false);
-    communicator_.join(rank, size, unique_id);
+  bool can_grow() const override { return nccl_.grow != nullptr; }
+
+  std::shared_ptr<IdleCommunicator> join(const GpuJoin& how) override {
+    rank_ = how.rank;
+    size_ = how.size;
+    sent_.assign(size_, false);
+    received_.assign(size_, false);
+    return communicator_.join(how);
   }
 
   bool is_connected(const Collective& call) const override {

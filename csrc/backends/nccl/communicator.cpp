@@ -8,93 +8,78 @@
 namespace rankwise::backends::nccl {
 namespace {
 
-/// Finalizing may wait for the host's other ranks, which need not close when this one does.
-constexpr Seconds kFinalizeTime{2};
-
 /// A launch that takes longer than this is waiting for a peer or for the GPU.
 constexpr Seconds kLaunchTime{0.05};
 
 }  // namespace
 
-void Communicator::require_open() const {
+std::shared_ptr<Handle> Communicator::involve(std::shared_ptr<Handle> handle) {
+  const std::lock_guard lock(mutex_);
   if (ended_) throw Error("the NCCL communicator has ended");
+  if (handle) involved_.push_back(handle);
+  return handle;
 }
 
-std::unique_lock<std::mutex> Communicator::use(Handle& handle) {
-  std::unique_lock lock(handle.mutex);
-  require_open();
-  return lock;
+std::shared_ptr<Handle> Communicator::make_idle(const GpuJoin& how) {
+  auto source = involve(std::static_pointer_cast<Handle>(how.source));
+  if (how.way == GpuJoin::Shrink && how.excluded.empty()) return source;
+  auto idle = involve(std::make_shared<Handle>(nccl_));
+  if (how.way == GpuJoin::Afresh) idle->initialise(how, Handle::NonBlocking);
+  if (how.way == GpuJoin::Shrink) idle->shrink_from(*source, how.excluded);
+  if (how.way == GpuJoin::Grow) idle->grow_from(source.get(), how);
+  return idle;
 }
 
-ncclResult_t Communicator::state_of(const Handle& handle) const {
-  ncclResult_t state = ncclSuccess;
-  const ncclResult_t asked = nccl_.ncclCommGetAsyncError(handle.comm, &state);
-  return asked == ncclSuccess ? state : asked;
-}
+std::shared_ptr<IdleCommunicator> Communicator::join(const GpuJoin& how) {
+  // The variable overrides every configuration, so with it nothing can be both shared and not.
+  const auto forced_sharing = [] { return env::setting("NCCL_COMM_SPLIT_SHARE_RESOURCES"); };
+  std::shared_ptr<Handle> idle;
+  if (how.way == GpuJoin::Split) {
+    parent_ = involve(std::static_pointer_cast<Handle>(how.source));
+  } else if (how.way == GpuJoin::Afresh && !how.keeps_idle) {
+    parent_ = involve(std::make_shared<Handle>(nccl_));
+    parent_->initialise(how, Handle::Sharing);
+  } else {
+    idle = make_idle(how);
+    // NCCL has by now copied its files' settings to the environment too.
+    if (forced_sharing() == "1") {
+      parent_ = std::exchange(idle, nullptr);
+    } else {
+      parent_ = involve(std::make_shared<Handle>(nccl_));
+      parent_->split_from(*idle, 0, how.rank, Handle::Sharing);
+    }
+  }
+  const bool shares = forced_sharing().value_or("1") == "1";
+  child_.split_from(*parent_, 0, how.rank, shares ? Handle::Blocking : Handle::NonBlocking);
 
-void Communicator::await_parent() {
-  const auto is_ready = [this] {
-    const auto lock = use(parent_);
-    return nccl_.check(state_of(parent_));
-  };
-  spin_until(is_ready, [] {});
-}
-
-void Communicator::join(int rank, int size, std::string_view unique_id) {
-  ncclUniqueId id{};
-  unique_id.copy(id.internal, sizeof id.internal);
-  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
-  config.splitShare = 1;
-  auto lock = use(parent_);
-  nccl_.check(nccl_.ncclCommInitRankConfig(&parent_.comm, size, id, rank, &config));
-  lock.unlock();
-  await_parent();
-
-  // The variable overrides the configuration. NCCL has by now copied its files' settings there too.
-  const bool shares = env::setting("NCCL_COMM_SPLIT_SHARE_RESOURCES").value_or("1") == "1";
-  config.blocking = shares ? 1 : 0;
-  config.splitShare = 0;
-  lock = use(parent_);
-  nccl_.check(nccl_.ncclCommSplit(parent_.comm, 0, rank, &child_.comm, &config));
-  lock.unlock();
-  await_parent();
+  const std::lock_guard lock(mutex_);
+  if (ended_) throw Error("the NCCL communicator has ended");
+  involved_.clear();
   joined_ = true;
+  return idle;
 }
 
 void Communicator::check() {
   if (!joined_) return;
   // While the child is in a launch, the parent still reports the errors of what they share.
-  for (Handle* handle : {&parent_, &child_}) {
-    const std::unique_lock lock(handle->mutex, std::try_to_lock);
-    if (lock && !ended_) nccl_.check(state_of(*handle));
-  }
-}
-
-void Communicator::release(Handle& handle, bool orderly) const {
-  if (handle.comm == nullptr) return;
-  ncclResult_t state = orderly ? nccl_.ncclCommFinalize(handle.comm) : ncclInternalError;
-  poll_until(Deadline(kFinalizeTime), [&] {
-    if (state == ncclInProgress) state = state_of(handle);
-    return state != ncclInProgress;
-  });
-  const auto function = state == ncclSuccess ? nccl_.ncclCommDestroy : nccl_.ncclCommAbort;
-  function(std::exchange(handle.comm, nullptr));
+  parent_->check();
+  child_.check();
 }
 
 void Communicator::end(bool orderly) noexcept {
   const NoInterruptScope uninterrupted;
+  std::unique_lock lock(mutex_);
   ended_ = true;
-  const std::lock_guard parent_lock(parent_.mutex);
-  std::unique_lock child_lock(child_.mutex, std::defer_lock);
-  // Until the split has ended, NCCL's own thread may still write the child's handle.
-  if (!joined_ || !poll_until(Deadline(kLaunchTime), [&] { return child_lock.try_lock(); })) {
+  const std::vector<std::shared_ptr<Handle>> involved = std::move(involved_);
+  lock.unlock();
+  for (const auto& handle : involved) handle->abort();
+  if (!joined_) return child_.abort();
+  if (!child_.close(kLaunchTime)) {
     orderly = false;
-    release(parent_, orderly);
-    child_lock.lock();
+    parent_->abort();
   }
-  release(child_, orderly);
-  release(parent_, orderly);
+  child_.release(orderly);
+  parent_->release(orderly);
 }
 
 }  // namespace rankwise::backends::nccl

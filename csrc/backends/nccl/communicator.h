@@ -1,10 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <mutex>
-#include <string_view>
+#include <vector>
 
-#include "backends/nccl/library.h"
+#include "backends/nccl/handle.h"
 
 namespace rankwise::backends::nccl {
 
@@ -15,43 +16,37 @@ namespace rankwise::backends::nccl {
 /// non-blocking mode, which starts and joins a thread for every call. So there are two here: a
 /// non-blocking parent that carries no data, and a blocking child that shares its resources. An
 /// abort of the parent ends the child's kernels and waits, and after that the child is free to go.
+///
+/// Whatever is split from that parent would be aborted with it. So other groups are made from a
+/// third, idle communicator, of which the parent is itself a split.
 class Communicator {
  public:
   explicit Communicator(const Library& nccl) : nccl_(nccl) {}
 
   /// These three are as in GpuBackend.
-  void join(int rank, int size, std::string_view unique_id);
+  std::shared_ptr<IdleCommunicator> join(const GpuJoin& how);
   void check();
   void end(bool orderly) noexcept;
 
   /// Runs `calls(comm)`, which returns NCCL's result, and waits until their work is on its stream.
   template <class Calls>
   void launch(Calls calls) {
-    const auto lock = use(child_);
-    for (ncclResult_t state = calls(child_.comm); !nccl_.check(state); state = state_of(child_)) {
-      require_open();  // NCCL's variables have made the child non-blocking.
-    }
+    child_.launch(calls);
   }
 
  private:
-  /// NCCL lets one thread at a time use a communicator, even to ask for its state.
-  struct Handle {
-    std::mutex mutex;
-    ncclComm_t comm = nullptr;
-  };
-
-  std::unique_lock<std::mutex> use(Handle& handle);
-  void require_open() const;
-  ncclResult_t state_of(const Handle& handle) const;
-  void await_parent();
-  /// The caller holds the handle's lock.
-  void release(Handle& handle, bool orderly) const;
+  /// Has end() abort the handle for as long as the set-up lasts. Throws if end() has come already.
+  std::shared_ptr<Handle> involve(std::shared_ptr<Handle> handle);
+  std::shared_ptr<Handle> make_idle(const GpuJoin& how);
 
   const Library& nccl_;
-  Handle parent_;
-  Handle child_;
+  std::shared_ptr<Handle> parent_;  ///< Other threads read it only once `joined_` is set.
+  Handle child_{nccl_};
   std::atomic<bool> joined_{false};
-  std::atomic<bool> ended_{false};
+
+  std::mutex mutex_;  ///< It guards the next two, and the setting of `joined_`.
+  std::vector<std::shared_ptr<Handle>> involved_;  ///< Each comes before those made from it.
+  bool ended_ = false;
 };
 
 }  // namespace rankwise::backends::nccl

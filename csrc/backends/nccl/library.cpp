@@ -45,7 +45,9 @@ Library load(const std::string& path) {
         "needs no NCCL, and copies GPU arrays through host memory.",
         describe_library(get_version)));
   }
-  return {library};
+  if (version_of(get_version) < NCCL_VERSION(2, 29, 0)) return {library, nullptr, nullptr};
+  return {library, gpu::Symbol{library, "ncclCommGetUniqueId"},
+          gpu::Symbol{library, "ncclCommGrow"}};
 }
 
 }  // namespace

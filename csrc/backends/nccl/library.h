@@ -19,7 +19,17 @@ struct Library {
   /// Returns whether the result is a success, and not still in progress. Throws Error for the rest.
   bool check(ncclResult_t result) const;
 
+  /// Older headers lack these. The last two came with version 2.29, and are null before it.
+  using Shrink = ncclResult_t(ncclComm_t, int* excluded, int count, ncclComm_t* made, ncclConfig_t*,
+                              int flags);
+  using GetGrowId = ncclResult_t(ncclComm_t, ncclUniqueId*);
+  using Grow = ncclResult_t(ncclComm_t, int size, const ncclUniqueId*, int rank, ncclComm_t* made,
+                            ncclConfig_t*);
+
   void* library;
+  GetGrowId* get_grow_id;
+  Grow* grow;
+  Shrink* shrink = gpu::Symbol{library, "ncclCommShrink"};
   RANKWISE_FUNCTION(ncclGetVersion);
   RANKWISE_FUNCTION(ncclGetErrorString);
   RANKWISE_FUNCTION(ncclGetLastError);

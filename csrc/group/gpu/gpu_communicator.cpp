@@ -3,36 +3,33 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <functional>
 
 namespace rankwise::group {
 namespace {
-
-bool overlap(ConstBytes a, ConstBytes b) {
-  const std::less<> before;
-  return !a.empty() && !b.empty() && before(a.data(), b.data() + b.size()) &&
-         before(b.data(), a.data() + a.size());
-}
 
 /// Whether a part could arrive over one that is still to be sent.
 bool overwrites_a_send(const GpuWork& work, int rank) {
   const ConstBytes own = work.sends[work.sends.size() == 1 ? 0 : rank];
   return std::ranges::any_of(work.receives, [&](const Bytes& part) {
     if (&part == &work.receives[rank] && part.data() == own.data()) return false;
-    return std::ranges::any_of(work.sends, [&](ConstBytes sent) { return overlap(sent, part); });
+    return std::ranges::any_of(work.sends,
+                               [&](ConstBytes sent) { return backends::overlap(sent, part); });
   });
 }
 
 }  // namespace
 
-void GpuCommunicator::join(const std::vector<int>& members, const std::string& unique_id,
-                           bool connect_pairs, Seconds timeout) {
+std::shared_ptr<GpuOrigin> GpuCommunicator::join(const std::vector<int>& members,
+                                                 backends::GpuJoin how, bool connect_pairs,
+                                                 Seconds timeout) {
   members_ = members;
-  rank_ = std::ranges::find(members, context_.identity().rank) - members.begin();
-  auto joined = launch_thread_.submit([this, self = shared_from_this(), unique_id, connect_pairs] {
+  how.rank = rank_ = std::ranges::find(members, context_.identity().rank) - members.begin();
+  how.size = members.size();
+  auto joined = launch_thread_.submit([this, self = shared_from_this(), how, connect_pairs] {
     side_ = device_.make_stream();
-    backend_->join(rank_, members_.size(), unique_id);
+    auto idle = backend_->join(how);
     if (connect_pairs) connect_all_pairs();
+    return idle ? std::make_shared<GpuOrigin>(device_, std::move(idle)) : nullptr;
   });
   Stall stall;
   const auto delay = [] {
@@ -44,8 +41,9 @@ void GpuCommunicator::join(const std::vector<int>& members, const std::string& u
                context_.errors.check_wait();
                context_.stalls.check_timeout(stall, timeout, delay);
              });
-  joined.get();
+  auto origin = joined.get();
   watchdog_->note_joined();
+  return origin;
 }
 
 void GpuCommunicator::connect_all_pairs() {

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "group/gpu/gpu_origin.h"
 #include "group/gpu/watchdog.h"
 
 namespace rankwise::group {
@@ -29,9 +30,10 @@ class GpuCommunicator : public std::enable_shared_from_this<GpuCommunicator> {
   Watchdog& watchdog() const { return *watchdog_; }
 
   /// `members` are ranks of the group, ascending. With `connect_pairs`, no message will have to
-  /// wait for a connection.
-  void join(const std::vector<int>& members, const std::string& unique_id, bool connect_pairs,
-            Seconds timeout);
+  /// wait for a connection. It fills in the rank and the size of `how`. Returns the origin that is
+  /// kept, if any.
+  std::shared_ptr<GpuOrigin> join(const std::vector<int>& members, backends::GpuJoin how,
+                                  bool connect_pairs, Seconds timeout);
 
   /// Has the watchdog follow the work, and runs `steps`, which launch it. If they throw, the group
   /// fails, and the GPU lets go of the buffers before the exception goes on.

@@ -38,6 +38,21 @@ GpuCommunicator& GpuConnector::communicator() try { return load(); } catch (cons
       .raise();
 }
 
+void GpuConnector::descend_from(GpuAncestry ancestry) {
+  const std::lock_guard lock(mutex_);
+  ancestry_ = std::move(ancestry);
+}
+
+std::shared_ptr<GpuOrigin> GpuConnector::origin() {
+  const std::lock_guard lock(mutex_);
+  return origin_;
+}
+
+std::shared_ptr<GpuOrigin> GpuConnector::take_origin() {
+  const std::lock_guard lock(mutex_);
+  return std::move(origin_);
+}
+
 bool GpuConnector::connect(Seconds timeout, const Deadline& patience) {
   start(timeout);
   bool has_invited = false;
@@ -99,17 +114,15 @@ void GpuConnector::tell_all(Kind kind, const std::string& text) {
 }
 
 GpuConnector::State GpuConnector::set_up(Seconds timeout, bool is_closing) {
+  std::unique_lock lock(mutex_);
+  const GpuAncestry ancestry = std::exchange(ancestry_, {});
+  lock.unlock();
+  backends::GpuJoin how;
   std::optional<Places> places;
   if (purpose_ == Messages) {
     places = meet_for_messages(timeout, is_closing);
   } else if (!is_closing) {
-    bool may_pass_on = context_.identity().rank == 0;
-    const auto pass_on_invitation = [&] {
-      if (invited_ && std::exchange(may_pass_on, false)) tell_all(Invitation);
-    };
-    const GpuCommunicator& own = communicator();
-    const std::string place = own.backend().place(own.device().uuid());
-    places = context_.stalls.barrier("gpu", place, timeout, pass_on_invitation);
+    places = meet_for_collectives(ancestry, how, timeout);
   }
   if (!places) return GivenUp;
   if (share_a_gpu(*places)) {
@@ -117,12 +130,42 @@ GpuConnector::State GpuConnector::set_up(Seconds timeout, bool is_closing) {
     return ThroughHost;
   }
   try {
-    join(*places, timeout);
+    join(*places, ancestry, std::move(how), timeout);
   } catch (const Error&) {
     communicator().watchdog().fail_for_gpu();
     throw;
   }
   return Direct;
+}
+
+bool GpuConnector::can_descend(const GpuAncestry& ancestry) {
+  if (ancestry.way == backends::GpuJoin::Grow) {
+    if (!communicator().backend().can_grow()) return false;
+    if (ancestry.old_ranks.empty()) return true;  // A newcomer needs no origin.
+  }
+  return ancestry.origin && ancestry.origin->communicator()->is_usable();
+}
+
+GpuConnector::Places GpuConnector::meet_for_collectives(const GpuAncestry& ancestry,
+                                                        backends::GpuJoin& how, Seconds timeout) {
+  bool may_pass_on = context_.identity().rank == 0;
+  const auto pass_on_invitation = [&] {
+    if (invited_ && std::exchange(may_pass_on, false)) tell_all(Invitation);
+  };
+  const GpuCommunicator& own = communicator();
+  const std::string offer = encode(own.backend().place(own.device().uuid()), can_descend(ancestry),
+                                   ancestry.keeps_origin);
+  how.way = ancestry.way;
+  how.keeps_idle = true;
+  Places places;
+  for (const auto& [rank, theirs] :
+       context_.stalls.barrier("gpu", offer, timeout, pass_on_invitation)) {
+    Reader in(theirs);
+    places[rank] = in.get<std::string>();
+    if (!in.get<bool>()) how.way = backends::GpuJoin::Afresh;
+    how.keeps_idle &= in.get<bool>();
+  }
+  return places;
 }
 
 std::optional<GpuConnector::Places> GpuConnector::meet_for_messages(Seconds timeout,
@@ -185,19 +228,32 @@ bool GpuConnector::share_a_gpu(const Places& places) const {
   return false;
 }
 
-void GpuConnector::join(const Places& places, Seconds timeout) {
+void GpuConnector::join(const Places& places, const GpuAncestry& ancestry, backends::GpuJoin how,
+                        Seconds timeout) {
+  using enum backends::GpuJoin::Way;
+  const Identity& group = context_.identity();
   std::vector<int> members;
   for (const auto& [rank, place] : places) members.push_back(rank);
-  if (members.front() == context_.identity().rank) {
-    tell_all(UniqueId, communicator().backend().make_unique_id());
+  if (how.way != Afresh && ancestry.origin) how.source = ancestry.origin->communicator();
+  for (int rank = 0; how.way == Shrink && rank < std::ssize(ancestry.old_ranks); ++rank) {
+    if (!context_.client.rank_of(ancestry.old_ranks[rank])) how.excluded.push_back(rank);
   }
-  std::string unique_id;
-  await_peers(timeout, [&] {
-    const std::lock_guard lock(mutex_);
-    unique_id = unique_id_.value_or("");
-    return unique_id_ ? std::vector<int>{} : std::vector{members.front()};
-  });
-  communicator().join(members, unique_id, purpose_ == Messages, timeout);
+  if (how.way == Afresh || how.way == Grow) {
+    if (members.front() == group.rank) {
+      tell_all(UniqueId, how.way == Grow ? ancestry.origin->make_grow_id(context_.errors)
+                                         : communicator().backend().make_unique_id());
+    }
+    await_peers(timeout, [&] {
+      const std::lock_guard lock(mutex_);
+      how.unique_id = unique_id_.value_or("");
+      return unique_id_ ? std::vector<int>{} : std::vector{members.front()};
+    });
+  }
+  auto kept = communicator().join(members, how, purpose_ == Messages, timeout);
+  // In these two ways the source itself has become a part of the new group's communicators.
+  if (how.way == Split || (how.way == Shrink && how.excluded.empty())) ancestry.origin->disown();
+  const std::lock_guard lock(mutex_);
+  origin_ = std::move(kept);
 }
 
 void GpuConnector::finish() {

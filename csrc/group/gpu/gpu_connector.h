@@ -35,6 +35,12 @@ class GpuConnector {
   /// Returns null if nothing has needed the backend.
   GpuCommunicator* loaded() const { return loaded_; }
 
+  /// Call it before a connect() that all ranks make as the group is made.
+  void descend_from(GpuAncestry ancestry);
+  /// Returns null unless the set-up has kept an origin, and that has not been taken.
+  std::shared_ptr<GpuOrigin> origin();
+  std::shared_ptr<GpuOrigin> take_origin();
+
   /// Waits for the set-up, and returns whether the calls go from GPU to GPU. For collectives it
   /// invites the other ranks only once `patience` has passed.
   bool connect(Seconds timeout, const Deadline& patience);
@@ -63,7 +69,11 @@ class GpuConnector {
   /// Waits until `missing`, which runs under the lock, returns no ranks.
   void await_peers(Seconds timeout, const std::function<std::vector<int>()>& missing);
   bool share_a_gpu(const Places& places) const;
-  void join(const Places& places, Seconds timeout);
+  /// Meets all ranks, and settles which way they all can take. Returns their places.
+  Places meet_for_collectives(const GpuAncestry& ancestry, backends::GpuJoin& how, Seconds timeout);
+  bool can_descend(const GpuAncestry& ancestry);
+  void join(const Places& places, const GpuAncestry& ancestry, backends::GpuJoin how,
+            Seconds timeout);
 
   const Purpose purpose_;
   const std::string topic_ = purpose_ == Collectives ? "gpu collectives" : "gpu messages";
@@ -82,6 +92,8 @@ class GpuConnector {
   bool closing_ = false;
   std::map<int, std::optional<std::string>> answers_;  ///< A place, or nothing if it is absent.
   std::optional<std::string> unique_id_;
+  GpuAncestry ancestry_;
+  std::shared_ptr<GpuOrigin> origin_;
 };
 
 }  // namespace rankwise::group

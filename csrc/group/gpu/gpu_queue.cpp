@@ -100,8 +100,9 @@ std::unique_lock<std::mutex> GpuQueue::enter(Route& route) {
   return lock;
 }
 
-bool GpuQueue::connect() {
+bool GpuQueue::connect(GpuAncestry ancestry) {
   const auto lock = enter(collectives_);
+  collectives_.connector.descend_from(std::move(ancestry));
   return collectives_.is_direct.emplace(collectives_.connector.connect({}, Deadline::never()));
 }
 

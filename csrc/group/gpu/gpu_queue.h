@@ -23,7 +23,11 @@ class GpuQueue {
 
   /// Sets up the collectives with all ranks now, which otherwise the first one does. Returns false
   /// if they go through the host.
-  bool connect();
+  bool connect(GpuAncestry ancestry);
+
+  /// What other groups' GPUs can be connected from, or null. It outlasts a failure of the group.
+  std::shared_ptr<GpuOrigin> origin() { return collectives_.connector.origin(); }
+  std::shared_ptr<GpuOrigin> take_origin() { return collectives_.connector.take_origin(); }
 
   /// The GPU, once a call or connect() has needed it.
   std::optional<int> device() const;

@@ -278,7 +278,8 @@ void Matcher::arrive(Arrival arrival, const Packet& packet) {
   std::vector<std::byte> payload(packet.payload.size());
   packet.take(payload.data());
   const std::uint64_t serial = arrival.serial;
-  const auto kept = unexpected_.add(key, serial, {std::move(arrival), envelope, std::move(payload)});
+  const auto kept =
+      unexpected_.add(key, serial, {std::move(arrival), envelope, std::move(payload)});
   ++peers_[key.peer].unexpected;
   while (const auto found = find_posted(probes_, key)) {
     const TransferPtr probe = (*found)->item;

@@ -75,7 +75,13 @@ def test_sendrecv_ends_both_sides_when_the_peer_differs_or_dies(length):
 
     def refuses(group):
         with raises(rw.MismatchError if group.rank else TypeError, "not str"):
-            group.sendrecv(np.ones(length), 1 - group.rank, np.ones(length) if group.rank else "x", 1 - group.rank)
+            group.sendrecv(
+                np.ones(length),
+                1 - group.rank,
+                np.ones(length) if group.rank else "x",
+                1 - group.rank,
+            )
+        eventually(group._handle.failed)  # Otherwise the other might only see this rank leave.
 
     Job(2).run(differs)
     Job(2).run(dies, killed=[1])
@@ -191,7 +197,13 @@ def test_wait_any_ends_when_a_rank_dies():
     Job(2).run(body, killed=[1])
 
 
-@pytest.mark.parametrize("call", [lambda g, x: g.all_gather(x), lambda g, x: g.recv(x, 1) if g.rank == 0 else (g.send(x, 0), g.barrier())])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda g, x: g.all_gather(x),
+        lambda g, x: g.recv(x, 1) if g.rank == 0 else (g.send(x, 0), g.barrier()),
+    ],
+)
 def test_errors_name_the_dtypes_of_both_sides(call):
     dtypes = [np.dtype([("id", "i4"), ("score", "f4")]), np.dtype("U2")]
 

@@ -30,7 +30,9 @@ def test_every_dtype_and_operator_combines_in_rank_order(length):
             if dtype.kind in "fV":  # These sums are not exact, so their order shows.
                 xs = [(x / np.array(3, dtype)).astype(dtype) for x in xs]
             for op in operators_of(dtype):
-                assert_same(group.scan(xs[group.rank].copy(), op), reduced(xs[: group.rank + 1], op))
+                assert_same(
+                    group.scan(xs[group.rank].copy(), op), reduced(xs[: group.rank + 1], op)
+                )
                 if op == "avg":
                     continue
                 before = group.scan(xs[group.rank].copy(), op, exclusive=True)

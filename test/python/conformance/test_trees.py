@@ -52,7 +52,9 @@ def test_random_trees(job, make):
             assert len(group.history()) == before + 1
             assert_same_tree(mine, tree(seed, reduced))
             mine = tree(seed, lambda xs: xs[group.rank])
-            assert_same_tree(make(group.broadcast, mine, root), tree(seed, lambda xs, at=root: xs[at]))
+            assert_same_tree(
+                make(group.broadcast, mine, root), tree(seed, lambda xs, at=root: xs[at])
+            )
 
     job.run(body)
 

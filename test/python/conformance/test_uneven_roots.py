@@ -12,7 +12,13 @@ from reference import assert_same
 @pytest.mark.parametrize("make", [blocking, started])
 def test_gather_v_and_scatter_v(job, make):
     def body(group):
-        cases = [(1, (), "f4"), (3, (2, 3), "i2"), (90_001, (), "f8"), (2, (0,), "f4"), (1, (), "U3")]
+        cases = [
+            (1, (), "f4"),
+            (3, (2, 3), "i2"),
+            (90_001, (), "f8"),
+            (2, (0,), "f4"),
+            (1, (), "U3"),
+        ]
         for step, row, dtype in cases:
             parts = [np.full((step * rank, *row), rank).astype(dtype) for rank in range(group.size)]
             for root in {0, group.size - 1}:

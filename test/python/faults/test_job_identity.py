@@ -59,7 +59,7 @@ def test_a_store_that_no_rank_hosts_keeps_jobs_apart():
     job = Launched(2)
 
     def await_rank_0():
-        eventually(lambda: rw._native.inspect(b"127.0.0.1", job.port, None, False))
+        eventually(lambda: rw._native.inspect(b"127.0.0.1", job.port, None, False, False))
 
     ids = [{"SLURM_JOB_ID": number} for number in ("812", "907")]
     assert_kept_apart(job, *ids, ["=812", "=907"], await_rank_0)

@@ -131,6 +131,15 @@ class ndarray:
         for place in np.ndindex(to.shape):
             _copy(to[(*place, ...)].ctypes.data, source[(*place, ...)].ctypes.data, to.itemsize)
 
+    def copy(self, order="C"):
+        result = empty(self.shape, self.dtype)
+        result[...] = self
+        return result
+
+    def __reduce__(self):
+        """As CuPy's, it goes through the host, and arrives on the current GPU."""
+        return asarray, (self.get(),)
+
     def get(self):
         packed, result = empty(self.shape, self.dtype), np.empty(self.shape, self.dtype)
         packed[...] = self

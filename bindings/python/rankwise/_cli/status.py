@@ -11,8 +11,9 @@ from rankwise import Error, _native
 from rankwise import _environment as env
 from rankwise._cli.common import table
 from rankwise._cli.status_verdict import Diagnosis, Row
+from rankwise._cli.status_watch import watch
 from rankwise._launch.discovery import Address, adopt_launcher_store, find_stores
-from rankwise._launch.errors import CommandError, say
+from rankwise._launch.errors import CommandError, name_ranks, say
 from rankwise._launch.group_log import GROUP_ID
 
 
@@ -32,15 +33,24 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print a list of jobs as JSON")
     parser.add_argument(
+        "--stacks",
+        action="store_true",
+        help="also show the Python stacks of the ranks that hold the job up, or else of all",
+    )
+    parser.add_argument(
         "--trace", metavar="FILE", type=Path, help="also write the ranks' histories for Perfetto"
     )
+    parser.add_argument(
+        "--watch", action="store_true", help="show calls, bytes and waiting live, until Ctrl-C"
+    )
     options = parser.parse_args(arguments)
+    if options.watch and (options.json or options.stacks or options.trace):
+        parser.error("--watch takes none of --json, --stacks and --trace")
 
     jobs, code = [], 0
     for address in _stores(options.job):
         try:
-            host = os.fsencode(address.host)
-            found = _native.inspect(host, address.port, address.token, options.trace is not None)
+            found = _inspect(address, options.stacks)
         except (Error, ValueError) as error:
             say(f"{error}. Its process is the launcher, or else rank 0; check that it is running.")
             code = 1
@@ -53,18 +63,38 @@ def main(arguments: list[str]) -> int:
 
     if not jobs and code == 0:
         raise CommandError("the launcher is running, but none of its ranks is in a job yet")
-    if options.json:
+    if options.watch and len(jobs) > 1:
+        raise CommandError(f"--watch is for one job, and there are {len(jobs)}; give JOB")
+    if options.watch and jobs:
+        watch(lambda: _look_again(jobs[0][0]))
+    elif options.json:
         print(json.dumps([_as_json(*job) for job in jobs], indent=1))
     elif jobs:
-        print("\n\n".join(_as_text(*job) for job in jobs))
+        print("\n\n".join(_as_text(*job, options.stacks) for job in jobs))
     if options.trace is not None and jobs:
         if len(jobs) > 1:
             raise CommandError(f"a trace is of one job, and there are {len(jobs)}; give JOB")
         try:
-            options.trace.write_text(_native.to_trace(jobs[0][1]))
+            options.trace.write_text(_native.to_trace(jobs[0][1]), encoding="utf-8")
         except OSError as error:
             raise CommandError(f"cannot write {options.trace}: {error.strerror}") from error
     return code
+
+
+def _inspect(store: Address, stacks: bool = False) -> list[list[_native.RankStatus]]:
+    return _native.inspect(os.fsencode(store.host), store.port, store.token, True, stacks)
+
+
+def _look_again(store: Address) -> tuple[str, Diagnosis] | None:
+    """Returns None once the job has ended."""
+    try:
+        programs = [ranks for ranks in _inspect(store) if not _are_launchers(ranks)]
+    except Error:
+        return None
+    if not programs:
+        return None
+    title = f"Job at {store}, {len(programs[0])} ranks, {time.strftime('%H:%M:%S')}"
+    return title, Diagnosis(programs[0], time.time())
 
 
 def _are_launchers(ranks: list[_native.RankStatus]) -> bool:
@@ -121,11 +151,28 @@ def _as_json(
     }
 
 
-def _as_text(store: Address, ranks: list[_native.RankStatus], diagnosis: Diagnosis) -> str:
+def _as_text(
+    store: Address, ranks: list[_native.RankStatus], diagnosis: Diagnosis, stacks: bool
+) -> str:
     rows = [["RANK", "HOST", "PID", "STATE", "FOR", "GROUP", "CALL"], *map(_cells, diagnosis.rows)]
     backend, encryption = _transport(ranks)
     over = f", over {backend}. Encryption: {encryption}" if backend else ""
-    return f"Job at {store}{over}\n{table(rows)}\nVerdict: {diagnosis.verdict}"
+    report = f"Job at {store}{over}\n{table(rows)}\nVerdict: {diagnosis.verdict}"
+    return "\n\n".join([report, *(_stacks(diagnosis) if stacks else [])])
+
+
+def _stacks(diagnosis: Diagnosis) -> list[str]:
+    """Ranks with the same stack are shown once."""
+    ranks_with: dict[tuple[str, ...], list[int]] = {}
+    for row in diagnosis.rows:
+        if row.rank in diagnosis.culprits or not diagnosis.culprits:
+            ranks_with.setdefault(tuple(row.stack), []).append(row.rank)
+    return [
+        "\n  ".join([f"Stack of {name_ranks(ranks)}, innermost call last:", *stack])
+        if stack
+        else f"No stack from {name_ranks(ranks)}: only a Python rank that answers has one."
+        for stack, ranks in ranks_with.items()
+    ]
 
 
 def _cells(row: Row) -> list[str]:

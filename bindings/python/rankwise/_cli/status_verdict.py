@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from rankwise import _native
+from rankwise._cli.status_stragglers import find_stragglers
 from rankwise._launch.errors import name_ranks
 
 _STUCK_SECONDS = 1.0  # A shorter wait is normal.
@@ -23,6 +24,10 @@ class Row:
     seconds: float | None = None  # The time since the rank entered the call, or left it.
     waits_for: list[int] = field(default_factory=list)
     error: str | None = None
+    calls_per_second: float = 0
+    bytes_per_second: float = 0
+    share_in_calls: float = 0
+    stack: list[str] = field(default_factory=list)
 
     @property
     def place(self) -> str:
@@ -38,6 +43,7 @@ class Diagnosis:
             for group in rank.groups:
                 last = max((call.number for call in group.calls), default=0)
                 self._reached.setdefault(group.id, {})[rank.rank] = last
+        self._stragglers = find_stragglers(ranks)
         self.rows = [self._describe(rank, now) for rank in ranks]
         self.verdict, self.culprits = self._judge()
 
@@ -45,7 +51,10 @@ class Diagnosis:
         row = Row(rank.rank, rank.host or None, rank.pid or None, rank.state)
         if rank.state != "answered":
             return row
-        groups = rank.groups
+        groups, row.stack = rank.groups, rank.stack
+        row.calls_per_second = sum(group.activity.calls_per_second for group in groups)
+        row.bytes_per_second = sum(group.activity.bytes_per_second for group in groups)
+        row.share_in_calls = min(sum(group.activity.share_in_calls for group in groups), 1)
         calls = [(group.id, call) for group in groups for call in group.calls]
         waits = [each for each in calls if each[1].state == "running" and each[1].awaited]
         current = [group for group in groups if not group.replaced]
@@ -92,6 +101,12 @@ class Diagnosis:
         ]
         if stuck:
             return self._trace_waits(max(stuck, key=lambda row: row.seconds or 0))
+        if slow := self._stragglers:
+            return (
+                f"{_subject(slow.ranks, 'is a straggler', 'are stragglers')}, and the others lose "
+                f"{slow.share:.0%} of their time by waiting, or {slow.seconds_per_call * 1e3:.3g} "
+                "ms a call"
+            ), slow.ranks
         without = f" without {name_ranks(lost)}" if lost else ""
         return f"running{without}: no rank has waited for {_STUCK_SECONDS:g} s", []
 

@@ -134,5 +134,19 @@ def recv(group: Group, x: Any, src: Any = ANY_SOURCE, tag: int = 0) -> Any:
 
 IN_GRAPH: dict[str, Callable[..., Any]] = {
     each.__name__: each
-    for each in (barrier, broadcast, all_reduce, reduce, scan, all_gather, gather, scatter, reduce_scatter, all_to_all, sendrecv, send, recv)
+    for each in (
+        barrier,
+        broadcast,
+        all_reduce,
+        reduce,
+        scan,
+        all_gather,
+        gather,
+        scatter,
+        reduce_scatter,
+        all_to_all,
+        sendrecv,
+        send,
+        recv,
+    )
 }

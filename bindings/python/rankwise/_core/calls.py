@@ -57,7 +57,7 @@ def run_pair(handle: _native.Handle, send: Op, receive: Op) -> int:
     """Makes a send and a receive together, and returns the sender."""
     if not _is_on_gpu(send) and not _is_on_gpu(receive):
         return _native.sendrecv(handle, [send, receive])
-    # A strided result arrives in a contiguous array, and so does one that would overwrite the input.
+    # A result that is strided, or would overwrite the input, first arrives in another array.
     target = receive.output
     if type(target) is GpuView:
         with refusing(handle, send, receive):

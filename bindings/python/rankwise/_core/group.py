@@ -286,6 +286,11 @@ def wrap(handle: _native.Handle) -> Group:
 
 
 _native.wrap_default_group_with(wrap)
+# Errors name the innermost line that is neither rankwise's nor another library's.
+_native.enable_stacks(
+    os.fsencode(os.path.dirname(os.path.dirname(__file__)) + os.sep),
+    [os.fsencode(os.path.dirname(os.__file__) + os.sep)],
+)
 
 
 def form(

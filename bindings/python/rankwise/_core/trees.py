@@ -46,7 +46,9 @@ class TreeCall:
 
     def plan(self, tree: Any, out: Any) -> Op:
         if out is not None:
-            raise TypeError("a call on a tree takes no `out`; copy the arrays that you want to keep")
+            raise TypeError(
+                "a call on a tree takes no `out`; copy the arrays that you want to keep"
+            )
         reduces = self._kind == _native.ALL_REDUCE
         kind = _native.ALL_REDUCE_TREE if reduces else _native.BROADCAST_TREE
         return Op(kind, tree, None, self._op, self._root, self._finish, inbox=self._plan_leaf)
@@ -64,7 +66,7 @@ class TreeCall:
     def _plan_integer(self, x: int, exact: Callable[[list[int]], int]) -> Leaf:
         """Each rank has its own element and leaves the others neutral, so all get every term."""
         terms = np.full(self._size, exact([]), np.int64)
-        terms[self._rank] = views.view(x)[0]
+        terms[self._rank] = np.asarray(views.view(x)[0])
         return Leaf(terms, terms, lambda: exact(terms.tolist()), "an int")
 
     def _plan_on_gpu(self, op: Op) -> Leaf:

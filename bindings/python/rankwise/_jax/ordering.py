@@ -24,9 +24,9 @@ def ordered_effect() -> Effect:
 
 def _await_dispatched_calls() -> None:
     try:
-        jax.effects_barrier()  # type: ignore[no-untyped-call]
+        jax.effects_barrier()
     except jax.errors.JaxRuntimeError as error:
         # JAX would pass the error on to every later function, and has no public way to end that.
-        runtime_tokens.clear()  # type: ignore[no-untyped-call]
+        runtime_tokens.clear()
         if "rankwise: " not in str(error):  # Otherwise the group has the error, with its type.
             raise

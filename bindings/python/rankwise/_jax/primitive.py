@@ -97,7 +97,7 @@ def _describe_result(*arrays: Any, call: Call) -> tuple[Any, set[Any]]:
 def _lower(context: mlir.LoweringRuleContext, *arrays: Any, call: Call) -> Sequence[Any]:
     """The call takes and gives a token, by which XLA orders it."""
     [token], effect = jax.make_jaxpr(jax.lax.create_token)().out_avals, ordered_effect()
-    with_tokens = context.replace(  # type: ignore[no-untyped-call]
+    with_tokens = context.replace(
         avals_in=[*context.avals_in, token], avals_out=[*context.avals_out, token]
     )
     dtype = np.dtype(context.avals_out[0].dtype)

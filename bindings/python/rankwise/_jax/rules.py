@@ -23,7 +23,7 @@ _TRANSPOSES = {
     Kind.SCATTER: Kind.GATHER,
     Kind.ALL_TO_ALL: Kind.ALL_TO_ALL,
 }
-_NONLINEAR = {"prod": jnp.prod, "min": jnp.min, "max": jnp.max}
+_NONLINEAR: dict[str, Any] = {"prod": jnp.prod, "min": jnp.min, "max": jnp.max}
 
 
 def _rows_combined(call: Call) -> int:
@@ -54,7 +54,10 @@ def _transpose(cotangent: Any, *arrays: Any, call: Call) -> list[Any]:
     if call.kind == Kind.SENDRECV:
         x = arrays[0].aval if ad.is_undefined_primal(arrays[0]) else arrays[0]
         back = call._replace(peer=call.source, source=call.peer)
-        cotangents = [back(cotangent, jnp.zeros(x.shape, x.dtype)), cotangent if call.source is None else None]
+        cotangents = [
+            back(cotangent, jnp.zeros(x.shape, x.dtype)),
+            cotangent if call.source is None else None,
+        ]
         return [
             each if ad.is_undefined_primal(array) else None
             for each, array in zip(cotangents, arrays, strict=True)

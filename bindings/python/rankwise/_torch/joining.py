@@ -47,7 +47,9 @@ def _join(name: str, given: dict[str, Any]) -> None:
     timeout, device = given.get("timeout") or dist.default_pg_timeout, given.get("device_id")
     if isinstance(device, int):
         device = torch.device("cuda", device)
-    follows_default = _native.current.group is not None and handle_of(_native.default_group()).joined
+    follows_default = (
+        _native.current.group is not None and handle_of(_native.default_group()).joined
+    )
     world = World(given.get("backend"), timeout, device, follows_default)
     if follows_default:
         world.replace(handle_of(world.leader))

@@ -103,7 +103,9 @@ class Methods:
         return self._post("recv", rankwise.P2POp("recv", only(tensors), srcRank, tag))
 
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Any:
-        return self._post("recvAnySource", rankwise.P2POp("recv", only(tensors), rankwise.ANY_SOURCE, tag))
+        return self._post(
+            "recvAnySource", rankwise.P2POp("recv", only(tensors), rankwise.ANY_SOURCE, tag)
+        )
 
     recvAnysource = recv_anysource
 

@@ -1,0 +1,1 @@
+"""What is behind rankwise.testing."""

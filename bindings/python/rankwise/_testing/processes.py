@@ -1,0 +1,140 @@
+"""Runs one rank's function in a process of its own, and collects how it ended."""
+
+import contextlib
+import dataclasses
+import faulthandler
+import gc
+import inspect
+import multiprocessing
+import os
+import pickle
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+_BOOTSTRAP = (
+    "import pickle, sys; file = open(sys.argv[1], 'rb'); sys.path[:] = pickle.load(file); "
+    "pickle.load(file)()"
+)
+
+
+@dataclasses.dataclass
+class Outcome:
+    """How one rank ended."""
+
+    rank: int
+    value: Any = None
+    """What its function returned."""
+    error: BaseException | None = None
+    """What its function raised, if that can be pickled."""
+    traceback: str = ""
+    """Where it raised, or where it was when its time ran out."""
+    exit_code: int = 0
+    """That of its process. It is negative for a signal."""
+    timed_out: bool = False
+
+    @property
+    def ok(self) -> bool:
+        """Whether the function returned, and the process then ended well."""
+        return not (self.traceback or self.exit_code or self.timed_out)
+
+    def __str__(self) -> str:
+        if self.timed_out:
+            return f"rank {self.rank} ran out of time:\n{self.traceback}"
+        if self.traceback:
+            return f"rank {self.rank} raised:\n{self.traceback}"
+        return f"rank {self.rank} ended with exit code {self.exit_code}"
+
+
+Outcome.__module__ = "rankwise.testing"
+
+
+class RankProcess(contextlib.AbstractContextManager["RankProcess"]):
+    """As a context manager, it kills the process at the end. Its files lie in `folder`."""
+
+    def __init__(
+        self,
+        rank: int,
+        body: Callable[[], object],
+        folder: Path,
+        timeout: float,
+        fork: bool,
+        owner: object,
+    ) -> None:
+        """`owner` is the user's function, whose module a new interpreter need not import."""
+        self._rank, self._stem = rank, folder / str(rank)
+        main = _Main(rank, body, self._stem, timeout)
+        self._forked = multiprocessing.get_context("fork").Process(target=main) if fork else None
+        if self._forked is not None:
+            self._forked.start()
+            return
+        task = self._stem.with_suffix(".task")
+        task.write_bytes(pickle.dumps(sys.path) + _dumps_with_module_of(main, owner))
+        self._spawned = subprocess.Popen([sys.executable, "-c", _BOOTSTRAP, task])
+
+    def __exit__(self, *_: object) -> None:
+        (self._forked or self._spawned).kill()
+        self._wait(None)
+        if self._forked is not None:
+            self._forked.close()
+
+    def outcome(self, timeout: float) -> Outcome:
+        code = self._wait(timeout)
+        result, stacks = self._stem.with_suffix(".result"), self._stem.with_suffix(".stacks")
+        outcome: Outcome = (
+            pickle.loads(result.read_bytes()) if result.exists() else Outcome(self._rank)
+        )
+        dump = stacks.read_text() if stacks.exists() else ""
+        outcome.exit_code, outcome.timed_out = code or 0, code is None or bool(dump)
+        outcome.traceback += dump
+        if not result.exists() and outcome.ok:
+            outcome.traceback = "The process exited before its function had returned."
+        return outcome
+
+    def _wait(self, timeout: float | None) -> int | None:
+        if self._forked is not None:
+            self._forked.join(timeout)
+            return self._forked.exitcode
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._spawned.wait(timeout)
+        return self._spawned.returncode
+
+
+@dataclasses.dataclass
+class _Main:
+    rank: int
+    body: Callable[[], object]
+    stem: Path
+    timeout: float
+
+    def __call__(self) -> None:
+        gc.freeze()  # Otherwise the collector would copy every page of a parent's objects.
+        stacks = os.open(self.stem.with_suffix(".stacks"), os.O_WRONLY | os.O_CREAT)
+        faulthandler.dump_traceback_later(self.timeout, exit=True, file=stacks)
+        try:
+            data = cloudpickle.dumps(Outcome(self.rank, self.body()))
+        except BaseException as error:
+            outcome = Outcome(self.rank, traceback=traceback.format_exc())
+            with contextlib.suppress(Exception):
+                outcome.error = pickle.loads(cloudpickle.dumps(error))
+            data = cloudpickle.dumps(outcome)
+        # A rank may be killed at any moment, and must not leave half a result.
+        self.stem.write_bytes(data)
+        self.stem.rename(self.stem.with_suffix(".result"))
+
+
+def _dumps_with_module_of(value: object, owner: object) -> bytes:
+    """A test's module may not be importable, and only its code here has pytest's assertions."""
+    module = inspect.getmodule(getattr(owner, "func", owner))
+    if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return bytes(cloudpickle.dumps(value))
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(value))
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
