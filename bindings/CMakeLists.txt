@@ -3,7 +3,8 @@ include(${PROJECT_SOURCE_DIR}/third_party/pybind11.cmake)
 pybind11_add_module(_native NO_EXTRAS
   native/call.cpp native/dlpack.cpp native/errors.cpp native/gil.cpp native/groups.cpp native/host.cpp
   native/meshes.cpp native/module.cpp native/nodes.cpp native/operand.cpp native/strided_copy.cpp
-  native/pending_call.cpp native/plain_tensor.cpp native/fast_path.cpp native/status.cpp
+  native/pending_call.cpp native/plain_call.cpp native/plain_tensor.cpp
+  native/fast_path.cpp native/status.cpp
   native/faults.cpp native/stacks.cpp native/stores.cpp native/tree.cpp native/xla_handler.cpp)
 target_link_libraries(_native PRIVATE rankwise::rankwise)
 rankwise_unite(_native)

@@ -81,7 +81,7 @@ rankwise_layer(bootstrap
           settings.cpp store_host.cpp torchrun_store.cpp unix_socket_store.cpp
   USES rankwise_diagnostics rankwise_store)
 rankwise_layer(group
-  SOURCES await_members.cpp
+  SOURCES await_members.cpp blocking_messages.cpp
           calls.cpp checks.cpp completion.cpp composite_collectives.cpp empty.cpp error_messages.cpp
           error_state.cpp gpu/deferred_check.cpp gpu/device_thread.cpp gpu/exit_status.cpp
           gpu/gpu_communicator.cpp gpu/gpu_connector.cpp gpu/gpu_origin.cpp

@@ -12,7 +12,7 @@ bool has_ended(std::uint64_t state) {
   return state == CallRecord::Done || state == CallRecord::Failed;
 }
 
-std::uint64_t bytes_of(const backends::Signature& call) {
+std::uint64_t part_bytes(const backends::Signature& call) {
   using enum OpKind;
   const auto kind = static_cast<OpKind>(call.kind);
   return kind <= AllToAll || kind == Scan || kind == ExclusiveScan ? call.count * call.dtype.size()
@@ -91,7 +91,7 @@ Activity FlightRecorder::activity() const {
       const auto [tag, count, dtype, rest] = entry.words;
       ++sums.calls_per_second;
       sums.bytes_per_second += static_cast<double>(
-          is_collective ? bytes_of(std::bit_cast<backends::Signature>(entry.words))
+          is_collective ? part_bytes(std::bit_cast<backends::Signature>(entry.words))
           : count < backends::Envelope::kProbe ? count * std::bit_cast<DType>(dtype).size()
                                                : 0);
     }

@@ -44,6 +44,25 @@ class LossWatch final : coordinator::CoordinatorClient::Listener {
 
 }  // namespace
 
+coordinator::Payloads barrier_among(GroupImpl& whole, const std::vector<int>& members,
+                                    const std::string& id, std::string payload,
+                                    const Deadline& deadline, const std::function<void()>& check) {
+  const auto coordinator = whole.job->coordinator();
+  if (!coordinator) throw AbortedError("the group was closed while another was being made of it");
+  const auto place = std::ranges::find(members, whole.identity().rank) - members.begin();
+  try {
+    return coordinator->barrier(
+        {id, static_cast<int>(place), static_cast<int>(members.size()), std::move(payload)},
+        deadline, check);
+  } catch (const TimeoutError& error) {
+    if (error.ranks().empty()) throw;
+    check();
+    std::vector<int> absent;
+    for (const int index : error.ranks()) absent.push_back(members[index]);
+    report_absence_in_set_up(whole.context.client, absent, id, deadline.timeout()).raise();
+  }
+}
+
 std::function<void()> await_members(GroupImpl& world, const std::string& id,
                                     const std::vector<int>& global_ranks, Seconds timeout) {
   world.fork_guard.require_same_process("group");
@@ -69,17 +88,13 @@ std::function<void()> await_members(GroupImpl& world, const std::string& id,
     if (gone.empty()) return;
     context.errors.peer_left_error(left, gone, fmt::format("the new group \"{}\"", id)).raise();
   };
-  const auto place = std::ranges::find(members, world.identity().rank) - members.begin();
   try {
     check();
     // Some ranks may have gone on without the barrier, so the next coordinator cannot serve it.
     if (context.lost_coordinator) return require_no_loss;
-    coordinator->barrier({id, static_cast<int>(place), static_cast<int>(members.size()), ""},
-                         Deadline(timeout), check);
+    barrier_among(world, members, id, "", Deadline(timeout), check);
   } catch (const TimeoutError& error) {
-    std::vector<int> absent;
-    for (const int index : error.ranks()) absent.push_back(members[index]);
-    if (!absent.empty()) report_absence_in_set_up(context.client, absent, id, timeout).raise();
+    if (!error.ranks().empty()) throw;
   } catch (const PeerLostError&) {
     check();  // If that passes, the coordinator alone is gone.
   }

@@ -274,10 +274,7 @@ void check_exchange(const Op& send, const Op& receive, const Identity& group) {
   if (!is_send(send) || is_send(receive)) {
     throw std::invalid_argument("sendrecv takes a send and then a receive");
   }
-  const auto bytes_in = [](const ConstBuffer& buffer) {
-    return ConstBytes{static_cast<const std::byte*>(buffer.data), buffer.bytes()};
-  };
-  if (is_on_gpu(send) && backends::overlap(bytes_in(send.input), bytes_in(receive.output))) {
+  if (is_on_gpu(send) && backends::overlap(bytes_of(send.input), bytes_of(receive.output))) {
     throw std::invalid_argument("sendrecv: on a GPU the buffers must not overlap; send a copy");
   }
 }

@@ -16,10 +16,6 @@ namespace {
 
 using enum OpKind;
 
-ConstBytes bytes_of(ConstBuffer buffer) {
-  return {static_cast<const std::byte*>(buffer.data), buffer.bytes()};
-}
-
 /// Runs a call whose parts are of one length.
 void run_even(Collective& call, Backend& backend, const Identity& group) {
   if (!call.overlaps_badly(group.rank, group.size())) return backend.run(call);

@@ -113,7 +113,7 @@ void run_scan(const Op& op, const Signature& signature, Backend& backend, const 
   if (op.input.count <= 1 || bytes * group.size() <= kMostGatheredBytes) {
     return scan.gather_and_combine(bytes);
   }
-  ConstBytes input{static_cast<const std::byte*>(op.input.data), bytes};
+  ConstBytes input = bytes_of(op.input);
   const Bytes output{static_cast<std::byte*>(op.output.data), bytes};
   std::vector<std::byte> copy;
   if (input.data() != output.data() && backends::overlap(input, output)) {

@@ -4,8 +4,8 @@
 #include <fmt/ranges.h>
 
 #include "base/text.h"
+#include "group/await_members.h"
 #include "group/checks.h"
-#include "group/error_messages.h"
 #include "group/group_impl.h"
 
 namespace rankwise::group {
@@ -108,8 +108,6 @@ int meet_members(GroupImpl& parent, const Identity& child, const std::vector<int
   std::unique_lock lock(parent.subgroup_counters.mutex);
   SubgroupCounters::Counter& counter = parent.subgroup_counters.by_id[child.id];
   lock.unlock();
-  const auto coordinator = parent.job->coordinator();
-  if (!coordinator) throw AbortedError("the group was closed while it was being split");
 
   const Deadline deadline(timeout);
   std::unique_lock turn(counter.mutex, std::defer_lock);
@@ -121,21 +119,12 @@ int meet_members(GroupImpl& parent, const Identity& child, const std::vector<int
     throw TimeoutError(fmt::format("another thread was still setting up group \"{}\" after {:g} s",
                                    child.id, timeout.count()));
   }
-  try {
-    // A rank that was interrupted just as an earlier barrier ended has counted one too few.
-    const coordinator::BarrierRequest request{child.id, child.rank, child.size(),
-                                              counter.count > 0 ? encode(counter.count) : ""};
-    for (const auto& [index, theirs] : coordinator->barrier(request, deadline, check)) {
-      counter.count = std::max(counter.count, decode<int>(theirs));
-    }
-    return ++counter.count;
-  } catch (const TimeoutError& error) {
-    parent.context.errors.require_healthy();
-    if (error.ranks().empty()) throw;
-    std::vector<int> absent;
-    for (const int index : error.ranks()) absent.push_back(members[index]);
-    report_absence_in_set_up(parent.context.client, absent, child.id, timeout).raise();
+  // A rank that was interrupted just as an earlier barrier ended has counted one too few.
+  const std::string count = counter.count > 0 ? encode(counter.count) : "";
+  for (const auto& [index, theirs] : barrier_among(parent, members, child.id, count, deadline, check)) {
+    counter.count = std::max(counter.count, decode<int>(theirs));
   }
+  return ++counter.count;
 }
 
 }  // namespace

@@ -1,13 +1,16 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import inspect
+import json
 import re
+import subprocess
+import sys
 
 import pytest
 
 import rankwise as rw
-from command_line import REPO, compiled, rankwise
-from manual import PAGES, examples
+from command_line import PATIENCE, REPO, compiled, environment, rankwise
+from manual import OTHER_PAGES, PAGES, examples
 
 
 @pytest.mark.parametrize("source", examples("python"))
@@ -15,7 +18,11 @@ def test_python_example(source, tmp_path):
     assert "assert " in source
     script = tmp_path / "example.py"
     script.write_text(source)
-    assert rankwise("run", "-n", 4, script).stderr == ""
+    if "def test_" not in source:
+        assert rankwise("run", "-n", 4, script).stderr == ""
+        return
+    command = [sys.executable, "-m", "pytest", "-q", script]
+    subprocess.run(command, cwd=tmp_path, env=environment(), timeout=PATIENCE, check=True)
 
 
 @pytest.mark.parametrize("source", examples("cpp"))
@@ -23,7 +30,12 @@ def test_cpp_example(source, tmp_path):
     assert rankwise("run", "-n", 4, compiled(source, tmp_path)).stderr == ""
 
 
-@pytest.mark.parametrize("page", [*PAGES, REPO / "CHANGELOG.md"], ids=lambda page: page.stem)
+@pytest.mark.parametrize("source", examples("c"))
+def test_c_example(source, tmp_path):
+    assert rankwise("run", "-n", 4, compiled(source, tmp_path, "c")).stderr == ""
+
+
+@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda page: str(page.relative_to(REPO)))
 def test_links(page):
     for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
         target = page.parent / name if name else page
@@ -39,19 +51,10 @@ def code_on(page):
     return re.findall(r"`([^`]+)`", prose)
 
 
-def words_on(page):
-    return set(re.findall(r"\w+", " ".join(code_on(page))))
-
-
-def test_the_python_reference_has_every_public_name():
-    members = [name for name in dir(rw.Group) + dir(rw.Work) if not name.startswith("_")]
-    assert {*rw.__all__, *rw.rpc.__all__, *members} - words_on("python.md") == set()
-
-
-def test_the_python_reference_has_the_real_parameters():
+def test_the_table_of_collectives_has_the_real_parameters():
     checked = 0
     for code in code_on("python.md"):
-        call = re.fullmatch(r"(rw\.)?(\w+)\((.+)\)", code)
+        call = re.fullmatch(r"(rw\.)?(\w+)\(([a-z].*)\)", code)
         owners = [rw] if call and call[1] else [rw.Group, rw.Work, rw]
         for function in [getattr(o, call[2]) for o in owners if call and hasattr(o, call[2])][:1]:
             real = inspect.signature(function).parameters
@@ -60,14 +63,24 @@ def test_the_python_reference_has_the_real_parameters():
             assert [name for name, _, _ in shown] == names[: len(shown)], code
             assert all(eval(value) == real[name].default for name, _, value in shown if value), code
             checked += 1
-    assert checked > 25
+    assert checked > 12
 
 
-def test_the_cpp_reference_has_every_exported_name():
-    headers = "".join(path.read_text() for path in (REPO / "include" / "rankwise").glob("*.h"))
-    types = re.findall(r"^(?:class RANKWISE_API|struct|enum class) (\w+) [:{f]", headers, re.M)
-    functions = re.findall(r"^(?:RANKWISE_API|inline) .*?(\w+)\(", headers, re.M)
-    assert {*types, *functions} - words_on("cpp.md") == {"call_native"}  # A helper of python.h.
+def test_the_reference_lists_every_header():
+    headers = {path.name for path in (REPO / "include" / "rankwise").glob("*.h")}
+    listed = set(code_on("reference/headers.md"))
+    assert headers - listed == {"export.h", "rankwise.h"}
+
+
+@pytest.mark.slow
+def test_the_site_builds_and_its_search_finds_every_public_name(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--quiet", "--site-dir", tmp_path]
+    subprocess.run(command, cwd=REPO, env=environment(), timeout=PATIENCE, check=True)
+    entries = json.loads((tmp_path / "search" / "search_index.json").read_text())["docs"]
+    found = {entry["location"].rpartition(".")[2] for entry in entries}
+    members = [name for name in dir(rw.Group) + dir(rw.Work) if not name.startswith("_")]
+    public = {*rw.__all__, *rw.rpc.__all__, *rw.elastic.__all__, *rw.testing.__all__, *members}
+    assert public - found == set()
 
 
 def test_the_readme_lists_every_page():

@@ -98,3 +98,7 @@ def test_outside_project_uses_the_installed_package(tmp_path):
     assert re.search(rf"librankwise\S* => {re.escape(str(prefix))}", call("ldd", trainer))
     assert accuracy(call(trainer)) > 95
     assert accuracy(rankwise("run", "-n", 2, trainer).stdout) > 95
+
+
+def test_the_tasks_of_mpi4pys_tutorial():
+    assert rankwise("run", "-n", 3, REPO / "examples" / "from_mpi4py.py").stdout.count("done") == 6

@@ -59,12 +59,13 @@ def environment(**extra: str) -> dict[str, str]:
     return {**kept, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, path)), **extra}
 
 
-def compiled(source: str, directory: Path) -> Path:
-    """A C++ program that uses the built library."""
+def compiled(source: str, directory: Path, language: str = "c++") -> Path:
+    """A program in C++ or C that uses the built library."""
     program = directory / "program"
-    compiler = [*shlex.split(os.environ.get("CXX", "c++")), "-std=c++20", f"-I{REPO / 'include'}"]
+    standard = "-std=c99" if language == "c" else "-std=c++20"
+    compiler = [*shlex.split(os.environ.get("CXX", "c++")), standard, f"-I{REPO / 'include'}"]
     libraries = [f"-L{BUILD}", f"-Wl,-rpath,{BUILD}", "-lrankwise"]
-    command = [*compiler, "-x", "c++", "-", *libraries, "-o", str(program)]
+    command = [*compiler, "-x", language, "-", *libraries, "-o", str(program)]
     subprocess.run(command, input=source, text=True, check=True, timeout=PATIENCE)
     return program
 

@@ -7,6 +7,12 @@ import pytest
 from command_line import REPO
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").glob("*.md"))]
+OTHER_PAGES = [
+    REPO / "CHANGELOG.md",
+    REPO / "CONTRIBUTING.md",
+    *sorted(REPO.glob("docs/reference/*.md")),
+    *(page for top in ("benchmarks", "bindings", "csrc", "test") for page in sorted((REPO / top).rglob("README.md"))),
+]
 
 
 def examples(language, *, on_gpus=False):

@@ -24,6 +24,10 @@ Span window(Span part, std::size_t at, std::size_t size) {
   return at < part.size() ? part.subspan(at, std::min(size, part.size() - at)) : Span{};
 }
 
+inline ConstBytes bytes_of(const ConstBuffer& buffer) {
+  return {static_cast<const std::byte*>(buffer.data), buffer.bytes()};
+}
+
 inline bool overlap(ConstBytes a, ConstBytes b) {
   const std::less<> before;
   return !a.empty() && !b.empty() && before(a.data(), b.data() + b.size()) &&

@@ -1,4 +1,23 @@
-"""`rankwise bench`: starts the benchmark binary that ships in the package."""
+"""`rankwise bench`: starts the benchmark binary that ships in the package.
+
+`rankwise bench` starts the ranks of the C++ program `rankwise-bench`. Without `--ranks`, in a
+process that has `RANK` and `WORLD_SIZE` set, it joins that job instead. The short flags and the
+columns follow nccl-tests.
+
+A LIST is names with commas between them, or `all`. Combinations that make no sense, such as `bxor`
+of floats or a size below one element a rank, are skipped. In `send_recv` every rank sends to the
+next and receives from the one before. In `ping_pong` pairs of ranks take turns, and the time is one
+way. The exit code is 1 after a wrong result or an error, and 2 for bad flags.
+
+- size: Bytes in the call's larger buffer. For all_gather that is the output, so a rank contributes
+  size / ranks.
+- count: Elements in one rank's part.
+- time: Microseconds for one call.
+- algbw: size / time, in 10⁹ bytes a second.
+- busbw: algbw times 2(n-1)/n for all_reduce, (n-1)/n where a buffer has a part for each of n ranks,
+  and 1 otherwise.
+- #wrong: Wrong elements, over all ranks.
+"""
 
 import argparse
 import os

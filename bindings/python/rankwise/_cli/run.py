@@ -1,4 +1,157 @@
-"""`rankwise run`: turns the parsed command line into a job, and starts it."""
+"""`rankwise run`: turns the parsed command line into a job, and starts it.
+
+**What a rank gets.**
+
+- `RANK`, `WORLD_SIZE`: In the job. Ranks are numbered node by node.
+- `LOCAL_RANK`, `LOCAL_WORLD_SIZE`: On its node.
+- `NODE_RANK` and `GROUP_RANK`, `GROUP_WORLD_SIZE`: Its node's number, and the number of nodes.
+- `MASTER_ADDR`, `MASTER_PORT`: On one node by default 127.0.0.1, and a port that the kernel picks.
+- `RANKWISE_TOKEN`: The job's secret: yours, or else one for this job alone. It is on no command
+  line.
+- `RANKWISE_JOB_TOKEN`: The same, unless it is yours. By this, a group of several jobs knows to pass
+  it over.
+- `RANKWISE_RESTART_COUNT`, `TORCHELASTIC_RESTART_COUNT`: The restarts so far.
+- `RANKWISE_JOIN`: 1 in a replacement and on a node that has arrived late. There `MASTER_ADDR` lists
+  the job's hosts, with commas, and `RANK` and `WORLD_SIZE` are only hints: ask the group.
+- `OMP_NUM_THREADS`: The usable CPUs, within a container's quota, divided by N, and at least 1. A
+  value that you set is kept.
+- `PYTHONUNBUFFERED`: 1, so that a rank that is killed loses no output. A value that you set is
+  kept.
+
+The launcher hosts the job's store, but leaves `MASTER_PORT` itself free, because
+torch.distributed's rank 0 must listen there. `RANKWISE_STORE` says where the store is. In a process
+that has it, `init_process_group` and `TCPStore` take `MASTER_ADDR` and `MASTER_PORT` to mean that
+store, so pass it on with them.
+
+**Several nodes.** A flag that is not given comes from elsewhere:
+
+- `--node-rank`: `NODE_RANK`, `JOB_COMPLETION_INDEX`, or this launcher's rank if srun or mpirun
+  started one on each node.
+- `--master-addr`: `MASTER_ADDR`, or the first node of the Slurm step.
+- `--master-port`: `MASTER_PORT`, a port that follows from `RANKWISE_JOB_ID` or from the Slurm job
+  and step, or 29500.
+
+Nodes that differ in `--nnodes`, `--mesh`, `--drive`, `--replace-gloo`, `--stdin-rank`,
+`--min-ranks`, `--max-restarts`, `--respawn` or version, or that share a number, all fail with the
+reason. A node of another job is refused, even if it has the secret. Nodes compare `RANKWISE_JOB_ID`
+if it is set. Otherwise they compare the scheduler's job id, and the Slurm step or `mpirun` that
+started one on each node, or else PROGRAM's file name and its arguments.
+
+Every launcher stays until the whole job has ended, prints the same summary and exits with the same
+code, unless it got a signal or lost output. If one dies, or is silent for
+`RANKWISE_HEARTBEAT_TIMEOUT`, its ranks count as failed. A job of a fixed number of nodes cannot go
+on without node 0's. There is no restart after a signal to a launcher, or once a node or the
+output's reader is gone.
+
+**Nodes that leave and arrive.**
+The launcher on the host of `--master-addr` creates the job. The ranks start once MIN nodes are
+there and no other has come for 2 seconds. Nodes are in the order of their `--node-rank`, if they
+have one, and else of their arrival.
+
+- A node arrives: Its ranks start as newcomers, with new numbers, and wait for the job's next
+  `grow()`. Its `--master-addr` may be any living host of the job, or several with commas. While
+  node 0's host has no launcher, any other host must name a living one.
+- It would be one more than MAX: It waits as a spare, and takes the place of the next node to go. It
+  exits with the job.
+- A node gets SIGTERM: Its ranks get SIGTERM, and in the elastic loop leave at their next commit, so
+  no step is lost. They have 30 s, or `--grace`. What they have started, such as a data loader's
+  workers, gets the signal only afterwards. The launcher exits with 143.
+- A launcher dies or falls silent: Its ranks are lost, and the others go on.
+- A rank fails: It is replaced if `--respawn` allows, and otherwise the job goes on without it.
+- Fewer than MIN nodes have a rank left, or fewer ranks than `--min-ranks` are left: The job fails.
+  With `--max-restarts`, the launchers that are left wait up to `--join-timeout` for enough nodes,
+  and start it again. That also serves a program that is not elastic.
+- A node differs in its flags, version or command: That node is refused, and the job goes on.
+
+The launchers that stay exit with 0 if the ranks that are left finish well. `K:K` is the fixed
+number K. `--mesh` and `--launcher` need a fixed number. If the first node is lost before the ranks
+have formed their group, they wait for `RANKWISE_TIMEOUT`.
+
+**Under a partition** the ranks' majority decides which side goes on. A launcher that has lost the
+majority of the launchers replaces and restarts nothing, and exits when its ranks do. If the job has
+restarts left, it stops its ranks at once, since the other side may restart.
+
+**When node 0's command is run again**, it joins the running job and starts no second one. It learns
+of that job from any of these:
+
+- Another launcher of the job on its host.
+- The survivors, who call the master port while that host has no launcher. This serves a new machine
+  with the old address, provided that they can reach it within the 2 seconds before it would start
+  its ranks.
+- The file `job-*` beside the key file, in which the last launcher on that host listed the others.
+  It is removed when the job ends. Unless all the listed hosts refuse a connection, the new launcher
+  only tries to join, and after `--join-timeout` names the file for you to delete.
+
+So only a new machine that no survivor can reach takes itself for the first. With a MIN above 1,
+even that one starts nothing on its own.
+
+**Output.** The launcher passes on whole lines, with the rank in front: `[3] loss 0.25`. A standard
+output that is a pipe or file of its own may be data, so by default it gets no prefix and no byte of
+it changes. A job of one rank with none of these flags writes straight to the launcher's streams.
+
+On a terminal, the first 256 ranks of a node write to terminals too, so colours and progress bars
+work. One bar at a time is live below the other lines, also of nested ones: no rank can move the
+cursor up. In a log, a bar leaves a line every 10 s, and its last state. An unfinished line of the
+rank with standard input, which may be a question, is shown after a second at most. A line over 1
+MiB is passed on in pieces. If output cannot be written, the launcher does not exit with 0.
+
+**Failures.** A failing rank can leave its group some time before its process ends, and the ranks
+that fail for lack of it may exit sooner. So a rank whose last words are of a lost peer counts as
+the cause only if all are like that. Exit code 1 or SIGABRT without an error message gives way to
+any other kind of failure within the 2 seconds.
+
+A rank that ends with any code, 0 too, can no longer join. Ranks that wait in `init_process_group`
+for the whole job, or call it later, get a `PeerLostError` at once that says how it ended.
+
+With `--min-ranks M`, failures are only reported while M ranks of the job are left, so that the
+survivors can shrink their group. A rank whose own process is still stopped when they have finished
+is killed, and counts as failed. One that is stopped behind a wrapper script is waited for, so use
+`exec`.
+
+**Replacements.**
+
+- Each node may start N replacements, and N again after a restart. Later failures count as they do
+  without the flag: against `--min-ranks`, and then `--max-restarts`.
+- No rank is replaced once any has exited with 0. A replacement that the job never admits is no
+  failure and is not replaced. If it still waits when the last member has ended, it is stopped 2
+  seconds later.
+- A replacement needs a job to join. If all ranks fail, or one fails before the first group has
+  formed, the job fails, and only `--max-restarts` starts it again.
+- A rank that is stopped or hangs is not replaced until its process ends. One that is still stopped
+  when another has finished is killed, and is no failure.
+- The launcher sees in `/proc` whether a newcomer was admitted. So the process that joins must be
+  PROGRAM or a descendant of it, and not one that a container daemon starts.
+
+**Signals.**
+
+- SIGINT (Ctrl-C), SIGTERM, SIGHUP, SIGQUIT: Each rank of the job gets it once, and SIGKILL after
+  the grace period. If the job can do without this node, by `--min-ranks`, by `--nnodes MIN:MAX` or
+  because its ranks have finished, only this node stops. A second Ctrl-C kills at once. Under
+  `nohup`, SIGHUP is ignored.
+- SIGUSR1, SIGUSR2, SIGWINCH: Passed on to this node's ranks; the job continues.
+- SIGTSTP (Ctrl-Z): This node's ranks pause until it is continued.
+- SIGKILL: This node's ranks are killed at once.
+
+Each rank leads a process group, and signals go to the whole group. So the processes that a rank
+started end with the job, also after a success. One that moves to another process group or session,
+as a daemon does, outlives a job that succeeds. Otherwise it is found by a variable that it
+inherited, and killed.
+
+**Other launchers.** `--launcher TOOL` takes `-n`, `-m`, `--nnodes`, `--mesh` and `--master-*`, and
+refuses most other flags:
+
+- `torchrun` is run on each node, and also takes `--node-rank`, `--max-restarts` and `--log-dir`.
+- `slurm` is run once, and also takes `--bind` and `--prefix`.
+- `mpirun`, Open MPI's or MPICH's, is run once, and also takes those two. On several nodes it needs
+  an allocation and both `--master-*` flags.
+
+On one node it makes a `RANKWISE_TOKEN`, unless you have set one.
+
+**torchrun's variables.** A flag that is not given comes from `PET_NPROC_PER_NODE`, `PET_NNODES`,
+`PET_NODE_RANK`, `PET_MASTER_ADDR`, `PET_MASTER_PORT`, `PET_MAX_RESTARTS`, `PET_LOG_DIR` or
+`PET_LOCAL_RANKS_FILTER`. With `--nnodes 1` or `--standalone`, those that place the node are
+ignored. SageMaker's variables give the nodes too. Under AWS Batch, `--nnodes` is required.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,31 @@
-"""`rankwise status`: asks a job's ranks what they are doing."""
+"""`rankwise status`: asks a job's ranks what they are doing.
+
+JOB may be:
+
+- None: The job at `MASTER_ADDR` and `MASTER_PORT`, or else every job of yours that has a rank on
+  this host.
+- `PID`: The job of that rank or launcher.
+- `HOST:PORT`: The job of that store, from any host. Once the store is lost, give any living host of
+  the job and the same port. You need the job's key file or `RANKWISE_TOKEN`. Under `rankwise run`,
+  the master port will do on the job's own nodes; elsewhere give the ranks' token, and the port in
+  their `RANKWISE_STORE`.
+
+A rank's state is one of these:
+
+- `waiting`, `busy`: Is in a call, or outside the library.
+- `failed`, `shrinking`: Has a failed group, or is in `shrink()`.
+- `silent`: Is connected and did not answer within 2 s: stopped, frozen or cut off.
+- `left`, `lost`: Has closed its groups, or has died.
+- `joining`, `missing`: Waits for the job to form, or has not arrived.
+
+The exit code is 0 if the job could be asked, whatever the verdict. That takes its coordinator, so a
+job whose `rankwise run` (or rank 0, without one) is stopped cannot be asked until its ranks have
+chosen another.
+
+A straggler is a rank, or up to half of the ranks, without whose lateness the others would save a
+tenth of their time or more, over the last minute of their histories. With `--json`, each job has
+its `store`, `backend`, `encryption`, `verdict`, `culprits` and `ranks`.
+"""
 
 import argparse
 import dataclasses

@@ -1,4 +1,10 @@
-"""The command line of `rankwise worker`, which runs a node's workers for a Session."""
+"""The command line of `rankwise worker`, which runs a node's workers for a Session.
+
+The command exits with 0 when the Session shuts down, and with 1 if it lost the controller, or a
+worker that was not replaced. It takes the same signals as `rankwise run`, but one that ends it
+kills its workers at once. The controller also opens a port for the workers' store, and one more
+once it has replaced a worker. Each worker opens its own.
+"""
 
 import argparse
 

@@ -67,6 +67,9 @@ class Group(Collectives, Messages):
     TypeError or ValueError before any data is sent, and the ranks that do make the call get a
     MismatchError. After a rankwise.Error the group has failed. Threads that make blocking
     collectives at the same time need a group each. As a context manager, it closes at the end.
+
+    To catch threads that start together, a blocking collective pauses for 20 ms the first four
+    times that the calling thread changes.
     """
 
     __module__ = "rankwise"
@@ -160,6 +163,22 @@ class Group(Collectives, Messages):
 
         The group's large calls on it, or on a contiguous slice of it, then save a copy. Shapes and
         dtypes may differ between ranks. It is not initialised, and is freed with its last view.
+
+        - It serves the collectives and sends of the group that made it, on the array or any
+          contiguous slice, from 256 KiB up. On several hosts it serves the part of a call that
+          stays inside each. Everywhere else it is an ordinary array, also after `shrink()` or
+          `grow()`.
+        - A collective reads directly only if all the host's senders give shared arrays. Otherwise
+          it copies twice, and the result has the same bits.
+        - The call takes some system calls on each rank, so make the array once.
+        - Peers cannot write it, and a call returns only when they have finished reading. If a call
+          raises before that, a peer that was still reading gets the error too, and never a result.
+        - Its memory is reserved at once, and does not count against `/dev/shm`. Asking for more
+          than the host has available raises.
+        - It may outlive its group, and `torch.from_numpy` wraps it.
+        - A forked child shares it with its parent, and sees the parent's writes. After a fork, its
+          memory is returned only once all ranks have dropped theirs, and have called `empty` again
+          or closed the group.
         """
         with refusing(self._handle):
             lengths, element = shape_of(shape), np.dtype(dtype)
@@ -224,6 +243,12 @@ class Group(Collectives, Messages):
 
         If there are none it returns this group, at the cost of a small all_reduce. A newcomer that
         dies, or takes longer than `timeout` for a step, is left out. This group stays usable.
+
+        If a newcomer cannot connect, the job logs a warning and goes on without this call's
+        newcomers, who get the error. If a member is lost, it raises as any collective does, and the
+        newcomers go on waiting. Global ranks are never reused: a newcomer gets the next free
+        number, of 1,048,576 in the life of a job. A job of one rank can be found from its first
+        `grow()` on.
         """
         with refusing(self._handle):
             limit = optional_seconds(timeout)
@@ -234,6 +259,9 @@ class Group(Collectives, Messages):
         """This rank's last 1024 collectives and 1024 messages on the group, oldest first.
 
         Any thread may ask at any time, also after a failure or close().
+
+        So that recording costs nothing, a collective of up to 8 KiB in shared memory is timed by
+        its wait alone, and can read a microsecond short.
         """
         return [record_of(call) for call in self._handle.history()]
 
@@ -241,6 +269,9 @@ class Group(Collectives, Messages):
         """Writes the histories of all ranks that are still in the job, for Perfetto or Chrome.
 
         It is not collective: the other ranks answer whatever they are doing.
+
+        Ranks that are gone have no entries, jobs of over 195 ranks may have fewer for each, and
+        ranks line up as well as their hosts' clocks do.
         """
         self._handle.export_trace(os.fsencode(path))
 

@@ -22,6 +22,11 @@ class Mesh:
     for whatever the others leave. Without a shape it is that of `rankwise run --mesh`, or else all
     ranks as "dp". The last dimension varies fastest. Ranks are those of `group`, by default the
     default group. As a context manager, it closes its groups at the end.
+
+    A mesh has up to 32 dimensions, whose names have letters, digits and `_` in any case. In the
+    signed form "2,-4" the positive number is "pp" and the negative one "dp", and one that is left
+    out is 1. A shape that does not fit raises `ValueError`, and ranks whose shapes differ get a
+    `MismatchError`. The group stays usable after both.
     """
 
     __module__ = "rankwise"

@@ -48,8 +48,15 @@ class Messages(_native.GroupBase):
     def send(self, x: Any, dst: int, tag: int = 0) -> None:
         """Sends `x`. Messages with the same sender, receiver and tag arrive in order.
 
-        Up to 8 KiB it returns at once, until 32 MiB of such messages wait for their receives at one
-        rank. A longer send may wait for its receive.
+        Up to 8 KiB it returns at once. A longer send may wait for its receive, and does from 64 KiB
+        in shared memory and from 128 KiB over TCP.
+
+        A rank can always send 32 MiB of short messages to another that has not received them,
+        counting 64 bytes extra for each. At most 4 MiB later it is held back: `send` waits until
+        the receiver takes some, and `isend` finishes only with its receive. If the receiver
+        meanwhile waits for a later message, both get an error after 5 seconds, or at the timeout if
+        either sends or receives on several threads. Sends that have returned are delivered even if
+        their rank then closes the group or exits.
         """
         calls.run(self._handle, self._message(_native.SEND, x, dst, tag))
 

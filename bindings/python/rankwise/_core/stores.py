@@ -33,6 +33,11 @@ class Store:
     """The calls of TCPStore, FileStore and PrefixStore. Each is atomic, and any thread may make it.
 
     A key has at most 8 KiB and a value at most 64 MiB. Values come back as bytes.
+
+    A call or its reply has at most 256 MiB, counting 8 extra bytes for each key and value. Going
+    past a limit raises `ValueError`, as does an `add` that overflows or finds no integer, and
+    nothing changes. A call that waits holds up no other. A forked child cannot use its parent's
+    store, and opens its own.
     """
 
     __module__ = "rankwise"
@@ -112,6 +117,15 @@ class TCPStore(Store):
     A server listens on `host` alone if that is an IP address or "localhost", and otherwise on every
     interface; port 0 picks a free port. A client waits at most `timeout` for the server to appear.
     Both prove that they know `token`, by default RANKWISE_TOKEN or else the user's key file.
+
+    - **Descriptors.** A server needs one for each client. A job too large for `ulimit -n` is
+      refused at once. Any other client for which there is none waits 2 s, and then gets a
+      `RendezvousError` that names the limit.
+    - **Strangers.** A connection that sends something else, or has not finished the handshake in 10
+      s, is dropped.
+    - **Loss.** Calls raise `PeerLostError` once the server has closed, died, or sent no heartbeat
+      for `RANKWISE_HEARTBEAT_TIMEOUT` seconds (default 60). The keys are then lost, and a client
+      does not reconnect.
     """
 
     __module__ = "rankwise"
@@ -172,7 +186,21 @@ class TCPStore(Store):
 
 
 class FileStore(Store):
-    """A store in a file, which is created if needed and never removed."""
+    """A store in a file, which is created if needed and never removed.
+
+    The file is readable by its owner only. Its keys outlast the job, so a job that wants an empty
+    store needs a new path. It grows with every change. Waits poll, every 50 ms at the slowest.
+
+    Opening a file that is damaged, of a later version or not a FileStore raises `RendezvousError`.
+    A store that is already open raises `Error` when it comes to a damaged record, or finds that its
+    file was cut short or replaced. The file is left unchanged. Only a torn last record, from a
+    writer that died in mid-call, is dropped: it never took effect, and the next change overwrites
+    it.
+
+    A file system that refuses `fcntl` locks gives an error. One whose locks hold on one host only,
+    such as NFS with `nolock`, cannot share a FileStore between hosts, and rankwise cannot tell that
+    it is such a one. A change is synced to disk before its call returns.
+    """
 
     __module__ = "rankwise"
 

@@ -19,6 +19,10 @@ class Work:
 
     Dropping a Work does not cancel the call, and its arrays stay alive. `await work` gives the
     result without blocking the event loop. Cancelling the await of a receive withdraws it.
+
+    Until an async call on a CPU tensor has been waited for, its storage can be freed with
+    `resize_(0)`, and any other resize raises. Before torch 2.16 that cannot be enforced, so do not
+    resize a storage that a call is using.
     """
 
     __module__ = "rankwise"

@@ -19,6 +19,14 @@ class Sampler:
     `data` is the data set or its length. `batch_size` counts the samples of all ranks together, so
     the batches do not depend on the number of ranks. Shares differ by at most one sample, and one
     may be empty. A batch counts as used once it is yielded, and `epoch` rises after the last one.
+
+    `position` is the number of samples of this epoch that are used, and `batch_length` that of the
+    latest batch on all ranks together.
+
+    A torch `DataLoader` reads ahead, so it may not advance the sampler. Give it
+    `batch_sampler=sampler.remaining()`, and iterate over `zip(sampler, loader)`. Its default
+    `collate_fn` fails on an empty share, which `drop_last=True` avoids while a batch has a sample
+    for each rank.
     """
 
     __module__ = "rankwise.elastic"

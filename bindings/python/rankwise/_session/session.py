@@ -34,6 +34,29 @@ class Session:
     - `max_message_bytes`: the limit for a task, a result or a message, by default 16 GiB.
 
     As a context manager it shuts down at the end, as it does when it is dropped, and at exit.
+
+    Tasks run in the same order everywhere, and each starts once all workers have finished the one
+    before, so a pipeline's microbatches belong inside one task. Submitting waits only while 4096
+    tasks or 256 MiB are queued. Ctrl-C ends the wait, not the task, unless the task's arrays were
+    still being sent: then it fails.
+
+    Values travel as in RPC, except that what the script defines always goes by value. So keep what
+    must last in `state` or behind a `Ref`, not in globals. A task can pickle instances of the
+    script's classes, as `torch.save` and the object collectives do, once it or an earlier task has
+    brought the class along.
+
+    **Errors.**
+
+    - A task's exception is raised again with its traceback. Workers that wait for that one in a
+      collective get an `AbortedError`. `submit_sync` raises the cause.
+    - The Session stays usable, with its state. A task that raises fails every group of its worker,
+      those that tasks made included. Failed groups are connected anew before the next task, without
+      the messages that were not received.
+    - The error of a `call` is raised by `Ref.get`, by a task that needs the `Ref`, or else by
+      `sync()`. If none has, it is logged at shutdown, as is a `call` that the shutdown cuts short.
+    - A worker's death fails all pending and later tasks with a `PeerLostError` that gives its id
+      and its signal or exit code, until it is replaced. `Ref.get` still reaches the others. Workers
+      exit when the controller dies.
     """
 
     __module__ = "rankwise"
@@ -81,6 +104,13 @@ class Session:
         Only the first rank returns. The others serve it, and raise SystemExit when it shuts down.
         The ranks are those of `group`, of the dimension of `rankwise run --drive`, or of the
         default group, which is formed if need be.
+
+        With `--drive`, only the first rank along that dimension runs the script, and the others
+        wait for its `attach()`. Before that, the script may call `rw.init_process_group()` and
+        `rw.Mesh()`, but no other collective. The others know only the variables, so choose the
+        backend with `RANKWISE_BACKEND`, and how long they wait with `RANKWISE_TIMEOUT`. In tasks,
+        `rw.Mesh()` gives the launcher's mesh. Its groups across Sessions are not freed or repaired
+        when a task raises.
         """
         return cls._open(spawn.attached(group, spawn.Options(**options)))
 
@@ -159,6 +189,18 @@ class Session:
         The others keep their state and their values. A Ref from before raises PeerLostError on a
         new worker. It waits for the tasks that are still running, and for a `rankwise worker` in
         place of each lost node, at most for `timeout`, which is by default the Session's.
+
+        - `state`: The survivors keep theirs. A new worker's is empty.
+        - A `Ref` from before: The survivors keep their values. On a new worker, `Ref.get` and a
+          task that needs it raise a `PeerLostError` that says how the value was lost.
+        - `group`, `subgroup`, and groups that tasks made from them: They work again, without the
+          messages that were not received. One that a task made with a lost worker stays failed.
+        - Tasks that the loss failed: They are not run again. A survivor may have run them.
+
+        A new `rankwise worker` may be started on any host, before or after the call. If another
+        worker dies meanwhile, or a new one cannot start, it may raise `PeerLostError`. After that
+        or a timeout it can be called again. A Session of `attach` did not start its workers, so
+        there it raises `Error` after a loss.
         """
         limit = self._controller.config.timeout if timeout is None else seconds(timeout)
         return self._controller.replace_workers(limit)

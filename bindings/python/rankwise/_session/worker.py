@@ -11,7 +11,17 @@ from rankwise._session.protocol import LostValues
 
 
 class Worker:
-    """One of a Session's workers, as `rw.worker()` gives it to a task."""
+    """One of a Session's workers, as `rw.worker()` gives it to a task.
+
+    `rw.all_reduce`, `rw.get_rank` and the other module-level calls use the worker's group. For
+    workers that are threads, that holds only on the task's own thread. `rw.shrink()` replaces that
+    group until the task ends. `rw.init_process_group()` returns it, and
+    `rw.destroy_process_group()` does nothing.
+
+    Workers of `processes` and `listen` also have `RANK`, `WORLD_SIZE`, `LOCAL_RANK`,
+    `LOCAL_WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`, so a task can start torch.distributed, or a
+    new `rw.Group()` of all workers.
+    """
 
     __module__ = "rankwise"
 
