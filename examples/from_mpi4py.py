@@ -1,6 +1,6 @@
 """The tasks that newcomers to mpi4py start with, each written for rankwise.
 
-    rankwise run -n 4 examples/from_mpi4py.py
+rankwise run -n 4 examples/from_mpi4py.py
 """
 
 import numpy as np

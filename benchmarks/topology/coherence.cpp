@@ -139,7 +139,8 @@ void __tsan_write_range(void* at, std::size_t size) { touch(at, size, true); }
   void __tsan_write##bytes(void* at) { touch(at, bytes, true); }
 PLAIN(1)
 PLAIN(2)
-PLAIN(4) PLAIN(8) PLAIN(16)
+PLAIN(4)
+PLAIN(8) PLAIN(16)
 
 #define ATOMIC(bits)                                                                  \
   using Word##bits = std::uint##bits##_t;                                             \

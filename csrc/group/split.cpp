@@ -121,7 +121,8 @@ int meet_members(GroupImpl& parent, const Identity& child, const std::vector<int
   }
   // A rank that was interrupted just as an earlier barrier ended has counted one too few.
   const std::string count = counter.count > 0 ? encode(counter.count) : "";
-  for (const auto& [index, theirs] : barrier_among(parent, members, child.id, count, deadline, check)) {
+  for (const auto& [index, theirs] :
+       barrier_among(parent, members, child.id, count, deadline, check)) {
     counter.count = std::max(counter.count, decode<int>(theirs));
   }
   return ++counter.count;

@@ -8,7 +8,8 @@ namespace rankwise::group {
 
 using backends::Backend, backends::Collective, backends::Signature, backends::PendingRank,
     backends::Stall;
-using backends::Bytes, backends::bytes_of, backends::ConstBytes, backends::Envelope, backends::Packet;
+using backends::Bytes, backends::bytes_of, backends::ConstBytes, backends::Envelope,
+    backends::Packet;
 using coordinator::Event, coordinator::Query, coordinator::RankRuns;
 
 }  // namespace rankwise::group

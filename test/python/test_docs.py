@@ -35,7 +35,9 @@ def test_c_example(source, tmp_path):
     assert rankwise("run", "-n", 4, compiled(source, tmp_path, "c")).stderr == ""
 
 
-@pytest.mark.parametrize("page", [*PAGES, *OTHER_PAGES], ids=lambda page: str(page.relative_to(REPO)))
+@pytest.mark.parametrize(
+    "page", [*PAGES, *OTHER_PAGES], ids=lambda page: str(page.relative_to(REPO))
+)
 def test_links(page):
     for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
         target = page.parent / name if name else page

@@ -11,7 +11,11 @@ OTHER_PAGES = [
     REPO / "CHANGELOG.md",
     REPO / "CONTRIBUTING.md",
     *sorted(REPO.glob("docs/reference/*.md")),
-    *(page for top in ("benchmarks", "bindings", "csrc", "test") for page in sorted((REPO / top).rglob("README.md"))),
+    *(
+        page
+        for top in ("benchmarks", "bindings", "csrc", "test")
+        for page in sorted((REPO / top).rglob("README.md"))
+    ),
 ]
 
 
