@@ -1,4 +1,4 @@
-"""Runs clang-tidy on the C++ files that have changed since they last passed, or on all of them.
+"""Runs clang-tidy on the C and C++ files that have changed since they last passed, or on all.
 
 tidy.lock has a digest of each file as it last passed. It is committed, so a fresh clone knows what
 has changed without any history. A changed header is checked through one source that includes it.
@@ -69,7 +69,7 @@ def main():
     commands = compile_commands(options.build.resolve())
 
     found = (path for folder in FOLDERS for path in (root / folder).rglob("*"))
-    files = sorted(path for path in found if path.suffix in (".cpp", ".h"))
+    files = sorted(path for path in found if path.suffix in (".c", ".cpp", ".h"))
     settings = (root / ".clang-tidy").read_bytes()
     digests = {file: hashlib.sha256(settings + file.read_bytes()).hexdigest() for file in files}
     lines = {file: f"{file.relative_to(root)} {digests[file][:16]}\n" for file in files}

@@ -1,6 +1,7 @@
-"""Draws the JSON of one_host.py: time against size for each library, with a panel for each call."""
+"""Draws the JSON of one_host.py: the ratio to MPI against size, with a line for each call."""
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,7 @@ from matplotlib.figure import Figure
 
 import ratios
 
-_COLUMNS = 4
-_STYLES = {ratios.OURS: "o-", ratios.SHARED: "o:", "Open MPI": "s--", "MPICH": "^--"}
-
-
-def draw_panel(panel: Any, name: str, cells: list[dict[str, Any]], mean: float) -> None:
-    sizes = [cell["size"] for cell in cells]
-    for library in cells[0]["time_us"]:
-        times = [cell["time_us"][library] for cell in cells]
-        label = "rankwise, shared buffers" if library == ratios.SHARED else library
-        panel.loglog(sizes, times, _STYLES[library], label=label, markersize=3, linewidth=1.3)
-    if cells[0]["limits_us"]:
-        limits = [max(cell["limits_us"].values()) for cell in cells]
-        panel.loglog(sizes, limits, ":", color="gray", label="a bare flag, or local copies")
-    ticks = sizes[:: max(len(sizes) // 4, 1)]
-    panel.set_xticks(ticks, [ratios.size_text(size) for size in ticks])
-    panel.minorticks_off()
-    panel.grid(alpha=0.25)
-    panel.set_title(f"{name}: {mean:.1f} times as fast")
+_MARKERS = "os^vDPX"
 
 
 def draw(comparison: dict[str, Any], language: str) -> Figure:
@@ -41,18 +25,25 @@ def draw(comparison: dict[str, Any], language: str) -> Figure:
     if not calls:
         raise ValueError("no call in it has a size")
 
-    columns = min(len(calls), _COLUMNS)
-    rows = -(-len(calls) // columns)
-    figure = Figure(figsize=(1 + 3.2 * columns, 0.8 + 2.6 * rows), layout="constrained")
-    for number, (name, cells) in enumerate(calls.items(), 1):
-        panel = figure.add_subplot(rows, columns, number)
-        draw_panel(panel, name, cells, summary["geometric_means"][name])
-    figure.axes[0].legend(frameon=False)
-    figure.supylabel("Microseconds a call (lower is faster)")
-    figure.suptitle(
-        f"{language}, {comparison['ranks']} ranks on {comparison['machine']['cpu']}. "
-        "Ratios are geometric means, against the faster MPI at each size."
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes = figure.add_subplot()
+    for (name, cells), marker in zip(calls.items(), itertools.cycle(_MARKERS)):
+        label = f"{name}: {summary['geometric_means'][name]:.1f} times as fast"
+        points = [cell["size"] for cell in cells], [cell["ratio"] for cell in cells]
+        axes.loglog(*points, marker=marker, label=label, markersize=3.5, linewidth=1.3, base=2)
+    axes.axhline(1, color="black", linewidth=1)
+    sizes = sorted({cell["size"] for cells in calls.values() for cell in cells})
+    ticks = sizes[:: max(len(sizes) // 6, 1)]
+    axes.set_xticks(ticks, [ratios.size_text(size) for size in ticks])
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.grid(alpha=0.25)
+    axes.set_ylabel("MPI's time over rankwise's (above 1, rankwise wins)")
+    axes.set_title(
+        f"{language}, {comparison['ranks']} ranks on {comparison['machine']['cpu']}, "
+        "against the faster MPI at each size"
     )
+    figure.legend(loc="outside right center", title="Geometric means", frameon=False)
     return figure
 
 

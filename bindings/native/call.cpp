@@ -97,18 +97,19 @@ int peer_of(OpKind kind, py::handle peer) {
 }
 
 void refuse(const Group& group, std::string_view reason, const py::sequence& ops) {
+  const bool is_collective =
+      ops.empty() || ops[0].attr(fields().kind).cast<int>() < static_cast<int>(Send);
   std::vector<Op> messages;
-  for (const py::object op : ops) {
-    if (op.attr(fields().kind).cast<int>() < static_cast<int>(Send)) break;
+  for (const py::object op : is_collective ? py::sequence(py::tuple()) : ops) {
     try {
       read_address(op, messages.emplace_back());
     } catch (const std::exception&) {
-      return;
+      messages.pop_back();  // No rank can be expecting it.
     }
   }
   await_earlier_calls();
   const WithoutGil released;
-  messages.empty() ? group.refuse(reason) : group.refuse(messages, reason);
+  is_collective ? group.refuse(reason) : group.refuse(messages, reason);
 }
 
 Call::Call(const Group& group, py::handle op, bool is_blocking) {

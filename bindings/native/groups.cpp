@@ -27,6 +27,10 @@ void assign(PyObject*& slot, py::handle value) {
   Py_XDECREF(std::exchange(slot, value.is_none() ? nullptr : value.inc_ref().ptr()));
 }
 
+void announce_default_group() {
+  if (default_listener != nullptr) py::handle{default_listener}();
+}
+
 py::handle current_worker() {
   if (thread_worker != nullptr) return thread_worker;
   return process_worker != nullptr ? process_worker : Py_None;
@@ -161,6 +165,12 @@ void bind_default_group(py::module_& module) {
   module.attr("current") = make_current();
   module.def("set_worker", [](py::handle worker, bool all_threads) {
     assign(all_threads ? process_worker : thread_worker, worker);
+    if (all_threads) announce_default_group();
+  });
+  module.def("set_worker_group", [](py::handle worker, py::handle group) {
+    if (group.is(worker.attr("group"))) return;
+    worker.attr("group") = group;
+    announce_default_group();
   });
   module.def("shrink", shrink, InOrder());
   module.def("set_default_group", detail::set_default_group, Unlocked());
@@ -207,7 +217,7 @@ py::object current_default_group() {
   if (default_wrapper == nullptr || !detail::is_default_group(*as_group(default_wrapper)->group)) {
     py::object wrapper = py::handle(wrap_handle)(default_group());
     assign(default_wrapper, wrapper);
-    if (default_listener != nullptr) py::handle{default_listener}();
+    announce_default_group();
     return wrapper;
   }
   return py::reinterpret_borrow<py::object>(default_wrapper);

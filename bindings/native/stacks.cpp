@@ -1,7 +1,8 @@
 // Reads Python's stacks on a library thread, while another thread may hold the GIL for ever.
 //
 // The module faulthandler can write them out without the GIL. It reads frames that may be changing,
-// so it can crash. It therefore runs in a short-lived process that shares this one's memory.
+// so it can crash. It therefore runs in a short-lived copy of this process. One that shared this
+// one's memory would be cheaper, but a crash there would leave faulthandler locked for good.
 
 #include "stacks.h"
 
@@ -15,8 +16,7 @@
 #include <array>
 #include <charconv>
 #include <csignal>
-#include <mutex>
-#include <ranges>
+#include <functional>
 #include <sstream>
 
 #include "bind.h"
@@ -67,14 +67,11 @@ int dump_in_child(void* file) {
 
 /// Returns what faulthandler writes for all threads.
 std::string dump_stacks() {
-  static std::mutex mutex;  // faulthandler does nothing while another dump is going on.
-  const std::lock_guard lock(mutex);
   int file = memfd_create("rankwise-stacks", MFD_CLOEXEC);
   if (file < 0) return "";
   std::vector<char> memory(std::size_t{128} << 10);
   // Without a signal at its end, the child is invisible to the program's own calls of wait().
-  const pid_t child =
-      clone(dump_in_child, memory.data() + memory.size(), CLONE_VM | CLONE_VFORK, &file);
+  const pid_t child = clone(dump_in_child, memory.data() + memory.size(), 0, &file);
   if (child > 0) waitpid(child, nullptr, __WALL);
   std::string text(std::max<off_t>(lseek(file, 0, SEEK_END), 0), '\0');
   text.resize(std::max<ssize_t>(pread(file, text.data(), text.size(), 0), 0));
@@ -136,7 +133,8 @@ std::vector<StackFrame> frames_of(pthread_t thread) {
 std::vector<std::string> read_stack(pthread_t thread) {
   const std::vector<StackFrame> frames = frames_of(thread);
   std::vector<std::string> lines;
-  for (const StackFrame& frame : frames | std::views::reverse) lines.push_back(frame.text());
+  std::transform(frames.rbegin(), frames.rend(), std::back_inserter(lines),
+                 std::mem_fn(&StackFrame::text));
   return lines;
 }
 

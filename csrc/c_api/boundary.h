@@ -27,12 +27,13 @@ struct rw_work {
 
 struct rw_parts final : rankwise::Inbox {
   void* allocate(int index, std::size_t bytes) override;
-  /// Frees the results of the last call.
+  /// Begins another call. The last one's results are kept meanwhile, as they may be its input.
   void reset();
 
   std::vector<std::span<char>> rooms;
   bool has_callers_rooms = false;
   std::vector<rankwise::detail::Block> owned;
+  std::vector<rankwise::detail::Block> owned_before;
 };
 
 // NOLINTEND(readability-identifier-naming)

@@ -91,8 +91,9 @@ rw_status submit(rw_group* handle, Op op, rw_dtype dtype, rw_work** work, rw_par
   });
 }
 
-/// Sets the fields that say which ranks expect the call first, so that a refusal can reach them.
-void read_call(const rw_call* given, Op& op) {
+/// Sets the fields that say which ranks expect the call. They come first, so that a refusal can
+/// reach those ranks.
+rw_call read_address(const rw_call* given, Op& op) {
   constexpr std::array kKinds{Barrier,       Broadcast, AllReduce,     Reduce,   AllGather,
                               Gather,        Scatter,   ReduceScatter, AllToAll, Scan,
                               ExclusiveScan, Send,      Recv};
@@ -101,6 +102,11 @@ void read_call(const rw_call* given, Op& op) {
   const auto kind = static_cast<unsigned>(call.kind);
   if (kind >= kKinds.size()) throw std::invalid_argument(fmt::format("{} is not an rw_kind", kind));
   op = {.kind = kKinds[kind], .reduce_op = cpp_op(call.op), .peer = call.peer, .tag = call.tag};
+  return call;
+}
+
+void read_call(const rw_call* given, Op& op) {
+  const rw_call call = read_address(given, op);
   op.timeout = Seconds(call.timeout);
   const auto placed = [&](auto buffer, const std::int64_t* shape, int ndim) {
     if (ndim > 0) buffer.shape = {&required(shape, "a shape"), static_cast<std::size_t>(ndim)};
@@ -304,6 +310,7 @@ rw_status rw_run_sendrecv(rw_group* group, const rw_call* send, const rw_call* r
   return status_of([&] {
     std::array<Op, 2> ops;
     describe_or_refuse(rankwise::from_c(group), ops, [&] {
+      if (receive != nullptr) read_address(receive, ops[1]);
       if (send != nullptr) read_call(send, ops[0]);
       if (receive != nullptr) read_call(receive, ops[1]);
     });

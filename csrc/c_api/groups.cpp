@@ -40,6 +40,15 @@ rw_status give_group(rw_group** result, Make make) {
   });
 }
 
+/// As give_group, for a collective of `parent`, whose other ranks hear of a missing `result`.
+template <class Make>
+rw_status give_child(const rw_group* parent, rw_group** result, Make make) {
+  if (result == nullptr && parent != nullptr) {
+    status_of([&] { parent->group.refuse("the place for the new group is NULL"); });
+  }
+  return give_group(result, make);
+}
+
 /// A list that cannot be read counts as empty, which the group refuses.
 std::vector<int> listed(const int* ranks, int count) {
   return ranks != nullptr && count > 0 ? std::vector(ranks, ranks + count) : std::vector<int>{};
@@ -50,6 +59,7 @@ std::vector<int> listed(const int* ranks, int count) {
 }  // namespace rankwise
 
 using rankwise::from_c;
+using rankwise::c_api::give_child;
 using rankwise::c_api::give_group;
 using rankwise::c_api::listed;
 using rankwise::c_api::status_of;
@@ -93,17 +103,17 @@ rw_status rw_abort(rw_group* group, const char* reason) {
 }
 
 rw_status rw_split(rw_group* group, int64_t color, int64_t key, rw_group** part) {
-  return give_group(part, [&] {
+  return give_child(group, part, [&] {
     return from_c(group).split(color >= 0 ? std::optional(color) : std::nullopt, key);
   });
 }
 
 rw_status rw_split_by_host(rw_group* group, rw_group** part) {
-  return give_group(part, [&] { return from_c(group).split_by_host(); });
+  return give_child(group, part, [&] { return from_c(group).split_by_host(); });
 }
 
 rw_status rw_new_group(rw_group* group, const int* ranks, int count, rw_group** part) {
-  return give_group(part, [&] { return from_c(group).new_group(listed(ranks, count)); });
+  return give_child(group, part, [&] { return from_c(group).new_group(listed(ranks, count)); });
 }
 
 rw_status rw_subgroup(rw_group* group, const int* ranks, int count, double timeout,
@@ -117,7 +127,7 @@ rw_status rw_shrink(rw_group* group, double timeout, rw_group** smaller) {
 }
 
 rw_status rw_grow(rw_group* group, double timeout, rw_group** larger) {
-  return give_group(larger, [&] {
+  return give_child(group, larger, [&] {
     const rankwise::Group grown = from_c(group).grow(timeout_of(timeout));
     return grown != from_c(group) ? std::optional(grown) : std::nullopt;
   });

@@ -1,5 +1,7 @@
 // What a call leaves with the program: a Work, and the parts that it has received.
 
+#include <utility>
+
 #include "c_api/boundary.h"
 
 using rankwise::c_api::required;
@@ -22,7 +24,7 @@ void* rw_parts::allocate(int index, std::size_t bytes) {
 void rw_parts::reset() {
   if (has_callers_rooms) return;
   rooms.clear();
-  owned.clear();
+  owned_before = std::exchange(owned, {});
 }
 
 rw_status rw_parts_create(rw_parts** parts) {

@@ -304,9 +304,10 @@ void Group::refuse(std::span<const Op> messages, std::string_view reason) const 
   const auto has_peer = [this](const Op& op) {
     return (op.peer >= 0 && op.peer < size()) || (op.peer == kAnySource && !group::is_send(op));
   };
-  if (!std::ranges::all_of(messages, has_peer)) return;
   for (const Op& message : messages) {
-    if (group::is_message(message.kind)) group::refuse_call(*impl_, message, reason);
+    if (group::is_message(message.kind) && has_peer(message)) {
+      group::refuse_call(*impl_, message, reason);
+    }
   }
 }
 

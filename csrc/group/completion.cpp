@@ -30,7 +30,10 @@ void Completion::finish(std::optional<Failure> failure, int sender) {
 
 void Completion::add_done_callback(std::function<void()> callback, const void* owner) {
   std::unique_lock lock(mutex_);
-  if (!done()) return callbacks_.push_back({owner, std::move(callback)});
+  if (!done()) {
+    callbacks_.emplace_back(owner, std::move(callback));
+    return;
+  }
   lock.unlock();
   run_callback(callback);
 }

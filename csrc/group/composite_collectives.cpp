@@ -101,37 +101,48 @@ class UnevenCollective {
     run_even(call, backend_, context_.identity());
   }
 
-  void uneven(OpKind kind, const ConstBytes* sends, const Bytes* receives,
+  /// A part that would be overwritten before it has left is sent from a copy.
+  void uneven(OpKind kind, std::span<ConstBytes> sends, std::span<const Bytes> receives,
               std::size_t longest) const {
-    backend_.run({kind, signature_, root_, longest, nullptr, nullptr, sends, receives});
+    std::vector<std::vector<std::byte>> copies;
+    const bool gathers = kind == AllGather || kind == Gather;
+    for (ConstBytes& sent : sends) {
+      if (gathers && sent.data() == receives[rank_].data()) continue;
+      const auto overwrites = [&](Bytes room) { return backends::overlap(sent, room); };
+      if (std::ranges::any_of(receives, overwrites)) {
+        sent = copies.emplace_back(sent.begin(), sent.end());
+      }
+    }
+    backend_.run(
+        {kind, signature_, root_, longest, nullptr, nullptr, sends.data(), receives.data()});
   }
 
-  Bytes allocate(int index, std::size_t bytes) const {
+  Bytes allocate(int index, int sender, std::size_t bytes) const {
     try {
       return {static_cast<std::byte*>(op_.inbox->allocate(index, bytes)), bytes};
     } catch (const MismatchError& error) {
-      context_.errors
-          .fail(report_wrong_part(context_.client, signature_, index, bytes, error.what()))
+      const std::string call = signature_.describe();
+      context_.errors.fail(report_wrong_part(context_.client, call, sender, bytes, error.what()))
           .raise();
     }
   }
 
   void gather_uneven(OpKind kind) const {
-    const ConstBytes mine = bytes_of(op_.input);
+    ConstBytes mine = bytes_of(op_.input);
     const std::uint64_t length = mine.size();
     std::vector<std::uint64_t> lengths(size_);
     even(AllGather, &length, lengths.data(), sizeof length);
     std::vector<Bytes> receives(size_);
     for (int rank = 0; rank < size_ && (kind == AllGather || rank_ == root_); ++rank) {
-      receives[rank] = allocate(rank, lengths[rank]);
+      receives[rank] = allocate(rank, rank, lengths[rank]);
     }
-    uneven(kind, &mine, receives.data(), std::ranges::max(lengths));
+    uneven(kind, {&mine, 1}, receives, std::ranges::max(lengths));
   }
 
   void broadcast_uneven(int part) const {
     std::uint64_t length = op_.input.bytes();
     even(Broadcast, &length, &length, sizeof length);
-    even(Broadcast, op_.input.data, allocate(part, length).data(), length);
+    even(Broadcast, op_.input.data, allocate(part, root_, length).data(), length);
   }
 
   void scatter_uneven(OpKind kind) const {
@@ -145,9 +156,10 @@ class UnevenCollective {
     std::vector<Length> incoming(kind == AllToAll ? size_ : 1);
     even(kind, outgoing.data(), incoming.data(), sizeof(Length));
     std::vector<Bytes> receives(incoming.size());
-    for (int i = 0; i < std::ssize(incoming); ++i) receives[i] = allocate(i, incoming[i].bytes);
-    uneven(kind, sends.data(), receives.data(),
-           std::ranges::max(incoming, {}, &Length::longest).longest);
+    for (int i = 0; i < std::ssize(incoming); ++i) {
+      receives[i] = allocate(i, kind == AllToAll ? i : root_, incoming[i].bytes);
+    }
+    uneven(kind, sends, receives, std::ranges::max(incoming, {}, &Length::longest).longest);
   }
 
   void scatter_labelled() const {
@@ -174,9 +186,11 @@ class UnevenCollective {
     }
     context_.compare(calls);
 
-    even(Broadcast, label.data(), allocate(0, source.label_bytes).data(), source.label_bytes);
+    even(Broadcast, label.data(), allocate(0, root_, source.label_bytes).data(),
+         source.label_bytes);
     const std::size_t bytes = source.count * source.dtype.size();
-    even(Scatter, op_.input.data, has_output ? op_.output.data : allocate(1, bytes).data(), bytes);
+    even(Scatter, op_.input.data, has_output ? op_.output.data : allocate(1, root_, bytes).data(),
+         bytes);
   }
 
   const Op& op_;

@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <ranges>
 #include <set>
 
 #include "base/dtype_names.h"
@@ -209,12 +208,12 @@ Failure report_mismatch(const GroupClient& client, const Signature& call,
           client.identity().to_global({minority.begin(), minority.end()})};
 }
 
-Failure report_wrong_part(const GroupClient& client, const Signature& call, int sender,
+Failure report_wrong_part(const GroupClient& client, std::string_view call, int sender,
                           std::size_t bytes, std::string_view why) {
   const Identity& group = client.identity();
   return {Failure::Mismatch,
-          fmt::format("in {} on group \"{}\", {} sends {} bytes to {}, {}", call.describe(),
-                      group.id, client.name({sender}), bytes, client.name({group.rank}), why),
+          fmt::format("in {} on group \"{}\", {} sends {} bytes to {}, {}", call, group.id,
+                      client.name({sender}), bytes, client.name({group.rank}), why),
           group.to_global(sender == group.rank ? std::vector{sender}
                                                : std::vector{sender, group.rank})};
 }
@@ -277,7 +276,9 @@ std::string report_user_lines(const GroupClient& client, const std::vector<int>&
       ranks_at[line->second].push_back(rank);
   }
   std::string text;
-  for (const auto& [line, ranks] : ranks_at | std::views::take(kMostRows)) {
+  std::size_t rows = 0;
+  for (const auto& [line, ranks] : ranks_at) {
+    if (++rows > kMostRows) break;
     text += fmt::format("\nRight now {} {} at {}", format_ranks(ranks),
                         ranks.size() == 1 ? "is" : "are", line);
   }

@@ -31,8 +31,9 @@ Failure report_mismatch(const GroupClient& client, const Matcher::Mismatch& mism
 Failure report_mismatch(const GroupClient& client, const Signature& call,
                         std::span<const std::vector<detail::Tree::Node>> trees);
 
-/// For a part of an uneven call that this rank cannot take. `why` continues the sentence.
-Failure report_wrong_part(const GroupClient& client, const Signature& call, int sender,
+/// For a part of an uneven call, or a message, that this rank cannot take. `why` continues the
+/// sentence.
+Failure report_wrong_part(const GroupClient& client, std::string_view call, int sender,
                           std::size_t bytes, std::string_view why);
 
 /// A sentence on the limit of short messages that have not been received.

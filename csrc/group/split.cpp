@@ -41,7 +41,8 @@ std::shared_ptr<GpuOrigin> split_gpus(GroupImpl& group, GpuOrigin& origin,
   ErrorState& errors = group.context.errors;
   const auto place = std::ranges::find(members, group.identity().rank) - members.begin();
   try {
-    return origin.split(members.empty() ? -1 : members.front(), static_cast<int>(place), errors);
+    return origin.split(members.empty() ? -1 : members.front(), static_cast<int>(place),
+                        group.context);
   } catch (const Error& error) {
     errors.abort(fmt::format("could not split its NCCL communicator: {}", error.what())).raise();
   }

@@ -45,7 +45,13 @@ std::size_t wait_any(std::span<const Work> works, std::optional<Seconds> timeout
     return static_cast<std::size_t>(std::ranges::find_if(works, &Work::done) - works.begin());
   };
   const auto any_is_done = [&] { return first_done() < works.size(); };
-  if (any_is_done()) return first_done();
+  // The program may now use the buffer, so a receive can no longer be put back from there.
+  const auto claim_first = [&] {
+    const std::size_t index = first_done();
+    if (works[index].state_->is_message()) works[index].state_->claim();
+    return index;
+  };
+  if (any_is_done()) return claim_first();
   for (const Work& work : works) work.state_->fork_guard().require_same_process("Work");
   group::require_not_reentrant();
 
@@ -81,7 +87,7 @@ std::size_t wait_any(std::span<const Work> works, std::optional<Seconds> timeout
         WaitMode::Yield, [&] { return any_is_done() || deadline.passed(); }, check_interrupt,
         deadline);
   }
-  if (any_is_done()) return first_done();
+  if (any_is_done()) return claim_first();
   throw TimeoutError(fmt::format("none of the {} calls has finished within {:g} s; all still run",
                                  works.size(), deadline.timeout().count()));
 }

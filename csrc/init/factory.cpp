@@ -106,7 +106,8 @@ class Factory final : public group::JobContext {
 
     const auto make_network = [this, transport = transport()](const backends::Setup& part,
                                                               EventCount* event_count) {
-      using namespace backends::network;
+      using backends::network::NetworkBackend;
+      using backends::network::Options;
       return std::make_unique<NetworkBackend>(part, Options{network(), transport, event_count});
     };
     std::unique_ptr<backends::Backend> backend =

@@ -105,8 +105,8 @@ class RANKWISE_API Group {
   /// itself for the arguments that it rejects.
   void refuse(std::string_view reason) const;
   /// The same for sends and receives, of which only the kinds, the peers and the tags count. The
-  /// receive that a refused send was meant for fails, unless it was refused too. Nothing happens if
-  /// one of the peers does not exist.
+  /// receive that a refused send was meant for fails, unless it was refused too. A message whose
+  /// peer does not exist is passed over.
   void refuse(std::span<const Op> messages, std::string_view reason) const;
 
   /// Waits for all ranks, and for their GPUs to finish the group's earlier collectives.

@@ -167,7 +167,7 @@ RANKWISE_API rw_status rw_scan(rw_group* group, const void* x, void* out, size_t
  */
 typedef struct rw_parts rw_parts;
 
-/** Makes one that allocates its own memory, and keeps that until its next call. */
+/** Makes one that allocates its own memory. Results last until its next call has finished. */
 RANKWISE_API rw_status rw_parts_create(rw_parts** parts);
 /** Makes one that puts part i at `rooms[i]`. A part that has other than `bytes[i]` is a mismatch.
  */
@@ -241,7 +241,9 @@ RANKWISE_API rw_status rw_wait(rw_work* work, double timeout, int* sender);
 RANKWISE_API rw_status rw_wait_any(rw_work* const* works, int count, double timeout, int* index);
 /** Returns 1 if the call has finished, by success or failure, and else 0. */
 RANKWISE_API int rw_done(const rw_work* work);
-/** Withdraws a receive that no wait has returned. `*cancelled` says whether it was one. */
+/** Withdraws a receive that neither rw_wait nor rw_wait_any has returned. `*cancelled` says whether
+ * it was one. Its buffer must be alive and unchanged even if rw_done has said 1, since a message
+ * that has arrived goes from there back to the group. */
 RANKWISE_API rw_status rw_cancel(rw_work* work, int* cancelled);
 /** Frees a handle, which may be NULL. That does not end the call. */
 RANKWISE_API void rw_work_free(rw_work* work);

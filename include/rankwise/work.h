@@ -47,10 +47,10 @@ class RANKWISE_API Work {
   /// cancelled.
   void peek() const;
 
-  /// Withdraws a receive that no wait has returned, and returns whether it was one. Its buffer must
-  /// still be alive and unchanged: a message that has already arrived there goes back to the group,
-  /// for the next receive. wait() then throws AbortedError, and the group stays usable. NCCL cannot
-  /// withdraw a receive, so there this aborts the group.
+  /// Withdraws a receive that no wait or wait_any has returned, and returns whether it was one. Its
+  /// buffer must still be alive and unchanged: a message that has already arrived there goes back
+  /// to the group, for the next receive. wait() then throws AbortedError, and the group stays
+  /// usable. NCCL cannot withdraw a receive, so there this aborts the group.
   bool cancel() const;
 
   /// Runs `callback` once the call has finished: at once if it has, else on the thread that

@@ -86,6 +86,10 @@ static void uneven_collectives(rw_work** work) {
   EXPECT(has_part(parts, 2, "ab", rank == 0 ? 2 : 0));
   DONE(rw_scatter_object(world, xs, counts, 0, parts, work));
   EXPECT(has_part(parts, 0, values, mine));
+  DONE(rw_broadcast_object(world, "a result is sent on", 19, 0, parts, work));
+  DONE(rw_all_gather_v(world, rw_parts_get(parts, 0, NULL), 19, RW_UINT8, parts, work));
+  EXPECT(has_part(parts, 0, "a result is sent on", 19));
+  EXPECT(has_part(parts, 2, "a result is sent on", 19));
   rw_parts_free(parts);
 
   char joined[] = "...";
@@ -93,6 +97,24 @@ static void uneven_collectives(rw_work** work) {
   OK(rw_parts_create_in(rooms, counts, kSize, &parts));
   DONE(rw_all_gather_v(world, "xy", mine, RW_UINT8, parts, work));
   EXPECT(strcmp(joined, "xyx") == 0);
+  rw_parts_free(parts);
+}
+
+/* Each part arrives where the one for another rank was. */
+static void parts_overwrite_the_input(void) {
+  enum { kLength = 300000 };
+  static char memory[kSize][kLength];
+  const void* const xs[kSize] = {memory[0], memory[1], memory[2]};
+  void* const rooms[kSize] = {memory[2], memory[0], memory[1]};
+  const size_t counts[kSize] = {kLength, kLength, kLength};
+  rw_parts* parts = NULL;
+  for (int to = 0; to < kSize; ++to) memset(memory[to], 10 * rank + to, kLength);
+  OK(rw_parts_create_in(rooms, counts, kSize, &parts));
+  OK(rw_all_to_all_v(world, xs, counts, RW_UINT8, parts, NULL));
+  for (int from = 0; from < kSize; ++from) {
+    const char* room = rooms[from];
+    EXPECT(room[0] == 10 * from + rank && memcmp(room, room + 1, kLength - 1) == 0);
+  }
   rw_parts_free(parts);
 }
 
@@ -130,6 +152,8 @@ static void messages(void) {
   OK(rw_recv(world, &x, 1, RW_INT32, RW_ANY_SOURCE, 4, NULL, &works[2]));
   OK(rw_send(world, &rank, 1, RW_INT32, after, 4, NULL));
   OK(rw_wait_any(works, 3, RW_NO_TIMEOUT, &index));
+  OK(rw_cancel(works[index], &cancelled));
+  EXPECT(!cancelled);
   OK(rw_wait(works[index], RW_NO_TIMEOUT, &sender));
   EXPECT(index == 2 && sender == before && x == before);
   EXPECT(rw_wait(works[0], 0.01, NULL) == RW_TIMEOUT);
@@ -176,6 +200,40 @@ static void bad_arguments(void) {
   call.struct_size = sizeof call + 8;
   EXPECT(rw_run(world, &call, NULL, NULL) == RW_BAD_ARGUMENT && says("later library"));
   OK(rw_barrier(world, NULL));
+
+  const int after = (rank + 1) % kSize;
+  const int before = (rank + kSize - 1) % kSize;
+  EXPECT(rw_sendrecv(world, x, 1, after, x, 1, before, 99, 0, NULL) == RW_BAD_ARGUMENT);
+  OK(rw_sendrecv(world, x, 1, after, x, 1, before, RW_FLOAT32, 0, NULL));
+}
+
+/* Each of these fails a group of its own. */
+static void mismatches(void) {
+  char room[2];
+  void* const rooms[] = {room};
+  const size_t bytes[] = {sizeof room};
+  rw_parts* parts = NULL;
+  rw_group* group = NULL;
+  rw_group* part = NULL;
+  OK(rw_parts_create_in(rooms, bytes, 1, &parts));
+
+  OK(rw_split(world, 0, rank, &group));
+  if (rank == 2) OK(rw_send(group, "abc", 3, RW_UINT8, 1, 0, NULL));
+  const rw_status status =
+      rank == 1 ? rw_recv_v(group, RW_UINT8, 2, 0, parts, NULL, NULL) : rw_barrier(group, NULL);
+  EXPECT(status == RW_MISMATCH && says("rank 2 (") && says("sends 3 bytes"));
+  rw_group_free(group);
+
+  OK(rw_split(world, 0, rank, &group));
+  EXPECT(rw_broadcast_object(group, "abc", 3, 2, parts, NULL) == RW_MISMATCH && says("rank 2 ("));
+  rw_group_free(group);
+
+  OK(rw_split(world, 0, rank, &group));
+  EXPECT(rank == 1 ? rw_split(group, -1, 0, NULL) == RW_BAD_ARGUMENT
+                   : rw_split(group, 0, 0, &part) == RW_MISMATCH && says("is NULL"));
+  OK(rw_barrier(world, NULL));
+  rw_group_free(group);
+  rw_parts_free(parts);
 }
 
 static void a_mismatch_and_the_way_on(void) {
@@ -209,9 +267,11 @@ int main(void) {
   even_collectives(&work);
   uneven_collectives(NULL);
   uneven_collectives(&work);
+  parts_overwrite_the_input();
   messages();
   groups();
   bad_arguments();
+  mismatches();
   a_mismatch_and_the_way_on();
   OK(rw_group_close(world));
   printf("%s on %s\n", rw_version(), rw_backend(world));

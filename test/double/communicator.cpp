@@ -1,5 +1,5 @@
 // Besides a function's name, double_inject takes "init", "launch" and "kernel", for an error that
-// shows only later, and "version".
+// shows only later, "stalled split" and "version".
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
@@ -206,7 +206,9 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* made
   ncclComm* const child = fake::create_child(comm, comm->shares_with_children, *config);
   child->name += fake::short_hash("split", ++comm->children, color);
   *made = nullptr;
+  const bool stalls = fake::injected("stalled split") != 0;
   return fake::perform(comm, [=] {
+    while (stalls && !*comm->aborted) fake::pause_briefly();
     for (int peer = 0; peer < comm->size; ++peer) {
       std::pair<int, int> theirs;
       if (!fake::swap_with(comm, peer, {color, key}, theirs)) return ncclRemoteError;

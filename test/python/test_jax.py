@@ -143,3 +143,57 @@ def test_a_compiled_function_goes_on_after_a_loss():
         rw.destroy_process_group()
 
     Job(3).run(body, killed=[2])
+
+
+def test_a_call_that_one_rank_leaves_out_is_never_paired_with_its_next():
+    def body(world):
+        import jax
+        import jax.numpy as jnp
+
+        group = world.split(0)
+        if group.rank == 0:
+            with raises(TypeError, "float32 and out is int32"):
+                rw.jax.sendrecv(jnp.ones(1), 1, jnp.ones(1, int), 1, group=group)
+        else:
+            with raises(jax.errors.JaxRuntimeError, "refused", "out is int32"):
+                rw.jax.sendrecv(None, None, jnp.ones(1), 0, group=group).block_until_ready()
+        world.barrier()
+
+        @jax.jit
+        def fails(x):
+            jax.debug.callback(lambda _: 1 / 0, (x @ x)[0, 0], ordered=True)
+
+        if world.rank == 0:
+            world.recv_object(1)
+            fails(jnp.ones((1000, 1000)))
+            with raises(jax.errors.JaxRuntimeError, "ZeroDivisionError"):
+                world.all_reduce(np.ones(1))
+        else:
+            world.send_object(None, 0)
+        with raises(rw.AbortedError, "jitted functions", ranks=[0]):
+            world.all_reduce(np.ones(1))
+
+    Job(2).run(body)
+
+
+def test_a_sessions_functions_follow_its_groups():
+    def size_seen():
+        import jax
+
+        state = rw.worker().state
+        return int(state.setdefault("count", jax.jit(lambda: rw.jax.all_reduce(1)))())
+
+    def shrinks():
+        size_seen()
+        rw.barrier()
+        rw.shrink()
+        return size_seen()
+
+    def on_threads(_):
+        with rw.Session.threads(2) as session, raises(ValueError, "workers that are threads"):
+            session.submit_sync(size_seen)
+
+    with rw.Session.processes(2) as session:
+        assert session.submit_sync(shrinks) == [2, 2]
+        assert session.submit_sync(size_seen) == [2, 2]
+    Job(1).run(on_threads)

@@ -199,6 +199,21 @@ def test_watch_fits_a_terminal_and_gives_it_back(ranks):
     assert "3" in listed and len(listed) == min(ranks, 23 - header)
 
 
+def test_watch_outlasts_a_stopped_coordinator_and_sees_the_end():
+    with hanging("") as pid:
+        store = settled(pid, "running")["store"]
+        with started("status", "--watch", pid) as status:
+            assert store in status.stdout.readline()
+            os.kill(pid, signal.SIGSTOP)
+            try:
+                assert any("does not answer" in line for line in status.stdout)
+            finally:
+                os.kill(pid, signal.SIGCONT)
+            assert any("Verdict: running" in line for line in status.stdout)
+            os.kill(pid, signal.SIGTERM)
+            assert status.stdout.read().endswith("The job has ended.\n")
+
+
 def test_a_rank_that_has_not_joined():
     with hanging("", before="rank == 1 and time.sleep(120)") as pid:
         assert settled(pid, "rank 1 has not joined")["culprits"] == [1]

@@ -1,5 +1,7 @@
 """rankwise's own calls inside torch.compile."""
 
+import collections
+
 import pytest
 import torch
 
@@ -49,6 +51,26 @@ def test_a_whole_graph_makes_the_same_calls_in_the_same_order(backend, tmp_path)
             same(results[-1], expected[-1])
 
     Job(2, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), TORCHINDUCTOR_COMPILE_THREADS="1").run(body)
+
+
+def test_a_compiled_rank_matches_an_eager_one():
+    Pair = collections.namedtuple("Pair", "first second")
+
+    def body(group):
+        def calls(x, shared):
+            tree = {"it's": Pair(x + 1, None), 3: [(x + 2,), {}]}
+            rw.broadcast({"shared": shared})
+            return rw.all_reduce(tree), rw.broadcast(shared)
+
+        compiled = torch.compile(calls, backend="aot_eager", fullgraph=True)
+        # The source of a broadcast is only read, so it may be a tensor that cannot be written.
+        shared = torch.ones(1).expand(3) if group.rank == 0 else torch.zeros(3)
+        total, shared = (compiled, calls)[group.rank](torch.zeros(1), shared)
+        assert (total["it's"].first, total[3][0][0]) == (2, 4) and shared.tolist() == [1, 1, 1]
+        with raises(TypeError, "None"):
+            torch.compile(lambda: rw.all_reduce(None), backend="eager")()
+
+    Job(2).run(body)
 
 
 def test_gradients_breaks_and_another_default_group():

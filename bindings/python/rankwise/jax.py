@@ -10,12 +10,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from rankwise import _native
 from rankwise._core.arguments import integer
 from rankwise._core.calls import refusing
 from rankwise._core.group import Group, handle_of
-from rankwise._core.op import ANY_SOURCE
+from rankwise._core.op import ANY_SOURCE, Op
 from rankwise._core.plans import share_of
-from rankwise._core.world import DEFAULT, chosen
+from rankwise._core.world import DEFAULT, chosen, is_default
 from rankwise._jax import rules
 from rankwise._jax.primitive import OPERATORS, TAKES_ROW_PER_RANK, Call, Kind
 from rankwise._jax.pytrees import call_on_leaves
@@ -100,19 +101,31 @@ def sendrecv(
 
     A side whose peer is None is skipped. Without a source the result is `out`.
     """
-    ranks = chosen(group)
-    if src is ANY_SOURCE:  # type: ignore[comparison-overlap]
-        raise ValueError("rankwise.jax.sendrecv cannot receive from any rank; give src")
-    peers = [
-        None if peer is None else _rank(ranks, name, peer)
-        for name, peer in (("dst", dst), ("src", src))
-    ]
-    sent = jnp.asarray(out if x is None and dst is None else x)
-    like = jnp.asarray(x if out is None and src is None else out)
-    if sent.dtype != like.dtype:
-        raise TypeError(f"sendrecv: x is {sent.dtype} and out is {like.dtype}")
-    tag = integer(tag, "tag", 64)
+    ranks = _chosen(group)
+    sides = (Op(_native.SEND, peer=dst, tag=tag), Op(_native.RECV, peer=src, tag=tag))
+    with refusing(handle_of(ranks), *sides):
+        if src is ANY_SOURCE:  # type: ignore[comparison-overlap]
+            raise ValueError("rankwise.jax.sendrecv cannot receive from any rank; give src")
+        peers = [
+            None if peer is None else _rank(ranks, name, peer)
+            for name, peer in (("dst", dst), ("src", src))
+        ]
+        sent = jnp.asarray(out if x is None and dst is None else x)
+        like = jnp.asarray(x if out is None and src is None else out)
+        if sent.dtype != like.dtype:
+            raise TypeError(f"sendrecv: x is {sent.dtype} and out is {like.dtype}")
+        tag = integer(tag, "tag", 64)
     return Call.on(ranks, Kind.SENDRECV, peer=peers[0], source=peers[1], tag=tag)(sent, like)
+
+
+def _chosen(group: Group | None) -> Group:
+    worker = _native.current.worker
+    if worker is not None and worker._is_thread and is_default(group):
+        raise ValueError(
+            "workers that are threads share JAX's compiled functions, which would keep one "
+            "worker's group for all; pass group=rw.worker().group, through a static argument"
+        )
+    return chosen(group)
 
 
 def _rank(group: Group, name: str, value: Any) -> int:
@@ -128,7 +141,7 @@ def _rank(group: Group, name: str, value: Any) -> int:
 def _collective(
     group: Group | None, kind: Kind, x: Any, op: str = "sum", root: tuple[str, int] = ("src", 0)
 ) -> Any:
-    ranks = chosen(group)
+    ranks = _chosen(group)
     with refusing(handle_of(ranks)):
         name = str(op).strip().lower()
         if name not in OPERATORS:

@@ -20,43 +20,44 @@ In a backward pass they do not race: a group's later calls wait for the callback
 made there, so that hooks such as PowerSGD have one order on every rank. So in a hook, call `then`
 before the next collective. A callback that waits for a later call of its group gets an error.
 
-**Cases that Gloo lets pass**, and their results here:
+**Cases that Gloo lets pass.**
 
-- Ranks differ in a call's size, shape, dtype or operator: `MismatchError`. Each rank may have its
-  own factor in a premultiplied sum.
-- A function of `torch.distributed` refuses one rank's argument or cannot pickle it, and that rank
-  goes on: `MismatchError` on the ranks that make the call, with that rank's reason.
-- Two threads or callbacks wait for collectives of their own on one group at once: `MismatchError`.
-  Use a group for each.
-- A call writes to a tensor that autograd has saved, or to one of the views that `chunk` or `split`
-  made of a tensor with a gradient: torch raises, as after any in-place operation. Pass a clone.
-- A call would write to a lazily conjugated or negated view: `ValueError`.
-- A call on CUDA tensors fails after it has returned: `wait()`, `is_completed()` and the future
+- Ranks that differ in a call's size, shape, dtype or operator get a `MismatchError`. Each rank may
+  have its own factor in a premultiplied sum.
+- If a function of `torch.distributed` refuses one rank's argument or cannot pickle it, and that
+  rank goes on, the ranks that make the call get a `MismatchError` with its reason.
+- Two threads or callbacks that wait for collectives of their own on one group at once get a
+  `MismatchError`. Use a group for each.
+- If a call writes to a tensor that autograd has saved, or to one of the views that `chunk` or
+  `split` made of a tensor with a gradient, torch raises, as after any in-place operation. Pass a
+  clone.
+- A call that would write to a lazily conjugated or negated view raises `ValueError`.
+- If a call on CUDA tensors fails after it has returned, `wait()`, `is_completed()` and the future
   raise from then on, as does the next call.
-- A rank ends by `os._exit` without `destroy_process_group`: It counts as dead, which fails those of
-  its groups that others still use.
+- A rank that ends by `os._exit` without `destroy_process_group` counts as dead, which fails those
+  of its groups that others still use.
 
 A `timeout` in a call's options limits that call alone. Any barrier names the ranks that have not
 come, so `monitored_barrier` only adds Gloo's wording.
 
 **In the elastic loop.**
 
-- DDP made inside the function: Any option works. Use this for `mixed_precision`, delayed
-  parameters, another group than the world, and comm hooks that keep a state, such as PowerSGD.
-- DDP made before, and put in the `State`: It gets the new world and a new reducer, and keeps its
-  comm hooks.
-- Any other DDP object: Its forward pass raises after a change.
-- Gradients: They are not part of a commit, and are cleared whenever the function is entered. Commit
-  after the optimizer's step.
-- FSDP, DTensor, `ZeroRedundancyOptimizer`: They cannot be in a `State`, since the shard of a lost
-  rank is gone.
-- A newcomer: With `RANKWISE_JOIN=1`, `dist.init_process_group` returns once the job has let it in.
-  It ignores `rank` and `world_size`, and takes the address from a `tcp://` URL or the variables.
-  With `store=` it does not join. It needs `TORCH_DEVICE_BACKEND_AUTOLOAD` on.
-- A newcomer's code before the loop: It must make no collectives and no groups. DDP's constructor
-  makes none there.
-- A script that also calls `rw.init_process_group()`: Call that first. The default group and torch's
-  world then change together. In the other order the loop raises.
+- A DDP object that is made inside the function may have any option. Make it there for
+  `mixed_precision`, delayed parameters, another group than the world, and comm hooks that keep a
+  state, such as PowerSGD.
+- One that is made before and put in the `State` gets the new world and a new reducer, and keeps its
+  comm hooks. The forward pass of any other raises once the members have changed.
+- Gradients are not part of a commit, and are cleared whenever the function is entered. Commit after
+  the optimizer's step.
+- FSDP, DTensor and `ZeroRedundancyOptimizer` cannot be in a `State`, since the shard of a lost rank
+  is gone.
+- With `RANKWISE_JOIN=1`, `dist.init_process_group` returns once the job has let the newcomer in. It
+  ignores `rank` and `world_size`, and takes the address from a `tcp://` URL or the variables. With
+  `store=` it does not join. It needs `TORCH_DEVICE_BACKEND_AUTOLOAD` on.
+- Before the loop, a newcomer must make no collectives and no groups. DDP's constructor makes none
+  there.
+- A script that also calls `rw.init_process_group()` must call that first. The default group and
+  torch's world then change together. In the other order the loop raises.
 
 torch has two interfaces of its own:
 

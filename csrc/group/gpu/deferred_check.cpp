@@ -31,7 +31,8 @@ void require_expected_parts(const DeferredCheck& call, GroupContext& context) {
     if (call.incoming[sender] == call.expected[sender]) continue;
     const std::string why = fmt::format("whose output for it has {}", call.expected[sender]);
     context.errors
-        .fail(report_wrong_part(context.client, call.signature, sender, call.incoming[sender], why))
+        .fail(report_wrong_part(context.client, call.signature.describe(), sender,
+                                call.incoming[sender], why))
         .raise();
   }
 }

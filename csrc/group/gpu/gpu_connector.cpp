@@ -240,7 +240,7 @@ void GpuConnector::join(const Places& places, const GpuAncestry& ancestry, backe
   }
   if (how.way == Afresh || how.way == Grow) {
     if (members.front() == group.rank) {
-      tell_all(UniqueId, how.way == Grow ? ancestry.origin->make_grow_id(context_.errors)
+      tell_all(UniqueId, how.way == Grow ? ancestry.origin->make_grow_id(context_)
                                          : communicator().backend().make_unique_id());
     }
     await_peers(timeout, [&] {

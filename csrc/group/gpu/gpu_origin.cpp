@@ -5,10 +5,18 @@
 namespace rankwise::group {
 
 template <class Task>
-auto GpuOrigin::run(ErrorState& errors, Task task) {
+auto GpuOrigin::run(GroupContext& context, Task task) {
   auto result = DeviceThread("rankwise-origin", device_).submit(std::move(task));
+  Stall stall;
+  const auto delay = [] {
+    return Failure{Failure::Timeout, "NCCL to derive a communicator. NCCL_DEBUG=INFO may say why."};
+  };
   try {
-    spin_until([&] { return is_ready(result); }, [&] { errors.check_wait(); });
+    spin_until([&] { return is_ready(result); },
+               [&] {
+                 context.errors.check_wait();
+                 context.stalls.check_timeout(stall, {}, delay);
+               });
     return result.get();
   } catch (...) {
     abort();
@@ -16,15 +24,15 @@ auto GpuOrigin::run(ErrorState& errors, Task task) {
   }
 }
 
-std::shared_ptr<GpuOrigin> GpuOrigin::split(int color, int key, ErrorState& errors) {
-  return run(errors, [&device = device_, whole = communicator_, color, key] {
+std::shared_ptr<GpuOrigin> GpuOrigin::split(int color, int key, GroupContext& context) {
+  return run(context, [&device = device_, whole = communicator_, color, key] {
     auto part = whole->split(color, key);
     return part ? std::make_shared<GpuOrigin>(device, std::move(part)) : nullptr;
   });
 }
 
-std::string GpuOrigin::make_grow_id(ErrorState& errors) {
-  return run(errors, [whole = communicator_] { return whole->make_grow_id(); });
+std::string GpuOrigin::make_grow_id(GroupContext& context) {
+  return run(context, [whole = communicator_] { return whole->make_grow_id(); });
 }
 
 void GpuOrigin::abort() noexcept try {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "backends/interface/gpu_backend.h"
-#include "group/error_state.h"
 #include "group/gpu/device_thread.h"
+#include "group/group_context.h"
 
 namespace rankwise::group {
 
@@ -24,13 +24,13 @@ class GpuOrigin {
   /// Leaves the communicator's end to whoever else holds it.
   void disown() { is_owner_ = false; }
 
-  /// These are as in IdleCommunicator. They throw once `errors` has a failure.
-  std::shared_ptr<GpuOrigin> split(int color, int key, ErrorState& errors);
-  std::string make_grow_id(ErrorState& errors);
+  /// These are as in IdleCommunicator. They throw once the group has failed, or at its timeout.
+  std::shared_ptr<GpuOrigin> split(int color, int key, GroupContext& context);
+  std::string make_grow_id(GroupContext& context);
 
  private:
   template <class Task>
-  auto run(ErrorState& errors, Task task);
+  auto run(GroupContext& context, Task task);
   void abort() noexcept;
 
   gpu::Device& device_;

@@ -20,6 +20,12 @@ bool fits(const Envelope& sent, const Envelope& expected) {
                          backends::shapes_meet(sent.shape, expected.shape));
 }
 
+void* allocate(const Op& receive, int sender, std::size_t bytes) try {
+  return receive.inbox->allocate(0, bytes);
+} catch (const MismatchError& error) {
+  throw Matcher::NoRoom{receive.kind, sender, bytes, error.what()};
+}
+
 }  // namespace
 
 Matcher::Matcher(int rank, int size, backends::P2PChannel& p2p) : rank_(rank), channel_(p2p) {
@@ -208,7 +214,7 @@ void Matcher::deliver(const TransferPtr& receive, const Arrival& arrival, const 
   }
   const Op& op = receive->op;
   const std::size_t bytes = sent.gpu ? 0 : sent.count * sent.dtype.size();
-  void* room = op.kind == OpKind::Recv ? op.output.data : op.inbox->allocate(0, bytes);
+  void* room = op.kind == OpKind::Recv ? op.output.data : allocate(op, sender, bytes);
   withdraw(*receive);
   receive->destination = {static_cast<std::byte*>(room), bytes};
   receive->peer = sender;

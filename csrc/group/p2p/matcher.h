@@ -29,6 +29,14 @@ class Matcher {
     std::string refusal;  ///< The sender's reason, if what it sent is a Refusal.
   };
 
+  /// Thrown when the Inbox of a receive cannot take the message.
+  struct NoRoom {
+    OpKind kind;
+    int sender;
+    std::size_t bytes;
+    std::string why;
+  };
+
   Matcher(int rank, int size, backends::P2PChannel& p2p);
   Matcher(const Matcher&) = delete;
   Matcher& operator=(const Matcher&) = delete;

@@ -59,6 +59,9 @@ bool ProgressEngine::update(Change change) {
     }
   } catch (const Matcher::Mismatch& mismatch) {
     context_.errors.fail(report_mismatch(context_.client, mismatch));
+  } catch (const Matcher::NoRoom& refused) {
+    context_.errors.fail(report_wrong_part(context_.client, to_string(refused.kind), refused.sender,
+                                           refused.bytes, refused.why));
   } catch (...) {
     context_.errors.abort("could not receive a message: " + Failure::current().message);
   }

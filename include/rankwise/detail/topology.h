@@ -19,6 +19,7 @@ struct Locality {
 
   std::array<int, kLevels> domains{-1, -1, -1, -1};
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): the generated comparison has a literal 0.
   friend auto operator<=>(const Locality&, const Locality&) = default;
 };
 

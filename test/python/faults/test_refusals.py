@@ -141,6 +141,27 @@ def test_a_batch_that_all_refuse_leaves_the_group_usable(bad):
     Job(3).run(body)
 
 
+@pytest.mark.parametrize("source", [5, -1, "1"])
+@pytest.mark.parametrize("in_batch", [False, True])
+def test_a_send_beside_a_receive_from_no_rank_is_refused(source, in_batch):
+    def body(group):
+        x, out = np.ones(1), np.zeros(1)
+        if group.rank == 0:
+            with pytest.raises(REFUSALS):
+                if in_batch:
+                    group.batch_p2p([("recv", out, source), ("send", x, 1)])
+                else:
+                    group.sendrecv(x, 1, out, source)
+            group.send(x, 1)
+            group.send_object(None, 1, 9)
+        else:
+            group.recv_object(0, 9)
+        with raises(rw.MismatchError, "refused", ranks=[0]):
+            group.recv(out, 0) if group.rank == 1 else group.barrier()
+
+    Job(2).run(body)
+
+
 def test_none_is_no_group_on_a_rank_that_was_left_out():
     def body(world):
         assert rw.all_reduce(1, group=None) == 3

@@ -107,6 +107,19 @@ def test_a_split_that_nccl_fails_ends_on_every_rank():
     GpuJob(3).run(body, device="cuda")
 
 
+@only_doubles
+def test_a_split_that_stalls_in_nccl_ends_at_the_timeout():
+    def body(world):
+        world.barrier()
+        if world.rank == 1:
+            inject("stalled split", 1)
+            world.timeout = 1
+        with raises(rw.Error, "NCCL to derive a communicator"):
+            world.split(0)
+
+    GpuJob(2).run(body, device="cuda")
+
+
 def test_trees(gpu_job):
     def body(group):
         tied, own = up(np.ones(3, np.float32)), up(np.full((2, 2), group.rank, np.int32))

@@ -9,14 +9,14 @@ of floats or a size below one element a rank, are skipped. In `send_recv` every 
 next and receives from the one before. In `ping_pong` pairs of ranks take turns, and the time is one
 way. The exit code is 1 after a wrong result or an error, and 2 for bad flags.
 
-- size: Bytes in the call's larger buffer. For all_gather that is the output, so a rank contributes
-  size / ranks.
-- count: Elements in one rank's part.
-- time: Microseconds for one call.
-- algbw: size / time, in 10⁹ bytes a second.
-- busbw: algbw times 2(n-1)/n for all_reduce, (n-1)/n where a buffer has a part for each of n ranks,
-  and 1 otherwise.
-- #wrong: Wrong elements, over all ranks.
+| Column | Meaning |
+|---|---|
+| size | Bytes in the larger buffer. For all_gather that is the output, of which a rank has a part |
+| count | Elements in one rank's part |
+| time | Microseconds for one call |
+| algbw | size / time, in 10⁹ bytes a second |
+| busbw | algbw times 2(n-1)/n for all_reduce, (n-1)/n where a buffer has n parts, and else 1 |
+| #wrong | Wrong elements, over all ranks |
 """
 
 import argparse

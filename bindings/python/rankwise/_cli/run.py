@@ -2,21 +2,20 @@
 
 **What a rank gets.**
 
-- `RANK`, `WORLD_SIZE`: In the job. Ranks are numbered node by node.
-- `LOCAL_RANK`, `LOCAL_WORLD_SIZE`: On its node.
-- `NODE_RANK` and `GROUP_RANK`, `GROUP_WORLD_SIZE`: Its node's number, and the number of nodes.
-- `MASTER_ADDR`, `MASTER_PORT`: On one node by default 127.0.0.1, and a port that the kernel picks.
-- `RANKWISE_TOKEN`: The job's secret: yours, or else one for this job alone. It is on no command
-  line.
-- `RANKWISE_JOB_TOKEN`: The same, unless it is yours. By this, a group of several jobs knows to pass
-  it over.
-- `RANKWISE_RESTART_COUNT`, `TORCHELASTIC_RESTART_COUNT`: The restarts so far.
-- `RANKWISE_JOIN`: 1 in a replacement and on a node that has arrived late. There `MASTER_ADDR` lists
-  the job's hosts, with commas, and `RANK` and `WORLD_SIZE` are only hints: ask the group.
-- `OMP_NUM_THREADS`: The usable CPUs, within a container's quota, divided by N, and at least 1. A
-  value that you set is kept.
-- `PYTHONUNBUFFERED`: 1, so that a rank that is killed loses no output. A value that you set is
-  kept.
+- `RANK` and `WORLD_SIZE` count over the job, node by node, and `LOCAL_RANK` and `LOCAL_WORLD_SIZE`
+  on the rank's own node.
+- `NODE_RANK` and `GROUP_RANK` are its node's number, and `GROUP_WORLD_SIZE` the number of nodes.
+- On one node, `MASTER_ADDR` and `MASTER_PORT` are by default 127.0.0.1 and a port that the kernel
+  picks.
+- `RANKWISE_TOKEN` is the job's secret: yours, or else one for this job alone. It is on no command
+  line. If it is not yours, `RANKWISE_JOB_TOKEN` repeats it, so that a group of several jobs knows
+  to pass it over.
+- `RANKWISE_RESTART_COUNT` and `TORCHELASTIC_RESTART_COUNT` count the restarts so far.
+- `RANKWISE_JOIN` is 1 in a replacement and on a node that has arrived late. There `MASTER_ADDR`
+  lists the job's hosts, with commas, and `RANK` and `WORLD_SIZE` are only hints: ask the group.
+- Unless you set it, `OMP_NUM_THREADS` is the usable CPUs, within a container's quota, divided by N,
+  and at least 1.
+- Unless you set it, `PYTHONUNBUFFERED` is 1, so that a rank that is killed loses no output.
 
 The launcher hosts the job's store, but leaves `MASTER_PORT` itself free, because
 torch.distributed's rank 0 must listen there. `RANKWISE_STORE` says where the store is. In a process
@@ -25,11 +24,11 @@ store, so pass it on with them.
 
 **Several nodes.** A flag that is not given comes from elsewhere:
 
-- `--node-rank`: `NODE_RANK`, `JOB_COMPLETION_INDEX`, or this launcher's rank if srun or mpirun
-  started one on each node.
-- `--master-addr`: `MASTER_ADDR`, or the first node of the Slurm step.
-- `--master-port`: `MASTER_PORT`, a port that follows from `RANKWISE_JOB_ID` or from the Slurm job
-  and step, or 29500.
+- `--node-rank` comes from `NODE_RANK`, `JOB_COMPLETION_INDEX`, or this launcher's rank if srun or
+  mpirun started one on each node.
+- `--master-addr` comes from `MASTER_ADDR`, or is the first node of the Slurm step.
+- `--master-port` comes from `MASTER_PORT`, follows from `RANKWISE_JOB_ID` or from the Slurm job and
+  step, or is 29500.
 
 Nodes that differ in `--nnodes`, `--mesh`, `--drive`, `--replace-gloo`, `--stdin-rank`,
 `--min-ranks`, `--max-restarts`, `--respawn` or version, or that share a number, all fail with the
@@ -43,25 +42,24 @@ code, unless it got a signal or lost output. If one dies, or is silent for
 on without node 0's. There is no restart after a signal to a launcher, or once a node or the
 output's reader is gone.
 
-**Nodes that leave and arrive.**
-The launcher on the host of `--master-addr` creates the job. The ranks start once MIN nodes are
-there and no other has come for 2 seconds. Nodes are in the order of their `--node-rank`, if they
-have one, and else of their arrival.
+**Nodes that leave and arrive.** The launcher on the host of `--master-addr` creates the job. The
+ranks start once MIN nodes are there and no other has come for 2 seconds. Nodes are in the order of
+their `--node-rank`, if they have one, and else of their arrival.
 
-- A node arrives: Its ranks start as newcomers, with new numbers, and wait for the job's next
-  `grow()`. Its `--master-addr` may be any living host of the job, or several with commas. While
-  node 0's host has no launcher, any other host must name a living one.
-- It would be one more than MAX: It waits as a spare, and takes the place of the next node to go. It
-  exits with the job.
-- A node gets SIGTERM: Its ranks get SIGTERM, and in the elastic loop leave at their next commit, so
+- When a node arrives later, its ranks start as newcomers, with new numbers, and wait for the job's
+  next `grow()`. Its `--master-addr` may be any living host of the job, or several with commas.
+  While node 0's host has no launcher, any other host must name a living one.
+- A node beyond MAX waits as a spare, and takes the place of the next node to go. It exits with the
+  job.
+- When a node gets SIGTERM, so do its ranks. In the elastic loop they leave at their next commit, so
   no step is lost. They have 30 s, or `--grace`. What they have started, such as a data loader's
   workers, gets the signal only afterwards. The launcher exits with 143.
-- A launcher dies or falls silent: Its ranks are lost, and the others go on.
-- A rank fails: It is replaced if `--respawn` allows, and otherwise the job goes on without it.
-- Fewer than MIN nodes have a rank left, or fewer ranks than `--min-ranks` are left: The job fails.
+- When a launcher dies or falls silent, its ranks are lost, and the others go on.
+- A rank that fails is replaced if `--respawn` allows, and otherwise the job goes on without it.
+- The job fails once fewer than MIN nodes have a rank, or fewer ranks than `--min-ranks` are left.
   With `--max-restarts`, the launchers that are left wait up to `--join-timeout` for enough nodes,
   and start it again. That also serves a program that is not elastic.
-- A node differs in its flags, version or command: That node is refused, and the job goes on.
+- A node that differs in its flags, version or command is refused, and the job goes on.
 
 The launchers that stay exit with 0 if the ranks that are left finish well. `K:K` is the fixed
 number K. `--mesh` and `--launcher` need a fixed number. If the first node is lost before the ranks
@@ -124,13 +122,13 @@ is killed, and counts as failed. One that is stopped behind a wrapper script is 
 
 **Signals.**
 
-- SIGINT (Ctrl-C), SIGTERM, SIGHUP, SIGQUIT: Each rank of the job gets it once, and SIGKILL after
-  the grace period. If the job can do without this node, by `--min-ranks`, by `--nnodes MIN:MAX` or
-  because its ranks have finished, only this node stops. A second Ctrl-C kills at once. Under
-  `nohup`, SIGHUP is ignored.
-- SIGUSR1, SIGUSR2, SIGWINCH: Passed on to this node's ranks; the job continues.
-- SIGTSTP (Ctrl-Z): This node's ranks pause until it is continued.
-- SIGKILL: This node's ranks are killed at once.
+- SIGINT (Ctrl-C), SIGTERM, SIGHUP and SIGQUIT reach each rank of the job once, and SIGKILL follows
+  after the grace period. If the job can do without this node, by `--min-ranks`, by `--nnodes
+  MIN:MAX` or because its ranks have finished, only this node stops. A second Ctrl-C kills at once.
+  Under `nohup`, SIGHUP is ignored.
+- SIGUSR1, SIGUSR2 and SIGWINCH are passed on to this node's ranks, and the job continues.
+- SIGTSTP (Ctrl-Z) pauses this node's ranks until the launcher is continued.
+- SIGKILL kills this node's ranks at once.
 
 Each rank leads a process group, and signals go to the whole group. So the processes that a rank
 started end with the job, also after a success. One that moves to another process group or session,

@@ -1,22 +1,24 @@
 """`rankwise status`: asks a job's ranks what they are doing.
 
-JOB may be:
+Without JOB, it asks the job at `MASTER_ADDR` and `MASTER_PORT`, or else every job of yours that has
+a rank on this host. A pid means the job of that rank or launcher.
 
-- None: The job at `MASTER_ADDR` and `MASTER_PORT`, or else every job of yours that has a rank on
-  this host.
-- `PID`: The job of that rank or launcher.
-- `HOST:PORT`: The job of that store, from any host. Once the store is lost, give any living host of
-  the job and the same port. You need the job's key file or `RANKWISE_TOKEN`. Under `rankwise run`,
-  the master port will do on the job's own nodes; elsewhere give the ranks' token, and the port in
-  their `RANKWISE_STORE`.
+`HOST:PORT` means the job of that store, from any host. Once the store is lost, give any living host
+of the job and the same port. You need the job's key file or `RANKWISE_TOKEN`. Under `rankwise run`,
+the master port will do on the job's own nodes; elsewhere give the ranks' token, and the port in
+their `RANKWISE_STORE`.
 
-A rank's state is one of these:
-
-- `waiting`, `busy`: Is in a call, or outside the library.
-- `failed`, `shrinking`: Has a failed group, or is in `shrink()`.
-- `silent`: Is connected and did not answer within 2 s: stopped, frozen or cut off.
-- `left`, `lost`: Has closed its groups, or has died.
-- `joining`, `missing`: Waits for the job to form, or has not arrived.
+| State | The rank |
+|---|---|
+| `waiting` | is in a call |
+| `busy` | is outside the library |
+| `failed` | has a failed group |
+| `shrinking` | is in `shrink()` |
+| `silent` | is connected, but did not answer within 2 s: it is stopped, frozen or cut off |
+| `left` | has closed its groups |
+| `lost` | has died |
+| `joining` | waits for the job to form |
+| `missing` | has not arrived |
 
 The exit code is 0 if the job could be asked, whatever the verdict. That takes its coordinator, so a
 job whose `rankwise run` (or rank 0, without one) is stopped cannot be asked until its ranks have
@@ -31,6 +33,7 @@ import argparse
 import dataclasses
 import json
 import os
+import socket
 import time
 from pathlib import Path
 
@@ -112,16 +115,25 @@ def _inspect(store: Address, stacks: bool = False) -> list[list[_native.RankStat
     return _native.inspect(os.fsencode(store.host), store.port, store.token, True, stacks)
 
 
-def _look_again(store: Address) -> tuple[str, Diagnosis] | None:
-    """Returns None once the job has ended."""
+def _look_again(store: Address) -> tuple[str, Diagnosis | None] | None:
+    """Returns None once the job has ended, and no diagnosis while it does not answer."""
     try:
         programs = [ranks for ranks in _inspect(store) if not _are_launchers(ranks)]
-    except Error:
-        return None
+    except Error as error:
+        return None if _is_closed(store) else (f"The job does not answer: {error}", None)
     if not programs:
         return None
     title = f"Job at {store}, {len(programs[0])} ranks, {time.strftime('%H:%M:%S')}"
     return title, Diagnosis(programs[0], time.time())
+
+
+def _is_closed(store: Address) -> bool:
+    """The kernel accepts connections for a process that is stopped, but not for a dead one."""
+    try:
+        socket.create_connection((store.host, store.port), timeout=2).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
 
 
 def _are_launchers(ranks: list[_native.RankStatus]) -> bool:

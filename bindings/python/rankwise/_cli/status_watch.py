@@ -15,7 +15,7 @@ _ENTER, _LEAVE = "\x1b[?1049h\x1b[?25l", "\x1b[?25h\x1b[?1049l"
 _HOME, _ERASE_LINE, _ERASE_BELOW = "\x1b[H", "\x1b[K", "\x1b[J"
 
 
-def watch(look: Callable[[], tuple[str, Diagnosis] | None]) -> None:
+def watch(look: Callable[[], tuple[str, Diagnosis | None] | None]) -> None:
     """Shows the title and the diagnosis that `look` gives, until it gives None or Ctrl-C comes."""
     is_terminal = sys.stdout.isatty()
     print(_ENTER * is_terminal, end="")
@@ -35,8 +35,10 @@ def watch(look: Callable[[], tuple[str, Diagnosis] | None]) -> None:
     print("The job has ended.")
 
 
-def screen(title: str, diagnosis: Diagnosis, width: int, height: int) -> list[str]:
+def screen(title: str, diagnosis: Diagnosis | None, width: int, height: int) -> list[str]:
     """Where the ranks do not all fit, it keeps the culprits and those that wait least."""
+    if diagnosis is None:
+        return textwrap.wrap(title, max(width - 1, 1))[:height]
     top = [title, *textwrap.wrap(f"Verdict: {diagnosis.verdict}", max(width - 1, 1)), ""]
     rows, rest = diagnosis.rows, []
     room = max(height - len(top) - 1, 2)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rankwise._compile.operator import call
+from rankwise._compile.structure import flatten
 from rankwise._core.group import Group
 from rankwise._core.op import ANY_SOURCE
 from rankwise._core.plans import share_of
@@ -40,27 +41,23 @@ def _collective(
     [result] = call(group._key, name, tensors, shape, op, [root, 0, 0], "")
     if name in ("reduce", "gather") and root != group.rank:
         return None
+    if name == "broadcast" and root == group.rank and out is x:
+        return x
     return result if out is None else _write(out, result)
 
 
-def _leaves(tree: Any, path: str) -> list[tuple[str, Any]]:
-    if isinstance(tree, dict | list | tuple):
-        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
-        return [leaf for key, item in items for leaf in _leaves(item, f"{path}[{key!r}]")]
-    return [] if tree is None else [(path, tree)]
-
-
 def _in_place(group: Group, name: str, x: Any, out: Any, op: str, root: int) -> Any:
-    if isinstance(x, torch.Tensor) or out is not None:
+    if not isinstance(x, dict | list | tuple) or out is not None:
         return _collective(group, name, x, x if out is None else out, tuple, op, root)
-    leaves = _leaves(x, "")
-    tensors = [leaf for _, leaf in leaves]
-    if not _are_tensors(*tensors):
+    tensors: list[torch.Tensor] = []
+    structure = flatten(x, tensors)
+    if structure is None:
         return NotImplemented
-    paths = "".join(f"{path}\n" for path, _ in leaves)
-    results = call(group._key, name, [each.detach() for each in tensors], None, op, [root], paths)
-    for target, result in zip(tensors, results, strict=True):
-        _write(target, result)
+    leaves = [each.detach() for each in tensors]
+    results = call(group._key, name, leaves, None, op, [root], structure)
+    if name != "broadcast" or root != group.rank:
+        for target, result in zip(tensors, results, strict=True):
+            _write(target, result)
     return x
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rankwise._compile.structure import unflatten
 from rankwise._core.group import BY_KEY, Group
 
 
@@ -40,19 +41,19 @@ def call(
     shape: Sequence[int] | None,
     op: str,
     numbers: list[int],
-    paths: str,
+    structure: str,
 ) -> list[torch.Tensor]:
     """`numbers` are the peer, the source of a sendrecv, and the tag.
 
     The result has the dtype of the last tensor, and `shape`. Without a shape, the tensors are the
-    leaves of a tree, and `paths` has a line for each.
+    leaves of a tree, which `structure` describes.
     """
     group = BY_KEY[key]
     results = _new_outputs(tensors, shape)
     if name == "barrier":
         group.barrier()
     elif shape is None:
-        tree = dict(zip(paths.splitlines(), results, strict=True))
+        tree = unflatten(structure, results)
         group.all_reduce(tree, op) if name == "all_reduce" else group.broadcast(tree, numbers[0])
     else:
         _run(group, name, tensors[0], results[0], op, numbers)

@@ -65,11 +65,11 @@ class Work:
         return self._pending.done()
 
     def cancel(self) -> bool:
-        """Withdraws a receive that no wait has returned, and returns whether it was one.
+        """Withdraws a receive that no wait or wait_any has returned, and says whether it was one.
 
-        Its message is left for the next receive, even if it has already reached the array. `wait`
-        then raises AbortedError, and the group stays usable. NCCL cannot withdraw a receive, so
-        there this aborts the group.
+        Its message is left for the next receive. If it has already reached the array, it is taken
+        from there, so leave the array unchanged until then. `wait` then raises AbortedError, and
+        the group stays usable. NCCL cannot withdraw a receive, so there this aborts the group.
         """
         return self._pending.cancel()
 

@@ -89,7 +89,7 @@ def shrink(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Gro
     if not is_default(group):
         return chosen(group).shrink(timeout)
     if (worker := _native.current.worker) is not None:
-        worker.group = worker.group.shrink(timeout)
+        _native.set_worker_group(worker, worker.group.shrink(timeout))
         return worker.group
     _native.shrink(optional_seconds(timeout))
     return _native.default_group()
@@ -102,7 +102,7 @@ def grow(timeout: Time | None = None, *, group: Group | None = DEFAULT) -> Group
     if new is old or not is_default(group):
         return new
     if (worker := _native.current.worker) is not None:
-        worker.group = new
+        _native.set_worker_group(worker, new)
     else:
         _native.set_default_group(handle_of(new))
     return _native.default_group()

@@ -20,15 +20,17 @@ class State:
     A value may be an array, an object with `state_dict` and `load_state_dict`, or anything that
     can be pickled, with the first two kinds anywhere inside it.
 
-    - A NumPy or CuPy array, or a torch tensor: In place, into the array that the state held at the
-      commit. On a rank that receives the state, into its own array, if that has the same shape and
-      dtype.
-    - A JAX array, or one that is read-only: As a new array.
-    - An object with `state_dict` and `load_state_dict`: By `load_state_dict`. Every process must
-      have put its own in the state before the call.
-    - A list, dict, set, deque, dataclass, or a random generator of Python, NumPy or torch: In place
-      if it is an attribute of the state, and as a copy if it lies deeper.
-    - Anything else that can be pickled: As a copy.
+    How a value is restored depends on its kind:
+
+    - A NumPy or CuPy array, or a torch tensor, is restored in place, into the array that the state
+      held at the commit. A rank that receives the state uses its own array, if that has the same
+      shape and dtype.
+    - A JAX array, or one that is read-only, comes back as a new array.
+    - An object with `state_dict` is restored by its `load_state_dict`. Every process must have put
+      its own in the state before the call.
+    - A list, dict, set, deque, dataclass, or a random generator of Python, NumPy or torch is
+      restored in place if it is an attribute of the state, and as a copy if it lies deeper.
+    - Anything else that can be pickled comes back as a copy.
 
     A rank keeps one copy of the state, on the devices where its arrays are. A commit copies the
     arrays into that memory, pickles the rest, and makes two tiny collectives. A newcomer receives
@@ -79,24 +81,24 @@ def run(function: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P],
     the last commit, and the function is entered again with the same arguments. The call returns
     the function's result once it has returned on every rank.
 
-    - A rank is lost, even inside `commit()` or a recovery: The default group shrinks, the state
-      goes back to the last commit that all survivors have, and the function is entered again. A
-      commit that has returned on any rank is never undone. Rank 0 logs a warning.
-    - A newcomer is waiting: At the next commit the default group grows, the newcomer receives the
-      state from a member, and the function is entered again.
-    - A rank gets SIGTERM: It raises `SystemExit(143)` from its next commit, or once the function
+    - When a rank is lost, even inside `commit()` or a recovery, the default group shrinks, the
+      state goes back to the last commit that all survivors have, and the function is entered again.
+      A commit that has returned on any rank is never undone. Rank 0 logs a warning.
+    - When a newcomer is waiting, the default group grows at the next commit, the newcomer receives
+      the state from a member, and the function is entered again.
+    - A rank that gets SIGTERM raises `SystemExit(143)` from its next commit, or once the function
       has returned. The others enter the function again from that commit, so no step is lost or
       repeated.
-    - The function returns: The call waits until it has returned on every rank, and then returns
-      this rank's result. After a loss before that, the function is entered again from the last
-      commit.
-    - The function raises: The call raises that exception. If the rank then exits, the others go on
-      as after any loss.
-    - `MismatchError`, `TimeoutError`, `AbortedError`: The call raises it, since a new group would
-      not cure it. So it does for a failure that comes back three times with no rank lost.
-    - Only newcomers without the state are left: They raise an error. They never begin again from
+    - When the function returns, the call waits until it has returned on every rank, and then
+      returns this rank's result. After a loss before that, the function is entered again from the
+      last commit.
+    - The call passes on the function's exceptions. If the rank then exits, the others go on as
+      after any loss.
+    - The call also raises `MismatchError`, `TimeoutError` and `AbortedError`, since a new group
+      would not cure them, and any failure that comes back three times with no rank lost.
+    - If only newcomers without the state are left, they raise an error. They never begin again from
       their own values.
-    - This rank is cut off from the majority: The call raises `PeerLostError`.
+    - A rank that is cut off from the majority gets a `PeerLostError`.
 
     A loss is recognised inside other exceptions too: as their cause, or as the text of a
     `RuntimeError` from torch.

@@ -7,6 +7,7 @@ from jax._src.dispatch import runtime_tokens
 from jax.extend.core import Effect
 
 from rankwise import _native
+from rankwise._core.group import BY_KEY
 
 
 @functools.cache
@@ -25,8 +26,14 @@ def ordered_effect() -> Effect:
 def _await_dispatched_calls() -> None:
     try:
         jax.effects_barrier()
-    except jax.errors.JaxRuntimeError as error:
-        # JAX would pass the error on to every later function, and has no public way to end that.
-        runtime_tokens.clear()
-        if "rankwise: " not in str(error):  # Otherwise the group has the error, with its type.
-            raise
+    except BaseException as error:
+        if isinstance(error, jax.errors.JaxRuntimeError):
+            # JAX would pass the error on to every later function, with no public way to end that.
+            runtime_tokens.clear()
+            if "rankwise: " in str(error):
+                return  # The group has the error, with its type.
+        # This call is left out, and so may be some in the function that failed, on any group. The
+        # other ranks must not pair theirs with later ones.
+        for group in list(BY_KEY.values()):
+            group.abort(f"{type(error).__name__} while it waited for its jitted functions")
+        raise

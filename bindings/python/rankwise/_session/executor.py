@@ -111,7 +111,9 @@ class Executor:
     def _make_worker(self, groups: Groups, stack: contextlib.ExitStack) -> Worker:
         config = self._config
         stack.callback(self._close_groups)
-        made = Worker(config.local_id, groups.group, groups.subgroup, self._send)
+        made = Worker(
+            config.local_id, groups.group, groups.subgroup, self._send, not self._whole_process
+        )
         stack.callback(made._values.clear)
         stack.callback(made.state.clear)
         # In a process of its own, the threads that tasks start see the worker too.
@@ -146,7 +148,8 @@ class Executor:
             if is_task:
                 if not known_healthy:
                     self._groups.repair()
-                self._worker.group = self._groups.group  # The last task may have shrunk it.
+                # The last task may have shrunk it.
+                _native.set_worker_group(self._worker, self._groups.group)
                 require_intact(request)
                 result = self._run_task(*loads(parts))
                 if keep:

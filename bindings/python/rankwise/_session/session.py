@@ -190,12 +190,12 @@ class Session:
         new worker. It waits for the tasks that are still running, and for a `rankwise worker` in
         place of each lost node, at most for `timeout`, which is by default the Session's.
 
-        - `state`: The survivors keep theirs. A new worker's is empty.
-        - A `Ref` from before: The survivors keep their values. On a new worker, `Ref.get` and a
-          task that needs it raise a `PeerLostError` that says how the value was lost.
-        - `group`, `subgroup`, and groups that tasks made from them: They work again, without the
+        - The survivors keep their `state`, and a new worker's is empty.
+        - The survivors keep the values of earlier `Ref`s. On a new worker, `Ref.get` and a task
+          that needs one raise a `PeerLostError` that says how the value was lost.
+        - `group`, `subgroup`, and the groups that tasks made from them work again, without the
           messages that were not received. One that a task made with a lost worker stays failed.
-        - Tasks that the loss failed: They are not run again. A survivor may have run them.
+        - Tasks that the loss failed are not run again. A survivor may have run them.
 
         A new `rankwise worker` may be started on any host, before or after the call. If another
         worker dies meanwhile, or a new one cannot start, it may raise `PeerLostError`. After that

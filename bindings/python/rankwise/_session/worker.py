@@ -38,12 +38,17 @@ class Worker:
     """Whatever tasks keep for later ones."""
 
     def __init__(
-        self, local_id: int, group: Group, subgroup: Group, send: Callable[[Any], None]
+        self,
+        local_id: int,
+        group: Group,
+        subgroup: Group,
+        send: Callable[[Any], None],
+        is_thread: bool,
     ) -> None:
         self.id, self.local_id = group.rank, local_id
         self.group, self.subgroup = group, subgroup
         self.state = {}
-        self._send = send
+        self._send, self._is_thread = send, is_thread
         self._values: dict[int, Any] = {}
         self._lost_values: LostValues = []
 
