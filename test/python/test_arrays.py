@@ -216,7 +216,7 @@ def test_a_bad_argument_on_all_ranks_sends_nothing():
     x = np.zeros(4)
     overlapping = np.lib.stride_tricks.as_strided(np.zeros(9), (3, 3), (8, 8))
     cases = [
-        (lambda: rw.all_reduce([1, 2]), TypeError, "not list"),
+        (lambda: rw.all_gather([1, 2]), TypeError, "not list"),
         (lambda: rw.all_reduce(None), TypeError, "not NoneType"),
         (lambda: rw.broadcast("text"), TypeError, "broadcast_object"),
         (lambda: rw.all_gather(np.array([{}])), TypeError, "object"),

@@ -19,7 +19,9 @@ def test_python_example(source, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(source)
     if "def test_" not in source:
-        assert rankwise("run", "-n", 4, script).stderr == ""
+        # The only warnings are those that a page shows.
+        for line in rankwise("run", "-n", 4, script).stderr.splitlines():
+            assert any(f"    {line}\n" in page.read_text() for page in PAGES)
         return
     command = [sys.executable, "-m", "pytest", "-q", script]
     subprocess.run(command, cwd=tmp_path, env=environment(), timeout=PATIENCE, check=True)

@@ -13,11 +13,12 @@ import pytest
 
 import rankwise as rw
 from command_line import PATIENCE, REPO, environment, rankwise
-from hosts import Network, may_make_hosts
+from hosts import Network
 from jobs import Spread, die, raises
+from marks import needs_hosts
 from reference import assert_same, inputs, reduced
 
-pytestmark = pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
+pytestmark = needs_hosts
 
 
 @pytest.fixture

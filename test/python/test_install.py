@@ -123,7 +123,7 @@ def test_the_library_has_a_versioned_name_and_exports_only_its_own_symbols():
         name, _, version = line[19:].partition("@@")
         if version:
             name = re.sub(r"^(typeinfo|typeinfo name|vtable) for ", "", name)
-            assert re.match(r"rankwise::(\w+[(\[]|[A-Z]|rpc::|detail::)", name)
+            assert re.match(r"rw_\w+$|rankwise::(\w+[(\[]|[A-Z]|rpc::|detail::)", name)
             assert version.endswith("_PRIVATE") == name.startswith("rankwise::detail::")
         else:
             assert name.startswith("RANKWISE")

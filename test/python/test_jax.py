@@ -1,5 +1,7 @@
 """rankwise.jax. JAX starts threads, so each rank imports it for itself."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -102,6 +104,42 @@ def test_calls_keep_the_order_of_the_program():
     Job(2).run(body)
 
 
+def test_a_call_with_constant_arguments_stays_in_a_differentiated_loop():
+    def body(group):
+        import jax
+        import jax.numpy as jnp
+
+        def step(product, index):
+            own = index + 1.0 if group.rank == 0 else jnp.zeros(())
+            return product * rw.jax.broadcast(jax.lax.stop_gradient(own)), None
+
+        def loop(step):
+            return lambda x: jax.lax.scan(step, x, jnp.arange(4))[0]
+
+        for function in (loop(step), loop(jax.checkpoint(step)), loop(jax.jit(step))):
+            assert jax.grad(function)(1.0) == jax.jit(jax.grad(function))(1.0) == 24
+
+        varying = loop(lambda x, _: (rw.jax.all_reduce(x), None))
+        assert jax.grad(jax.checkpoint(varying))(1.0) == 16
+        constant = loop(lambda x, _: (x * rw.jax.all_reduce(1.0), None))
+        with raises(NotImplementedError, "Move the call out of the loop"):
+            jax.grad(jax.checkpoint(constant))(1.0)
+
+        # Tensor parallelism is written with such a pair of functions.
+        shared = jax.custom_vjp(lambda x: x)
+        shared.defvjp(lambda x: (x, None), lambda _, dy: (rw.jax.all_reduce(dy),))
+        summed = jax.custom_vjp(lambda x: rw.jax.all_reduce(x))
+        summed.defvjp(lambda x: (summed(x), None), lambda _, dy: (dy,))
+        layers = loop(lambda x, _: (summed(shared(x) * (group.rank + 1)), None))
+        assert [float(each) for each in jax.jit(jax.value_and_grad(layers))(2.0)] == [162, 81]
+        assert jax.lax.while_loop(lambda x: x < 9, rw.jax.all_reduce, 1) == 16
+        assert jax.jit(rw.jax.all_reduce).lower(1.0).compile()(1.0) == 2
+        with jax.disable_jit():
+            assert rw.jax.all_reduce(1) == 2
+
+    Job(2).run(body)
+
+
 def test_pytrees_subgroups_and_errors():
     def body(group):
         import jax
@@ -159,14 +197,10 @@ def test_a_call_that_one_rank_leaves_out_is_never_paired_with_its_next():
                 rw.jax.sendrecv(None, None, jnp.ones(1), 0, group=group).block_until_ready()
         world.barrier()
 
-        @jax.jit
-        def fails(x):
-            jax.debug.callback(lambda _: 1 / 0, (x @ x)[0, 0], ordered=True)
-
         if world.rank == 0:
             world.recv_object(1)
-            fails(jnp.ones((1000, 1000)))
-            with raises(jax.errors.JaxRuntimeError, "ZeroDivisionError"):
+            interrupted = mock.patch("jax.effects_barrier", side_effect=KeyboardInterrupt)
+            with interrupted, raises(KeyboardInterrupt):
                 world.all_reduce(np.ones(1))
         else:
             world.send_object(None, 0)

@@ -14,11 +14,10 @@ import pytest
 import rankwise as rw
 import rankwise.rpc
 from command_line import PATIENCE, REPO, environment
-from hosts import Network, may_make_hosts
+from hosts import Network
 from jobs import Job, Launched, Spread, context, die, eventually, raises
+from marks import needs_hosts
 from strangers import listening_ports
-
-needs_hosts = pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
 
 
 def count(what):

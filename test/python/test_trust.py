@@ -12,11 +12,11 @@ import pytest
 
 import rankwise as rw
 from command_line import PATIENCE, RANKWISE, environment
-from hosts import Network, may_make_hosts
+from hosts import Network
 from jobs import Job, Spread, context, raises
+from marks import needs_hosts
 from processes import running
 
-needs_hosts = pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
 KEY = "0123456789abcdef" * 4
 
 

@@ -18,8 +18,9 @@ import pytest
 import mpi_install
 import rankwise as rw
 from command_line import BUILD, PATIENCE, environment, rankwise
-from hosts import Network, may_make_hosts
+from hosts import Network
 from jobs import Job, Spread, context, eventually, raises
+from marks import needs_hosts
 from ports import reserved_port
 
 _WORK = """
@@ -63,7 +64,7 @@ def test_a_user_may_ask_for_its_hooks(variables, changed):
     assert changes(**variables) == [(0, f"{changed}\n", "")] * 2
 
 
-@pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
+@needs_hosts
 def test_with_an_rdma_device_the_memory_events_stay_on():
     def body(rank):
         before = ctypes.string_at(ctypes.CDLL("libc.so.6").mmap, 32)
@@ -238,7 +239,7 @@ _WITH_MPI = """
 """
 
 
-@pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
+@needs_hosts
 @pytest.mark.parametrize("first", ["mpi4py", "rankwise"])
 @pytest.mark.parametrize("name", ["openmpi", "mpich"])
 def test_mpi4py_works_beside_it_over_the_same_ucx(name, first):

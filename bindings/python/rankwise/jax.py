@@ -17,7 +17,7 @@ from rankwise._core.group import Group, handle_of
 from rankwise._core.op import ANY_SOURCE, Op
 from rankwise._core.plans import share_of
 from rankwise._core.world import DEFAULT, chosen, is_default
-from rankwise._jax import rules
+from rankwise._jax import loops, rules
 from rankwise._jax.primitive import OPERATORS, TAKES_ROW_PER_RANK, Call, Kind
 from rankwise._jax.pytrees import call_on_leaves
 
@@ -36,6 +36,7 @@ __all__ = [
 ]
 
 rules.register()
+loops.register()
 
 
 def barrier(*, group: Group | None = DEFAULT) -> None:

@@ -56,6 +56,7 @@ TEST_P(Calls, ExchangesProbesAndWaitsForAny) {
       EXPECT_EQ(group.recv_v<int>(after, 1), counting(count, group.rank()));
       EXPECT_EQ(wait_any(works), 1);
       EXPECT_TRUE(works[0].cancel());
+      group.barrier();  // A rank that left now would fail the receive that its neighbour has open.
     }
   });
 }

@@ -9,7 +9,7 @@ import rankwise as rw
 from jobs import Job, eventually, raises
 
 
-@pytest.mark.parametrize("src", [1, None])
+@pytest.mark.parametrize("src", [1, rw.ANY_SOURCE])
 @pytest.mark.parametrize("limit", [0, 0.02], ids=["before it begins", "later"])
 def test_an_await_that_times_out(backend, src, limit):
     async def poll(group, seconds):

@@ -67,7 +67,7 @@ def test_batch_between_all_pairs(job):
         ops = [rw.P2POp(rw.isend, np.full(30_000, 10 * group.rank + r), r, 5) for r in ranks]
         ops += [("recv", got[r], r, 5) for r in ranks]
         with raises(ValueError, "dst is 99"):
-            group.batch_p2p([("send", np.zeros(1), 0, 5), ("send", np.zeros(1), 99)])
+            group.batch_p2p([("recv", np.zeros(1), 0, 5), ("send", np.zeros(1), 99)])
         assert [work.wait() for work in rw.batch_p2p(ops)] == [None] * group.size + list(ranks)
         assert [set(row) for row in got] == [{10 * r + group.rank} for r in ranks]
 

@@ -7,11 +7,12 @@ import time
 import pytest
 
 import rankwise as rw
-from hosts import Network, may_make_hosts
+from hosts import Network
 from jobs import Spread, context, die, freeze, raises
+from marks import needs_hosts
 from membership import grow_to, lose, work_out
 
-pytestmark = pytest.mark.skipif(not may_make_hosts(), reason="needs root, to make namespaces")
+pytestmark = needs_hosts
 
 QUICK = {"RANKWISE_HEARTBEAT_TIMEOUT": "1.5"}
 

@@ -59,7 +59,7 @@ def test_counts(backend, name, usual, odd, who):
         (
             lambda: rw.all_gather(np.zeros(2, "M8[s]")),
             lambda: rw.all_gather(np.zeros(2, "M8[ms]")),
-            "opaque8",
+            "datetime64[ms]",
         ),
         (rw.barrier, lambda: rw.all_reduce(1, async_op=True).wait(), "int64[1]"),
     ],

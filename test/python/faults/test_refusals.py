@@ -13,7 +13,7 @@ READ_ONLY = np.broadcast_to(1.0, 4)
 # What the other ranks call, what rank 1 calls, and a part of its reason.
 CASES = [
     (lambda g: g.all_gather_object(1), lambda g: g.all_gather_object(threading.Lock()), "pickle"),
-    (lambda g: g.all_reduce(np.ones(4)), lambda g: g.all_reduce([1.0] * 4), "not list"),
+    (lambda g: g.all_reduce(np.ones(4)), lambda g: g.all_reduce({1.0}), "not set"),
     (lambda g: g.all_reduce(np.ones(4)), lambda g: g.all_reduce(READ_ONLY), "read-only"),
     (lambda g: g.all_reduce(np.ones(4)), lambda g: g.all_reduce(np.ones(4), "mean"), "mean"),
     (lambda g: g.all_reduce(np.ones(4)), lambda g: g.all_reduce(np.ones(4), "bor"), "bor"),

@@ -9,11 +9,11 @@ import pytest
 
 import rankwise as rw
 from command_line import PATIENCE, environment, started
-from hosts import Network, may_make_hosts
+from hosts import Network
 from jobs import Job, Launched, eventually
+from marks import needs_hosts
 
 TOKEN = "only for this test"
-needs_hosts = pytest.mark.skipif(not may_make_hosts(), reason="network namespaces need root")
 
 
 def in_own_process(body):

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import rankwise as rw
-from hosts import Network, may_make_hosts
+from hosts import Network
 from jobs import Job, Launched, die, eventually, freeze, raises
+from marks import needs_hosts
 from rankwise import rpc
 from sessions import stopped
 from strangers import listening_ports, send_a_trap
@@ -148,7 +149,7 @@ def test_nothing_is_unpickled_for_a_client_without_the_secret(tmp_path):
     Job(1).run(body)
 
 
-@pytest.mark.skipif(not may_make_hosts(), reason="network namespaces need root")
+@needs_hosts
 def test_across_hosts():
     def body(rank):
         network.hosts[rank % 2].enter()

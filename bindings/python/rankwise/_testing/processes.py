@@ -115,6 +115,8 @@ class _Main:
     def __call__(self) -> None:
         gc.freeze()  # Otherwise the collector would copy every page of a parent's objects.
         stacks = os.open(self.stem.with_suffix(".stacks"), os.O_WRONLY | os.O_CREAT)
+        # It stays valid if the function changes its mounts or its root.
+        folder = os.open(self.stem.parent, os.O_DIRECTORY)
         faulthandler.dump_traceback_later(self.timeout, exit=True, file=stacks)
         try:
             data = cloudpickle.dumps(Outcome(self.rank, self.body()))
@@ -124,8 +126,10 @@ class _Main:
                 outcome.error = pickle.loads(cloudpickle.dumps(error))
             data = cloudpickle.dumps(outcome)
         # A rank may be killed at any moment, and must not leave half a result.
-        self.stem.write_bytes(data)
-        self.stem.rename(self.stem.with_suffix(".result"))
+        name = self.stem.name
+        with open(os.open(name, os.O_WRONLY | os.O_CREAT, dir_fd=folder), "wb") as file:
+            file.write(data)
+        os.rename(name, f"{name}.result", src_dir_fd=folder, dst_dir_fd=folder)
 
 
 def _dumps_with_module_of(value: object, owner: object) -> bytes:
