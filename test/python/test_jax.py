@@ -197,6 +197,7 @@ def test_a_call_that_one_rank_leaves_out_is_never_paired_with_its_next():
                 rw.jax.sendrecv(None, None, jnp.ones(1), 0, group=group).block_until_ready()
         world.barrier()
 
+        rw.jax.barrier()
         if world.rank == 0:
             world.recv_object(1)
             interrupted = mock.patch("jax.effects_barrier", side_effect=KeyboardInterrupt)

@@ -14,8 +14,8 @@ from jax.interpreters.partial_eval import partial_eval_jaxpr_custom_rules
 
 from rankwise._jax.primitive import primitive
 
-_hoist = loops._scan_known_hoisting
-_split_for_checkpoint = partial_eval_jaxpr_custom_rules[scan_p]
+_hoist: Any = loops._scan_known_hoisting
+_split_for_checkpoint: Any = partial_eval_jaxpr_custom_rules[scan_p]
 
 
 def _has_call(equations: Any) -> bool:
@@ -47,5 +47,5 @@ def _split_unless_it_moves_a_call(*arguments: Any) -> Any:
 
 
 def register() -> None:
-    loops._scan_known_hoisting = _hoist_unless_it_has_a_call  # type: ignore[assignment]
+    loops._scan_known_hoisting = _hoist_unless_it_has_a_call
     partial_eval_jaxpr_custom_rules[scan_p] = _split_unless_it_moves_a_call
