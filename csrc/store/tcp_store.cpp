@@ -57,9 +57,7 @@ TCPStore::TCPStore(const std::string& host, int port, const TCPStoreOptions& opt
     Fd listener = net::listen_on(endpoint);
     if (!listener) {
       throw RendezvousError(
-          fmt::format("cannot listen on {}: the port is in use. Port 0 picks a "
-                      "free one.",
-                      endpoint.describe()));
+          fmt::format("cannot listen on {}: the port is in use", endpoint.describe()));
     }
     target = net::own_endpoint(listener);
     endpoint.port = target.port;

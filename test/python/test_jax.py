@@ -152,6 +152,8 @@ def test_pytrees_subgroups_and_errors():
         assert rw.jax.all_reduce(1.0, group=group.split(group.rank)) == 1
         with raises(TypeError, "rankwise.jax.all_reduce"):
             jax.jit(lambda x: rw.all_reduce(x))(1.0)
+        with raises(TypeError, "key_data"):
+            rw.jax.broadcast(jax.random.key(0))
         with raises(ValueError, "src is 2"):
             rw.jax.broadcast(1.0, 2)
         with raises(jax.errors.JaxRuntimeError, "rank 1 (", "['a']: float32[]", "['b']: float32[]"):

@@ -228,6 +228,9 @@ def test_by_address_it_needs_the_token():
         env = environment(RANKWISE_TOKEN=variables["RANKWISE_TOKEN"])
         assert "Verdict: running" in rankwise("status", f" {job['store']} ", env=env).stdout
         assert "Verdict: running" in rankwise("status", env=variables).stdout
+        # On a node of the job, the address that its launcher was given is enough.
+        master = f"{variables['MASTER_ADDR']}:{variables['MASTER_PORT']}"
+        assert "Verdict: running" in rankwise("status", master).stdout
 
         os.kill(pid, signal.SIGSTOP)
         assert "launcher" in rankwise("status", pid, code=1).stderr

@@ -28,6 +28,7 @@ def test_results_and_tracebacks(start_method):
         JobFailed, "rank 1 raised", "in fails_on_one", "('plain', 1) != ('plain', 1)"
     ) as caught:
         job.run(fails_on_one)
+    assert f'File "{__file__}"' in str(caught.value)
     assert [each.value for each in caught.value.outcomes] == [0, None, 2]
     assert isinstance(caught.value.outcomes[1].error, AssertionError)
 
@@ -75,3 +76,12 @@ def test_bad_arguments():
         Job(2, faults=[Kill(2, 1)])
     with raises(ValueError, "start_method"):
         Job(2, start_method="thread")
+
+
+@pytest.mark.parametrize("start_method", ["spawn", "fork"])
+def test_pytests_own_exceptions_pass_from_a_rank(start_method):
+    job = Job(2, start_method=start_method)
+    with raises(pytest.skip.Exception, "no_such_module"):
+        job.run(lambda _: pytest.importorskip("no_such_module"))
+    with raises(JobFailed, "it is wrong"):
+        job.run(lambda _: pytest.fail("it is wrong"))

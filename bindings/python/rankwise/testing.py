@@ -1,12 +1,15 @@
 """Tests distributed code: runs a function on several ranks, each a process of this host.
 
+```python
 def test_mean():
     assert rw.testing.Job(3).run(lambda group: group.all_reduce(group.rank, "avg")) == [1] * 3
+```
 """
 
 import contextlib
 import dataclasses
 import functools
+import importlib
 import os
 import secrets
 import signal
@@ -103,8 +106,13 @@ class Job:
         return self._launch(function, function, ranks)
 
     def check(self, outcomes: list[Outcome], killed: Iterable[int] = ()) -> list[Any]:
-        """Returns the values, or raises JobFailed. Ranks in `killed` must have died of SIGKILL."""
+        """Returns the values, or raises JobFailed. Ranks in `killed` must have died of SIGKILL.
+
+        If a rank has called `pytest.skip`, so does this.
+        """
         __tracebackhide__ = True
+        if reason := next((each.skipped for each in outcomes if each.skipped), None):
+            importlib.import_module("pytest").skip(reason)
         victims = {*killed, *(fault.rank for fault in self._faults if isinstance(fault, Kill))}
         problems = []
         for each in outcomes:

@@ -194,3 +194,21 @@ def test_bind_keeps_within_the_allowed_cpus():
     assert masks(two) == [two, two]
     assert masks(two, "--bind") == [two[:1], two[-1:]]
     assert masks(two[-1:], "--bind") == [two[-1:]] * 2
+
+
+def test_help_prints_the_rules_of_a_command():
+    assert "**Replacements.**" in rankwise("help", "run").stdout
+    assert "commands:" in rankwise("help").stdout
+    assert "invalid choice" in rankwise("help", "walk", code=2).stderr
+
+
+def test_a_reader_that_has_gone_is_no_error():
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert rankwise("help", "run", stdout=writer, code=141).stderr == ""
+    os.close(writer)
+
+
+def test_several_nodes_need_a_known_port():
+    flags = ["--nnodes", 2, "--node-rank", 0, "--master-addr", "127.0.0.1", "--master-port", 0]
+    assert "could not learn it" in rankwise("run", *flags, "-n", 1, "true", code=2).stderr

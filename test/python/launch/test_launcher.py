@@ -6,6 +6,7 @@ import pty
 import select
 import signal
 import subprocess
+import sys
 import termios
 import time
 
@@ -361,3 +362,12 @@ def test_terminal_input_and_ctrl_c(program):
         os.close(keyboard)
         os.close(terminal)
     assert program.notes("received", 2) == [[signal.SIGINT]] * 2
+
+
+def test_the_summary_of_a_timeout_names_the_late_rank():
+    program = (
+        "import time, rankwise as rw; g = rw.init_process_group(); g.timeout = 0.2\n"
+        "time.sleep(60) if g.rank == 1 else g.barrier()"
+    )
+    result = rankwise("run", "-n", 2, sys.executable, "-c", program, code=1)
+    assert "barrier(), for rank 1 (" in result.stderr.splitlines()[-1]

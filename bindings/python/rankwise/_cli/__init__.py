@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -27,15 +28,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="rankwise",
         usage="%(prog)s [-h] [--version] COMMAND ...",
-        epilog=f"commands:{listing}",
+        epilog=f"commands:{listing}\n\n`rankwise help COMMAND` gives the rules behind its flags.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"rankwise {rankwise.__version__}")
     parser.add_argument("command", metavar="COMMAND", choices=_COMMANDS, help="one of those below")
-    # Only the first word, so that this parser cannot claim a flag meant for the user's program.
-    command = importlib.import_module(f"{__name__}.{parser.parse_args(arguments[:1]).command}")
+    wants_rules = arguments[:1] == ["help"]
+    # Only one word, so that this parser cannot claim a flag meant for the user's program.
+    word = (arguments[1:2] or ["--help"]) if wants_rules else arguments[:1]
+    command = importlib.import_module(f"{__name__}.{parser.parse_args(word).command}")
     try:
-        code: int = command.main(arguments[1:])
+        if wants_rules:
+            print(command.__doc__)
+        code: int = 0 if wants_rules else command.main(arguments[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python would report the closed pipe again, when it flushes at the exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except CommandError as error:
         say(str(error))
         return error.code

@@ -231,6 +231,8 @@ def _place_node(given: dict[str, Any]) -> None:
     """Fills in missing flags from the variables of whatever started a launcher on each node."""
     is_elastic = "min_nodes" in given
     if (nodes := given.get("nnodes", 1)) > 1:
+        if given.get("master_port") == 0:
+            raise CommandError("--master-port 0 is for one node; the others could not learn it", 2)
         try:
             if "node_rank" not in given:
                 given["node_rank"] = _node_rank(nodes, is_elastic)

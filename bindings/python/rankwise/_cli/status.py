@@ -58,8 +58,8 @@ def main(arguments: list[str]) -> int:
         "job",
         metavar="JOB",
         nargs="?",
-        help="the pid of a rank or of its launcher, or HOST:PORT of the job's store, for which "
-        "you need the job's RANKWISE_TOKEN or key file",
+        help="the pid of a rank or of its launcher, or the job's HOST:PORT, which from a host "
+        "outside the job needs the ranks' RANKWISE_TOKEN or key file",
     )
     parser.add_argument("--json", action="store_true", help="print a list of jobs as JSON")
     parser.add_argument(
@@ -150,8 +150,8 @@ def _stores(job: str | None) -> list[Address]:
     if job is not None and not valid:
         raise CommandError(f"{job!r} is neither a pid nor HOST:PORT", 2)
     if host:
-        adopt_launcher_store(int(number))
-        return [Address(host.strip("[]"), int(number), None)]
+        host, port = host.strip("[]"), int(number)
+        return [Address(host, port, adopt_launcher_store(host, port))]
     # Ranks of one job may know its store by different names.
     stores = {(each.port, each.token): each for each in find_stores(int(number) if job else None)}
     if not stores:

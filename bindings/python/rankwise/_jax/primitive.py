@@ -88,6 +88,8 @@ def _run_now(*arrays: Any, call: Call) -> Any:
 
 def _describe_result(*arrays: Any, call: Call) -> tuple[Any, set[Any]]:
     like = arrays[-1]
+    if jax.numpy.issubdtype(like.dtype, jax.dtypes.prng_key):
+        raise TypeError("a random key cannot be sent as it is; pass jax.random.key_data(key)")
     shape = like.shape[1:] if call.kind in TAKES_ROW_PER_RANK else like.shape
     if call.kind in GIVES_ROW_PER_RANK:
         shape = (call.size, *shape)

@@ -44,15 +44,19 @@ def _family(ancestor: int, parents: dict[int, int]) -> list[int]:
     return family
 
 
-def adopt_launcher_store(master_port: int) -> None:
-    """Copies RANKWISE_STORE from a rank, since only the ranks know the real port of the store."""
-    setting = re.compile(rb"(?:^|\0)RANKWISE_STORE=(\S+ %d \d+)" % master_port)
+def adopt_launcher_store(host: str, master_port: int) -> bytes | None:
+    """Copies RANKWISE_STORE from a rank here, and returns its token if its job meets at `host`.
+
+    Only the ranks know the real port of the store, and a token that the launcher has made.
+    """
+    setting = re.compile(rb"(?:^|\0)RANKWISE_STORE=((\S+) %d \d+)" % master_port)
     for pid in _parents():
         with contextlib.suppress(OSError):
             found = setting.search(Path(f"/proc/{pid}/environ").read_bytes())
-            if found and addresses_in(pid):
+            if found and (stores := addresses_in(pid)):
                 env.STORE.write(os.fsdecode(found[1]))
-                return
+                return stores[0].token if os.fsdecode(found[2]) == host else None
+    return None
 
 
 def _parents() -> dict[int, int]:

@@ -9,8 +9,10 @@ from rankwise._launch.processes import Exit
 
 # Python and C++ programs end with these codes when they do not catch an exception.
 _UNCAUGHT_CODES = (1, 128 + signal.SIGABRT)
+# A timeout's first sentence ends on the next line, with the late rank.
 _ERROR_LINE = re.compile(
-    r"Traceback \(most recent call last\):\n(?: .*\n)+(.+)|^  what\(\):  (.+)", re.MULTILINE
+    r"(?:Traceback \(most recent call last\):\n(?: .*\n)+|^  what\(\):  )(.+ for\n  .+|.+)",
+    re.MULTILINE,
 )
 _TORCH_PREFIX = re.compile(r"^\[rank\d+\]: ", re.MULTILINE)
 # This matches our own errors, and those of torch.distributed's Gloo.
@@ -32,8 +34,8 @@ class Failure(NamedTuple):
 def of_rank(ended: Exit, what: str, stderr: bytes) -> Failure:
     code = ended.status if ended.status > 0 else 128 - ended.status
     text = _TORCH_PREFIX.sub("", stderr.decode(errors="replace"))
-    errors = ["".join(each) for each in _ERROR_LINE.findall(text) if code in _UNCAUGHT_CODES]
-    exception = errors[-1][:_LONGEST_EXCEPTION] if errors else ""
+    errors = _ERROR_LINE.findall(text) if code in _UNCAUGHT_CODES else []
+    exception = re.sub(r"\s{2,}", " ", errors[-1])[:_LONGEST_EXCEPTION] if errors else ""
     # The last exception may wrap an earlier one, or the rank may have caught and printed it.
     reasons = errors or text.splitlines()[-_LAST_LINES:] * (ended.status > 0)
     return Failure([ended.rank], what, code, exception, any(map(_LOST_A_PEER.search, reasons)))

@@ -56,7 +56,16 @@ class ScriptDefinitions:
     """
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the names of source files, which tracebacks need and cloudpickle may drop."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
+class _Pickler(CodePickler):
     shared: Shared | None
     reducers: Reducers
     from_script: dict[str, Any]
@@ -65,8 +74,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is types.FunctionType or isinstance(value, type):
             return self._reduce_definition(value)
-        if kind is types.CodeType:  # cloudpickle may drop the file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(value),)
+        if kind is types.CodeType:
+            return super().reducer_override(value)
         if kind is CACHED and value.__module__ == "__main__" and not self._is_shared(value):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if kind is np.ndarray:

@@ -5,6 +5,7 @@ import dataclasses
 import faulthandler
 import gc
 import inspect
+import io
 import multiprocessing
 import os
 import pickle
@@ -16,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+
+from rankwise._rpc.pickling import CodePickler
 
 _BOOTSTRAP = (
     "import pickle, sys; file = open(sys.argv[1], 'rb'); sys.path[:] = pickle.load(file); "
@@ -37,6 +40,8 @@ class Outcome:
     exit_code: int = 0
     """That of its process. It is negative for a signal."""
     timed_out: bool = False
+    skipped: str = ""
+    """The reason that its function gave to `pytest.skip`."""
 
     @property
     def ok(self) -> bool:
@@ -86,9 +91,11 @@ class RankProcess(contextlib.AbstractContextManager["RankProcess"]):
     def outcome(self, timeout: float) -> Outcome:
         code = self._wait(timeout)
         result, stacks = self._stem.with_suffix(".result"), self._stem.with_suffix(".stacks")
-        outcome: Outcome = (
-            pickle.loads(result.read_bytes()) if result.exists() else Outcome(self._rank)
-        )
+        outcome = Outcome(self._rank)
+        if result.exists():
+            outcome, error = pickle.loads(result.read_bytes())
+            with contextlib.suppress(Exception):  # The traceback will do.
+                outcome.error = pickle.loads(error)
         dump = stacks.read_text() if stacks.exists() else ""
         outcome.exit_code, outcome.timed_out = code or 0, code is None or bool(dump)
         outcome.traceback += dump
@@ -119,12 +126,14 @@ class _Main:
         folder = os.open(self.stem.parent, os.O_DIRECTORY)
         faulthandler.dump_traceback_later(self.timeout, exit=True, file=stacks)
         try:
-            data = cloudpickle.dumps(Outcome(self.rank, self.body()))
+            data = _dumps((Outcome(self.rank, self.body()), b""))
         except BaseException as error:
-            outcome = Outcome(self.rank, traceback=traceback.format_exc())
+            outcome, pickled = Outcome(self.rank, traceback=traceback.format_exc()), b""
+            if (pytest := sys.modules.get("pytest")) and isinstance(error, pytest.skip.Exception):
+                outcome.skipped = error.msg or "a rank has skipped the test"
             with contextlib.suppress(Exception):
-                outcome.error = pickle.loads(cloudpickle.dumps(error))
-            data = cloudpickle.dumps(outcome)
+                pickled = _dumps(error)
+            data = _dumps((outcome, pickled))
         # A rank may be killed at any moment, and must not leave half a result.
         name = self.stem.name
         with open(os.open(name, os.O_WRONLY | os.O_CREAT, dir_fd=folder), "wb") as file:
@@ -132,13 +141,18 @@ class _Main:
         os.rename(name, f"{name}.result", src_dir_fd=folder, dst_dir_fd=folder)
 
 
+def _dumps(value: object) -> bytes:
+    CodePickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
 def _dumps_with_module_of(value: object, owner: object) -> bytes:
     """A test's module may not be importable, and only its code here has pytest's assertions."""
     module = inspect.getmodule(getattr(owner, "func", owner))
     if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
-        return bytes(cloudpickle.dumps(value))
+        return _dumps(value)
     cloudpickle.register_pickle_by_value(module)
     try:
-        return bytes(cloudpickle.dumps(value))
+        return _dumps(value)
     finally:
         cloudpickle.unregister_pickle_by_value(module)
