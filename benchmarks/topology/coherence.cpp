@@ -137,10 +137,11 @@ void __tsan_write_range(void* at, std::size_t size) { touch(at, size, true); }
 #define PLAIN(bytes)                                             \
   void __tsan_read##bytes(void* at) { touch(at, bytes, false); } \
   void __tsan_write##bytes(void* at) { touch(at, bytes, true); }
-PLAIN(1)
-PLAIN(2)
-PLAIN(4)
-PLAIN(8) PLAIN(16)
+PLAIN(1);
+PLAIN(2);
+PLAIN(4);
+PLAIN(8);
+PLAIN(16);
 
 #define ATOMIC(bits)                                                                  \
   using Word##bits = std::uint##bits##_t;                                             \
@@ -159,6 +160,6 @@ PLAIN(8) PLAIN(16)
   Word##bits __tsan_atomic##bits##_fetch_sub(Word##bits* at, Word##bits value, int) { \
     return __tsan_atomic##bits##_fetch_add(at, -value, 0);                            \
   }
-    ATOMIC(8) ATOMIC(32) ATOMIC(64)
+ATOMIC(8) ATOMIC(32) ATOMIC(64)
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-*,cert-*)
