@@ -47,7 +47,9 @@ def test_one_rank_makes_no_key(tmp_path):
 
 @needs_hosts
 @pytest.mark.parametrize("tmp", ["rw", "ro", "taken"])
-def test_one_host_needs_no_home(tmp):
+def test_one_host_needs_no_home(tmp, monkeypatch):
+    monkeypatch.chdir("/")  # The checkout may lie in /tmp, which this test hides.
+
     def body(rank):
         os.environ.update(HOME="/nonexistent/home", XDG_CONFIG_HOME="")
         return sum_of_ranks(rank), Path(f"{root}/rankwise-0/key").exists()

@@ -41,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if wants_rules:
             print(command.__doc__)
         code: int = 0 if wants_rules else command.main(arguments[1:])
-        sys.stdout.flush()
+        print(end="", flush=True)
     except BrokenPipeError:
         # Python would report the closed pipe again, when it flushes at the exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
