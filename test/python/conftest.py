@@ -27,6 +27,10 @@ def pytest_collection_modifyitems(items):
         sizes = _QUICK_JOBS.get(chosen.get("backend"))
         if sizes == () or (sizes and "job" in chosen and chosen["job"] not in sizes):
             item.add_marker("slow")
+        # Most faults are handled above the transport, so only losses are tried on every one.
+        is_fault = item.path.parent.name == "faults" and item.path.name != "test_loss.py"
+        if is_fault and chosen.get("backend") in ("gloo", "ucx"):
+            item.add_marker("slow")
 
 
 def pytest_addoption(parser):

@@ -51,6 +51,7 @@ def test_survivors_reach_the_weights_of_a_job_that_lost_nobody(victims, rest, tm
     np.testing.assert_allclose(np.load(tmp_path / "few"), np.load(tmp_path / "one"), atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_pipeline_with_data_parallelism_matches_one_process(tmp_path):
     def train(*flags):
         path = tmp_path / "weights"
@@ -65,6 +66,7 @@ def test_a_pipeline_with_data_parallelism_matches_one_process(tmp_path):
         np.testing.assert_allclose(weights, alone, rtol=0, atol=1e-9, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_a_parameter_server_reaches_the_same_weights_with_any_number_of_trainers(tmp_path):
     def train(ranks):
         script = REPO / "examples" / "parameter_server.py"

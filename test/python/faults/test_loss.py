@@ -45,7 +45,10 @@ def test_sigkill_at_any_point(backend, loop, victim):
     Job(3, backend).run(body, killed=[victim])
 
 
-@pytest.mark.parametrize("delay", [0, 0.002, 0.005, 0.01, 0.02])
+@pytest.mark.parametrize(
+    "delay",
+    [0.002, 0.01, *(pytest.param(each, marks=pytest.mark.slow) for each in (0, 0.005, 0.02))],
+)
 def test_sigkill_while_the_group_forms(backend, delay):
     arrived = context.Barrier(3)
 

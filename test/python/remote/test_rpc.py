@@ -203,6 +203,7 @@ def test_arguments_may_be_changed_as_soon_as_the_call_has_started():
     run(2, body)
 
 
+@pytest.mark.slow
 def test_a_message_of_over_2_gib():
     def body(rank):
         if rank == 0:

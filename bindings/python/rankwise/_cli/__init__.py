@@ -41,7 +41,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if wants_rules:
             print(command.__doc__)
         code: int = 0 if wants_rules else command.main(arguments[1:])
-        print(end="", flush=True)
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except BrokenPipeError:
         # Python would report the closed pipe again, when it flushes at the exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
