@@ -33,7 +33,9 @@ def every_call(group, x):
     ]
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.builds)]
+)
 def test_a_whole_graph_makes_the_same_calls_in_the_same_order(backend, tmp_path):
     def body(group):
         def calls_made(function):
