@@ -8,7 +8,9 @@ import torch
 import torch.distributed as dist
 
 import _rankwise_torch
+import rankwise as rw
 from jobs import Job
+from ports import reserved_port
 
 HAS_DISPATCHER = torch.__version__ >= "2.16"
 needs_dispatcher = pytest.mark.skipif(not HAS_DISPATCHER, reason="needs torch 2.16 or later")
@@ -40,6 +42,28 @@ class TorchJob(Job):
             return result
 
         return self.spawn(in_a_group, killed=killed)
+
+
+def launch(job, body, newcomers=(), killed=(), name="rankwise", native=False):
+    """Starts each process as a script would, where rank 0 hosts torch's store."""
+    native_port = reserved_port()
+
+    def main(number):
+        if number >= job.size:
+            newcomers[number - job.size].wait()
+        os.environ["RANKWISE_REPLACE_GLOO"] = str(int(name != "rankwise"))
+        _rankwise_torch.register()
+        if native:
+            rw.init_process_group(master_port=native_port)
+        dist.init_process_group(name)
+        try:
+            return body(number)
+        finally:
+            dist.destroy_process_group()
+            rw.destroy_process_group()
+
+    job.newcomers = len(newcomers)
+    return job.spawn(main, killed=killed)
 
 
 def values(rank, *shape, dtype=torch.float32):
