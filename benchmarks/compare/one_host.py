@@ -182,7 +182,7 @@ def main() -> None:
         if options.json:
             settings = {"machine": machine, "rounds": options.rounds, "flags": flags}
             outcome = {**settings, **first, "further_ranks": further}
-            options.json.write_text(json.dumps(outcome, indent=2) + "\n")
+            options.json.write_text(json.dumps(outcome) + "\n")
     for language in by_ranks[options.ranks] if further else ():
         summaries = {ranks: languages[language] for ranks, languages in by_ranks.items()}
         print(*ratios.table_by_ranks(language, summaries), sep="\n")
